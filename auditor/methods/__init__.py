@@ -1,0 +1,1 @@
+"""The ways to bound a privacy loss from below."""

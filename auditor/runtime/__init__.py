@@ -1,0 +1,1 @@
+"""Turns a mechanism into batches of runs."""

@@ -1,0 +1,1 @@
+"""What users write: claims, domains and mechanisms. Nothing here imports JAX."""

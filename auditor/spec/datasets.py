@@ -1,0 +1,88 @@
+"""Datasets (an array, or a dict of columns) and ordered pairs of them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from auditor.errors import AuditError
+
+Dataset = np.ndarray | dict[str, np.ndarray]
+
+MAX_DATASET_NUMBERS = 10_000_000
+
+
+class Pair(NamedTuple):
+    """The loss is that of `a` against `b`: a witness's event is likelier on `a`."""
+
+    a: Dataset
+    b: Dataset
+
+    def reversed(self) -> "Pair":
+        return Pair(self.b, self.a)
+
+
+def columns(dataset: Dataset) -> list[np.ndarray]:
+    return [dataset[name] for name in sorted(dataset)] if isinstance(dataset, dict) else [dataset]
+
+
+def map_columns(function: Callable[..., Any], *datasets: Any) -> Any:
+    if isinstance(datasets[0], dict):
+        return {name: function(*(each[name] for each in datasets)) for name in datasets[0]}
+    return function(*datasets)
+
+
+def take(dataset: Dataset, rows: Any) -> Dataset:
+    return map_columns(lambda column: column[rows], dataset)
+
+
+def concatenate(*datasets: Dataset) -> Dataset:
+    return map_columns(lambda *parts: np.concatenate(parts), *datasets)
+
+
+def length(dataset: Dataset) -> int:
+    first = columns(dataset)[0]
+    return len(first) if first.ndim else 1
+
+
+def numbers_in(dataset: Dataset) -> int:
+    return sum(column.size for column in columns(dataset))
+
+
+def magnitude(dataset: Dataset) -> float:
+    """The largest finite absolute value."""
+    numeric = [column for column in columns(dataset) if column.dtype.kind in "iuf"]
+    return max((float(np.abs(c[np.isfinite(c)]).max(initial=0)) for c in numeric), default=0.0)
+
+
+def signature(dataset: Dataset) -> tuple[Any, ...]:
+    """Equal for datasets that one compiled program can take."""
+    names = tuple(sorted(dataset)) if isinstance(dataset, dict) else None
+    return names, *((column.shape, column.dtype.str) for column in columns(dataset))
+
+
+def fingerprint(dataset: Dataset) -> tuple[Any, ...]:
+    return signature(dataset), *(hash(column.tobytes()) for column in columns(dataset))
+
+
+def as_data(dataset: Dataset) -> Any:
+    return map_columns(lambda column: column.tolist(), dataset)
+
+
+def require_size(owner: str, numbers: int) -> None:
+    if numbers > MAX_DATASET_NUMBERS:
+        raise AuditError(
+            f"{owner} describes datasets of {numbers:,} numbers, and the limit is "
+            f"{MAX_DATASET_NUMBERS:,}. Audit a smaller dataset: most leaks show on a few records."
+        )
+
+
+def format_value(value: Any, digits: int = 6, most: int = 10) -> str:
+    """Plain data on one line, with long lists cut short."""
+    if isinstance(value, dict):
+        fields = (f"{name}: {format_value(item, digits, most)}" for name, item in value.items())
+        return "{" + ", ".join(fields) + "}"
+    if isinstance(value, list):
+        items = [format_value(item, digits, most) for item in value[:most]]
+        return "[" + ", ".join(items) + (f", … {len(value) - most:,} more]" if value[most:] else "]")
+    return f"{value + 0.0:.{digits}g}" if isinstance(value, float) else repr(value)

@@ -1,0 +1,63 @@
+"""What the engine asks of a domain: which datasets exist, and which are neighbours."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from auditor.spec.datasets import Dataset, Pair, as_data, format_value, length, take
+
+
+class Listing(NamedTuple):
+    """A finite domain in full."""
+
+    # Each stacks the datasets of one shape, along a new first axis.
+    stacks: list[Dataset]
+    # One row (a, b) per ordered pair of neighbours, numbered through all the stacks.
+    pairs: np.ndarray
+
+    def dataset(self, number: int) -> Dataset:
+        for stack in self.stacks:
+            if number < length(stack):
+                return take(stack, (number, ...))
+            number -= length(stack)
+        raise IndexError(number)
+
+
+class Domain(ABC):
+    """A set of datasets with a symmetric neighbour relation."""
+
+    @property
+    @abstractmethod
+    def _relation(self) -> str:
+        """The kind of neighbour, as the report names it."""
+
+    @abstractmethod
+    def _are_neighbours(self, pair: Pair) -> bool:
+        """Whether both datasets are in the domain, and are equal or neighbours."""
+
+    @abstractmethod
+    def _seeds(self, hints: Sequence[float]) -> Iterator[Pair]:
+        """Pairs to start a search from, the likeliest first. `hints` are the model's constants."""
+
+    def _mutated(self, rng: np.random.Generator, pair: Pair, hints: Sequence[float]) -> Pair | None:
+        """A random pair near `pair`, or None if the seeds are all that there is."""
+        return None
+
+    def _count_pairs(self, *, unordered: bool = False) -> float:
+        """About how many rows the listing has."""
+        return math.inf
+
+    def _listing(self, *, unordered: bool = False) -> Listing:
+        """All of a finite domain. With `unordered`, one order of the records may stand for all."""
+        raise NotImplementedError("only a finite domain can be listed")
+
+    def _typical(self) -> Dataset:
+        """A dataset of the full size."""
+        return next(self._seeds(())).a
+
+    def _difference(self, pair: Pair) -> str:
+        """How the two datasets differ, in the user's terms."""
+        return f"a = {format_value(as_data(pair.a))} against b = {format_value(as_data(pair.b))}"

@@ -1,0 +1,174 @@
+"""Vectors of query answers, which move by a bounded amount."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from auditor.errors import AuditError
+from auditor.spec.arguments import (
+    one_of,
+    ordered_bounds,
+    positive_number,
+    real_number,
+    whole_number,
+)
+from auditor.spec.datasets import Pair, format_value, require_size
+from auditor.spec.domain import Domain, Listing
+
+_NORM_ORDERS = {"linf": np.inf, "l1": 1, "l2": 2}
+_MOST_POSITIONS = 16
+
+
+class Queries(Domain):
+    """A vector of `length` answers. Neighbours differ by at most `sensitivity` in `norm`."""
+
+    def __init__(
+        self,
+        length: int,
+        sensitivity: float = 1,
+        norm: str = "linf",
+        low: float | None = None,
+        high: float | None = None,
+        integer: bool = False,
+    ) -> None:
+        self.length = whole_number("Queries' length", length, 1)
+        self.sensitivity = positive_number("Queries' sensitivity", sensitivity)
+        self.norm = one_of("Queries' norm", norm, tuple(_NORM_ORDERS))
+        self.low, self.high, self.integer = low, high, bool(integer)
+        self._low = -math.inf if low is None else real_number("Queries' low", low)
+        self._high = math.inf if high is None else real_number("Queries' high", high)
+        ordered_bounds("Queries", self._low, self._high)
+        require_size("Queries", self.length)
+        if self.integer:
+            self._low, self._high = float(np.ceil(self._low)), float(np.floor(self._high))
+            if self._low > self._high or self.sensitivity < 1:
+                raise AuditError(
+                    "these integer Queries have no neighbours. Give a sensitivity of at least 1 "
+                    "and bounds that hold whole numbers, or drop integer=True."
+                )
+
+    def __repr__(self) -> str:
+        given = {"low": self.low, "high": self.high, "integer": self.integer or None}
+        rest = "".join(f", {name}={value}" for name, value in given.items() if value is not None)
+        return f"Queries({self.length}, sensitivity={self.sensitivity:g}, norm={self.norm!r}{rest})"
+
+    @property
+    def _relation(self) -> str:
+        return self.norm
+
+    def _distance(self, difference: np.ndarray) -> Any:
+        return np.linalg.norm(difference.astype(float), _NORM_ORDERS[self.norm], axis=-1)
+
+    def _are_neighbours(self, pair: Pair) -> bool:
+        if not all(isinstance(x, np.ndarray) and x.shape == (self.length,) for x in pair):
+            return False
+        both = np.array(pair)
+        inside = np.isfinite(both) & (self._low <= both) & (both <= self._high)
+        whole = not self.integer or np.all(both % 1 == 0)
+        return bool(inside.all() and whole and self._distance(both[0] - both[1]) <= self.sensitivity)
+
+    def _pair(self, base: Any, direction: np.ndarray, reach: float = 1.0) -> Pair:
+        """A pair near `base`, with a − b along `direction` and `reach` of the most allowed."""
+        step = direction * (reach * self.sensitivity / (self._distance(direction) or 1.0))
+        if self.integer:
+            step, base = self._whole_step(step), np.round(base)
+        width = self._high - self._low
+        step = np.clip(step, -width, width)
+        b = np.clip(base, self._low - np.minimum(step, 0), self._high - np.maximum(step, 0))
+        b = np.clip(b, self._low, self._high) + 0.0
+        for shrink in (0, 1e-15, 1e-13, 1e-11, 1e-9, 1e-6, 1):  # Rounding can overshoot.
+            a = np.clip(b + step * (1 - shrink), self._low, self._high)
+            if self._distance(a - b) <= self.sensitivity:
+                break
+        return Pair(a.astype(int), b.astype(int)) if self.integer else Pair(a, b)
+
+    def _whole_step(self, step: np.ndarray) -> np.ndarray:
+        whole = np.trunc(step * (1 + 1e-12))
+        for index in np.argsort(-np.abs(step - whole), kind="stable")[:64]:
+            longer = whole.copy()
+            longer[index] += np.sign(step[index]) * (abs(step[index] - whole[index]) > 1e-9)
+            if self._distance(longer) <= self.sensitivity:
+                whole = longer
+        return whole
+
+    def _levels(self, hints: Sequence[float]) -> list[float]:
+        """Values for the answers to sit at. Far larger ones would round the noise away."""
+        far = 1000 * self.sensitivity
+        levels = [0.0, self._low, self._high, *hints, far, -far]
+        clipped = (min(max(level, self._low), self._high) for level in levels)
+        return list(dict.fromkeys(level for level in clipped if math.isfinite(level)))
+
+    def _seeds(self, hints: Sequence[float]) -> Iterator[Pair]:
+        index, levels = np.arange(self.length), self._levels(hints)
+        last = self.length - 1
+
+        def against_rest(chosen: np.ndarray) -> np.ndarray:
+            return np.where(chosen, 1.0, -1.0)
+
+        patterns = [
+            np.ones(self.length),
+            1.0 * (index == 0),
+            against_rest(index == last),
+            against_rest(index == 0),
+            1.0 * (index == last),
+            1.0 * (index == 0) - (index == last),
+            against_rest(index < self.length // 2),
+            against_rest(index % 2 == 0),
+        ]
+        for level, pattern in itertools.product(levels, patterns):
+            yield self._pair(np.full(self.length, level), pattern)
+        # Selection leaks most about an answer that is well behind the others.
+        for behind, position in itertools.product((3, 10), (0, last)):
+            chosen = index == position
+            base = levels[0] + behind * self.sensitivity * ~chosen
+            yield self._pair(base, against_rest(chosen))
+            yield self._pair(base, 1.0 * chosen)
+        for position in np.linspace(0, last, min(self.length, _MOST_POSITIONS)).round():
+            for pattern in (against_rest(index == position), 1.0 * (index == position)):
+                yield self._pair(np.full(self.length, levels[0]), pattern)
+
+    def _mutated(self, rng: np.random.Generator, pair: Pair, hints: Sequence[float]) -> Pair:
+        a, base = np.array(pair, dtype=float)
+        direction = (a - base) / (np.abs(a - base).max() or 1.0)
+        count = min(self.length, int((2 * self.length) ** rng.random()))
+        chosen = rng.choice(self.length, count, replace=False)
+        move, reach = rng.integers(6), 1.0
+        if move <= 1:
+            direction[chosen] = rng.choice([-1.0, 0.0, 1.0], count)
+        elif move == 2:
+            direction[chosen] += rng.normal(0, 0.3, count)
+        elif move == 3:
+            base[chosen] = rng.choice(self._levels(hints))
+        else:
+            base[chosen] += rng.normal(size=count) * self.sensitivity * 10 ** rng.uniform(-1, 1.5)
+        if rng.random() < 0.1:
+            reach = rng.random()
+        return self._pair(base, np.clip(direction, -1, 1), reach)
+
+    def _count_pairs(self, *, unordered: bool = False) -> float:
+        kinds = self._high - self._low + 1
+        if not self.integer or self.length * math.log(kinds) > 20:
+            return math.inf
+        return kinds ** (2 * self.length) / 16  # Listing compares all vectors, but in bulk.
+
+    def _listing(self, *, unordered: bool = False) -> Listing:
+        kinds = range(int(self._low), int(self._high) + 1)
+        vectors = np.array(list(itertools.product(kinds, repeat=self.length)))
+        pairs = [
+            (number, other)
+            for number, vector in enumerate(vectors)
+            for other in np.flatnonzero(self._distance(vectors - vector) <= self.sensitivity)
+            if other != number
+        ]
+        return Listing([vectors], np.array(pairs or [(0, 0)]))
+
+    def _difference(self, pair: Pair) -> str:
+        a, b = np.array(pair)
+        moved = np.flatnonzero(a != b)
+        if self.length <= 10 or moved.size > 3:
+            return super()._difference(pair)
+        changes = [f"answer {i} is {a[i]:g} in a and {b[i]:g} in b" for i in moved]
+        return "; ".join([*changes, f"b = {format_value(b.tolist())}"])

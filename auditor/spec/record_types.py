@@ -1,0 +1,312 @@
+"""What one record may be. Methods take and give stacks of records, along the first axis."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from auditor.errors import AuditError
+from auditor.spec.arguments import ordered_bounds, positive_number, real_number, whole_number
+from auditor.spec.datasets import Dataset, length, take
+
+# How far past its other values an unbounded range is tried. Much larger values would round the
+# noise away, and the audit is of the real-number mechanism.
+_FAR = 1e6
+_MOST_LISTED_VALUES = 12
+
+
+class RecordType(ABC):
+    """A set of records."""
+
+    @property
+    @abstractmethod
+    def _numbers(self) -> int:
+        """How many numbers one record holds."""
+
+    @property
+    def _count(self) -> float:
+        """How many different records there are."""
+        return math.inf
+
+    def _all(self) -> Dataset:
+        raise NotImplementedError("only a finite set of records can be listed")
+
+    @abstractmethod
+    def _landmarks(self, hints: Sequence[float]) -> Dataset:
+        """Records worth trying, the two most extreme first. `hints` are the model's constants."""
+
+    @abstractmethod
+    def _random(self, rng: np.random.Generator, count: int) -> Dataset: ...
+
+    def _nudged(self, rng: np.random.Generator, records: Any) -> Dataset:
+        """Records near the given ones."""
+        return self._random(rng, length(records))
+
+    @abstractmethod
+    def _contains(self, records: Any) -> bool: ...
+
+
+def _first_two_and_distinct(values: Sequence[float]) -> list[float]:
+    return [*values[:2], *(value for value in dict.fromkeys(values) if value not in values[:2])]
+
+
+def _is_stack(records: Any, shape: tuple[int, ...]) -> bool:
+    return isinstance(records, np.ndarray) and records.ndim > 0 and records.shape[1:] == shape
+
+
+def _step(rng: np.random.Generator, shape: tuple[int, ...], width: float) -> np.ndarray:
+    return rng.normal(size=shape) * width * 10 ** rng.uniform(-3, -0.5)
+
+
+@dataclass(frozen=True)
+class Real(RecordType):
+    """A real number, or an array of them, between bounds that may be infinite."""
+
+    low: float
+    high: float
+    shape: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        low, high = real_number("Real's low", self.low), real_number("Real's high", self.high)
+        ordered_bounds("Real", low, high)
+        sizes = self.shape if isinstance(self.shape, Sequence) else (self.shape,)
+        shape = tuple(whole_number("each size in Real's shape", size, 1) for size in sizes)
+        for name, value in (("low", low), ("high", high), ("shape", shape)):
+            object.__setattr__(self, name, value)
+
+    @property
+    def _numbers(self) -> int:
+        return math.prod(self.shape)
+
+    def _window(self, reach: float) -> tuple[float, float]:
+        """The bounds, with an infinite one drawn in to `reach` past zero and the other bound."""
+        low = self.low if self.low > -math.inf else min(self.high, 0.0) - reach
+        high = self.high if self.high < math.inf else max(self.low, 0.0) + reach
+        return low, high
+
+    def _landmarks(self, hints: Sequence[float]) -> np.ndarray:
+        low, high = self._window(max([_FAR, *(10 * abs(hint) for hint in hints)]))
+        near = [*self._window(1.0), *self._window(100.0)]
+        inner = [0.0, low / 2 + high / 2, *hints, *near, 1.0, -1.0]
+        levels = _first_two_and_distinct([low, high, *(x for x in inner if low <= x <= high)])
+        records = [np.full(self._numbers, level) for level in levels]
+        if self._numbers > 1:
+            index = np.arange(self._numbers)
+            for chosen in (index % 2 == 0, index == 0, index == index[-1]):
+                records += [np.where(chosen, high, low), np.where(chosen, low, high)]
+        return np.reshape(records, (-1, *self.shape))
+
+    def _random(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        low, high = self._window(10 ** rng.uniform(0, 3))
+        share = rng.random((count, *self.shape))
+        if self._numbers > 1 and rng.random() < 0.5:
+            share = share.round()
+        return np.clip(low * (1 - share) + high * share, low, high)
+
+    def _nudged(self, rng: np.random.Generator, records: Any) -> np.ndarray:
+        low, high = self._window(max(1.0, float(np.abs(records).max())))
+        return np.clip(records + _step(rng, records.shape, high - low), low, high)
+
+    def _contains(self, records: Any) -> bool:
+        return _is_stack(records, self.shape) and bool(
+            np.all(np.isfinite(records) & (self.low <= records) & (records <= self.high))
+        )
+
+
+@dataclass(frozen=True)
+class Integer(RecordType):
+    """A whole number from `low` to `high`, both included."""
+
+    low: int
+    high: int
+
+    def __post_init__(self) -> None:
+        for name in ("low", "high"):
+            bound = whole_number(f"Integer's {name}", getattr(self, name))
+            if abs(bound) > 2**53:
+                raise AuditError(f"Integer's {name} is past ±2**53. Use Real for such values.")
+            object.__setattr__(self, name, bound)
+        ordered_bounds("Integer", self.low, self.high)
+
+    @property
+    def _numbers(self) -> int:
+        return 1
+
+    @property
+    def _count(self) -> float:
+        return self.high - self.low + 1
+
+    def _all(self) -> np.ndarray:
+        return np.arange(self.low, self.high + 1)
+
+    def _landmarks(self, hints: Sequence[float]) -> np.ndarray:
+        inner = [0, (self.low + self.high) // 2, *map(round, hints), self.low + 1, self.high - 1]
+        if self._count <= _MOST_LISTED_VALUES:
+            inner += range(self.low, self.high)
+        inside = [value for value in inner if self.low <= value <= self.high]
+        return np.array(_first_two_and_distinct([self.low, self.high, *inside]))
+
+    def _random(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return rng.integers(self.low, self.high, count, endpoint=True)
+
+    def _nudged(self, rng: np.random.Generator, records: Any) -> np.ndarray:
+        step = _step(rng, records.shape, self._count)
+        whole_step = (np.sign(step) * np.ceil(np.abs(step))).astype(int)
+        return np.clip(records + whole_step, self.low, self.high)
+
+    def _contains(self, records: Any) -> bool:
+        return _is_stack(records, ()) and bool(
+            np.all((records % 1 == 0) & (self.low <= records) & (records <= self.high))
+        )
+
+
+@dataclass(frozen=True)
+class Ball(RecordType):
+    """A vector of `dim` numbers whose Euclidean norm is at most `radius`."""
+
+    radius: float
+    dim: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "radius", positive_number("Ball's radius", self.radius))
+        object.__setattr__(self, "dim", whole_number("Ball's dim", self.dim, 1))
+
+    @property
+    def _numbers(self) -> int:
+        return self.dim
+
+    def _pulled_inside(self, records: np.ndarray) -> np.ndarray:
+        norms = np.linalg.norm(records, axis=1, keepdims=True)
+        shrunk = records * (self.radius * (1 - 1e-13) / np.maximum(norms, self.radius))
+        return np.where(norms > self.radius, shrunk, records)
+
+    def _landmarks(self, hints: Sequence[float]) -> np.ndarray:
+        index = np.arange(self.dim)
+        directions = [index == 0, np.full(self.dim, self.dim**-0.5), index == index[-1]]
+        rim = [sign * self.radius * direction for direction in directions for sign in (-1, 1)]
+        return self._pulled_inside(np.array([*rim, np.zeros(self.dim)]) + 0.0)
+
+    def _random(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        directions = rng.normal(size=(count, self.dim))
+        norms = self.radius * np.minimum(2 * rng.random((count, 1)), 1.0)
+        return self._pulled_inside(directions * norms / np.linalg.norm(directions, axis=1)[:, None])
+
+    def _nudged(self, rng: np.random.Generator, records: Any) -> np.ndarray:
+        return self._pulled_inside(records + _step(rng, records.shape, 2 * self.radius))
+
+    def _contains(self, records: Any) -> bool:
+        return _is_stack(records, (self.dim,)) and bool(
+            np.all(np.linalg.norm(records, axis=1) <= self.radius)
+        )
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class OneOf(RecordType):
+    """One of the listed values."""
+
+    values: tuple[Any, ...]
+
+    def __init__(self, *values: Any) -> None:
+        object.__setattr__(self, "values", values)
+        kinds = {(np.shape(value), isinstance(value, str)) for value in values}
+        if len(kinds) != 1 or np.asarray(values).dtype.kind not in "biufU":
+            raise AuditError(
+                "OneOf needs one or more values of one kind (numbers, strings, or vectors of one "
+                f"length), as in OneOf(-1, 1), but got {values!r}."
+            )
+        if len(values) == 1 and np.ndim(values[0]) > 0:
+            raise AuditError("OneOf takes its values one by one. Write OneOf(*values).")
+
+    def __repr__(self) -> str:
+        return f"OneOf({', '.join(map(repr, self.values))})"
+
+    @property
+    def _numbers(self) -> int:
+        return int(np.size(self.values[0]))
+
+    @property
+    def _count(self) -> float:
+        return len(self._all())
+
+    def _all(self) -> np.ndarray:
+        return np.unique(np.asarray(self.values), axis=0)
+
+    def _landmarks(self, hints: Sequence[float]) -> np.ndarray:
+        values = self._all()
+        return values[[0, -1, *range(1, min(len(values) - 1, _MOST_LISTED_VALUES))]]
+
+    def _random(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return rng.choice(self._all(), count)
+
+    def _contains(self, records: Any) -> bool:
+        values = self._all()
+        return _is_stack(records, values.shape[1:]) and len(values) == len(
+            np.unique(np.concatenate([values, records]), axis=0)
+        )
+
+
+class Columns(RecordType):
+    """A record with named fields, which users write as a dict."""
+
+    def __init__(self, fields: Mapping[str, RecordType]) -> None:
+        self.fields = dict(fields)
+
+    def __repr__(self) -> str:
+        return repr(self.fields)
+
+    @property
+    def _numbers(self) -> int:
+        return sum(field._numbers for field in self.fields.values())
+
+    @property
+    def _count(self) -> float:
+        return math.prod(field._count for field in self.fields.values())
+
+    def _combined(self, choices: Sequence[Dataset], rows: np.ndarray) -> Dataset:
+        picked: Any = map(take, choices, rows.T)
+        return dict(zip(self.fields, picked, strict=True))
+
+    def _all(self) -> Dataset:
+        choices = [field._all() for field in self.fields.values()]
+        return self._combined(choices, np.array(list(np.ndindex(*map(length, choices)))))
+
+    def _landmarks(self, hints: Sequence[float]) -> Dataset:
+        choices = [field._landmarks(hints) for field in self.fields.values()]
+        sizes, width = np.array([length(choice) for choice in choices]), len(choices)
+        one_high = np.eye(width, dtype=int)
+        corners = np.ndindex(*[2] * width) if width <= 4 else [*one_high, *(1 - one_high)]
+        rows = [[0] * width, [1] * width, *corners, *(k % sizes for k in range(2, sizes.max()))]
+        return self._combined(choices, np.array(list(dict.fromkeys(map(tuple, rows)))))
+
+    def _random(self, rng: np.random.Generator, count: int) -> Dataset:
+        drawn: Any = {name: field._random(rng, count) for name, field in self.fields.items()}
+        return drawn
+
+    def _nudged(self, rng: np.random.Generator, records: Any) -> Dataset:
+        name = list(self.fields)[rng.integers(len(self.fields))]
+        return records | {name: self.fields[name]._nudged(rng, records[name])}
+
+    def _contains(self, records: Any) -> bool:
+        return (
+            isinstance(records, dict)
+            and records.keys() == self.fields.keys()
+            and all(field._contains(records[name]) for name, field in self.fields.items())
+        )
+
+
+def record_type(record: Any) -> RecordType:
+    if isinstance(record, RecordType):
+        return record
+    if (
+        isinstance(record, Mapping)
+        and record
+        and all(isinstance(k, str) and isinstance(v, RecordType) for k, v in record.items())
+    ):
+        return Columns(record)
+    raise AuditError(
+        "a record must be Real(low, high), Integer(low, high), Ball(radius, dim), OneOf(*values) "
+        f"or a dict of these by column name, but is {record!r}."
+    )

@@ -1,0 +1,1 @@
+"""Confidence bounds, in NumPy and SciPy alone."""

@@ -1,0 +1,80 @@
+"""Confidence bounds on a mean that hold at every sample size at once."""
+
+import math
+
+import numpy as np
+from scipy.special import expit, logsumexp
+
+# Shares of their wealth that the bettors stake. Rare events want tiny stakes, and nearly constant
+# variables want nearly all.
+_STAKES = expit(np.arange(-17.0, 6.0, 0.9))[:, None]
+
+
+def mean_lower_bound(values: np.ndarray, counts: np.ndarray, *, error_rate: float) -> float:
+    """Lower bound on the mean of a non-negative variable that took `values`, `counts` times each.
+
+    Guarantee: the chance that it ever exceeds the true mean, however often it is computed as
+    draws accumulate, is at most `error_rate`.
+    Assumes: independent draws from one law, fixed before the first of them. No upper limit on
+    the variable is needed.
+    Source: Waudby-Smith and Ramdas (2024). Each bettor's wealth is a martingale at the true mean,
+    so their average is too, and Ville's inequality bounds it.
+    """
+    values, counts = values[counts > 0], counts[counts > 0]
+    if not counts.size or not values.any():
+        return 0.0
+    mean = float(values @ counts / counts.sum())
+    target = math.log(_STAKES.size / error_rate)
+
+    def is_refuted(log_share: float) -> bool:
+        returns = values / (mean * math.exp(log_share)) - 1
+        return bool(logsumexp(np.log1p(_STAKES * returns) @ counts) >= target)
+
+    # Bisection on log(-log(bound / mean)), which keeps to the refuted side and so rounds down.
+    near, far = math.log(1e-12), math.log(200.0)
+    if not is_refuted(-math.exp(far)):
+        return 0.0
+    for _ in range(20):
+        middle = (near + far) / 2
+        near, far = (near, middle) if is_refuted(-math.exp(middle)) else (middle, far)
+    return mean * math.exp(-math.exp(far))
+
+
+def mean_upper_bound(values: np.ndarray, counts: np.ndarray, *, error_rate: float) -> float:
+    """Upper bound on the mean of a variable, as `mean_lower_bound` applied to its shortfall.
+
+    Assumes also: `values` lists the largest value that the variable can take, seen or not.
+    """
+    largest = float(values.max())
+    return largest - mean_lower_bound(largest - values, counts, error_rate=error_rate)
+
+
+def margin_in_nats(error_rate: float) -> float:
+    """The log wealth that the best bettor needs; n draws then give a width of √(2·this·var/n)."""
+    return math.log(_STAKES.size / error_rate)
+
+
+class Histogram:
+    """Draws of a non-negative variable, kept in fixed memory for `mean_lower_bound`.
+
+    Each draw is shared between the two grid points around it, in the shares that keep its mean.
+    Log wealth is concave in a draw, so this can only lower the wealth, and the bound stays valid.
+    """
+
+    _STEPS_PER_DOUBLING = 128
+    _LEAST, _MOST = -16, 64
+
+    def __init__(self) -> None:
+        steps = np.arange((self._MOST - self._LEAST) * self._STEPS_PER_DOUBLING + 1)
+        self.values = np.concatenate([[0.0], 2 ** (self._LEAST + steps / self._STEPS_PER_DOUBLING)])
+        self.counts = np.zeros(self.values.size)
+
+    def add(self, draws: np.ndarray) -> None:
+        draws = np.minimum(draws, self.values[-1])
+        with np.errstate(divide="ignore"):
+            steps = np.floor((np.log2(draws) - self._LEAST) * self._STEPS_PER_DOUBLING)
+        below = np.clip(steps + 1, 0, self.values.size - 2).astype(int)
+        low, high = self.values[below], self.values[below + 1]
+        upward = np.clip((draws - low) / (high - low), 0, 1)
+        self.counts += np.bincount(below, 1 - upward, self.values.size)
+        self.counts += np.bincount(below + 1, upward, self.values.size)

@@ -1,0 +1,1 @@
+"""Measurements of the auditor itself, made through its public interface."""
