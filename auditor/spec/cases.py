@@ -10,6 +10,7 @@ from typing import Any
 
 from auditor.errors import AuditError, blame
 from auditor.spec.claims import Claim
+from auditor.spec.datasets import map_columns
 from auditor.spec.domain import Domain
 from auditor.spec.mechanism import Mechanism
 
@@ -32,7 +33,8 @@ class Setting:
         keywords = self.keywords | ({"rng": rng} if self.takes_rng else {})
         if self.column_arguments:
             return self.mechanism.function(**dataset, **keywords)
-        return self.mechanism.function(dataset, **keywords)
+        # A dict is copied, so that a model which assigns to a column changes no later run.
+        return self.mechanism.function(map_columns(lambda column: column, dataset), **keywords)
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,4 +153,6 @@ def _require_known(
                 if choices
                 else "Add it to the function as an argument with a default."
             )
-            raise AuditError(f"{action} {name}: there is no such parameter.{advice} {listed}", where)
+            raise AuditError(
+                f"{action} {name}: there is no such parameter.{advice} {listed}", where
+            )

@@ -5,6 +5,7 @@ P and Q are the laws of the release on two neighbouring datasets.
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
@@ -94,6 +95,10 @@ class PureDP(EventClaim):
     def _event_loss(self, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
         return log_p - log_q
 
+    def _loss(self, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
+        with np.errstate(invalid="ignore"):  # No union of cells beats its best cell.
+            return np.fmax.reduce(log_p - log_q, axis=-1, initial=0.0)
+
 
 @dataclass(frozen=True)
 class ApproxDP(EventClaim):
@@ -156,3 +161,16 @@ class KLPrivacy(Claim):
 
     def _loss_from_means(self, mean_f: float, mean_g: float, scores: np.ndarray) -> float:
         return max(0.0, mean_f + float(scores.min()) - math.log(mean_g)) if mean_g else math.inf
+
+
+_BY_NOTION = {claim._notion: claim for claim in (PureDP, ApproxDP, TVPrivacy, KLPrivacy)}
+
+
+def symbol_of(notion: str) -> str:
+    return _BY_NOTION[notion]._symbol
+
+
+def describe_claim(data: Mapping[str, Any]) -> str:
+    """A claim, from its fields in a report."""
+    text = f"{symbol_of(data['notion'])} ≤ {data['epsilon']:.7g}"
+    return f"{text} at δ = {data['delta']:g}" if "delta" in data else text

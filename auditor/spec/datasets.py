@@ -84,5 +84,7 @@ def format_value(value: Any, digits: int = 6, most: int = 10) -> str:
         return "{" + ", ".join(fields) + "}"
     if isinstance(value, list):
         items = [format_value(item, digits, most) for item in value[:most]]
-        return "[" + ", ".join(items) + (f", … {len(value) - most:,} more]" if value[most:] else "]")
+        return (
+            "[" + ", ".join(items) + (f", … {len(value) - most:,} more]" if value[most:] else "]")
+        )
     return f"{value + 0.0:.{digits}g}" if isinstance(value, float) else repr(value)

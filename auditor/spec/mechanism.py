@@ -102,7 +102,15 @@ def _decorator(
         caller = inspect.stack(0)[1]
         name = getattr(function, "__name__", type(function).__name__)
         found = Mechanism(
-            function, name, caller.filename, caller.lineno, claim, data, swept, release, is_black_box
+            function,
+            name,
+            caller.filename,
+            caller.lineno,
+            claim,
+            data,
+            swept,
+            release,
+            is_black_box,
         )
         setattr(marked, _ATTRIBUTE, found)
         return cast(Function, marked)

@@ -68,7 +68,9 @@ class Queries(Domain):
         both = np.array(pair)
         inside = np.isfinite(both) & (self._low <= both) & (both <= self._high)
         whole = not self.integer or np.all(both % 1 == 0)
-        return bool(inside.all() and whole and self._distance(both[0] - both[1]) <= self.sensitivity)
+        return bool(
+            inside.all() and whole and self._distance(both[0] - both[1]) <= self.sensitivity
+        )
 
     def _pair(self, base: Any, direction: np.ndarray, reach: float = 1.0) -> Pair:
         """A pair near `base`, with a − b along `direction` and `reach` of the most allowed."""

@@ -126,7 +126,9 @@ class Records(Domain):
                 return self._record._random(rng, count)
             return self._record._nudged(rng, records)
 
-        move = rng.choice(["a", "b", "shared", "position", "restart"], p=[0.25, 0.2, 0.4, 0.05, 0.1])
+        move = rng.choice(
+            ["a", "b", "shared", "position", "restart"], p=[0.25, 0.2, 0.4, 0.05, 0.1]
+        )
         if move == "restart":
             shared = self._record._random(rng, rng.choice(self._shared_sizes()))
             position, in_a, in_b = length(shared), varied(in_a), varied(in_b)
@@ -145,13 +147,14 @@ class Records(Domain):
 
     def _count_pairs(self, *, unordered: bool = False) -> float:
         kinds = self._record._count
-        if kinds > 1e6 or self.n > 10_000:
+        if kinds > 1e6 or self.n > 1000:
             return math.inf
         kinds = int(kinds)
         shared = math.comb(self.n + kinds - 2, kinds - 1) if unordered else kinds ** (self.n - 1)
         changes = kinds**2 if self._replaces else 4 * kinds
         positions = 1 if unordered and self._replaces else self.n
-        return min(shared * changes * positions, 10**30)
+        count = shared * changes * positions
+        return count if count * self.n < 30_000_000 else math.inf
 
     def _listing(self, *, unordered: bool = False) -> Listing:
         kinds = range(int(self._record._count))

@@ -1,0 +1,30 @@
+"""dpaudit: holds a mechanism's privacy claim against its measured privacy loss."""
+
+from auditor.api import check
+from auditor.errors import AuditError
+from auditor.spec.claims import ApproxDP, KLPrivacy, PureDP, TVPrivacy
+from auditor.spec.mechanism import black_box, mechanism
+from auditor.spec.pairs import Pairs
+from auditor.spec.queries import Queries
+from auditor.spec.record_types import Ball, Integer, OneOf, Real
+from auditor.spec.records import Records
+from auditor.version import __version__
+
+__all__ = [
+    "ApproxDP",
+    "AuditError",
+    "Ball",
+    "Integer",
+    "KLPrivacy",
+    "OneOf",
+    "Pairs",
+    "PureDP",
+    "Queries",
+    "Real",
+    "Records",
+    "TVPrivacy",
+    "__version__",
+    "black_box",
+    "check",
+    "mechanism",
+]

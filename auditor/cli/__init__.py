@@ -1,0 +1,5 @@
+"""The `dpaudit` command."""
+
+from auditor.cli.commands import main
+
+__all__ = ["main"]

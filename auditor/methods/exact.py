@@ -1,0 +1,49 @@
+"""What the two exact methods share: the search over pairs, and a witness from two known laws."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy.special import logsumexp
+
+from auditor.job import Job
+from auditor.search.events import Axis, Event
+from auditor.search.pairs import affordable_pairs, climb
+from auditor.search.wording import event_as_data
+from auditor.spec.claims import EventClaim
+from auditor.spec.datasets import Pair
+
+MOST_PAIRS = 600
+_ARITHMETIC_ERROR = 1e-8
+_HIGHEST_SCORE = 30.0
+
+
+def rounded_down(loss: float) -> float:
+    """Below the truth, after the rounding of long sums."""
+    return max(0.0, loss * (1 - _ARITHMETIC_ERROR) - 1e-13)
+
+
+def worst_pair(job: Job, loss: Callable[[Pair], float | None], most: int) -> Pair | None:
+    """Given time, the search goes on: the choice of pair is all that is not exact."""
+    limit = math.inf if job.budget.fills_time else affordable_pairs(job, most)
+    found = climb(job, loss, limit, time_share=0.95)
+    return found.best[0].pair if found.best else None
+
+
+def evidence(
+    job: Job, axes: tuple[Axis, ...], cells: np.ndarray, log_p: np.ndarray, log_q: np.ndarray
+) -> dict[str, Any]:
+    """The event, or the score function, that attains the loss."""
+    if not isinstance(job.claim, EventClaim):
+        possible = np.flatnonzero(np.maximum(log_p, log_q) > -_HIGHEST_SCORE)
+        scores = (log_p[possible] - log_q[possible]).clip(-_HIGHEST_SCORE, _HIGHEST_SCORE)
+        return {"event": event_as_data(Event(axes, cells[possible], scores), job.runner)}
+    order, losses = job.claim._nested_losses(log_p, log_q)
+    # Of the sets that attain it, the likeliest is the easiest to see for oneself.
+    attaining = (losses >= losses.max() * (1 - _ARITHMETIC_ERROR)) & (log_p[order] > -np.inf)
+    chosen = order[: 1 + np.flatnonzero(attaining).max(initial=0)]
+    chosen = chosen[np.argsort(-log_p[chosen], kind="stable")]
+    event = Event(axes, cells[chosen], np.ones(chosen.size)).simplified()
+    p, q = (min(1.0, math.exp(logsumexp(side[chosen]))) for side in (log_p, log_q))
+    return {"event": event_as_data(event, job.runner), "probability_a": p, "probability_b": q}

@@ -1,0 +1,189 @@
+"""The exact loss of a release whose density is known: one noise draw, or Gaussian noise.
+
+It reaches events far too rare to sample, which a small delta needs.
+"""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse.linalg import LinearOperator, cg
+
+from auditor.job import Finding, Job, NotApplicable
+from auditor.methods import exact
+from auditor.runtime.affine import Projection, project, standard_law
+from auditor.runtime.compiled import CompiledRunner
+from auditor.runtime.program import Program
+from auditor.search.events import Axis, Entry, Linear, Statistic
+from auditor.search.rounding import Rounding
+from auditor.spec.claims import Claim
+from auditor.spec.datasets import Dataset, Pair
+from auditor.stats.standard_laws import log_cell_masses
+
+_MOST_SOLVER_STEPS = 200
+# Cell edges, in units of the noise's scale.
+_OUTWARD = np.concatenate([np.arange(0.01, 10, 0.01), np.geomspace(10, 1e4, 700)])
+_GRID = np.concatenate([-_OUTWARD[::-1], [0.0], _OUTWARD])
+
+
+class _Line(NamedTuple):
+    """A statistic that is `centres[i] + scales[i] * Z` on each dataset of a pair."""
+
+    statistic: Statistic
+    law: str
+    centres: tuple[float, float]
+    scales: tuple[float, float]
+    # It holds all that the release says about which dataset was used.
+    is_sufficient: bool
+
+    def reversed(self) -> "_Line":
+        return self._replace(centres=self.centres[::-1], scales=self.scales[::-1])
+
+    def standardised(self) -> tuple[str, float, float, float]:
+        """In b's units, with b at zero: the law, a's centre and scale, and b's sign."""
+        unit = abs(self.scales[1])
+        offset = (self.centres[0] - self.centres[1]) / unit
+        return self.law, offset, self.scales[0] / unit, self.scales[1] / unit
+
+
+def known_law(runner: CompiledRunner) -> str | None:
+    return standard_law(runner.typical) if isinstance(runner.typical, Program) else None
+
+
+def audit_by_integration(job: Job) -> bool:
+    """Returns whether the loss of every pair tried was found in full, and not just bounded.
+
+    Guarantee: `lower` is the loss of a fine partition of one statistic, rounded down.
+    Assumes: trusted densities, and a release shown by `standard_law` to be affine in them.
+    Source: Gaussians of one covariance differ only along Fisher's direction.
+    """
+    runner, is_complete = job.runner, True
+    assert isinstance(runner, CompiledRunner)
+    if known_law(runner) is None:
+        raise NotApplicable(
+            "its release is not an affine function of one draw or of Gaussian noise"
+        )
+    worst: tuple[float, Pair, _Line] | None = None
+
+    def loss(pair: Pair) -> float | None:
+        nonlocal is_complete, worst
+        if job.budget.left < 8:
+            return None
+        line = _line(job, runner, pair)
+        is_complete &= line is not None and line.is_sufficient
+        if line is None:
+            return 0.0
+        both = [(pair, line), (pair.reversed(), line.reversed())]
+        losses = [_loss(job.claim, *way.standardised()) for _, way in both]
+        if worst is None or max(losses) > worst[0] * (1 + 1e-9):
+            worst = max(losses), *both[losses[1] > losses[0] * (1 + 1e-9)]
+        return max(losses)
+
+    exact.worst_pair(job, loss, exact.MOST_PAIRS)
+    if worst is None:
+        raise NotApplicable("its density is not known on any pair that the budget reached")
+    value, pair, line = worst
+    edges, log_p, log_q = _cells(*line.standardised())
+    axis = Axis(line.statistic, line.centres[1] + abs(line.scales[1]) * edges)
+    evidence = exact.evidence(job, (axis,), np.arange(1, edges.size + 2)[:, None], log_p, log_q)
+    is_far = evidence.get("probability_a", 1.0) < 1e-300 and job.claim._is_refuted_by(value)
+    note = "the loss keeps growing in the tails, so no finite claim of this kind is likely to hold"
+    job.best = Finding(
+        "exact",
+        "exact",
+        exact.rounded_down(value),
+        value,
+        None,
+        pair,
+        evidence,
+        notes=(note,) * is_far,
+    )
+    return is_complete
+
+
+def _cells(law: str, offset: float, scale_a: float, scale_b: float) -> tuple[np.ndarray, ...]:
+    """Edges, and each cell's log mass: rounded down on a, and up on b."""
+    edges = np.unique(np.concatenate([_GRID, offset + abs(scale_a) * _GRID, [offset / 2]]))
+    # A sliver between the two grids would have more rounding error than mass.
+    edges = edges[np.diff(edges, prepend=-np.inf) > 1e-4 * min(1.0, abs(scale_a))]
+    return (
+        edges,
+        log_cell_masses(law, offset, scale_a, edges)[0],
+        log_cell_masses(law, 0, scale_b, edges)[1],
+    )
+
+
+@lru_cache(maxsize=4096)
+def _loss(claim: Claim, law: str, offset: float, scale_a: float, scale_b: float) -> float:
+    return float(claim._loss(*_cells(law, offset, scale_a, scale_b)[1:]))
+
+
+def _line(job: Job, runner: CompiledRunner, pair: Pair) -> _Line | None:
+    on_a, on_b = map(runner.program, pair)
+    if not (isinstance(on_a, Program) and isinstance(on_b, Program) and on_a.form == on_b.form):
+        return None
+    law, width = standard_law(on_a), on_a.form.rows - 1
+    if law is None or law != standard_law(on_b):
+        return None
+
+    def projected(program: Program, dataset: Dataset, direction: np.ndarray) -> Projection:
+        job.spend(1)
+        return project(program, dataset, direction)
+
+    direction = np.cos(np.arange(width) ** 2.0)  # Irregular, so that unequal covariances show.
+    a, b = projected(on_a, pair.a, direction), projected(on_b, pair.b, direction)
+    if not all(
+        side.is_valid and np.isfinite([side.centre, side.covariance_product]).all()
+        for side in (a, b)
+    ):
+        return None
+    rounding = Rounding.generous(runner.float_spacing, *pair)
+    error = rounding.relative * (
+        np.maximum(np.abs(a.centre), np.abs(b.centre)) + rounding.cancelled
+    )
+    gap = np.sign(a.centre - b.centre) * np.maximum(np.abs(a.centre - b.centre) - error, 0)
+    statistic: Statistic = Entry(1)
+    is_sufficient = width == 1 or np.allclose(a.covariance_product, b.covariance_product, 1e-9, 0)
+    if width > 1:
+        if gap.any():
+            steps = int(min(_MOST_SOLVER_STEPS, job.budget.left - 4))
+            direction, is_solved = _fisher_direction(
+                lambda v: projected(on_b, pair.b, v).covariance_product, gap, steps
+            )
+            is_sufficient &= is_solved
+            a, b = projected(on_a, pair.a, direction), projected(on_b, pair.b, direction)
+        rows = np.flatnonzero(direction)
+        statistic = Entry(int(rows[0]) + 1) if rows.size == 1 else Linear(rows + 1, direction[rows])
+
+    scales = [float(a.scale), float(b.scale)]
+    blur = float(np.abs(direction) @ error)
+    if law == "normal":  # Adding Gaussian noise is post-processing, and hides rounding error.
+        scales = [math.hypot(scale, blur) for scale in scales]
+    if not all(0 < abs(scale) < math.inf for scale in scales):
+        return None
+    if math.isclose(*scales, rel_tol=rounding.relative):
+        scales[0] = scales[1]
+    centre = float(direction @ b.centre)
+    centres = centre + float(direction @ gap), centre
+    return _Line(statistic, law, centres, (scales[0], scales[1]), bool(is_sufficient))
+
+
+def _fisher_direction(
+    covariance_times: Callable[[np.ndarray], np.ndarray], gap: np.ndarray, steps: int
+) -> tuple[np.ndarray, bool]:
+    """Covariance⁻¹·gap, scaled so that its largest weight is 1, and whether the solver converged."""
+    gap = gap / np.abs(gap).max()
+    variance = float(gap @ covariance_times(gap) / (gap @ gap))
+    direction, failed = gap, 0
+    if variance > 0:
+        # The ridge keeps a noiseless direction finite; it then dominates, as it should.
+        operator = LinearOperator(
+            (gap.size,) * 2, lambda v: covariance_times(v) / variance + 1e-14 * v, dtype=float
+        )
+        with np.errstate(all="ignore"):
+            direction, failed = cg(operator, gap, rtol=1e-9, maxiter=steps)
+    if not (np.isfinite(direction).all() and direction.any()):
+        direction, failed = gap, 1
+    return direction / direction[np.abs(direction).argmax()], not failed

@@ -1,0 +1,131 @@
+"""The report as text for a terminal or a log."""
+
+import math
+from collections import Counter
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from auditor.report.model import Report, Result
+from auditor.spec.claims import describe_claim, symbol_of
+from auditor.spec.datasets import format_value
+
+_STYLES = {"violated": "red", "inconclusive": "yellow", "not_refuted": "green", "verified": "green"}
+_NEIGHBOURS = {
+    "replace": "one record is replaced",
+    "add_remove": "one record is added or removed",
+    "pairs": "the listed pairs",
+}
+
+
+def print_report(report: Report, console: Console) -> None:
+    for result in report.results:
+        console.print(_heading(result))
+        table = Table.grid(padding=(0, 2))
+        table.add_column(style="dim", no_wrap=True)
+        table.add_column(overflow="fold")
+        for label, text in _rows(result, report.confidence):
+            table.add_row(label, Text(text))  # Text, so that a user's brackets are not markup.
+        for line in console.render_lines(Padding.indent(table, 2), pad=False):
+            shown = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+            shown.rstrip()
+            console.print(shown, soft_wrap=True)
+        console.print()
+    if len(report.results) + len(report.errors) > 1:
+        counts = Counter(result.verdict for result in report.results)
+        parts = [f"{counts[v]} {v.replace('_', ' ')}" for v in _STYLES if counts[v]]
+        parts += [f"{len(report.errors)} could not be audited"] * bool(report.errors)
+        console.print(Text(", ".join(parts), "bold"))
+
+
+def _heading(result: Result) -> Text:
+    params = ", ".join(f"{name}={_parameter(value)}" for name, value in result.params.items())
+    return Text.assemble(
+        (result.verdict.replace("_", " ").upper(), f"bold {_STYLES[result.verdict]}"),
+        (f"  {result.mechanism}", "bold"),
+        f"({params})" if params else "",
+        (f"  {result.file}", "dim"),
+    )
+
+
+def _parameter(value: object) -> str:
+    text = getattr(value, "__name__", None) or " ".join(format_value(value).split())
+    return text if len(text) <= 40 else f"{text[:39]}…"
+
+
+def _rows(result: Result, confidence: float) -> list[tuple[str, str]]:
+    relation = _NEIGHBOURS.get(
+        result.neighbours, f"answers move within the {result.neighbours} bound"
+    )
+    rows = [("claim", f"{describe_claim(result.claim)}; neighbours: {relation}")]
+    witness = result.witness
+    if witness:
+        rows.append(("measured", _measured(result, confidence)))
+        rows.append(
+            ("witness" if result.verdict == "violated" else "worst pair", witness.difference)
+        )
+        rows.append(("event", witness.event.description))
+        if "probability_a" in witness:
+            a, b = (_probability(witness[f"probability_{side}"], result) for side in "ab")
+            rows.append(
+                (
+                    "",
+                    f"{'probability' if result.method == 'exact' else 'frequency'} {a} on a, {b} on b",
+                )
+            )
+    if result.samples:
+        rows.append(("checked", _checked(result)))
+    return rows + [("note", note) for note in result.notes]
+
+
+def _probability(value: float, result: Result) -> str:
+    is_underflow = value < 1e-300 and result.method == "exact" and math.isfinite(result.lower)
+    return "under 1e-300" if is_underflow else f"{value:.4g}"
+
+
+def _bound(value: float, claimed: float, rounding: str) -> str:
+    """Rounded outwards, with enough digits to tell on which side of the claim it lies."""
+    if math.isinf(value):
+        return "∞"
+    for digits in range(4, 12):
+        shown = float(Context(digits, rounding).create_decimal(Decimal(value)))
+        if (shown > claimed) == (value > claimed):
+            break
+    return f"{shown:.12g}"
+
+
+def _measured(result: Result, confidence: float) -> str:
+    symbol = symbol_of(result.claim.notion)
+    if result.method == "exact":
+        is_whole = result.scope == "domain" and math.isclose(
+            result.upper or 0, result.lower, rel_tol=1e-6, abs_tol=1e-9
+        )
+        value = "∞" if math.isinf(result.lower) else f"{round(result.lower, 12):.7g}"
+        return f"{symbol} {'=' if is_whole else '≥'} {value} (exact)"
+    lower = _bound(result.lower, result.claimed, ROUND_FLOOR)
+    return f"{symbol} ≥ {lower} with {100 * confidence:.12g}% confidence ({result.method})"
+
+
+def _checked(result: Result) -> str:
+    pairs = f"{result.pairs:,} pair{'s' * (result.pairs != 1)}"
+    if len(result.sizes) > 1:
+        is_range = len(result.sizes) == result.sizes[-1] - result.sizes[0] + 1 > 3
+        sizes = (
+            f"{result.sizes[0]} to {result.sizes[-1]}"
+            if is_range
+            else ", ".join(map(str, result.sizes))
+        )
+        pairs += f" (sizes {sizes})"
+    if result.scope == "domain":
+        return f"the whole domain: {pairs}, in {result.seconds:.1f} s"
+    work = "each computed exactly" if result.method == "exact" else f"{result.samples:,} runs"
+    text = f"{pairs}, {work}, in {result.seconds:.1f} s"
+    if result.verdict != "not_refuted":
+        return text
+    if result.method != "exact" and result.upper is not None and math.isfinite(result.upper):
+        upper = _bound(result.upper, result.claimed, ROUND_CEILING)
+        text += f". On this pair and event, {symbol_of(result.claim.notion)} ≤ {upper}"
+    return f"{text}. This is a search, not a proof"

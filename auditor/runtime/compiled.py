@@ -1,0 +1,172 @@
+"""Runs a model in vmapped batches, compiled once for each shape of dataset."""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from auditor.errors import AuditError
+from auditor.runtime.coupling import carried_sites, coupler
+from auditor.runtime.flow import Flow, analyse
+from auditor.runtime.interpreter import interpret
+from auditor.runtime.noise import draw_noise, noise_rows, unpack
+from auditor.runtime.program import Program, Site
+from auditor.runtime.releases import Form
+from auditor.runtime.runner import Runner
+from auditor.runtime.survey import constants_of, cost_of
+from auditor.runtime.tracing import EmptyPlate, trace
+from auditor.spec.cases import Setting
+from auditor.spec.datasets import Dataset, Pair, columns, signature
+
+MAX_NOISE_NUMBERS = 50_000_000
+_MOST_DEFAULT_RUNS = 8_000_000
+_DEFAULT_WORK = 3_000_000_000
+_WORK_PER_BATCH = 2**18
+_NUMBERS_IN_MEMORY = 2**24
+
+
+class CoupledRuns(NamedTuple):
+    on_b: np.ndarray
+    on_a: np.ndarray
+    weights: np.ndarray
+    # By site, for one of the runs. It differs between runs only with shared randomness.
+    shift: dict[str, np.ndarray]
+
+
+class CompiledRunner(Runner):
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self._programs: dict[tuple[Any, ...], Program | Form | None] = {}
+        self._last_noise: tuple[Any, np.ndarray] | None = None
+        self.batch_size, self.default_runs = 1024, _MOST_DEFAULT_RUNS
+        self.typical = self.program(setting.domain._typical())
+        if isinstance(self.typical, Program):
+            cost = cost_of(self.typical)
+            worthwhile = max(_WORK_PER_BATCH, cost.per_dataset) // cost.per_run
+            fitting = _NUMBERS_IN_MEMORY // cost.held
+            self.batch_size = max(1, min(max(worthwhile, 16), fitting, 4096))
+            self.default_runs = min(max(_DEFAULT_WORK // cost.per_run, 4000), _MOST_DEFAULT_RUNS)
+            self.dataset_work = cost.per_dataset
+            self.hints = constants_of(self.typical)
+
+    def program(self, dataset: Dataset) -> Program | Form | None:
+        """The program for this shape of dataset, the exception that it raises, or None."""
+        key = signature(dataset)
+        if key not in self._programs:
+            try:
+                self._programs[key] = self._admitted(trace(self.setting, dataset))
+            except EmptyPlate:
+                self._programs[key] = None
+                self._note_empty_plate()
+        return self._programs[key]
+
+    def _admitted(self, traced: Program | Form) -> Program | Form:
+        if isinstance(traced, Form):
+            self._note_form(traced)
+            return traced
+        if noise_rows(traced) > MAX_NOISE_NUMBERS:
+            raise AuditError(
+                f"one run draws {noise_rows(traced):,} random numbers, and the limit is "
+                f"{MAX_NOISE_NUMBERS:,}. Audit a smaller instance.",
+                self.setting.mechanism.location,
+            )
+        computed = (kind for var, kind in traced.types.items() if var not in traced.constants)
+        self._note_form(traced.form, {kind.dtype for kind in computed})
+        for site in traced.keyless:
+            self.notes[
+                f"site {site.label!r} ({site.location}) has no random key of its own, so its noise "
+                "may repeat: look for a fixed or reused key, or a site inside jax.lax.scan"
+            ] = None
+        return traced
+
+    def can_run(self, dataset: Dataset) -> bool:
+        return self.program(dataset) is not None
+
+    def run(self, dataset: Dataset, seed: int, runs: int) -> np.ndarray:
+        program = self.program(dataset)
+        if isinstance(program, Form):
+            return np.full((1, runs), program.code)
+        assert program is not None
+        data, releases = jax.device_put(columns(dataset)), np.empty((program.form.rows, runs))
+        for batch, span in self._batches(runs):
+            drawn, valid = _sampler(program)(self._noise(program, seed, batch), data)
+            releases[:, span] = np.asarray(drawn)[:, : span.stop - span.start]
+            self.note_validity(program, np.asarray(valid))
+        return releases
+
+    def can_couple(self, pair: Pair) -> bool:
+        on_a, on_b = map(self.program, pair)
+        return (
+            isinstance(on_a, Program)
+            and isinstance(on_b, Program)
+            and bool(carried_sites(on_a, on_b))
+        )
+
+    def couple(self, pair: Pair, seed: int, runs: int) -> CoupledRuns:
+        """The runs on b are those that `run` gives for this seed."""
+        on_a, on_b = map(self.program, pair)
+        assert isinstance(on_a, Program)
+        assert isinstance(on_b, Program)
+        a, b = jax.device_put([columns(dataset) for dataset in pair])
+        parts = [np.empty((on_b.form.rows, runs)), np.empty((on_a.form.rows, runs)), np.empty(runs)]
+        for batch, span in self._batches(runs):
+            noises = [self._noise(program, seed, batch) for program in (on_a, on_b)]
+            *drawn, shift = coupler(on_a, on_b)(*noises, a, b)
+            for whole, part in zip(parts, drawn, strict=True):
+                whole[..., span] = np.asarray(part)[..., : span.stop - span.start]
+        return CoupledRuns(parts[0], parts[1], parts[2], jax.device_get(shift))
+
+    def note_validity(self, program: Program, valid: np.ndarray) -> None:
+        """Compiled code draws with parameters that NumPyro would refuse. Say so, or stop."""
+        for index in np.flatnonzero(~valid):
+            draw = program.draws[index]
+            family = draw.site.family
+            cause = (
+                f"site {draw.site.label!r} gets an invalid {' or '.join(family.parameters)} for "
+                f"{family.distribution.__name__}"
+            )
+            if program is self.typical and not any(map(_flows(program).get, draw.params)):
+                raise AuditError(
+                    f"{cause}. A scale must be positive, and a probability between 0 and 1.",
+                    draw.site.location,
+                )
+            self.notes[f"{cause} on some datasets ({draw.site.location})"] = None
+
+    def _batches(self, runs: int) -> Iterator[tuple[int, slice]]:
+        for batch, start in enumerate(range(0, runs, self.batch_size)):
+            yield batch, slice(start, min(start + self.batch_size, runs))
+
+    def _noise(self, program: Program, seed: int, batch: int) -> np.ndarray:
+        key = (program, seed, batch)
+        if self._last_noise is None or self._last_noise[0] != key:
+            self._last_noise = key, draw_noise(program, seed, batch, self.batch_size)
+        return self._last_noise[1]
+
+
+@lru_cache(maxsize=32)
+def _flows(program: Program) -> dict[int, Flow]:
+    return analyse(program)
+
+
+@lru_cache(maxsize=32)
+def _sampler(program: Program) -> Callable[..., Any]:
+    """(noise, dataset) → releases, and for each site whether its parameters were always valid."""
+
+    def visit(site: Site, params: list[Array], taken: Array, uniforms: Array) -> Any:
+        valid = site.family.is_valid(params) | ~jnp.asarray(taken)
+        return site.family.sample(params, uniforms, site.shape), valid
+
+    def one(column: Array, data: list[Array]) -> Any:
+        uniforms, key = unpack(program, column)
+        run = interpret(program, data, key, uniforms, visit)
+        return run.release, jnp.array([run.records[s.label].all() for s in program.sites], bool)
+
+    def batch(noise: Array, data: list[Array]) -> Any:
+        releases, valid = jax.vmap(one, (1, None), 1)(noise, data)
+        return releases, valid.all(axis=1)
+
+    return jax.jit(batch)

@@ -1,0 +1,103 @@
+"""Runs one trace on both datasets of a pair, and weighs it. Every rule for a valid shift is here.
+
+A site is either carried or shared. A carried site takes on a the value that it had on b, plus a
+shift, and enters the weight. A shared site is drawn on each side from its own law, with the same
+uniforms, and does not; nor does randomness outside the sites, which gets the same key.
+
+Given the shared randomness, the shift is a constant, so the map of traces is one-to-one and keeps
+the base measure. Hence E_b[weight · f(release on a)] ≤ E_a[f(release)] for every f ≥ 0.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from auditor.runtime.alignment import aligning_shift
+from auditor.runtime.families import Shiftable
+from auditor.runtime.flow import analyse
+from auditor.runtime.interpreter import interpret
+from auditor.runtime.noise import unpack
+from auditor.runtime.program import Program, Site
+
+
+@lru_cache(maxsize=64)
+def carried_sites(on_a: Program, on_b: Program) -> list[Site]:
+    """Sites of one shape on both sides, that can be shifted or whose law can differ."""
+    flows, others = analyse(on_b), set(on_a.sites)
+    return [
+        draw.site
+        for draw in on_b.draws
+        if draw.site in others
+        and (isinstance(draw.site.family, Shiftable) or any(flows[var] for var in draw.params))
+    ]
+
+
+@lru_cache(maxsize=32)
+def coupler(on_a: Program, on_b: Program) -> Callable[..., Any]:
+    """(noise of a, noise of b, a, b) → releases on b, releases on a, weights, one run's shift."""
+
+    def batch(*arguments: Any) -> Any:
+        *runs, shifts = jax.vmap(
+            lambda *run: _coupled_run(on_a, on_b, *run), (1, 1, None, None), (1, 1, 0, 0)
+        )(*arguments)
+        return *runs, {label: shift[0] for label, shift in shifts.items()}
+
+    return jax.jit(batch)
+
+
+def _coupled_run(
+    on_a: Program,
+    on_b: Program,
+    noise_a: Array,
+    noise_b: Array,
+    a: Sequence[Array],
+    b: Sequence[Array],
+) -> Any:
+    (uniforms_a, key_a), (uniforms_b, key_b) = unpack(on_a, noise_a), unpack(on_b, noise_b)
+    key = key_b if key_a is None else key_a
+    carried = {site.label: site for site in carried_sites(on_a, on_b)}
+
+    # The shift is not shown the carried sites' noise, so it cannot depend on their values.
+    shared_a, shared_b = (
+        {label: values for label, values in uniforms.items() if label not in carried}
+        for uniforms in (uniforms_a, uniforms_b)
+    )
+    proposed = aligning_shift((on_a, on_b), (a, b), (shared_a, shared_b), key, [*carried.values()])
+    shifts = {label: _valid(carried[label], shift) for label, shift in proposed.items()}
+
+    def draw_on_b(site: Site, params: list[Array], taken: Array, uniforms: Array) -> Any:
+        value = jnp.broadcast_to(site.family.sample(params, uniforms, site.shape), site.shape)
+        return value, (value, params, taken) if site.label in carried else None
+
+    def draw_on_a(site: Site, params: list[Array], taken: Array, given: Any) -> Any:
+        uniforms, drawn_on_b, shift = given
+        family, fresh = site.family, site.family.sample(params, uniforms, site.shape)
+        if drawn_on_b is None:
+            return fresh, 0.0
+        value, params_on_b, taken_on_b = drawn_on_b
+        moved = value if shift is None else value + shift
+        ratio = (family.log_density(params, moved) - family.log_density(params_on_b, value)).sum()
+        ratio = jnp.where(family.is_valid(params) & family.is_valid(params_on_b), ratio, -jnp.inf)
+        both = taken & taken_on_b  # A draw that only one side makes is shared.
+        return jnp.where(both, moved, fresh), jnp.where(both, ratio, 0.0)
+
+    first = interpret(on_b, b, key, uniforms_b, draw_on_b)
+    given = {
+        label: (uniforms, first.records.get(label), shifts.get(label))
+        for label, uniforms in uniforms_a.items()
+    }
+    second = interpret(on_a, a, key, given, draw_on_a)
+    log_weight = sum((jnp.sum(ratio) for ratio in second.records.values()), jnp.zeros(()))
+    # Dropping or capping a weight only lowers the bound.
+    weight = jnp.where(jnp.isfinite(log_weight), jnp.exp(jnp.minimum(log_weight, 40.0)), 0.0)
+    return first.release, second.release, weight, shifts
+
+
+def _valid(site: Site, shift: Array) -> Array:
+    shift = jnp.where(jnp.isfinite(shift), shift, 0.0)
+    assert isinstance(site.family, Shiftable)
+    return jnp.round(shift) if site.family.is_discrete else shift

@@ -1,0 +1,99 @@
+"""Works out how each variable of a Program depends on the data and on the noise."""
+
+import enum
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+
+from auditor.runtime.program import Draw, Loop, Op, Program, Step, Var
+
+
+class Flow(enum.Flag):
+    NONE = 0
+    DATA = enum.auto()
+    # Noise reaches it through linear operations.
+    LINEAR = enum.auto()
+    # Randomness reaches it in any other way.
+    BENT = enum.auto()
+    RANDOM = LINEAR | BENT
+
+
+Flows = dict[Var, Flow]
+
+_ALL, _FIRST = slice(None), slice(1)
+# The operands in which each primitive is jointly linear, while the others stay fixed.
+_LINEAR_IN = {
+    **dict.fromkeys(("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "pad"), _ALL),
+    **dict.fromkeys(("concatenate", "stack", "unstack", "split", "fork", "copy"), _ALL),
+    **dict.fromkeys(("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev"), _FIRST),
+    **dict.fromkeys(("slice", "dynamic_slice", "gather", "tile"), _FIRST),
+    **dict.fromkeys(("scatter", "scatter-add"), slice(0, 3, 2)),
+    "dynamic_update_slice": slice(2),
+    "select_n": slice(1, None),
+}
+PRODUCTS = ("mul", "dot_general")
+ROUNDINGS = ("convert_element_type", "round", "floor", "ceil")
+
+
+def linear_operands(program: Program, op: Op, flows: Flows, *, through_rounding: bool) -> range:
+    positions = range(len(op.inputs))
+    if op.name in PRODUCTS:
+        noisy = [position for position in positions if Flow.LINEAR in flows[op.inputs[position]]]
+        return range(noisy[0], noisy[0] + 1) if len(noisy) == 1 else range(0)
+    if op.name == "div" or op.name in ROUNDINGS:
+        dtype = program.types[op.outputs[0]].dtype
+        is_exact = op.name in ("div", "convert_element_type") and jnp.issubdtype(
+            dtype, jnp.floating
+        )
+        is_number = jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
+        return range(int(is_exact or (through_rounding and is_number)))
+    return positions[_LINEAR_IN.get(op.name, slice(0))]
+
+
+def analyse(
+    program: Program,
+    of_draw: Callable[[Draw, Flows], Flow] = lambda draw, flows: Flow.BENT,
+    *,
+    through_rounding: bool = False,
+) -> Flows:
+    """Every variable's flow. One that is not BENT is affine in the LINEAR draws."""
+    flows: Flows = defaultdict(lambda: Flow.NONE, dict.fromkeys(program.data, Flow.DATA))
+    flows[program.key] = Flow.BENT
+
+    def of_op(op: Op) -> Flow:
+        linear = linear_operands(program, op, flows, through_rounding=through_rounding)
+        result = Flow.NONE
+        for position, var in enumerate(op.inputs):
+            flow = flows[var]
+            if position not in linear and flow & Flow.RANDOM:
+                flow = flow & Flow.DATA | Flow.BENT
+            result |= flow
+        return result
+
+    def spread(steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Loop):
+                spread_through(step)
+            else:
+                flow = of_draw(step, flows) if isinstance(step, Draw) else of_op(step)
+                for var in step.outputs:
+                    flows[var] |= flow
+
+    def spread_through(loop: Loop) -> None:
+        for read in loop.reads:
+            flows[read.part] |= flows[read.whole]
+        for carry in loop.carries:
+            flows[carry.before] |= flows[carry.initial]
+        spread(loop.body)
+        while any(flows[carry.after] & ~flows[carry.before] for carry in loop.carries):
+            for carry in loop.carries:
+                flows[carry.before] |= flows[carry.after]
+            spread(loop.body)
+        for carry in loop.carries:
+            flows[carry.final] |= flows[carry.before]
+        for write in loop.writes:
+            flows[write.whole] |= flows[write.part]
+
+    spread(program.steps)
+    return flows

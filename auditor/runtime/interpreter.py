@@ -1,0 +1,82 @@
+"""Runs a Program once, with the caller deciding what each draw gives."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from auditor.runtime.program import Draw, Loop, Program, Site, Step, Var, walk
+
+# Takes a site, its parameters, whether its branch is taken, and the caller's input for this draw.
+# Gives the draw's value, and anything to record about it.
+Visit = Callable[[Site, list[Array], Array, Any], tuple[Array, Any]]
+
+
+class Run(NamedTuple):
+    """Records and watched values are stacked over the loops around them, as inputs must be."""
+
+    # The form's code, then the entries.
+    release: Array
+    records: dict[str, Any]
+    watched: dict[Var, Array]
+
+
+def interpret(
+    program: Program,
+    data: Sequence[Array],
+    key: Array | None,
+    inputs: Mapping[str, Any],
+    visit: Visit,
+    watch: Collection[Var] = (),
+) -> Run:
+    def cast(var: Var, value: Any) -> Any:
+        return jnp.asarray(value, program.types[var].dtype)
+
+    def block(steps: Sequence[Step], known: dict[Var, Any], inputs: Mapping[str, Any]) -> Any:
+        records, watched = {}, {}
+        for step in steps:
+            if isinstance(step, Loop):
+                inner_records, inner_watched = loop(step, known, inputs)
+                records.update(inner_records)
+                watched.update(inner_watched)
+            elif isinstance(step, Draw):
+                site, params = step.site, [jnp.asarray(known[var], float) for var in step.params]
+                value, records[site.label] = visit(
+                    site, params, known[step.guard], inputs[site.label]
+                )
+                known[step.output] = cast(step.output, jnp.broadcast_to(value, site.shape))
+            else:
+                outputs = step.apply(*(known[var] for var in step.inputs))
+                known.update(zip(step.outputs, outputs, strict=True))
+                watched.update({var: known[var] for var in step.outputs if var in watch})
+        return records, watched
+
+    def loop(step: Loop, known: dict[Var, Any], inputs: Mapping[str, Any]) -> Any:
+        def one_pass(carried: list[Any], sliced: Any) -> Any:
+            inside = known | dict(zip((c.before for c in step.carries), carried, strict=True))
+            inside.update(zip((read.part for read in step.reads), sliced[0], strict=True))
+            seen = block(step.body, inside, sliced[1])
+            written = [inside[write.part] for write in step.writes]
+            return [cast(c.before, inside[c.after]) for c in step.carries], (written, seen)
+
+        labels = [inner.site.label for inner, _ in walk(step.body) if isinstance(inner, Draw)]
+        finals, (written, seen) = jax.lax.scan(
+            one_pass,
+            [cast(carry.before, known[carry.initial]) for carry in step.carries],
+            (
+                [known[read.whole] for read in step.reads],
+                {label: inputs[label] for label in labels},
+            ),
+            length=step.length,
+            reverse=step.reverse,
+        )
+        known.update(zip((carry.final for carry in step.carries), finals, strict=True))
+        known.update(zip((write.whole for write in step.writes), written, strict=True))
+        return seen
+
+    known = {**program.constants, program.key: key, **dict(zip(program.data, data, strict=True))}
+    records, watched = block(program.steps, known, inputs)
+    entries = [jnp.ravel(known[var]).astype(float) for var in program.release]
+    return Run(jnp.concatenate([jnp.array([program.form.code]), *entries]), records, watched)

@@ -1,0 +1,75 @@
+"""Finds the fastest way in which a mechanism can be run, and checks that it runs at all."""
+
+import itertools
+
+import numpy as np
+
+from auditor.errors import AuditError
+from auditor.runtime.compiled import CompiledRunner
+from auditor.runtime.plain import BatchedRunner, BlackBoxRunner, LoopedRunner
+from auditor.runtime.program import Program
+from auditor.runtime.releases import FORM_ROW, Form
+from auditor.runtime.runner import Runner
+from auditor.runtime.tracing import NotTraceable
+from auditor.spec.cases import Setting
+from auditor.spec.datasets import columns, length
+
+_PROBED_PAIRS = 12
+
+
+def prepare(setting: Setting, obstacles: list[NotTraceable]) -> Runner:
+    """The runner to use, given what stopped each faster one."""
+    if setting.mechanism.is_black_box:
+        return BlackBoxRunner(setting)
+    if any(column.dtype.kind == "U" for column in columns(setting.domain._typical())):
+        raise AuditError(
+            "a NumPyro model cannot take strings. Use whole numbers as codes, or @black_box.",
+            setting.mechanism.location,
+        )
+    if not obstacles:
+        return CompiledRunner(setting)
+    is_batched = len(obstacles) == 1 and obstacles[0].batches
+    runner = BatchedRunner(setting) if is_batched else LoopedRunner(setting)
+    runner.notes[
+        f"the model cannot be compiled, because {obstacles[-1]}; it fell back to plain runs, which "
+        "are slower and allow only the counts method. jnp.where and cond compile"
+    ] = None
+    return runner
+
+
+def require_output(runner: Runner, most_runs: float) -> int:
+    """Stop if the mechanism only ever raises or returns nothing. Gives the runs that it took."""
+    domain, mechanism = runner.setting.domain, runner.setting.mechanism
+    full = length(domain._typical())
+    seeds = itertools.chain.from_iterable(itertools.islice(domain._seeds(()), _PROBED_PAIRS))
+    datasets = (d for d in seeds if length(d) >= min(full, max(1, full - 1)) and runner.can_run(d))
+    forms: list[Form] = []
+    runs = 0
+    for dataset in datasets:
+        program = runner.program(dataset) if isinstance(runner, CompiledRunner) else None
+        if program is not None:
+            forms.append(program.form if isinstance(program, Program) else program)
+        elif runs + 8 > most_runs:
+            return runs
+        else:
+            count = 8 if runs else 1
+            runs += count
+            forms += [
+                runner.forms[code] for code in np.unique(runner.run(dataset, runs, count)[FORM_ROW])
+            ]
+        if any(not form.error and form.text != _NOTHING for form in forms):
+            return runs
+    errors = [form.error for form in forms if form.error]
+    if errors and len(errors) == len(forms):
+        raise errors[0]
+    if not errors:
+        raise AuditError(
+            f"{mechanism.name} releases nothing: it returns None and has no sites. Return its output."
+            if forms
+            else f"{mechanism.name} has a plate of size 0 on every dataset. Check the plate's size.",
+            mechanism.location,
+        )
+    return runs
+
+
+_NOTHING = "returns None"

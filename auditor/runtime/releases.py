@@ -1,0 +1,108 @@
+"""Any output as a column of numbers: a code for its form, then its entries.
+
+A batch of runs is a matrix with one such column per run.
+"""
+
+import hashlib
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from auditor.errors import AuditError
+
+MAX_RELEASE_NUMBERS = 1_000_000
+FORM_ROW = 0
+
+
+@dataclass(frozen=True)
+class Form:
+    """All of an output but its numbers: structure, shapes and strings, or an exception's type."""
+
+    text: str
+    # The name and shape of each array.
+    leaves: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    error: AuditError | None = field(default=None, compare=False)
+
+    @cached_property
+    def code(self) -> float:
+        return float(int.from_bytes(hashlib.sha256(self.text.encode()).digest()[:5]))
+
+    @cached_property
+    def rows(self) -> int:
+        return 1 + sum(math.prod(shape) for _, shape in self.leaves)
+
+    def label(self, row: int) -> str:
+        """How the user would refer to the entry in this row."""
+        index = row - 1
+        for name, shape in self.leaves:
+            if index < math.prod(shape):
+                return name + (
+                    str([int(i) for i in np.unravel_index(index, shape)]) if shape else ""
+                )
+            index -= math.prod(shape)
+        return f"entry {row - 1} of the release"
+
+
+def raised(error: BaseException, blamed: AuditError) -> Form:
+    return Form(f"raises {type(error).__name__}", error=blamed)
+
+
+def split(release: Any) -> tuple[Form, list[Any]]:
+    """A release's form, and its arrays."""
+    paths, structure = jax.tree.flatten_with_path(release)
+    arrays, leaves, texts = [], [], []
+    for path, leaf in paths:
+        array = _as_array(leaf)
+        if array is None:
+            texts.append(_as_text(leaf))
+            continue
+        arrays.append(array)
+        leaves.append(("release" + jax.tree_util.keystr(path), tuple(array.shape)))
+        texts.append(f"array{list(array.shape)}" if array.shape else "number")
+    parts = str(structure).removeprefix("PyTreeDef(").removesuffix(")").split("*")
+    if len(parts) != len(texts) + 1:  # A key holds an asterisk.
+        parts = [f"{structure}: ", *[" "] * len(texts)]
+    text = "".join(part + leaf for part, leaf in zip(parts, [*texts, ""], strict=True))
+    form = Form(f"returns {text}", tuple(leaves))
+    if form.rows - 1 > MAX_RELEASE_NUMBERS:
+        raise AuditError(
+            f"the release holds {form.rows - 1:,} numbers, and the limit is "
+            f"{MAX_RELEASE_NUMBERS:,}. Audit a smaller instance, or return part of it."
+        )
+    return form, arrays
+
+
+def _as_array(leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array):
+        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return jax.random.key_data(leaf)
+        return jax.numpy.stack([leaf.real, leaf.imag]) if leaf.dtype.kind == "c" else leaf
+    array = np.asarray(leaf)
+    if array.dtype.kind == "c":
+        return np.stack([array.real, array.imag])
+    return array if array.dtype.kind in "biuf" else None
+
+
+def _as_text(leaf: Any) -> str:
+    if isinstance(leaf, set | frozenset):
+        return "{" + ", ".join(sorted(map(_as_text, leaf))) + "}"
+    if isinstance(leaf, np.ndarray | np.generic):
+        leaf = leaf.tolist()
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(leaf))  # An address is no output.
+
+
+def padded(batches: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Batches with equally many rows. An entry that an output lacks reads as NaN."""
+    rows = max(map(len, batches))
+    return [
+        batch
+        if len(batch) == rows
+        else np.pad(batch, ((0, rows - len(batch)), (0, 0)), constant_values=np.nan)
+        for batch in batches
+    ]

@@ -1,0 +1,62 @@
+"""What a Program's text tells before it runs: its cost, and the constants worth trying."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from auditor.runtime.flow import Flow, analyse
+from auditor.runtime.noise import noise_rows
+from auditor.runtime.program import Op, Program, walk
+
+_TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "max", "min", "clamp")
+_MOST_CONSTANTS = 6
+
+
+class Cost(NamedTuple):
+    """Counts of numbers. They size batches and budgets, and do not depend on the machine."""
+
+    # Computed once for a whole batch.
+    per_dataset: int
+    per_run: int
+    # In memory at once, for each run.
+    held: int
+
+
+def cost_of(program: Program) -> Cost:
+    flows = analyse(program)
+    per_dataset, per_run, largest = sum(map(program.size_of, program.data)), 0, 0
+    for step, passes in walk(program.steps):
+        random = [var for var in (*step.inputs, *step.outputs) if flows[var] & Flow.RANDOM]
+        size = max(map(program.size_of, random or (*step.inputs, *step.outputs)))
+        if random:
+            reads_all = isinstance(step, Op) and step.name == "dot_general"
+            per_run += passes * (max(map(program.size_of, step.inputs)) if reads_all else size)
+            largest = max(largest, size)
+        else:
+            per_dataset += passes * size
+    edges = noise_rows(program) + program.form.rows
+    return Cost(per_dataset, per_run + edges, 2 * largest + edges)
+
+
+def constants_of(program: Program) -> list[float]:
+    """Scalars that meet the data or the noise: first in tests, then as offsets."""
+    flows, values = analyse(program), dict(program.constants)
+    tested: list[float] = []
+    offsets: list[float] = []
+    for op, _ in walk(program.steps):
+        if not isinstance(op, Op):
+            continue
+        if op.name in ("convert_element_type", "broadcast_in_dim") and op.inputs[0] in values:
+            values[op.outputs[0]] = values[op.inputs[0]]
+        elif op.name in (*_TESTS, "add", "sub") and any(flows[var] for var in op.inputs):
+            known = [values[var] for var in op.inputs if var in values]
+            scalars = [x for x in known if x.size == 1 and jnp.isdtype(x.dtype, _REAL_KINDS)]
+            (tested if op.name in _TESTS else offsets).extend(float(x.item()) for x in scalars)
+    usable = (
+        value for value in (*tested, *offsets) if math.isfinite(value) and 0 < abs(value) < 1e9
+    )
+    return list(dict.fromkeys(usable))[:_MOST_CONSTANTS]
+
+
+_REAL_KINDS = ("integral", "real floating")

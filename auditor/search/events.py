@@ -1,0 +1,188 @@
+"""Frozen partitions of the outputs: a few statistics of the release, each cut into bins."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from auditor.runtime.releases import FORM_ROW
+from auditor.search.rounding import Tolerance
+
+_LARGEST = np.finfo(float).max
+
+
+def _rows(releases: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """An entry that these outputs lack reads as NaN."""
+    picked = releases[np.minimum(rows, len(releases) - 1)]
+    picked[rows >= len(releases)] = np.nan
+    return picked
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One row: the form's code, or a released number."""
+
+    row: int
+
+    def __call__(self, releases: np.ndarray) -> np.ndarray:
+        return (
+            releases[self.row]
+            if self.row < len(releases)
+            else _rows(releases, np.array([self.row]))[0]
+        )
+
+    def as_data(self) -> dict[str, Any]:
+        return (
+            {"kind": "form"} if self.row == FORM_ROW else {"kind": "entry", "entry": self.row - 1}
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    rows: np.ndarray
+    weights: np.ndarray
+
+    def __call__(self, releases: np.ndarray) -> np.ndarray:
+        with np.errstate(invalid="ignore", over="ignore"):
+            return np.einsum("i,ij->j", self.weights, _rows(releases, self.rows))
+
+    def as_data(self) -> dict[str, Any]:
+        return {
+            "kind": "linear",
+            "entries": (self.rows - 1).tolist(),
+            "weights": self.weights.tolist(),
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class Additive:
+    """A sum of piecewise-linear functions, one for each row. NaN adds nothing."""
+
+    rows: np.ndarray
+    knots: Sequence[np.ndarray]
+    levels: Sequence[np.ndarray]
+
+    def __call__(self, releases: np.ndarray) -> np.ndarray:
+        total = np.zeros(releases.shape[1])
+        for values, knots, levels in zip(
+            _rows(releases, self.rows), self.knots, self.levels, strict=True
+        ):
+            term = np.interp(values, knots, levels)
+            total += np.where(np.isnan(term), 0.0, term)
+        return total
+
+    def as_data(self) -> dict[str, Any]:
+        return {
+            "kind": "additive",
+            "entries": (self.rows - 1).tolist(),
+            "knots": [knots.tolist() for knots in self.knots],
+            "levels": [levels.tolist() for levels in self.levels],
+        }
+
+
+Statistic = Entry | Linear | Additive
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """A statistic's bins: −inf, the intervals that end at each edge and one more, +inf, NaN."""
+
+    statistic: Statistic
+    edges: np.ndarray
+    # The single value that an edge lies just above or below, where there is one.
+    atoms: Mapping[float, float] = field(default_factory=dict)
+
+    @classmethod
+    def around(
+        cls,
+        statistic: Statistic,
+        tolerance: Tolerance,
+        lowest: np.ndarray,
+        highest: np.ndarray,
+        cuts: Sequence[float] | np.ndarray = (),
+    ) -> "Axis":
+        """Edges on both sides of each atom, and after each cut, clear of rounding error."""
+        below, above = lowest - tolerance.at(lowest), highest + tolerance.at(highest)
+        values = np.where((below < 0) & (above > 0), 0.0, lowest).tolist()
+        atoms = dict(zip([*below.tolist(), *above.tolist()], values * 2, strict=True))
+        after = np.asarray(cuts) + tolerance.at(np.asarray(cuts))
+        return cls(statistic, np.unique(np.concatenate([below, above, after])), atoms)
+
+    @property
+    def bin_count(self) -> int:
+        return self.edges.size + 4
+
+    @cached_property
+    def _all_edges(self) -> np.ndarray:
+        return np.concatenate(
+            [[-_LARGEST], self.edges.clip(-_LARGEST, _LARGEST), [_LARGEST, np.inf]]
+        )
+
+    def bins(self, releases: np.ndarray) -> np.ndarray:
+        values = self.statistic(releases)
+        if self.edges.size > 100:
+            return np.searchsorted(self._all_edges, values)
+        bins = np.full(values.shape, self._all_edges.size, np.uint8)
+        for edge in self._all_edges:  # Several times faster than a binary search.
+            bins -= values <= edge
+        return bins.astype(int)
+
+
+def cell_codes(bins: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
+    """One 64-bit hash for each combination of bins, given by axis."""
+    codes = np.zeros(len(bins[0]), np.uint64)
+    for along_axis in bins:
+        codes = (codes + along_axis.astype(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
+        codes ^= codes >> np.uint64(29)
+    return codes
+
+
+def positions(known: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Where each code stands among the sorted known ones, or one past the end."""
+    found = np.minimum(np.searchsorted(known, codes), known.size - 1)
+    return np.where(known[found] == codes, found, known.size)
+
+
+@dataclass(frozen=True, eq=False)
+class Event:
+    """Listed cells with a score each; all other outputs score 0. A set of outputs scores 1."""
+
+    axes: tuple[Axis, ...]
+    # One row of bins for each cell.
+    cells: np.ndarray
+    scores: np.ndarray
+
+    @property
+    def all_scores(self) -> np.ndarray:
+        return np.append(self.scores, 0.0)
+
+    @property
+    def is_set(self) -> bool:
+        return bool(np.all(self.scores == 1))
+
+    def cell_of(self, releases: np.ndarray) -> np.ndarray:
+        """For each run, its place in `all_scores`."""
+        bins = [axis.bins(releases) for axis in self.axes]
+        if len(self.axes) == 1:
+            table = np.full(self.axes[0].bin_count, len(self.cells))
+            table[self.cells[:, 0]] = np.arange(len(self.cells))
+            return table[bins[0]]
+        codes = cell_codes(self.cells.T)
+        order = np.argsort(codes)
+        return np.append(order, len(order))[positions(codes[order], cell_codes(bins))]
+
+    def simplified(self) -> "Event":
+        """The same event, without the edges of a single axis that divide nothing."""
+        if len(self.axes) > 1:
+            return self
+        (axis,) = self.axes
+        scores = np.zeros(axis.bin_count)
+        scores[self.cells[:, 0]] = self.scores
+        divides = np.diff(scores[1:-2]) != 0
+        scores = scores[np.concatenate([[True, True], divides, [True, True]])]
+        cells = np.flatnonzero(scores)
+        if not cells.size:
+            return self
+        return Event((replace(axis, edges=axis.edges[divides]),), cells[:, None], scores[cells])

@@ -1,0 +1,186 @@
+"""Learns ways to cut up the outputs, from runs on two datasets with the same noise."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from auditor.runtime.releases import FORM_ROW
+from auditor.search.events import Additive, Axis, Entry, Linear, Statistic
+from auditor.search.rounding import Rounding, Tolerance, clusters
+
+_MOST_ROWS = 24
+_MOST_ATOMS = 48
+_MOST_FITTED_RUNS = 10_000
+_HUGE = 1e100
+
+
+def movement(on_a: np.ndarray, on_b: np.ndarray, rounding: Rounding) -> np.ndarray:
+    """For each row, how far the change of dataset moves it, in units of its noise."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        is_finite = np.abs(on_a + on_b) < _HUGE
+        a, b = np.where(is_finite, on_a, 0.0), np.where(is_finite, on_b, 0.0)
+    jumps = ~is_finite & (on_a != on_b) & ~(np.isnan(on_a) & np.isnan(on_b))
+    centres = [side.mean(axis=1, keepdims=True) for side in (a, b)]
+    spreads = [
+        np.abs(side - centre).mean(axis=1) for side, centre in zip((a, b), centres, strict=True)
+    ]
+    floor = rounding.relative * (np.abs(centres[0][:, 0]) + rounding.cancelled) + 1e-300
+    floor[FORM_ROW] = 0.25
+    # The quieter side sets the unit, so that a rare large output on one side counts for more.
+    unit = np.minimum(*spreads) + 0.02 * np.maximum(*spreads) + floor
+    distance = np.maximum(np.abs(a - b).mean(axis=1) - floor, 0.0)
+    with np.errstate(over="ignore"):
+        return np.minimum(distance / unit, 100.0) + 100.0 * jumps.mean(axis=1)
+
+
+def partitions(
+    on_a: np.ndarray, on_b: np.ndarray, rounding: Rounding
+) -> Iterator[tuple[Axis, ...]]:
+    """Candidates, the easiest to read first."""
+    few_a, few_b = on_a[:, :_MOST_FITTED_RUNS], on_b[:, :_MOST_FITTED_RUNS]
+    moved = movement(on_a, on_b, rounding)
+    varies = (moved > 0) | (few_a != few_a[:, :1]).any(axis=1)
+    rows = [row for row in np.argsort(-moved, kind="stable")[:_MOST_ROWS].tolist() if varies[row]]
+    rows = rows or [len(on_a) - 1]
+    tolerances = {row: rounding.of(np.concatenate([few_a[row], few_b[row]])) for row in rows}
+
+    for row in rows[:2]:
+        yield (_fine_axis(Entry(row), tolerances[row], on_a, on_b),)
+    if len(rows) == 1:
+        return
+
+    rows.sort()
+    coarse = [_axis(Entry(row), tolerances[row], few_a, few_b, np.array([])) for row in rows]
+    if any(axis.atoms for axis in coarse) or not np.isfinite([few_a[rows], few_b[rows]]).all():
+        yield tuple(coarse)
+    numbers = [row for row in rows if row != FORM_ROW]
+    scores = [
+        _linear(numbers, tolerances, few_a, few_b),
+        _additive(numbers, tolerances, few_a, few_b),
+    ]
+    if np.count_nonzero(moved) > _MOST_ROWS:
+        scores.append(_projection(few_a, few_b, rounding))
+    for statistic, tolerance in filter(None, scores):
+        yield (_fine_axis(statistic, tolerance, on_a, on_b),)
+    if len(rows) <= 8:
+        bins = min(12, int(300 ** (1 / len(rows))))
+        shares = np.arange(1, bins) / bins
+        yield tuple(_axis(Entry(row), tolerances[row], few_a, few_b, shares) for row in rows)
+
+
+def _fine_axis(
+    statistic: Statistic, tolerance: Tolerance, on_a: np.ndarray, on_b: np.ndarray
+) -> Axis:
+    tail = 0.05 * 0.5 ** np.arange(max(0.0, np.log2(0.05 * on_a.shape[1])))
+    shares = np.concatenate([tail, np.linspace(0.1, 0.9, 21), 1 - tail])
+    return _axis(statistic, tolerance, on_a, on_b, shares)
+
+
+def _axis(
+    statistic: Statistic,
+    tolerance: Tolerance,
+    on_a: np.ndarray,
+    on_b: np.ndarray,
+    shares: np.ndarray,
+) -> Axis:
+    """A bin for each value that recurs, and cuts at these quantiles of the others."""
+    sides = statistic(on_a), statistic(on_b)
+    lowest, highest, counts = clusters(np.concatenate(sides), tolerance)
+    if counts.size <= min(_MOST_ATOMS, counts.sum() / 4):
+        return Axis.around(statistic, tolerance, lowest, highest)
+    # A value can come twice without being an atom, since both datasets had the same noise.
+    atoms = np.flatnonzero(counts > 2)
+    atoms = atoms[np.argsort(-counts[atoms], kind="stable")[: _MOST_ATOMS // 4]]
+    ranks = np.searchsorted(np.cumsum(counts), shares * counts.sum())
+    cuts = list(highest[ranks]) if counts.size else []
+    if shares.size > _MOST_ATOMS // 4:  # Where one side's support ends, the other may go on.
+        finite = [side[np.isfinite(side)] for side in sides]
+        cuts += [side.max() for side in finite if side.size]
+        cuts += [side.min() - 2 * tolerance.at(side.min()) for side in finite if side.size]
+    return Axis.around(statistic, tolerance, lowest[atoms], highest[atoms], cuts)
+
+
+def _discriminant(features_a: np.ndarray, features_b: np.ndarray, ridge: float) -> np.ndarray:
+    """Fisher's direction. A small ridge lets it find combinations that carry no noise."""
+    means = [side.mean(axis=1, keepdims=True) for side in (features_a, features_b)]
+    centred = np.concatenate([features_a - means[0], features_b - means[1]], axis=1)
+    covariance, gap = centred @ centred.T / centred.shape[1], (means[0] - means[1])[:, 0]
+    unit = np.sqrt(np.diag(covariance) + 1e-6 * gap**2) + 1e-150
+    scaled = covariance / unit / unit[:, None] + ridge * np.eye(unit.size)
+    return np.linalg.solve(scaled, gap / unit) / unit
+
+
+def _tame(values: np.ndarray) -> np.ndarray:
+    return np.where(np.abs(values) < _HUGE, values, 0.0)
+
+
+def _error_of_sum(slopes: np.ndarray, tolerances: list[Tolerance]) -> Tolerance:
+    absolute = float(np.abs(slopes) @ [tolerance.absolute for tolerance in tolerances])
+    return Tolerance(tolerances[0].relative, 2 * absolute + 1e-300)
+
+
+def _linear(
+    rows: list[int], tolerances: dict[int, Tolerance], on_a: np.ndarray, on_b: np.ndarray
+) -> tuple[Statistic, Tolerance] | None:
+    weights = _discriminant(_tame(on_a[rows]), _tame(on_b[rows]), 1e-12)
+    if len(rows) < 2 or not weights.any():
+        return None
+    weights /= np.abs(weights).max()
+    kept = np.abs(weights) > 1e-9
+    error = _error_of_sum(weights, [tolerances[row] for row in rows])
+    return Linear(np.array(rows)[kept], weights[kept]), error
+
+
+def _projection(
+    on_a: np.ndarray, on_b: np.ndarray, rounding: Rounding
+) -> tuple[Statistic, Tolerance] | None:
+    """For a wide release that moves everywhere: every entry, as if they were independent."""
+    a, b = _tame(on_a[1:]), _tame(on_b[1:])
+    gap = (a - b).mean(axis=1)
+    weights = gap / (a.var(axis=1) + b.var(axis=1) + 1e-6 * gap**2 + 1e-300)
+    if not weights.any():
+        return None
+    weights /= np.abs(weights).max()
+    error = rounding.relative * np.abs(weights) @ (np.abs(a).max(axis=1) + rounding.cancelled)
+    kept = np.flatnonzero(weights)
+    return Linear(kept + 1, weights[kept]), Tolerance(rounding.relative, error + 1e-300)
+
+
+def _additive(
+    rows: list[int], tolerances: dict[int, Tolerance], on_a: np.ndarray, on_b: np.ndarray
+) -> tuple[Statistic, Tolerance] | None:
+    """Under independent noise the log likelihood ratio is a sum over entries. Fit that sum."""
+    knots = {row: _knots(on_a[row], on_b[row], tolerances[row]) for row in rows}
+    knots = {row: points for row, points in knots.items() if points.size > 1}
+    if len(knots) < 2:
+        return None
+
+    def ramps(releases: np.ndarray) -> np.ndarray:
+        rising = [(releases[row] - k[:-1, None]) / np.diff(k)[:, None] for row, k in knots.items()]
+        return np.nan_to_num(np.concatenate(rising).clip(0, 1), copy=False)
+
+    rises = _discriminant(ramps(on_a), ramps(on_b), 1e-3)
+    if not rises.any():
+        return None
+    ends = np.cumsum([points.size - 1 for points in knots.values()])
+    by_row = np.split(rises / np.abs(rises).max(), ends[:-1])
+    slopes = [
+        np.abs(rise / np.diff(k)).max() for rise, k in zip(by_row, knots.values(), strict=True)
+    ]
+    levels = [np.concatenate([[0.0], np.cumsum(rise)]) for rise in by_row]
+    error = _error_of_sum(np.array(slopes), [tolerances[row] for row in knots])
+    error = error._replace(absolute=error.absolute + error.relative)
+    return Additive(np.array(list(knots)), list(knots.values()), levels), error
+
+
+def _knots(on_a: np.ndarray, on_b: np.ndarray, tolerance: Tolerance) -> np.ndarray:
+    # A shifted Laplace's ratio bends at the two medians.
+    sides = [np.sort(side[np.abs(side) < _HUGE]) for side in (on_a, on_b)]
+    shares = np.array([[0.001, 0.15, 0.5, 0.999], [0.001, 0.5, 0.85, 0.999]])
+    points = [
+        side[(at * side.size).astype(int)]
+        for side, at in zip(sides, shares, strict=True)
+        if side.size
+    ]
+    coarse = Tolerance(tolerance.relative, 1000 * tolerance.absolute, tolerance.most)
+    return clusters(np.concatenate([[], *points]), coarse).lowest

@@ -1,0 +1,209 @@
+"""Chooses, for one ordered pair, the events that promise the highest confirmed bound.
+
+Partitions are learned on half of the runs and judged on the other half. A promise is a forecast
+that only ranks events: no guarantee rests on it.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from auditor.search.events import Axis, Event, cell_codes, positions
+from auditor.search.partitions import partitions
+from auditor.search.rounding import Rounding
+from auditor.spec.claims import Claim, EventClaim
+from auditor.spec.datasets import Pair
+
+# Standard errors taken off a forecast. The best of many events is partly luck, so the safe choice
+# allows for much; the bold one is there for leaks too rare to pass that.
+_SAFE, _BOLD = 3.0, 1.5
+
+
+class Sample(NamedTuple):
+    """Runs on a and on b with the same noise and, for `trace`, b's traces replayed on a."""
+
+    on_a: np.ndarray
+    on_b: np.ndarray
+    replayed: np.ndarray | None = None
+    weights: np.ndarray | None = None
+
+
+class Outlook(NamedTuple):
+    """The confirmation that an event is being chosen for."""
+
+    claim: Claim
+    runs: float
+    margin_in_nats: float
+    methods: tuple[str, ...]
+
+
+class Proposal(NamedTuple):
+    promise: float
+    pair: Pair
+    event: Event
+    method: str
+
+
+class _Tabulated(NamedTuple):
+    """A partition's cells, and the cell of every run; one past the last stands for any other."""
+
+    axes: tuple[Axis, ...]
+    cells: np.ndarray
+    on_a: np.ndarray
+    on_b: np.ndarray
+    replayed: np.ndarray | None
+
+    def counts(self, cells: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+        return np.bincount(cells, weights, len(self.cells) + 1)[:-1]
+
+
+def propose(
+    pair: Pair, sample: Sample, rounding: Rounding, outlook: Outlook
+) -> tuple[Proposal, Proposal]:
+    """The safe choice and the bold one."""
+    half = sample.on_a.shape[1] // 2
+    best: dict[float, Proposal] = {}
+    for axes in partitions(sample.on_a[:, :half], sample.on_b[:, :half], rounding):
+        table = _tabulate(axes, sample, half)
+        if isinstance(outlook.claim, EventClaim):
+            options = _sets(table, sample.weights, half, outlook.claim, outlook)
+        else:
+            options = _score_functions(table, half, outlook)
+        for caution, promise, cells, scores, method in options:
+            # A later option is harder to read, so it must be clearly better.
+            if caution not in best or promise > best[caution].promise * 1.001:
+                event = Event(axes, table.cells[cells], scores)
+                best[caution] = Proposal(promise, pair, event, method)
+    return best[_SAFE], best.get(_BOLD, best[_SAFE])
+
+
+def _tabulate(axes: tuple[Axis, ...], sample: Sample, half: int) -> _Tabulated:
+    sides = [side for side in sample[:3] if side is not None]
+    if len(axes) == 1:
+        cells, found = np.arange(axes[0].bin_count)[:, None], [axes[0].bins(side) for side in sides]
+    else:
+        bins = [np.array([axis.bins(side) for axis in axes]) for side in sides]
+        codes = [cell_codes(side) for side in bins]
+        known, first = np.unique(np.concatenate([c[:half] for c in codes[:2]]), return_index=True)
+        cells = np.where(first < half, bins[0][:, first % half], bins[1][:, first % half]).T
+        found = [positions(known, side) for side in codes]
+    return _Tabulated(axes, cells, found[0], found[1], found[2] if found[2:] else None)
+
+
+_Option = tuple[float, float, np.ndarray, np.ndarray, str]
+
+
+def _sets(
+    table: _Tabulated, weights: np.ndarray | None, half: int, claim: EventClaim, outlook: Outlook
+) -> Iterator[_Option]:
+    for order, first in _orders(table, weights, half):
+        rank = np.full(len(table.cells) + 1, order.size)
+        rank[order] = np.arange(order.size)
+
+        def totals(
+            ranks: np.ndarray, values: np.ndarray | None = None, size: int = order.size
+        ) -> np.ndarray:
+            return np.bincount(ranks, values, size + 1)[:-1].cumsum()
+
+        ranks_b = rank[table.on_b[first:]]
+        hits_a, hits_b, runs = totals(rank[table.on_a[first:]]), totals(ranks_b), ranks_b.size
+        forecasts = []
+        if "trace" in outlook.methods and table.replayed is not None and weights is not None:
+            ranks, w = np.maximum(ranks_b, rank[table.replayed[first:]]), weights[first:]
+            traced = _by_trace(hits_b, totals(ranks, w), totals(ranks, w**2), runs, outlook)
+            forecasts.append((_SAFE, "trace", traced))
+        if "counts" in outlook.methods or not forecasts:
+            for caution in (_SAFE, _BOLD):
+                forecasts.append(
+                    (caution, "counts", _by_counts(hits_a, hits_b, runs, caution, outlook))
+                )
+        for caution, method, (p, q) in forecasts:
+            with np.errstate(all="ignore"):
+                promises = np.fmax(claim._event_loss(np.log(p), np.log(q)), 0.0)
+            # With nothing to promise, a common event at least gives a tight upper bound.
+            size = 1 + int(
+                promises.argmax() if promises.any() else np.abs(hits_a - runs / 2).argmin()
+            )
+            yield caution, float(promises.max()), order[:size], np.ones(size), method
+
+
+def _orders(
+    table: _Tabulated, weights: np.ndarray | None, half: int
+) -> Iterator[tuple[np.ndarray, int]]:
+    """Orders of the cells whose leading sets are worth trying, and the first run to judge on."""
+    hits_a, hits_b = table.counts(table.on_a[:half]), table.counts(table.on_b[:half])
+    seen = np.flatnonzero(hits_a + hits_b)
+    if len(table.axes) == 1:
+        rising = np.arange(1, len(table.cells) - 2)
+        # Tails of a plain entry are not learned, so every run can judge them.
+        first = 0 if table.axes[0].statistic.as_data()["kind"] == "entry" else half
+        yield rising[::-1], first
+        yield rising, first
+    ratio = np.log((hits_a + 0.25) / (hits_b + 1)) - 0.5 / np.sqrt(hits_a + 0.25)
+    yield seen[np.argsort(-ratio[seen], kind="stable")], half
+    if table.replayed is not None and weights is not None:
+        kept = weights[:half] * (table.replayed[:half] == table.on_b[:half])
+        mean = table.counts(table.on_b[:half], kept) / (hits_b + 1)
+        mean -= np.minimum(weights[:half].std(), mean) / np.sqrt(hits_b + 1)
+        yield seen[np.argsort(-mean[seen], kind="stable")], half
+
+
+def _limits(share: np.ndarray, runs: float, errors: float) -> tuple[np.ndarray, np.ndarray]:
+    """Wilson's interval for a probability."""
+    pull = errors**2 / runs
+    width = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    return ((share + pull / 2 - width) / (1 + pull)).clip(0, 1), (
+        (share + pull / 2 + width) / (1 + pull)
+    ).clip(0, 1)
+
+
+def _by_counts(
+    hits_a: np.ndarray, hits_b: np.ndarray, runs: int, caution: float, outlook: Outlook
+) -> tuple[np.ndarray, np.ndarray]:
+    errors = math.sqrt(2 * outlook.margin_in_nats)
+    p, q = _limits(hits_a / runs, runs, caution)[0], _limits(hits_b / runs, runs, caution)[1]
+    return _limits(p, outlook.runs, errors)[0], _limits(q, outlook.runs, errors)[1]
+
+
+def _by_trace(
+    hits_b: np.ndarray, total: np.ndarray, squares: np.ndarray, runs: int, outlook: Outlook
+) -> tuple[np.ndarray, np.ndarray]:
+    with np.errstate(all="ignore"):
+        mean, later = total / hits_b, hits_b * outlook.runs / runs
+        spread = np.sqrt(np.maximum(squares / hits_b / mean**2 - 1, 0))
+        errors = _SAFE / np.sqrt(hits_b) + np.sqrt(2 * outlook.margin_in_nats / later)
+        unseen = _SAFE / hits_b + outlook.margin_in_nats / later
+        q = _limits(hits_b / runs, runs, _SAFE)[0]
+        return q * mean * np.maximum(1 - spread * errors, 0) / (1 + unseen), q
+
+
+def _score_functions(table: _Tabulated, half: int, outlook: Outlook) -> Iterator[_Option]:
+    """Each cell's log ratio, capped at a few heights: a high one is costly to confirm."""
+    learned_a, learned_b = table.counts(table.on_a[:half]), table.counts(table.on_b[:half])
+    seen = np.flatnonzero(learned_a + learned_b)
+    runs, place = table.on_a.size - half, np.append(seen, len(table.cells))
+    shares = [
+        np.bincount(side[half:], None, place[-1] + 1)[place] / runs
+        for side in (table.on_a, table.on_b)
+    ]
+    for side in shares:
+        side[-1] = max(0.0, 1 - side[:-1].sum())
+    errors = _BOLD / math.sqrt(runs) + math.sqrt(2 * outlook.margin_in_nats / outlook.runs)
+    highest = math.log(max(outlook.runs / outlook.margin_in_nats, 2.0))
+    ratios = np.log((learned_a[seen] + 0.5) / (learned_b[seen] + 0.5))
+    ratios[(learned_b[seen] == 0) & (learned_a[seen] >= 20)] = highest
+    for cap in highest * np.array([0.1, 0.25, 0.5, 0.75, 1.0]):
+        scores = np.append(ratios.clip(-cap, cap), 0.0)
+        f, g = outlook.claim._payoffs(scores)
+        (mean_f, spread_f), (mean_g, spread_g) = _moments(f, shares[0]), _moments(g, shares[1])
+        unseen = g.max() * outlook.margin_in_nats / outlook.runs
+        low, high = mean_f - errors * spread_f, mean_g + errors * spread_g + unseen
+        promise = outlook.claim._loss_from_means(low, high, scores)
+        yield _SAFE, promise, seen, scores[:-1], outlook.methods[-1]
+
+
+def _moments(values: np.ndarray, shares: np.ndarray) -> tuple[float, float]:
+    mean = float(values @ shares)
+    return mean, math.sqrt((values - mean) ** 2 @ shares)

@@ -1,0 +1,97 @@
+"""Finds witnesses by sampling: a quick screen of many pairs, then successive halving."""
+
+import itertools
+import math
+
+from auditor.job import Job
+from auditor.runtime.compiled import CompiledRunner
+from auditor.runtime.releases import padded
+from auditor.search.pairs import affordable_pairs, climb
+from auditor.search.partitions import movement
+from auditor.search.proposals import Outlook, Proposal, Sample, propose
+from auditor.search.rounding import Rounding
+from auditor.spec.datasets import Pair
+
+_SCREEN_SHARE, _RACE_SHARE = 0.08, 0.22
+_FIELD_SIZES = (32, 11, 4, 2)
+_LEAST_RACE_RUNS = 200
+_MOST_RACE_RUNS = 500_000
+_NUMBERS_IN_MEMORY = 2**22
+
+
+def find_witnesses(
+    job: Job, methods: tuple[str, ...], margin_in_nats: float
+) -> tuple[list[Proposal], int]:
+    """The proposals worth confirming, and how many runs on each side they were chosen from."""
+    budget = job.budget
+    outlook = Outlook(job.claim, budget.planned * 0.3, margin_in_nats, methods)
+    field = _screen(job)
+    allowance = _RACE_SHARE * budget.planned / (3 if "trace" in methods else 2)
+    sizes = [size for size in _FIELD_SIZES if size == 2 or allowance / 5 / size >= _LEAST_RACE_RUNS]
+    results: list[tuple[Proposal, Proposal]] = []
+    runs = 0
+    for size in sizes:
+        if results and budget.is_late(0.5):
+            break
+        # The last round also fits the event, so it gets a double share.
+        share = (1 + (size == 2)) / (len(sizes) + 1) / min(size, len(field) or 1)
+        in_memory = max(16, _NUMBERS_IN_MEMORY // job.runner.widest_form.rows)
+        runs = max(2, min(int(allowance * share), in_memory, _MOST_RACE_RUNS))
+        seed, results = job.fresh_seed(), []
+        for pair in field[:size]:
+            if budget.left < 3 * runs or (results and budget.is_late(0.5)):
+                break
+            sample = _sample(job, pair, seed, runs, "trace" in methods)
+            results.append(propose(pair, sample, _rounding(job, pair), outlook))
+        field = _survivors(results)
+    if not results:
+        return [], 0
+    safe, bold = (max(column, key=lambda p: p.promise) for column in zip(*results, strict=True))
+    return [safe, bold] if bold.promise > safe.promise else [safe], runs
+
+
+def _rounding(job: Job, pair: Pair) -> Rounding:
+    return Rounding.generous(job.runner.float_spacing, *pair)
+
+
+def _screen(job: Job) -> list[Pair]:
+    """Ordered pairs to race. With the same noise on both sides, few runs show how far a pair moves."""
+    planned, seed = job.budget.planned, job.fresh_seed()
+    in_memory = max(
+        4, _NUMBERS_IN_MEMORY // 16 // max((f.rows for f in job.runner.forms.values()), default=1)
+    )
+    runs = int(min(max(math.sqrt(planned) / 5, 2), 2048, in_memory))
+    most = affordable_pairs(job, max(2, min(int(_SCREEN_SHARE * planned / (2 * runs)), 2000)))
+
+    def score(pair: Pair) -> float | None:
+        if job.budget.left < 2 * runs:
+            return None
+        on_a, on_b = padded([job.runner.run(dataset, seed, runs) for dataset in pair])
+        job.spend(2 * runs)
+        return float(movement(on_a, on_b, _rounding(job, pair)).sum())
+
+    # Movement misjudges discrete outputs, so the domain's own first choices race too.
+    found = climb(job, score, most, time_share=0.2)
+    merged = itertools.chain.from_iterable(itertools.zip_longest(*found))
+    pairs = {id(scored.pair): scored.pair for scored in merged if scored}
+    return [ordered for pair in pairs.values() for ordered in (pair, pair.reversed())]
+
+
+def _sample(job: Job, pair: Pair, seed: int, runs: int, use_trace: bool) -> Sample:
+    runner = job.runner
+    on_a = runner.run(pair.a, seed, runs)
+    if use_trace and isinstance(runner, CompiledRunner) and runner.can_couple(pair):
+        coupled = runner.couple(pair, seed, runs)
+        job.spend(3 * runs)
+        on_a, on_b, replayed = padded([on_a, coupled.on_b, coupled.on_a])
+        return Sample(on_a, on_b, replayed, coupled.weights)
+    on_a, on_b = padded([on_a, runner.run(pair.b, seed, runs)])
+    job.spend(2 * runs)
+    return Sample(on_a, on_b)
+
+
+def _survivors(results: list[tuple[Proposal, Proposal]]) -> list[Pair]:
+    """The safe ranking and the bold one, taken in turns."""
+    rankings = [sorted(column, key=lambda p: -p.promise) for column in zip(*results, strict=True)]
+    in_turns = itertools.chain.from_iterable(zip(*rankings, strict=True))
+    return list({id(proposal.pair): proposal.pair for proposal in in_turns}.values())

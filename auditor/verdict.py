@@ -1,0 +1,59 @@
+"""Turns what a job found into a result."""
+
+import time
+
+from auditor.errors import display_path
+from auditor.job import Finding, Job
+from auditor.report.model import Fields, Result
+from auditor.spec.cases import Case
+from auditor.spec.datasets import as_data
+
+
+def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
+    setting, finding = case.setting, job and job.best
+    verdict = _verdict(case, finding, is_finished)
+    notes = [*job.runner.notes] if job else []
+    if not is_finished:
+        notes.insert(0, "interrupted" + ("" if finding else " before any bound was confirmed"))
+    elif finding is None:
+        notes.append("the budget ran out before any bound was confirmed: raise --samples or --time")
+    return Result(
+        mechanism=setting.mechanism.name,
+        file=display_path(setting.mechanism.file),
+        params=Fields(setting.params),
+        claim=Fields(case.claim._as_data()),
+        neighbours=setting.domain._relation,
+        verdict=verdict,
+        method=finding.method if finding else "counts",
+        guarantee=finding.guarantee if finding else "finite_sample",
+        claimed=case.claim.epsilon,
+        lower=finding.lower if finding else 0.0,
+        estimate=finding.estimate if finding else None,
+        upper=finding.upper if finding else None,
+        scope="domain" if finding and finding.covers_domain else "witness",
+        samples=job.budget.used if job else 0,
+        seconds=round(time.monotonic() - job.budget.started, 3) if job else 0.0,
+        pairs=job.pairs_tried if job else 0,
+        sizes=sorted(job.sizes_tried) if job else [],
+        witness=_witness(case, finding) if finding else None,
+        notes=notes + list(finding.notes if finding else ()),
+    )
+
+
+def _verdict(case: Case, finding: Finding | None, is_finished: bool) -> str:
+    if finding and case.claim._is_refuted_by(finding.lower):
+        return "violated"
+    if not (finding and finding.could_refute and is_finished):
+        return "inconclusive"
+    holds = finding.upper is not None and not case.claim._is_refuted_by(finding.upper)
+    return "verified" if finding.covers_domain and holds else "not_refuted"
+
+
+def _witness(case: Case, finding: Finding) -> Fields:
+    domain, pair = case.setting.domain, finding.pair
+    if not domain._are_neighbours(pair):
+        raise RuntimeError("the search gave a witness that is no pair of neighbours in the domain")
+    evidence = finding.evidence | {"event": Fields(finding.evidence["event"])}
+    return Fields(
+        a=as_data(pair.a), b=as_data(pair.b), difference=domain._difference(pair), **evidence
+    )
