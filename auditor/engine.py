@@ -20,7 +20,7 @@ from auditor.verdict import result_of
 from auditor.version import __version__
 
 # With no budget given, a slow mechanism's runs are planned to fit the first, and cut at the second.
-_PLANNED_SECONDS, _MOST_SECONDS = 40.0, 90.0
+_PLANNED_SECONDS, _MOST_SECONDS = 60.0, 120.0
 
 # Takes a case's number, and its job once there is one.
 Progress = Callable[[int, Job | None], None]
@@ -39,7 +39,7 @@ class Audit:
         self._runner: Runner | None = None
 
     def run(self, *, keep_going: bool) -> None:
-        """With `keep_going`, a case that cannot be audited is reported, and the others still run."""
+        """With `keep_going`, a case that cannot be audited is reported and the others run."""
         deadline = time.monotonic() + (self._options.time or math.inf)
         for number, case in enumerate(self._cases):
             self._progress(number, None)
@@ -96,11 +96,10 @@ class Audit:
 
 def _plan(budget: Budget, runner: Runner) -> None:
     if not budget.is_given:
+        budget.most_runs = math.inf
         affordable = _runs_per_second(budget, runner) * _PLANNED_SECONDS
         # A power of two, so that small changes of speed do not change the result.
-        budget.most_runs = budget.used + min(
-            runner.default_runs, 2 ** int(math.log2(max(affordable, 256)))
-        )
+        budget.most_runs = budget.used + min(runner.default_runs, 2 ** int(math.log2(max(affordable, 256))))
         budget.seconds = _MOST_SECONDS
     affordable = budget.left
     if budget.fills_time:
@@ -113,9 +112,13 @@ def _runs_per_second(budget: Budget, runner: Runner) -> float:
     runs, dataset = max(runner.batch_size, 4), runner.setting.domain._typical()
     if budget.left < 100 * runs:
         return math.inf
-    runner.run(dataset, 0, 1)  # Compiles.
-    started = time.perf_counter()
-    runner.run(dataset, 1, runs)
-    budget.used += runs + 1
+    seconds = []
+    for seed in range(4):  # The first also compiles.
+        started = time.perf_counter()
+        runner.run(dataset, seed, runs)
+        seconds.append(time.perf_counter() - started)
+        budget.used += runs
+        if seed and min(seconds) > 0.2:
+            break
     # Past a few million a second, the time goes to the search and not to the runs.
-    return 1 / ((time.perf_counter() - started) / runs + 2e-7)
+    return 1 / (min(seconds) / runs + 2e-7)

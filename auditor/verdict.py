@@ -10,7 +10,7 @@ from auditor.spec.datasets import as_data
 
 
 def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
-    setting, finding = case.setting, job and job.best
+    setting, finding = case.setting, job.best if job else None
     verdict = _verdict(case, finding, is_finished)
     notes = [*job.runner.notes] if job else []
     if not is_finished:

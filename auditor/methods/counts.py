@@ -1,4 +1,4 @@
-"""Bounds a loss from how often a frozen event occurs on each dataset. Works for anything that runs."""
+"""Bounds a loss from how often a frozen event occurs on each dataset."""
 
 import numpy as np
 

@@ -8,15 +8,16 @@ import numpy as np
 from scipy.special import logsumexp
 
 from auditor.job import Job
-from auditor.search.events import Axis, Event
+from auditor.search.events import Axis, Event, cell_codes
 from auditor.search.pairs import affordable_pairs, climb
 from auditor.search.wording import event_as_data
 from auditor.spec.claims import EventClaim
 from auditor.spec.datasets import Pair
 
-MOST_PAIRS = 600
+MOST_PAIRS = 400
 _ARITHMETIC_ERROR = 1e-8
 _HIGHEST_SCORE = 30.0
+_MOST_SIMPLIFIED_AXES = 64
 
 
 def rounded_down(loss: float) -> float:
@@ -27,7 +28,7 @@ def rounded_down(loss: float) -> float:
 def worst_pair(job: Job, loss: Callable[[Pair], float | None], most: int) -> Pair | None:
     """Given time, the search goes on: the choice of pair is all that is not exact."""
     limit = math.inf if job.budget.fills_time else affordable_pairs(job, most)
-    found = climb(job, loss, limit, time_share=0.95)
+    found = climb(job, loss, limit, time_share=0.95, resolution=1e-9)
     return found.best[0].pair if found.best else None
 
 
@@ -44,6 +45,18 @@ def evidence(
     attaining = (losses >= losses.max() * (1 - _ARITHMETIC_ERROR)) & (log_p[order] > -np.inf)
     chosen = order[: 1 + np.flatnonzero(attaining).max(initial=0)]
     chosen = chosen[np.argsort(-log_p[chosen], kind="stable")]
-    event = Event(axes, cells[chosen], np.ones(chosen.size)).simplified()
+    others = np.setdiff1d(np.flatnonzero(np.maximum(log_p, log_q) > -np.inf), chosen)
+    event = _on_fewest_axes(axes, cells[chosen], cells[others]).simplified()
     p, q = (min(1.0, math.exp(logsumexp(side[chosen]))) for side in (log_p, log_q))
     return {"event": event_as_data(event, job.runner), "probability_a": p, "probability_b": q}
+
+
+def _on_fewest_axes(axes: tuple[Axis, ...], inside: np.ndarray, outside: np.ndarray) -> Event:
+    """Leave out the axes that are not needed to tell the event from all other possible outputs."""
+    kept = list(range(len(axes)))
+    for axis in reversed(range(min(len(axes), _MOST_SIMPLIFIED_AXES))):
+        rest = [other for other in kept if other != axis]
+        if rest and not np.isin(cell_codes(inside.T[rest]), cell_codes(outside.T[rest])).any():
+            kept = rest
+    first = np.sort(np.unique(cell_codes(inside.T[kept]), return_index=True)[1])
+    return Event(tuple(axes[axis] for axis in kept), inside[first][:, kept], np.ones(first.size))

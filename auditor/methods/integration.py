@@ -173,7 +173,7 @@ def _line(job: Job, runner: CompiledRunner, pair: Pair) -> _Line | None:
 def _fisher_direction(
     covariance_times: Callable[[np.ndarray], np.ndarray], gap: np.ndarray, steps: int
 ) -> tuple[np.ndarray, bool]:
-    """Covariance⁻¹·gap, scaled so that its largest weight is 1, and whether the solver converged."""
+    """Covariance⁻¹·gap, with a largest weight of 1, and whether the solver converged."""
     gap = gap / np.abs(gap).max()
     variance = float(gap @ covariance_times(gap) / (gap @ gap))
     direction, failed = gap, 0

@@ -7,7 +7,6 @@ import numpy as np
 
 from auditor.job import Finding, Job
 from auditor.methods import counts, trace
-from auditor.runtime.compiled import CompiledRunner
 from auditor.search.proposals import Proposal
 from auditor.search.race import find_witnesses
 from auditor.search.wording import event_as_data
@@ -31,8 +30,7 @@ class _Trial:
         self._job, self._methods = job, methods
         self._pair, self._event = proposal.pair, proposal.event.simplified()
         self.counts = counts.Counts(job.claim, self._event, error_rate)
-        is_traced = proposal.method == "trace" and isinstance(job.runner, CompiledRunner)
-        is_traced = is_traced and job.runner.can_couple(self._pair)  # type: ignore[attr-defined]
+        is_traced = proposal.method == "trace" and job.runner.can_couple(self._pair)
         self._trace = trace.Trace(self.counts) if is_traced else None
         self._shift: dict[str, np.ndarray] = {}
         self.finding: Finding | None = None
@@ -47,10 +45,10 @@ class _Trial:
                 step * (1 + bool(self._trace)), int(allowance / (2.5 if self._trace else 2))
             )
         ) > 1:
-            if self._trace and isinstance(runner, CompiledRunner):
+            if self._trace:
                 coupled = runner.couple(self._pair, job.fresh_seed(), runs)
                 cells, self._shift = self._event.cell_of(coupled.on_b), coupled.shift
-                self._trace.add(cells, self._event.cell_of(coupled.on_a), coupled.weights)
+                self._trace.add(cells, self._event.cell_of(coupled.replayed), coupled.weights)
                 runs_on_a, spent = runs // 2, 2 * runs + runs // 2
             else:
                 cells = self._event.cell_of(runner.run(self._pair.b, job.fresh_seed(), runs))
@@ -136,8 +134,8 @@ def _qualified(job: Job, finding: Finding, reach: float, search_runs: int) -> Fi
 
 def _can_stop(job: Job, finding: Finding, previous: float, trials: int) -> bool:
     scale = max(job.claim.epsilon, finding.lower)
-    if finding.lower - previous > _STALLED * scale:
-        return False
     is_close = (finding.estimate or 0.0) - finding.lower <= _SETTLED * scale
+    if finding.lower - previous > _STALLED * scale or not (finding.lower or is_close):
+        return False
     is_cleared = finding.upper is not None and not job.claim._is_refuted_by(finding.upper)
     return job.is_refuted or (finding.could_refute and trials == 1 and (is_close or is_cleared))

@@ -70,12 +70,8 @@ def _rows(result: Result, confidence: float) -> list[tuple[str, str]]:
         rows.append(("event", witness.event.description))
         if "probability_a" in witness:
             a, b = (_probability(witness[f"probability_{side}"], result) for side in "ab")
-            rows.append(
-                (
-                    "",
-                    f"{'probability' if result.method == 'exact' else 'frequency'} {a} on a, {b} on b",
-                )
-            )
+            kind = "probability" if result.method == "exact" else "frequency"
+            rows.append(("", f"{kind} {a} on a, {b} on b"))
     if result.samples:
         rows.append(("checked", _checked(result)))
     return rows + [("note", note) for note in result.notes]
@@ -103,8 +99,9 @@ def _measured(result: Result, confidence: float) -> str:
         is_whole = result.scope == "domain" and math.isclose(
             result.upper or 0, result.lower, rel_tol=1e-6, abs_tol=1e-9
         )
-        value = "∞" if math.isinf(result.lower) else f"{round(result.lower, 12):.7g}"
-        return f"{symbol} {'=' if is_whole else '≥'} {value} (exact)"
+        if math.isinf(result.lower):
+            return f"{symbol} = ∞ (exact)"
+        return f"{symbol} {'=' if is_whole else '≥'} {round(result.lower, 12):.7g} (exact)"
     lower = _bound(result.lower, result.claimed, ROUND_FLOOR)
     return f"{symbol} ≥ {lower} with {100 * confidence:.12g}% confidence ({result.method})"
 

@@ -82,7 +82,7 @@ class _Anchored:
             if linear and step.name in ROUNDINGS:
                 return operands
             if linear and step.name.startswith("scatter"):  # Its update rule has the old dtype.
-                scatter = jax.lax.scatter if step.name == "scatter" else jax.lax.scatter_add
+                scatter: Any = jax.lax.scatter if step.name == "scatter" else jax.lax.scatter_add
                 return [
                     scatter(*operands, step.params["dimension_numbers"], mode=step.params["mode"])
                 ]
@@ -155,8 +155,8 @@ def _finite(values: Array) -> Array:
 
 def _mismatch(on_a: Sequence[Array], on_b: Sequence[Array]) -> Array:
     """Datasets of two sizes may have other anchors: those that line up are compared."""
-    shapes = ([anchor.shape for anchor in side] for side in (on_a, on_b))
-    blocks = difflib.SequenceMatcher(None, *shapes, autojunk=False).get_matching_blocks()
+    shapes_a, shapes_b = ([anchor.shape for anchor in side] for side in (on_a, on_b))
+    blocks = difflib.SequenceMatcher(None, shapes_a, shapes_b, autojunk=False).get_matching_blocks()
     gaps = [(on_a[i + k] - on_b[j + k]).ravel() for i, j, size in blocks for k in range(size)]
     return _finite(jnp.concatenate([jnp.zeros(1), *gaps]))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from auditor.runtime.interpreter import interpret
 from auditor.runtime.noise import draw_noise, noise_rows, unpack
 from auditor.runtime.program import Program, Site
 from auditor.runtime.releases import Form
-from auditor.runtime.runner import Runner
+from auditor.runtime.runner import CoupledRuns, Runner
 from auditor.runtime.survey import constants_of, cost_of
 from auditor.runtime.tracing import EmptyPlate, trace
 from auditor.spec.cases import Setting
@@ -27,14 +27,6 @@ _MOST_DEFAULT_RUNS = 8_000_000
 _DEFAULT_WORK = 3_000_000_000
 _WORK_PER_BATCH = 2**18
 _NUMBERS_IN_MEMORY = 2**24
-
-
-class CoupledRuns(NamedTuple):
-    on_b: np.ndarray
-    on_a: np.ndarray
-    weights: np.ndarray
-    # By site, for one of the runs. It differs between runs only with shared randomness.
-    shift: dict[str, np.ndarray]
 
 
 class CompiledRunner(Runner):
@@ -107,7 +99,6 @@ class CompiledRunner(Runner):
         )
 
     def couple(self, pair: Pair, seed: int, runs: int) -> CoupledRuns:
-        """The runs on b are those that `run` gives for this seed."""
         on_a, on_b = map(self.program, pair)
         assert isinstance(on_a, Program)
         assert isinstance(on_b, Program)

@@ -21,7 +21,7 @@ from auditor.spec.datasets import Dataset, map_columns, numbers_in, signature
 
 def _keys(seed: int, batch: int, count: int) -> jax.Array:
     bits = np.random.default_rng([seed, batch]).integers(2**32, size=(count, 2), dtype=np.uint32)
-    return jax.random.wrap_key_data(bits, impl="threefry2x32")
+    return jax.random.wrap_key_data(jnp.asarray(bits), impl="threefry2x32")
 
 
 class _PlainRunner(Runner):
@@ -48,8 +48,8 @@ class _PlainRunner(Runner):
 class BatchedRunner(_PlainRunner):
     """For a model whose Python control flow depends on the data, but not on its draws."""
 
-    batch_size = 2048
-    default_runs = 500_000
+    batch_size = 4096
+    default_runs = 400_000
 
     def _try(self, dataset: Dataset) -> None:
         first, second = (self.run(dataset, 0, self.batch_size) for _ in range(2))

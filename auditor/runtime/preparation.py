@@ -15,6 +15,7 @@ from auditor.spec.cases import Setting
 from auditor.spec.datasets import columns, length
 
 _PROBED_PAIRS = 12
+_NOTHING = "returns None"
 
 
 def prepare(setting: Setting, obstacles: list[NotTraceable]) -> Runner:
@@ -57,19 +58,16 @@ def require_output(runner: Runner, most_runs: float) -> int:
             forms += [
                 runner.forms[code] for code in np.unique(runner.run(dataset, runs, count)[FORM_ROW])
             ]
-        if any(not form.error and form.text != _NOTHING for form in forms):
+        if any(not form.raised and form.text != _NOTHING for form in forms):
             return runs
-    errors = [form.error for form in forms if form.error]
+    errors = [form.raised.error for form in forms if form.raised]
     if errors and len(errors) == len(forms):
         raise errors[0]
     if not errors:
         raise AuditError(
-            f"{mechanism.name} releases nothing: it returns None and has no sites. Return its output."
+            f"{mechanism.name} returns None and has no sites. Return what it releases."
             if forms
-            else f"{mechanism.name} has a plate of size 0 on every dataset. Check the plate's size.",
+            else f"{mechanism.name} has a plate of size 0 on every dataset. Check its size.",
             mechanism.location,
         )
     return runs
-
-
-_NOTHING = "returns None"

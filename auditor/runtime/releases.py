@@ -9,15 +9,21 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from auditor.errors import AuditError
+from auditor.errors import AuditError, summary
 
 MAX_RELEASE_NUMBERS = 1_000_000
 FORM_ROW = 0
+
+
+class Raised(NamedTuple):
+    summary: str
+    # What to tell the user, if it turns out that every run raises.
+    error: AuditError
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,7 @@ class Form:
     text: str
     # The name and shape of each array.
     leaves: tuple[tuple[str, tuple[int, ...]], ...] = ()
-    error: AuditError | None = field(default=None, compare=False)
+    raised: Raised | None = field(default=None, compare=False)
 
     @cached_property
     def code(self) -> float:
@@ -50,7 +56,7 @@ class Form:
 
 
 def raised(error: BaseException, blamed: AuditError) -> Form:
-    return Form(f"raises {type(error).__name__}", error=blamed)
+    return Form(f"raises {type(error).__name__}", raised=Raised(summary(error), blamed))
 
 
 def split(release: Any) -> tuple[Form, list[Any]]:
@@ -64,7 +70,7 @@ def split(release: Any) -> tuple[Form, list[Any]]:
             continue
         arrays.append(array)
         leaves.append(("release" + jax.tree_util.keystr(path), tuple(array.shape)))
-        texts.append(f"array{list(array.shape)}" if array.shape else "number")
+        texts.append(f"an array of shape {tuple(array.shape)}" if array.shape else "a number")
     parts = str(structure).removeprefix("PyTreeDef(").removesuffix(")").split("*")
     if len(parts) != len(texts) + 1:  # A key holds an asterisk.
         parts = [f"{structure}: ", *[" "] * len(texts)]

@@ -2,14 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from auditor.runtime.releases import Form
 from auditor.spec.cases import Setting
-from auditor.spec.datasets import Dataset
+from auditor.spec.datasets import Dataset, Pair
+
+
+class CoupledRuns(NamedTuple):
+    on_b: np.ndarray
+    replayed: np.ndarray
+    weights: np.ndarray
+    # By site, for one of the runs. It differs between runs only with shared randomness.
+    shift: dict[str, np.ndarray]
 
 
 class Runner(ABC):
@@ -36,11 +44,22 @@ class Runner(ABC):
     def can_run(self, dataset: Dataset) -> bool:
         return True
 
+    def can_couple(self, pair: Pair) -> bool:
+        return False
+
+    def couple(self, pair: Pair, seed: int, runs: int) -> CoupledRuns:
+        """The runs that `run` gives on b, each replayed on a and weighed."""
+        raise NotImplementedError("only a compiled model has traces to replay")
+
     @property
     def widest_form(self) -> Form:
         return max(self.forms.values(), key=lambda form: form.rows)
 
     def _note_form(self, form: Form, dtypes: Iterable[Any] = ()) -> None:
+        if form.code not in self.forms and form.raised:
+            self.notes[f"some runs raise {form.raised.summary} ({form.raised.error.location})"] = (
+                None
+            )
         self.forms.setdefault(form.code, form)
         for dtype in dtypes:
             if jnp.issubdtype(dtype, jnp.floating):

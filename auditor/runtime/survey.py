@@ -10,6 +10,7 @@ from auditor.runtime.noise import noise_rows
 from auditor.runtime.program import Op, Program, walk
 
 _TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "max", "min", "clamp")
+_REAL_KINDS = ("integral", "real floating")
 _MOST_CONSTANTS = 6
 
 
@@ -57,6 +58,3 @@ def constants_of(program: Program) -> list[float]:
         value for value in (*tested, *offsets) if math.isfinite(value) and 0 < abs(value) < 1e9
     )
     return list(dict.fromkeys(usable))[:_MOST_CONSTANTS]
-
-
-_REAL_KINDS = ("integral", "real floating")

@@ -62,7 +62,7 @@ def failure(setting: Setting, dataset: Dataset, error: BaseException) -> Form:
     except (Exception, SystemExit) as plain_error:
         if type(plain_error) is type(error):
             return form
-    where = form.error and form.error.location
+    where = form.raised and form.raised.error.location
     if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
         raise NotTraceable(
             f"{where} uses Python control flow or NumPy on a traced value"

@@ -20,8 +20,8 @@ class Scored(NamedTuple):
 
 
 class Found(NamedTuple):
-    # By falling score, and in the order tried. Pairs of equal score are likely to be equivalent,
-    # so the first of them stands for all.
+    # By falling score, and in the order tried. Pairs whose scores agree to the search's relative
+    # resolution are likely to be equivalent, so the first of them stands for all.
     best: list[Scored]
     earliest: list[Scored]
 
@@ -33,18 +33,24 @@ def affordable_pairs(job: Job, wanted: int) -> int:
     return min(wanted, max(12, int(effort * _DATASET_WORK / (work + 1))))
 
 
-def climb(job: Job, score: Callable[[Pair], float | None], most: float, time_share: float) -> Found:
+def climb(
+    job: Job,
+    score: Callable[[Pair], float | None],
+    most: float,
+    *,
+    time_share: float,
+    resolution: float,
+) -> Found:
     """Score up to `most` pairs, without regard to their order. A score of None ends the search."""
     keep = max(2, min(16, _NUMBERS_IN_MEMORY // (2 * numbers_in(job.domain._typical()) + 1)))
-    found, tried = Found([], []), 0
-    for pair in _candidates(job, found.best, most):
+    found = Found([], [])
+    for tried, pair in enumerate(_candidates(job, found.best, most), 1):
         value = score(pair)
         if value is None:
             break
         job.note_pair(pair)
-        tried += 1
         for ranking in found:
-            if not any(math.isclose(value, other.score, rel_tol=1e-9) for other in ranking):
+            if not any(math.isclose(value, other.score, rel_tol=resolution) for other in ranking):
                 ranking.append(Scored(value, pair))
         found.best.sort(key=lambda scored: -scored.score)
         del found.best[keep:], found.earliest[keep:]

@@ -42,13 +42,16 @@ def partitions(
     varies = (moved > 0) | (few_a != few_a[:, :1]).any(axis=1)
     rows = [row for row in np.argsort(-moved, kind="stable")[:_MOST_ROWS].tolist() if varies[row]]
     rows = rows or [len(on_a) - 1]
-    tolerances = {row: rounding.of(np.concatenate([few_a[row], few_b[row]])) for row in rows}
+    tolerances = {row: rounding.of(np.append(few_a[row], few_b[row])) for row in [FORM_ROW, *rows]}
 
-    for row in rows[:2]:
+    for row in dict.fromkeys([FORM_ROW] * bool(varies[FORM_ROW]) + rows[:2]):
         yield (_fine_axis(Entry(row), tolerances[row], on_a, on_b),)
     if len(rows) == 1:
         return
 
+    changed = sorted(row for row in rows if moved[row] > 0.01 * moved.max())
+    if 1 < len(changed) <= 8:
+        yield tuple(_halves(row, tolerances[row], few_a, few_b) for row in changed)
     rows.sort()
     coarse = [_axis(Entry(row), tolerances[row], few_a, few_b, np.array([])) for row in rows]
     if any(axis.atoms for axis in coarse) or not np.isfinite([few_a[rows], few_b[rows]]).all():
@@ -76,6 +79,13 @@ def _fine_axis(
     return _axis(statistic, tolerance, on_a, on_b, shares)
 
 
+def _halves(row: int, tolerance: Tolerance, on_a: np.ndarray, on_b: np.ndarray) -> Axis:
+    """Cut at a's median, past which a shifted Laplace's ratio is at its highest."""
+    finite = np.sort(on_a[row][np.isfinite(on_a[row])])
+    median, no_atoms = finite[finite.size // 2 :][:1], np.array([])
+    return Axis.around(Entry(row), tolerance, no_atoms, no_atoms, median)
+
+
 def _axis(
     statistic: Statistic,
     tolerance: Tolerance,
@@ -94,9 +104,11 @@ def _axis(
     ranks = np.searchsorted(np.cumsum(counts), shares * counts.sum())
     cuts = list(highest[ranks]) if counts.size else []
     if shares.size > _MOST_ATOMS // 4:  # Where one side's support ends, the other may go on.
-        finite = [side[np.isfinite(side)] for side in sides]
-        cuts += [side.max() for side in finite if side.size]
-        cuts += [side.min() - 2 * tolerance.at(side.min()) for side in finite if side.size]
+        finite = [side[np.isfinite(side)] for side in sides if np.isfinite(side).any()]
+        tops, bottoms = [side.max() for side in finite], [side.min() for side in finite]
+        cuts += [*tops, *(bottom - 2 * tolerance.at(bottom) for bottom in bottoms)]
+        if finite and min(tops) < max(bottoms):
+            cuts.append(min(tops) / 2 + max(bottoms) / 2)
     return Axis.around(statistic, tolerance, lowest[atoms], highest[atoms], cuts)
 
 

@@ -72,7 +72,8 @@ def propose(
         else:
             options = _score_functions(table, half, outlook)
         for caution, promise, cells, scores, method in options:
-            # A later option is harder to read, so it must be clearly better.
+            # An event of many cells is hard to read, so it must be clearly better.
+            promise *= 1 - 0.001 * math.log2(cells.size + 1) * (len(axes) > 1)
             if caution not in best or promise > best[caution].promise * 1.001:
                 event = Event(axes, table.cells[cells], scores)
                 best[caution] = Proposal(promise, pair, event, method)
@@ -122,10 +123,9 @@ def _sets(
         for caution, method, (p, q) in forecasts:
             with np.errstate(all="ignore"):
                 promises = np.fmax(claim._event_loss(np.log(p), np.log(q)), 0.0)
-            # With nothing to promise, a common event at least gives a tight upper bound.
-            size = 1 + int(
-                promises.argmax() if promises.any() else np.abs(hits_a - runs / 2).argmin()
-            )
+            if not promises.any():
+                promises = _hunches(hits_a, hits_b, runs)
+            size = order.size if promises[-1] == promises.max() else 1 + int(promises.argmax())
             yield caution, float(promises.max()), order[:size], np.ones(size), method
 
 
@@ -157,6 +157,13 @@ def _limits(share: np.ndarray, runs: float, errors: float) -> tuple[np.ndarray, 
     return ((share + pull / 2 - width) / (1 + pull)).clip(0, 1), (
         (share + pull / 2 + width) / (1 + pull)
     ).clip(0, 1)
+
+
+def _hunches(hits_a: np.ndarray, hits_b: np.ndarray, runs: int) -> np.ndarray:
+    """Below any real promise: the clearest difference, and failing that a common event."""
+    share = (hits_a + hits_b + 1) / (2 * runs + 2)
+    spread = np.sqrt(share * (1 - share))
+    return 1e-9 * (np.maximum(hits_a - hits_b, 0) / runs / spread + 1e-3 * spread)
 
 
 def _by_counts(

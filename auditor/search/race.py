@@ -4,7 +4,6 @@ import itertools
 import math
 
 from auditor.job import Job
-from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.releases import padded
 from auditor.search.pairs import affordable_pairs, climb
 from auditor.search.partitions import movement
@@ -14,7 +13,7 @@ from auditor.spec.datasets import Pair
 
 _SCREEN_SHARE, _RACE_SHARE = 0.08, 0.22
 _FIELD_SIZES = (32, 11, 4, 2)
-_LEAST_RACE_RUNS = 200
+_LEAST_RACE_RUNS = 80
 _MOST_RACE_RUNS = 500_000
 _NUMBERS_IN_MEMORY = 2**22
 
@@ -55,7 +54,7 @@ def _rounding(job: Job, pair: Pair) -> Rounding:
 
 
 def _screen(job: Job) -> list[Pair]:
-    """Ordered pairs to race. With the same noise on both sides, few runs show how far a pair moves."""
+    """Ordered pairs to race. With shared noise, few runs show how far a pair moves."""
     planned, seed = job.budget.planned, job.fresh_seed()
     in_memory = max(
         4, _NUMBERS_IN_MEMORY // 16 // max((f.rows for f in job.runner.forms.values()), default=1)
@@ -71,7 +70,7 @@ def _screen(job: Job) -> list[Pair]:
         return float(movement(on_a, on_b, _rounding(job, pair)).sum())
 
     # Movement misjudges discrete outputs, so the domain's own first choices race too.
-    found = climb(job, score, most, time_share=0.2)
+    found = climb(job, score, most, time_share=0.2, resolution=1e-3)
     merged = itertools.chain.from_iterable(itertools.zip_longest(*found))
     pairs = {id(scored.pair): scored.pair for scored in merged if scored}
     return [ordered for pair in pairs.values() for ordered in (pair, pair.reversed())]
@@ -80,10 +79,10 @@ def _screen(job: Job) -> list[Pair]:
 def _sample(job: Job, pair: Pair, seed: int, runs: int, use_trace: bool) -> Sample:
     runner = job.runner
     on_a = runner.run(pair.a, seed, runs)
-    if use_trace and isinstance(runner, CompiledRunner) and runner.can_couple(pair):
+    if use_trace and runner.can_couple(pair):
         coupled = runner.couple(pair, seed, runs)
         job.spend(3 * runs)
-        on_a, on_b, replayed = padded([on_a, coupled.on_b, coupled.on_a])
+        on_a, on_b, replayed = padded([on_a, coupled.on_b, coupled.replayed])
         return Sample(on_a, on_b, replayed, coupled.weights)
     on_a, on_b = padded([on_a, runner.run(pair.b, seed, runs)])
     job.spend(2 * runs)

@@ -24,7 +24,8 @@ def event_as_data(event: Event, runner: Runner) -> dict[str, Any]:
 
 def _describe(event: Event, runner: Runner) -> str:
     if not event.is_set:
-        names = _joined([_name(axis.statistic, runner.widest_form) for axis in event.axes], "and")
+        names = _name(event.axes[0].statistic, runner.widest_form)
+        names = names if len(event.axes) == 1 else f"{len(event.axes):,} entries of the release"
         return f"the log likelihood ratio of {names}, over {len(event.cells):,} cells"
     cells = [_cell(event.axes, cell, runner) for cell in event.cells[: _MOST_SHOWN + 1]]
     if len(event.cells) > len(cells):
@@ -49,7 +50,8 @@ def _cell(axes: Sequence[Axis], bins: np.ndarray, runner: Runner) -> str:
     if len(form.leaves) == 1 and 1 < len(values) == form.rows - 1 and None not in values:
         return f"{form.leaves[0][0]} = {format_value(values, most=32)}"
     conditions = [_condition(axis, number, runner) for axis, number in zip(axes, bins, strict=True)]
-    return _joined([text for text in conditions if text], "and") or "any finite release"
+    stated = [text for text in conditions if text]
+    return _joined(stated, "and") or f"{_name(axes[0].statistic, form)} is a finite number"
 
 
 def _ends(axis: Axis, number: int) -> tuple[float, float]:
@@ -87,8 +89,6 @@ def _condition(axis: Axis, number: int, runner: Runner) -> str:
 
 
 def _form(form: Form) -> str:
-    if form.error:
-        return f"{form.text} at {form.error.location}"
     return form.text if len(form.text) <= 200 else f"{form.text[:200]}…"
 
 
@@ -98,12 +98,12 @@ def _name(statistic: Statistic, form: Form) -> str:
     if isinstance(statistic, Additive):
         labels = [form.label(row) for row in statistic.rows]
         return f"a fitted score of ({_joined(labels, 'and', 4)})"
-    largest = np.argsort(-np.abs(statistic.weights), kind="stable")[:4]
-    terms = []
-    for index in sorted(largest):
-        weight = f"{abs(statistic.weights[index]):.3g}·".removeprefix("1·")
-        terms.append(
-            f"{'+−'[int(statistic.weights[index] < 0)]} {weight}{form.label(statistic.rows[index])}"
-        )
-    rest = f" + {statistic.rows.size - 4:,} more terms" if statistic.rows.size > 4 else ""
-    return " ".join(terms).removeprefix("+ ") + rest
+    count = statistic.rows.size
+    shown = np.argsort(-np.abs(statistic.weights), kind="stable")[: count if count <= 5 else 3]
+    text = ""
+    for index in sorted(shown):
+        weight = statistic.weights[index]
+        factor = f"{abs(weight):.3g}·".removeprefix("1·")
+        sign = (" − " if text else "−") if weight < 0 else " + " * bool(text)
+        text += f"{sign}{factor}{form.label(statistic.rows[index])}"
+    return text + (f" + {count - shown.size:,} more terms" if count > shown.size else "")

@@ -165,7 +165,7 @@ class Queries(Domain):
             for other in np.flatnonzero(self._distance(vectors - vector) <= self.sensitivity)
             if other != number
         ]
-        return Listing([vectors], np.array(pairs or [(0, 0)]))
+        return Listing([vectors], np.array(pairs) if pairs else np.zeros((1, 2), int))
 
     def _difference(self, pair: Pair) -> str:
         a, b = np.array(pair)

@@ -81,8 +81,7 @@ class Records(Domain):
             if plan is None:
                 continue
             size, fill, highs, position, in_a, in_b = plan
-            distinct = (size, fill if highs < size else 1, highs, position, in_a)
-            distinct += (in_b,) * self._replaces
+            distinct = (*plan[:-1], self._replaces and in_b)
             if distinct not in seen and not (self._replaces and in_a == in_b):
                 seen.add(distinct)
                 shared = take(marks, np.where(np.arange(size) < highs, 1, fill))
@@ -167,7 +166,7 @@ class Records(Domain):
         sizes = [self.n] if self._replaces else range(self.n + 1)
         by_size = [datasets_of(size) for size in sizes]
         number = {rows: index for index, rows in enumerate(itertools.chain(*by_size))}
-        pairs = []
+        pairs: list[tuple[int, ...]] = []
         for size in (size - 1 for size in sizes if size):
             for shared in datasets_of(size):
                 for at in [size] if unordered else range(size + 1):
@@ -192,10 +191,11 @@ class Records(Domain):
         if self._replaces:
             change = f"record {position} is {shown(pair.a)} in a and {shown(pair.b)} in b"
         else:
-            change = f"record {position}, {shown(longer)}, is only in {'ab'[longer is pair.b]}"
+            has, lacks = "ab" if longer is pair.a else "ba"
+            change = f"record {position} is {shown(longer)} in {has} and absent from {lacks}"
         count = length(others)
         if count == 0:
-            return change if self._replaces else f"{change}; the other dataset is empty"
+            return change if self._replaces else f"{change}, which is empty"
         if count == 1:
             return f"{change}; the other record is {shown(others, 0)}"
         if _differing(others, take(others, [0] * count)).size == 0:
