@@ -99,7 +99,9 @@ def _plan(budget: Budget, runner: Runner) -> None:
         budget.most_runs = math.inf
         affordable = _runs_per_second(budget, runner) * _PLANNED_SECONDS
         # A power of two, so that small changes of speed do not change the result.
-        budget.most_runs = budget.used + min(runner.default_runs, 2 ** int(math.log2(max(affordable, 256))))
+        budget.most_runs = budget.used + min(
+            runner.default_runs, 2 ** int(math.log2(max(affordable, 256)))
+        )
         budget.seconds = _MOST_SECONDS
     affordable = budget.left
     if budget.fills_time:

@@ -24,7 +24,7 @@ class AuditError(ValueError):
 @cache
 def is_user_file(filename: str) -> bool:
     """Whether a source file belongs to neither the auditor, Python nor an installed library."""
-    if filename.startswith("<frozen"):
+    if filename.startswith("<"):
         return False
     parents = set(Path(filename).resolve().parents)
     in_site_packages = any(parent.name == "site-packages" for parent in parents)
@@ -43,8 +43,7 @@ def location(filename: str, line: int | None) -> str:
 def user_location(frames: traceback.StackSummary, own_file: str) -> str | None:
     """The innermost frame that is the user's; `own_file` counts even if it is installed."""
     for frame in reversed(frames):
-        generated = frame.filename.startswith("<")
-        if frame.filename == own_file or (not generated and is_user_file(frame.filename)):
+        if frame.filename == own_file or is_user_file(frame.filename):
             return location(frame.filename, frame.lineno)
     return None
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from auditor.errors import AuditError
-from auditor.runtime.coupling import carried_sites, coupler
+from auditor.runtime.coupling import carried_sites, coupler, scorer
 from auditor.runtime.flow import Flow, analyse
 from auditor.runtime.interpreter import interpret
 from auditor.runtime.noise import draw_noise, noise_rows, unpack
@@ -87,7 +87,7 @@ class CompiledRunner(Runner):
         for batch, span in self._batches(runs):
             drawn, valid = _sampler(program)(self._noise(program, seed, batch), data)
             releases[:, span] = np.asarray(drawn)[:, : span.stop - span.start]
-            self.note_validity(program, np.asarray(valid))
+            self._note_validity(program, np.asarray(valid))
         return releases
 
     def can_couple(self, pair: Pair) -> bool:
@@ -111,7 +111,16 @@ class CompiledRunner(Runner):
                 whole[..., span] = np.asarray(part)[..., : span.stop - span.start]
         return CoupledRuns(parts[0], parts[1], parts[2], jax.device_get(shift))
 
-    def note_validity(self, program: Program, valid: np.ndarray) -> None:
+    def scores(self, vector: np.ndarray, seed: int, runs: int) -> tuple[np.ndarray, np.ndarray]:
+        program = self.program(vector)
+        assert isinstance(program, Program)
+        batches = [
+            scorer(program)(self._noise(program, seed, k), vector) for k, _ in self._batches(runs)
+        ]
+        releases, scores = (np.concatenate(part, axis=1) for part in zip(*batches, strict=True))
+        return releases[:, :runs], scores[:, :runs]
+
+    def _note_validity(self, program: Program, valid: np.ndarray) -> None:
         """Compiled code draws with parameters that NumPyro would refuse. Say so, or stop."""
         for index in np.flatnonzero(~valid):
             draw = program.draws[index]

@@ -41,12 +41,29 @@ def coupler(on_a: Program, on_b: Program) -> Callable[..., Any]:
     """(noise of a, noise of b, a, b) → releases on b, releases on a, weights, one run's shift."""
 
     def batch(*arguments: Any) -> Any:
-        *runs, shifts = jax.vmap(
+        *releases, log_weight, shifts = jax.vmap(
             lambda *run: _coupled_run(on_a, on_b, *run), (1, 1, None, None), (1, 1, 0, 0)
         )(*arguments)
-        return *runs, {label: shift[0] for label, shift in shifts.items()}
+        # Dropping or capping a weight only lowers the bound.
+        weights = jnp.where(jnp.isfinite(log_weight), jnp.exp(jnp.minimum(log_weight, 40.0)), 0.0)
+        return *releases, weights, {label: shift[0] for label, shift in shifts.items()}
 
     return jax.jit(batch)
+
+
+@lru_cache(maxsize=32)
+def scorer(program: Program) -> Callable[..., Any]:
+    """(noise, b) → releases on b, and each run's gradient of its log weight in a, at a = b."""
+
+    def one(noise: Array, b: Array) -> Any:
+        def log_weight(a: Array) -> Any:
+            release, _, value, _ = _coupled_run(program, program, noise, noise, [a], [b])
+            return value, release
+
+        gradient, release = jax.jacfwd(log_weight, has_aux=True)(b)
+        return release, jnp.where(jnp.isfinite(gradient), gradient, 0.0)
+
+    return jax.jit(jax.vmap(one, (1, None), 1))
 
 
 def _coupled_run(
@@ -92,9 +109,7 @@ def _coupled_run(
     }
     second = interpret(on_a, a, key, given, draw_on_a)
     log_weight = sum((jnp.sum(ratio) for ratio in second.records.values()), jnp.zeros(()))
-    # Dropping or capping a weight only lowers the bound.
-    weight = jnp.where(jnp.isfinite(log_weight), jnp.exp(jnp.minimum(log_weight, 40.0)), 0.0)
-    return first.release, second.release, weight, shifts
+    return first.release, second.release, log_weight, shifts
 
 
 def _valid(site: Site, shift: Array) -> Array:

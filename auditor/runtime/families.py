@@ -237,6 +237,9 @@ class _Binomial(_ByKey, Finite):
     def outcomes(self, params: Sequence[Any]) -> range | None:
         return _known_range(0, params[1])
 
+    def _built(self, params: Params) -> Any:
+        return super()._built([params[0], params[1].astype(int)])
+
     def log_mass(self, params: Params, value: Array, rounding: float) -> Array:
         (p, n), k = params, value.astype(float)
         ways = gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)

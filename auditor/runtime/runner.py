@@ -51,6 +51,10 @@ class Runner(ABC):
         """The runs that `run` gives on b, each replayed on a and weighed."""
         raise NotImplementedError("only a compiled model has traces to replay")
 
+    def scores(self, vector: np.ndarray, seed: int, runs: int) -> tuple[np.ndarray, np.ndarray]:
+        """Releases, and scores whose mean over an event is the gradient of its log probability."""
+        raise NotImplementedError("only a compiled model has gradients")
+
     @property
     def widest_form(self) -> Form:
         return max(self.forms.values(), key=lambda form: form.rows)

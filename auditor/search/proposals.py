@@ -66,7 +66,7 @@ def propose(
     half = sample.on_a.shape[1] // 2
     best: dict[float, Proposal] = {}
     for axes in partitions(sample.on_a[:, :half], sample.on_b[:, :half], rounding):
-        table = _tabulate(axes, sample, half)
+        table = tabulate(axes, sample, half)
         if isinstance(outlook.claim, EventClaim):
             options = _sets(table, sample.weights, half, outlook.claim, outlook)
         else:
@@ -80,7 +80,7 @@ def propose(
     return best[_SAFE], best.get(_BOLD, best[_SAFE])
 
 
-def _tabulate(axes: tuple[Axis, ...], sample: Sample, half: int) -> _Tabulated:
+def tabulate(axes: tuple[Axis, ...], sample: Sample, half: int) -> _Tabulated:
     sides = [side for side in sample[:3] if side is not None]
     if len(axes) == 1:
         cells, found = np.arange(axes[0].bin_count)[:, None], [axes[0].bins(side) for side in sides]

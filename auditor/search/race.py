@@ -5,6 +5,7 @@ import math
 
 from auditor.job import Job
 from auditor.runtime.releases import padded
+from auditor.search.gradients import steepest_pairs
 from auditor.search.pairs import affordable_pairs, climb
 from auditor.search.partitions import movement
 from auditor.search.proposals import Outlook, Proposal, Sample, propose
@@ -24,7 +25,8 @@ def find_witnesses(
     """The proposals worth confirming, and how many runs on each side they were chosen from."""
     budget = job.budget
     outlook = Outlook(job.claim, budget.planned * 0.3, margin_in_nats, methods)
-    field = _screen(job)
+    field, bases = _screen(job)
+    favourites = steepest_pairs(job, bases) if "trace" in methods else []
     allowance = _RACE_SHARE * budget.planned / (3 if "trace" in methods else 2)
     sizes = [size for size in _FIELD_SIZES if size == 2 or allowance / 5 / size >= _LEAST_RACE_RUNS]
     results: list[tuple[Proposal, Proposal]] = []
@@ -32,12 +34,15 @@ def find_witnesses(
     for size in sizes:
         if results and budget.is_late(0.5):
             break
+        field = field[:size]
+        if size == sizes[-2:][0]:  # Their events may be too rare to show in the short early rounds.
+            field = field[: max(2, size - len(favourites))] + favourites
         # The last round also fits the event, so it gets a double share.
-        share = (1 + (size == 2)) / (len(sizes) + 1) / min(size, len(field) or 1)
+        share = (1 + (size == 2)) / (len(sizes) + 1) / max(len(field), 1)
         in_memory = max(16, _NUMBERS_IN_MEMORY // job.runner.widest_form.rows)
         runs = max(2, min(int(allowance * share), in_memory, _MOST_RACE_RUNS))
         seed, results = job.fresh_seed(), []
-        for pair in field[:size]:
+        for pair in field:
             if budget.left < 3 * runs or (results and budget.is_late(0.5)):
                 break
             sample = _sample(job, pair, seed, runs, "trace" in methods)
@@ -53,8 +58,8 @@ def _rounding(job: Job, pair: Pair) -> Rounding:
     return Rounding.generous(job.runner.float_spacing, *pair)
 
 
-def _screen(job: Job) -> list[Pair]:
-    """Ordered pairs to race. With shared noise, few runs show how far a pair moves."""
+def _screen(job: Job) -> tuple[list[Pair], list[Pair]]:
+    """Ordered pairs to race, and the leaders. With shared noise, few runs show what moves."""
     planned, seed = job.budget.planned, job.fresh_seed()
     in_memory = max(
         4, _NUMBERS_IN_MEMORY // 16 // max((f.rows for f in job.runner.forms.values()), default=1)
@@ -73,7 +78,8 @@ def _screen(job: Job) -> list[Pair]:
     found = climb(job, score, most, time_share=0.2, resolution=1e-3)
     merged = itertools.chain.from_iterable(itertools.zip_longest(*found))
     pairs = {id(scored.pair): scored.pair for scored in merged if scored}
-    return [ordered for pair in pairs.values() for ordered in (pair, pair.reversed())]
+    field = [ordered for pair in pairs.values() for ordered in (pair, pair.reversed())]
+    return field, [ranking[0].pair for ranking in found if ranking]
 
 
 def _sample(job: Job, pair: Pair, seed: int, runs: int, use_trace: bool) -> Sample:

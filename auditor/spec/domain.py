@@ -46,6 +46,15 @@ class Domain(ABC):
         """A random pair near `pair`, or None if the seeds are all that there is."""
         return None
 
+    @property
+    def _follows_gradients(self) -> bool:
+        """Whether datasets are real vectors, and `_steepest` applies."""
+        return False
+
+    def _steepest(self, b: np.ndarray, gradient: np.ndarray) -> Pair:
+        """The neighbour a of about b that gains most along a gradient."""
+        raise NotImplementedError("only real vectors have gradients")
+
     def _count_pairs(self, *, unordered: bool = False) -> float:
         """About how many rows the listing has."""
         return math.inf

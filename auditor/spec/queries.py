@@ -150,6 +150,15 @@ class Queries(Domain):
             reach = rng.random()
         return self._pair(base, np.clip(direction, -1, 1), reach)
 
+    @property
+    def _follows_gradients(self) -> bool:
+        return not self.integer
+
+    def _steepest(self, b: np.ndarray, gradient: np.ndarray) -> Pair:
+        if self.norm == "l1":
+            gradient = gradient * (np.arange(self.length) == np.abs(gradient).argmax())
+        return self._pair(b, gradient if self.norm == "l2" else np.sign(gradient))
+
     def _count_pairs(self, *, unordered: bool = False) -> float:
         kinds = self._high - self._low + 1
         if not self.integer or self.length * math.log(kinds) > 20:

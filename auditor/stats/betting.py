@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from scipy.special import expit, logsumexp
+from scipy.special import expit
 
 # Shares of their wealth that the bettors stake. Rare events want tiny stakes, and nearly constant
 # variables want nearly all.
@@ -21,14 +21,14 @@ def mean_lower_bound(values: np.ndarray, counts: np.ndarray, *, error_rate: floa
     so their average is too, and Ville's inequality bounds it.
     """
     values, counts = values[counts > 0], counts[counts > 0]
-    if not counts.size or not values.any():
+    mean = float(values @ counts / counts.sum()) if counts.size else 0.0
+    if mean == 0:
         return 0.0
-    mean = float(values @ counts / counts.sum())
-    target = math.log(_STAKES.size / error_rate)
+    relative, target = values / mean, margin_in_nats(error_rate)
 
     def is_refuted(log_share: float) -> bool:
-        returns = values / (mean * math.exp(log_share)) - 1
-        return bool(logsumexp(np.log1p(_STAKES * returns) @ counts) >= target)
+        returns = relative * math.exp(-log_share) - 1
+        return bool(np.logaddexp.reduce(np.log1p(_STAKES * returns) @ counts) >= target)
 
     # Bisection on log(-log(bound / mean)), which keeps to the refuted side and so rounds down.
     near, far = math.log(1e-12), math.log(200.0)

@@ -1,0 +1,46 @@
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+IMPORTS = """\
+import jax.numpy as jnp, numpy as np, numpyro, numpyro.distributions as dist
+from auditor import *
+"""
+
+
+@pytest.fixture
+def dpaudit(tmp_path):
+    """Runs the command in an empty folder."""
+
+    def run(*arguments, **options):
+        command = [sys.executable, "-m", "auditor", *arguments]
+        return subprocess.run(
+            command, cwd=tmp_path, capture_output=True, encoding="utf-8", check=False, **options
+        )
+
+    return run
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes a mechanism file. Its own text starts on line 3."""
+
+    def to_file(source, name="mechanism.py"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(IMPORTS + textwrap.dedent(source).lstrip("\n"), encoding="utf-8")
+        return path
+
+    return to_file

@@ -1,0 +1,38 @@
+"""Shorthand for the tests, and true values that come from mathematics."""
+
+import math
+
+import numpyro
+import numpyro.distributions as dist
+
+from auditor import Integer, PureDP, Real, Records, check, mechanism
+
+UNIT = Records(Real(0, 1), n=5)
+UNIT_ADD_REMOVE = Records(Real(0, 1), n=5, neighbours="add_remove")
+ONE_BIT = Records(Integer(0, 1), n=1)
+ONE = PureDP(1.0)
+
+# Sensitivity 1 and scale 1.
+LAPLACE_KL = 0.367879441
+LAPLACE_TV = 0.39346934
+GAUSSIAN_KL = 0.5
+GAUSSIAN_TV = 0.382924923
+GAUSSIAN_EPSILON_AT = {1e-5: 4.3771781, 1e-10: 6.54792407}
+
+
+def audit(model, claim=ONE, data=UNIT, samples=300_000, **options):
+    (result,) = check(mechanism(claim=claim, data=data)(model), samples=samples, **options).results
+    return result
+
+
+def laplace(scale=1.0, shape=(), name="noise", **options):
+    return numpyro.sample(name, dist.Laplace(0.0, scale), sample_shape=shape, **options)
+
+
+def coin(p, shape=(), name="coin"):
+    return numpyro.sample(name, dist.Bernoulli(p), sample_shape=shape)
+
+
+def two_sided_geometric(epsilon):
+    geometric = dist.Geometric(-math.expm1(-epsilon))
+    return numpyro.sample("up", geometric) - numpyro.sample("down", geometric)

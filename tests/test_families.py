@@ -1,0 +1,98 @@
+"""A trusted family must draw as NumPyro does, and its density must describe those draws."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from scipy import stats
+
+from auditor.runtime.families import FAMILIES, Finite, recognise
+from auditor.stats.standard_laws import log_cell_masses
+
+EXAMPLES = {
+    dist.Normal: ((1.0, 2.0), stats.norm(1, 2)),
+    dist.Laplace: ((1.0, 2.0), stats.laplace(1, 2)),
+    dist.Logistic: ((1.0, 2.0), stats.logistic(1, 2)),
+    dist.Cauchy: ((1.0, 2.0), stats.cauchy(1, 2)),
+    dist.Gumbel: ((1.0, 2.0), stats.gumbel_r(1, 2)),
+    dist.Exponential: ((2.0,), stats.expon(0, 0.5)),
+    dist.GeometricProbs: ((0.3,), stats.geom(0.3, -1)),
+    dist.GeometricLogits: ((0.0,), stats.geom(0.5, -1)),
+    dist.Gamma: ((3.0, 2.0), stats.gamma(3, 0, 0.5)),
+    dist.StudentT: ((3.0, 1.0, 2.0), stats.t(3, 1, 2)),
+    dist.Uniform: ((1.0, 3.0), stats.uniform(1, 2)),
+    dist.BernoulliProbs: ((0.3,), stats.bernoulli(0.3)),
+    dist.BernoulliLogits: ((np.log(3),), stats.bernoulli(0.75)),
+    dist.CategoricalProbs: ((np.array([0.25, 0.5, 0.25]),), stats.binom(2, 0.5)),
+    dist.CategoricalLogits: ((stats.binom(40, 0.4).logpmf(range(41)) + 3,), stats.binom(40, 0.4)),
+    dist.DiscreteUniform: ((-1, 3), stats.randint(-1, 4)),
+    dist.BinomialProbs: ((0.3, 6), stats.binom(6, 0.3)),
+}
+RUNS = 20_000
+
+
+@pytest.fixture(autouse=True)
+def float64():
+    with jax.enable_x64(True):
+        yield
+
+
+def draws(family, params, shape):
+    uniforms = jnp.asarray(np.random.default_rng(0).random(family.noise_shape(shape)))
+    return np.asarray(family.sample(params, uniforms, shape), float)
+
+
+def test_every_family_has_an_example():
+    assert set(FAMILIES) == {*EXAMPLES, dist.MultivariateNormal}
+
+
+@pytest.mark.parametrize("kind", EXAMPLES, ids=lambda kind: kind.__name__)
+def test_draws_and_density_match_numpyro_and_scipy(kind):
+    arguments, truth = EXAMPLES[kind]
+    family, params = recognise(kind(*arguments).expand([3]).to_event(1))
+    params = [jnp.asarray(param, float) for param in params]
+    ours = draws(family, params, (RUNS,))
+    theirs = np.asarray(kind(*arguments).sample(jax.random.key(0), (RUNS,)))
+    for sample in (ours, theirs):
+        # By the Dvoretzky-Kiefer-Wolfowitz inequality this fails with probability 2e-7.
+        assert np.abs((sample[:, None] <= ours[:200]).mean(0) - truth.cdf(ours[:200])).max() < 0.02
+    values = ours[:50] if isinstance(family, Finite) else np.append(ours[:50], [-1.0, 2.5, 7.0])
+    expected = truth.logpmf(values) if hasattr(truth, "logpmf") else truth.logpdf(values)
+    np.testing.assert_allclose(family.log_density(params, jnp.asarray(values)), expected, 1e-9)
+    assert family.is_valid(params)
+
+
+def test_the_multivariate_normal_has_its_covariance():
+    covariance = np.array([[2.0, -1.0], [-1.0, 1.0]])
+    family, params = recognise(dist.MultivariateNormal(jnp.ones(2), covariance))
+    values = draws(family, params, (RUNS, 2))
+    np.testing.assert_allclose(np.cov(values.T), covariance, atol=0.1)
+    expected = stats.multivariate_normal([1, 1], covariance).logpdf(values[:5])
+    np.testing.assert_allclose(family.log_density(params, jnp.asarray(values[:5])), expected)
+
+
+def test_an_impossible_value_has_no_mass():
+    family, _ = recognise(dist.Bernoulli(0.0))
+    assert family.log_density([jnp.array(0.0)], jnp.array(1)) == -np.inf
+
+
+def test_a_subclass_is_not_trusted():
+    class Quiet(dist.Laplace):
+        def sample(self, key, sample_shape=()):
+            return super().sample(key, sample_shape) / 2
+
+    assert recognise(Quiet(0.0, 1.0)) is None
+
+
+@pytest.mark.parametrize(
+    "kind", [dist.Normal, dist.Laplace, dist.Logistic, dist.Cauchy, dist.Gumbel]
+)
+def test_cell_masses_bracket_scipy(kind):
+    edges, truth = np.linspace(-3, 9, 25), EXAMPLES[kind][1]
+    expected = np.diff(truth.cdf(edges), prepend=0, append=1)
+    low, high = log_cell_masses(FAMILIES[kind].law, 1.0, 2.0, edges)
+    assert np.all(low <= high)
+    np.testing.assert_allclose(np.exp([low, high]), [expected] * 2, rtol=1e-9)
+    mirrored, _ = log_cell_masses(FAMILIES[kind].law, -1.0, -2.0, -edges[::-1])
+    np.testing.assert_allclose(np.exp(mirrored[::-1]), expected, rtol=1e-9)
