@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
+from auditor.budget import Budget
 from auditor.errors import AuditError
-from auditor.job import Budget, Job
+from auditor.job import Job
 from auditor.methods.choice import apply_methods
 from auditor.options import Options
 from auditor.report.model import Fields, Report, Result
@@ -18,9 +19,6 @@ from auditor.runtime.tracing import NotTraceable
 from auditor.spec.cases import Case, Setting
 from auditor.verdict import result_of
 from auditor.version import __version__
-
-# With no budget given, a slow mechanism's runs are planned to fit the first, and cut at the second.
-_PLANNED_SECONDS, _MOST_SECONDS = 60.0, 120.0
 
 # Takes a case's number, and its job once there is one.
 Progress = Callable[[int, Job | None], None]
@@ -67,13 +65,12 @@ class Audit:
 
     def _audit(self, number: int, case: Case, seconds: float) -> None:
         options, obstacles = self._options, list[NotTraceable]()
-        is_given = options.samples is not None or options.time is not None
-        budget = Budget(0, options.samples or math.inf, seconds, is_given, time.monotonic())
+        budget = Budget(options.samples, seconds if options.time else None)
         while True:
             try:
                 runner = self._runner_for(case.setting, obstacles)
                 budget.used += require_output(runner, budget.left)
-                _plan(budget, runner)
+                budget.plan(runner)
                 job = self._jobs[number] = Job(
                     case.claim,
                     case.setting.domain,
@@ -92,35 +89,3 @@ class Audit:
         if obstacles or self._runner is None or self._runner.setting is not setting:
             self._runner = prepare(setting, obstacles)
         return self._runner
-
-
-def _plan(budget: Budget, runner: Runner) -> None:
-    if not budget.is_given:
-        budget.most_runs = math.inf
-        affordable = _runs_per_second(budget, runner) * _PLANNED_SECONDS
-        # A power of two, so that small changes of speed do not change the result.
-        budget.most_runs = budget.used + min(
-            runner.default_runs, 2 ** int(math.log2(max(affordable, 256)))
-        )
-        budget.seconds = _MOST_SECONDS
-    affordable = budget.left
-    if budget.fills_time:
-        remaining = budget.seconds - (time.monotonic() - budget.started)
-        affordable = max(_runs_per_second(budget, runner) * remaining / 2, 256)
-    budget.planned = int(min(budget.left, affordable))
-
-
-def _runs_per_second(budget: Budget, runner: Runner) -> float:
-    runs, dataset = max(runner.batch_size, 4), runner.setting.domain._typical()
-    if budget.left < 100 * runs:
-        return math.inf
-    seconds = []
-    for seed in range(4):  # The first also compiles.
-        started = time.perf_counter()
-        runner.run(dataset, seed, runs)
-        seconds.append(time.perf_counter() - started)
-        budget.used += runs
-        if seed and min(seconds) > 0.2:
-            break
-    # Past a few million a second, the time goes to the search and not to the runs.
-    return 1 / (min(seconds) / runs + 2e-7)

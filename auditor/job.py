@@ -1,47 +1,16 @@
 """The state of one audit in progress: its budget, and the best bound so far."""
 
-import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from auditor.budget import Budget
 from auditor.runtime.runner import Runner
 from auditor.spec.claims import Claim
 from auditor.spec.datasets import Pair, length
 from auditor.spec.domain import Domain
-
-
-@dataclass
-class Budget:
-    """Runs and seconds. The work is sized by `planned` alone, so that a seed repeats it."""
-
-    planned: int
-    most_runs: float
-    seconds: float
-    # The user chose it, so it is spent in full.
-    is_given: bool
-    started: float
-    used: int = 0
-
-    @property
-    def left(self) -> float:
-        return self.most_runs - self.used
-
-    def is_late(self, share: float = 1.0) -> bool:
-        """Whether this share of the time has passed."""
-        return time.monotonic() - self.started > share * self.seconds
-
-    @property
-    def share_spent(self) -> float:
-        elapsed = time.monotonic() - self.started
-        return min(1.0, max(self.used / self.most_runs, elapsed / max(self.seconds, 1e-9)))
-
-    @property
-    def fills_time(self) -> bool:
-        return self.is_given and math.isfinite(self.seconds)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Turns what a job found into a result."""
 
-import time
 
 from auditor.errors import display_path
 from auditor.job import Finding, Job
@@ -32,7 +31,7 @@ def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
         upper=finding.upper if finding else None,
         scope="domain" if finding and finding.covers_domain else "witness",
         samples=job.budget.used if job else 0,
-        seconds=round(time.monotonic() - job.budget.started, 3) if job else 0.0,
+        seconds=round(job.budget.elapsed, 3) if job else 0.0,
         pairs=job.pairs_tried if job else 0,
         sizes=sorted(job.sizes_tried) if job else [],
         witness=_witness(case, finding) if finding else None,

@@ -93,6 +93,7 @@ def audit_by_sampling(job: Job, methods: tuple[str, ...]) -> None:
     Each is valid at every sample size, so dropping a witness or stopping early costs nothing.
     """
     error_rate = job.error_rate / (_MOST_WITNESSES * (counts.BOUNDS + trace.BOUNDS))
+    job.budget.plan_for_speed(job.runner)
     proposals, search_runs = find_witnesses(job, methods, margin_in_nats(error_rate))
     trials = [_Trial(job, proposal, methods, error_rate) for proposal in proposals]
     budget, earlier, previous = job.budget, job.best, 0.0

@@ -61,5 +61,7 @@ def _from_base(job: Job, b: np.ndarray, runs: int) -> list[tuple[float, Pair]]:
         doubted = np.sign(gradients) * np.maximum(np.abs(gradients) - errors, 0)
         for cell in np.argsort(-np.abs(doubted).sum(axis=0))[: 4 * _MOST_PAIRS]:
             pair = job.domain._steepest(b, gradients[:, cell])
-            ranked.append((float(doubted[:, cell] @ np.subtract(*pair)), pair))
+            ranked.append(
+                (float(doubted[:, cell] @ (np.asarray(pair.a) - np.asarray(pair.b))), pair)
+            )
     return ranked

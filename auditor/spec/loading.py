@@ -55,7 +55,8 @@ def _modules(source: str) -> Iterator[ModuleType]:
     elif path.suffix != ".py" and all(part.isidentifier() for part in source.split(".")):
         module = _import(source)
         yield module
-        for inner in pkgutil.iter_modules(getattr(module, "__path__", [])):
+        contents = pkgutil.iter_modules(getattr(module, "__path__", []))
+        for inner in sorted(contents, key=lambda inner: inner.ispkg):
             if not inner.name.startswith("_"):
                 yield from _modules(f"{source}.{inner.name}")
     else:

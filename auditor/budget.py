@@ -1,0 +1,71 @@
+"""How many runs and seconds one result may take."""
+
+import math
+import time
+
+from auditor.runtime.runner import Runner
+
+# With no budget given, a slow mechanism's runs are planned to fit the first, and cut at the second.
+_PLANNED_SECONDS, _MOST_SECONDS = 60.0, 120.0
+_LEAST_PLANNED_RUNS = 256
+
+
+class Budget:
+    """The work is sized by `planned` alone, so that a seed and a number of runs repeat it."""
+
+    def __init__(self, samples: int | None, seconds: float | None) -> None:
+        # A budget that the user chose is spent in full.
+        self.is_given = samples is not None or seconds is not None
+        self.fills_time = seconds is not None
+        self._most_runs = samples or math.inf
+        self._seconds = seconds if seconds is not None else math.inf if samples else _MOST_SECONDS
+        self._started = time.monotonic()
+        self.used = self.planned = 0
+
+    @property
+    def left(self) -> float:
+        return self._most_runs - self.used
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+    def is_late(self, share: float = 1.0) -> bool:
+        """Whether this share of the time has passed."""
+        return self.elapsed > share * self._seconds
+
+    @property
+    def share_spent(self) -> float:
+        return min(1.0, max(self.used / self._most_runs, self.elapsed / max(self._seconds, 1e-9)))
+
+    def plan(self, runner: Runner) -> None:
+        if not self.is_given:
+            self._most_runs = self.used + runner.default_runs
+        self.planned = int(self.left if math.isfinite(self.left) else runner.default_runs)
+
+    def plan_for_speed(self, runner: Runner) -> None:
+        """Time some runs, if it is the clock that may end the audit."""
+        affordable = math.inf
+        if self.fills_time:
+            affordable = self._runs_per_second(runner) * (self._seconds - self.elapsed) / 2
+        elif not self.is_given:
+            affordable = self._runs_per_second(runner) * _PLANNED_SECONDS
+        if affordable < self.left and not self.is_given:
+            # A power of two, so that small changes of speed do not change the result.
+            self._most_runs = self.used + 2 ** int(math.log2(max(affordable, _LEAST_PLANNED_RUNS)))
+        self.planned = int(min(self.left, max(affordable, _LEAST_PLANNED_RUNS)))
+
+    def _runs_per_second(self, runner: Runner) -> float:
+        runs, dataset = max(runner.batch_size, 4), runner.setting.domain._typical()
+        if self.left < 100 * runs or not runner.can_run(dataset):
+            return 1e6
+        seconds = []
+        for seed in range(4):  # The first also compiles.
+            started = time.perf_counter()
+            runner.run(dataset, seed, runs)
+            seconds.append(time.perf_counter() - started)
+            self.used += runs
+            if seed and min(seconds) > 0.2:
+                break
+        # Past a few million a second, the time goes to the search and not to the runs.
+        return 1 / (min(seconds) / runs + 2e-7)
