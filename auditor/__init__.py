@@ -2,7 +2,7 @@
 
 from auditor.api import check
 from auditor.errors import AuditError
-from auditor.spec.claims import ApproxDP, KLPrivacy, PureDP, TVPrivacy
+from auditor.spec.claims import ZCDP, ApproxDP, GaussianDP, KLPrivacy, PureDP, RenyiDP, TVPrivacy
 from auditor.spec.mechanism import black_box, mechanism
 from auditor.spec.pairs import Pairs
 from auditor.spec.queries import Queries
@@ -11,9 +11,11 @@ from auditor.spec.records import Records
 from auditor.version import __version__
 
 __all__ = [
+    "ZCDP",
     "ApproxDP",
     "AuditError",
     "Ball",
+    "GaussianDP",
     "Integer",
     "KLPrivacy",
     "OneOf",
@@ -22,6 +24,7 @@ __all__ = [
     "Queries",
     "Real",
     "Records",
+    "RenyiDP",
     "TVPrivacy",
     "__version__",
     "black_box",

@@ -19,6 +19,7 @@ def check(
     time: float | None = None,
     params: Mapping[str, Any] | None = None,
     method: str = "auto",
+    jobs: int | None = None,
 ) -> Report:
     """Audit a mechanism against its claims. The report has one result per claim and setting.
 
@@ -30,6 +31,7 @@ def check(
         time: seconds for all results together.
         params: values for the mechanism's parameters, in place of its defaults and its sweep.
         method: "exact", "trace" or "counts", to use that one alone.
+        jobs: threads to use; by default one for each core. It does not change the numbers.
 
     Raises:
         AuditError: the arguments are wrong, or the mechanism cannot be audited.
@@ -40,7 +42,7 @@ def check(
             f"{getattr(mechanism, '__name__', repr(mechanism))} is not a mechanism. "
             "Decorate it with @mechanism(claim=..., data=...)."
         )
-    options = Options.checked(seed, confidence, samples, time, method)
+    options = Options.checked(seed, confidence, samples, time, method, jobs)
 
     # Imported here, so that importing the auditor does not import JAX.
     import jax

@@ -78,6 +78,7 @@ class Audit:
                     budget,
                     np.random.default_rng([options.seed, number]),
                     (1 - options.confidence) / len(self._cases),
+                    options.jobs if runner.is_thread_safe else 1,
                     lambda job: self._progress(number, job),
                 )
                 return apply_methods(job, options.method)

@@ -25,6 +25,8 @@ class Finding:
     pair: Pair
     # The rest of the witness, as plain data.
     evidence: dict[str, Any]
+    # Lower bounds on epsilon, by `methods.curve.DELTAS`.
+    curve: tuple[float, ...]
     # Every pair of the domain was computed, and `upper` holds for them all.
     covers_domain: bool = False
     # Some mechanism would have been refuted with this much work.
@@ -44,6 +46,7 @@ class Job:
     budget: Budget
     rng: np.random.Generator
     error_rate: float
+    jobs: int
     on_progress: Callable[["Job"], None]
     stage: str = "searching"
     best: Finding | None = None
@@ -51,7 +54,7 @@ class Job:
     sizes_tried: set[int] = field(default_factory=set)
 
     def fresh_seed(self) -> int:
-        return int(self.rng.integers(2**63))
+        return int(self.rng.integers(2**62))
 
     def spend(self, runs: int) -> None:
         self.budget.used += runs

@@ -1,8 +1,8 @@
 """Turns what a job found into a result."""
 
-
 from auditor.errors import display_path
 from auditor.job import Finding, Job
+from auditor.methods.curve import DELTAS
 from auditor.report.model import Fields, Result
 from auditor.spec.cases import Case
 from auditor.spec.datasets import as_data
@@ -25,7 +25,7 @@ def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
         verdict=verdict,
         method=finding.method if finding else "counts",
         guarantee=finding.guarantee if finding else "finite_sample",
-        claimed=case.claim.epsilon,
+        claimed=case.claim._claimed,
         lower=finding.lower if finding else 0.0,
         estimate=finding.estimate if finding else None,
         upper=finding.upper if finding else None,
@@ -35,6 +35,9 @@ def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
         pairs=job.pairs_tried if job else 0,
         sizes=sorted(job.sizes_tried) if job else [],
         witness=_witness(case, finding) if finding else None,
+        curve=[Fields(delta=d, lower=e) for d, e in zip(DELTAS, finding.curve, strict=True)]
+        if finding
+        else [],
         notes=notes + list(finding.notes if finding else ()),
     )
 

@@ -16,7 +16,7 @@ LAPLACE = 'numpyro.sample("x", dist.Laplace(data.sum(), 1.0))'
 
 def refusal(path, **overrides):
     with pytest.raises(AuditError) as caught:
-        Audit(expand(load(str(path)), overrides), Options(0, 0.9, 5000, None, "auto")).run(
+        Audit(expand(load(str(path)), overrides), Options(0, 0.9, 5000, None, "auto", 1)).run(
             keep_going=False
         )
     return str(caught.value)

@@ -49,6 +49,7 @@ def cli() -> None:
 )
 @click.option("--set", "assignments", multiple=True, metavar="NAME=VALUE", help="Set a parameter.")
 @click.option("--method", type=click.Choice(METHODS), default="auto", help="Use this method alone.")
+@click.option("--jobs", type=int, metavar="N", help="Threads to use.  [default: one per core]")
 @click.option(
     "--json", "json_path", metavar="PATH|-", help="Write the report as JSON; - is stdout."
 )

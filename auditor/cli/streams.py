@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 _SPELLED = {
     "ε": "eps",
     "δ": "delta",
+    "α": "alpha",
+    "μ": "mu",
+    "ρ": "rho",
+    "é": "e",
     "≤": "<=",
     "≥": ">=",
     "∞": "inf",

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from auditor.methods.curve import Limits
 from auditor.search.events import Event
 from auditor.spec.claims import Claim, EventClaim
 from auditor.stats.betting import mean_lower_bound, mean_upper_bound
@@ -23,12 +24,17 @@ class Counts:
         self.f, self.g = claim._payoffs(self.scores)
         self.on_a, self.on_b = np.zeros((2, self.scores.size))
 
-    def add(self, tally: np.ndarray, cells: np.ndarray) -> None:
-        tally += np.bincount(cells, minlength=tally.size)
+    @property
+    def is_of_event(self) -> bool:
+        return isinstance(self.claim, EventClaim)
+
+    def add(self, cells_on_a: np.ndarray, cells_on_b: np.ndarray) -> None:
+        self.on_a += np.bincount(cells_on_a, minlength=self.scores.size)
+        self.on_b += np.bincount(cells_on_b, minlength=self.scores.size)
 
     @property
     def means(self) -> tuple[float, float]:
-        return float(self.f @ self.on_a / self.on_a.sum()), float(
+        return float(self.f @ self.on_a / max(self.on_a.sum(), 1)), float(
             self.g @ self.on_b / self.on_b.sum()
         )
 
@@ -38,16 +44,18 @@ class Counts:
     def most_on_b(self) -> float:
         return mean_upper_bound(self.g, self.on_b, error_rate=self.error_rate)
 
+    def limits(self) -> Limits:
+        return [(mean_lower_bound(self.f, self.on_a, error_rate=self.error_rate), self.most_on_b())]
+
     def lower(self) -> float:
-        least_on_a = mean_lower_bound(self.f, self.on_a, error_rate=self.error_rate)
-        return self.claim._loss_from_means(least_on_a, self.most_on_b(), self.scores)
+        return self.claim._loss_from_means(*self.limits()[0], self.scores)
 
     def estimate(self) -> float:
         return self.claim._loss_from_means(*self.means, self.scores)
 
     def upper(self) -> float | None:
         """Of this event's loss on this pair. A score function's bound has no such reading."""
-        if not isinstance(self.claim, EventClaim):
+        if not self.is_of_event:
             return None
         most_on_a = mean_upper_bound(self.f, self.on_a, error_rate=self.error_rate)
         return self.claim._loss_from_means(most_on_a, self.least_on_b(), self.scores)

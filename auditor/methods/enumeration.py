@@ -154,5 +154,6 @@ def _finding(job: Job, listing: Listing, listed: Sequence[Traces]) -> Finding:
         upper,
         Pair(listing.dataset(a), listing.dataset(b)),
         exact.evidence(job, laws.axes, laws.cells, laws.log_mass[a], log_q),
+        exact.curve(laws.log_mass[a], log_q),
         notes=(_ROUNDING_NOTE,) if not is_refuted and job.claim._is_refuted_by(upper) else (),
     )

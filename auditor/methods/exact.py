@@ -8,10 +8,11 @@ import numpy as np
 from scipy.special import logsumexp
 
 from auditor.job import Job
+from auditor.methods.curve import DELTAS
 from auditor.search.events import Axis, Event, cell_codes
 from auditor.search.pairs import affordable_pairs, climb
 from auditor.search.wording import event_as_data
-from auditor.spec.claims import EventClaim
+from auditor.spec.claims import ApproxDP, EventClaim
 from auditor.spec.datasets import Pair
 
 MOST_PAIRS = 400
@@ -23,6 +24,10 @@ _MOST_SIMPLIFIED_AXES = 64
 def rounded_down(loss: float) -> float:
     """Below the truth, after the rounding of long sums."""
     return max(0.0, loss * (1 - _ARITHMETIC_ERROR) - 1e-13)
+
+
+def curve(log_p: np.ndarray, log_q: np.ndarray) -> tuple[float, ...]:
+    return tuple(rounded_down(float(ApproxDP(0, delta)._loss(log_p, log_q))) for delta in DELTAS)
 
 
 def worst_pair(job: Job, loss: Callable[[Pair], float | None], most: int) -> Pair | None:

@@ -4,25 +4,23 @@ It reaches events far too rare to sample, which a small delta needs.
 """
 
 import math
-from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse.linalg import LinearOperator, cg
 
 from auditor.job import Finding, Job, NotApplicable
 from auditor.methods import exact
-from auditor.runtime.affine import Projection, project, standard_law
+from auditor.runtime.affine import standard_law
 from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.program import Program
-from auditor.search.events import Axis, Entry, Linear, Statistic
+from auditor.search.events import Axis, Statistic
+from auditor.search.fisher import project_pair
 from auditor.search.rounding import Rounding
 from auditor.spec.claims import Claim
-from auditor.spec.datasets import Dataset, Pair
+from auditor.spec.datasets import Pair
 from auditor.stats.standard_laws import log_cell_masses
 
-_MOST_SOLVER_STEPS = 200
 # Cell edges, in units of the noise's scale.
 _OUTWARD = np.concatenate([np.arange(0.01, 10, 0.01), np.geomspace(10, 1e4, 700)])
 _GRID = np.concatenate([-_OUTWARD[::-1], [0.0], _OUTWARD])
@@ -71,7 +69,7 @@ def audit_by_integration(job: Job) -> bool:
         nonlocal is_complete, worst
         if job.budget.left < 8:
             return None
-        line = _line(job, runner, pair)
+        line = _line(job, pair)
         is_complete &= line is not None and line.is_sufficient
         if line is None:
             return 0.0
@@ -98,6 +96,7 @@ def audit_by_integration(job: Job) -> bool:
         None,
         pair,
         evidence,
+        exact.curve(log_p, log_q),
         notes=(note,) * is_far,
     )
     return is_complete
@@ -120,70 +119,19 @@ def _loss(claim: Claim, law: str, offset: float, scale_a: float, scale_b: float)
     return float(claim._loss(*_cells(law, offset, scale_a, scale_b)[1:]))
 
 
-def _line(job: Job, runner: CompiledRunner, pair: Pair) -> _Line | None:
-    on_a, on_b = map(runner.program, pair)
-    if not (isinstance(on_a, Program) and isinstance(on_b, Program) and on_a.form == on_b.form):
+def _line(job: Job, pair: Pair) -> _Line | None:
+    projected = project_pair(job, pair)
+    laws = {standard_law(program) for program in projected.programs} if projected else set()
+    law = laws.pop() if len(laws) == 1 else None
+    if projected is None or law is None:
         return None
-    law, width = standard_law(on_a), on_a.form.rows - 1
-    if law is None or law != standard_law(on_b):
-        return None
-
-    def projected(program: Program, dataset: Dataset, direction: np.ndarray) -> Projection:
-        job.spend(1)
-        return project(program, dataset, direction)
-
-    direction = np.cos(np.arange(width) ** 2.0)  # Irregular, so that unequal covariances show.
-    a, b = projected(on_a, pair.a, direction), projected(on_b, pair.b, direction)
-    if not all(
-        side.is_valid and np.isfinite([side.centre, side.covariance_product]).all()
-        for side in (a, b)
-    ):
-        return None
-    rounding = Rounding.generous(runner.float_spacing, *pair)
-    error = rounding.relative * (
-        np.maximum(np.abs(a.centre), np.abs(b.centre)) + rounding.cancelled
-    )
-    gap = np.sign(a.centre - b.centre) * np.maximum(np.abs(a.centre - b.centre) - error, 0)
-    statistic: Statistic = Entry(1)
-    is_sufficient = width == 1 or np.allclose(a.covariance_product, b.covariance_product, 1e-9, 0)
-    if width > 1:
-        if gap.any():
-            steps = int(min(_MOST_SOLVER_STEPS, job.budget.left - 4))
-            direction, is_solved = _fisher_direction(
-                lambda v: projected(on_b, pair.b, v).covariance_product, gap, steps
-            )
-            is_sufficient &= is_solved
-            a, b = projected(on_a, pair.a, direction), projected(on_b, pair.b, direction)
-        rows = np.flatnonzero(direction)
-        statistic = Entry(int(rows[0]) + 1) if rows.size == 1 else Linear(rows + 1, direction[rows])
-
-    scales = [float(a.scale), float(b.scale)]
-    blur = float(np.abs(direction) @ error)
     if law == "normal":  # Adding Gaussian noise is post-processing, and hides rounding error.
-        scales = [math.hypot(scale, blur) for scale in scales]
+        scales = [math.hypot(np.linalg.norm(slopes), projected.blur) for slopes in projected.slopes]
+    else:  # One draw, whose sign matters if its law is skewed.
+        scales = [float(slopes[0]) for slopes in projected.slopes]
     if not all(0 < abs(scale) < math.inf for scale in scales):
         return None
-    if math.isclose(*scales, rel_tol=rounding.relative):
+    if math.isclose(*scales, rel_tol=Rounding.generous(job.runner.float_spacing, *pair).relative):
         scales[0] = scales[1]
-    centre = float(direction @ b.centre)
-    centres = centre + float(direction @ gap), centre
-    return _Line(statistic, law, centres, (scales[0], scales[1]), bool(is_sufficient))
-
-
-def _fisher_direction(
-    covariance_times: Callable[[np.ndarray], np.ndarray], gap: np.ndarray, steps: int
-) -> tuple[np.ndarray, bool]:
-    """Covariance⁻¹·gap, with a largest weight of 1, and whether the solver converged."""
-    gap = gap / np.abs(gap).max()
-    variance = float(gap @ covariance_times(gap) / (gap @ gap))
-    direction, failed = gap, 0
-    if variance > 0:
-        # The ridge keeps a noiseless direction finite; it then dominates, as it should.
-        operator = LinearOperator(
-            (gap.size,) * 2, lambda v: covariance_times(v) / variance + 1e-14 * v, dtype=float
-        )
-        with np.errstate(all="ignore"):
-            direction, failed = cg(operator, gap, rtol=1e-9, maxiter=steps)
-    if not (np.isfinite(direction).all() and direction.any()):
-        direction, failed = gap, 1
-    return direction / direction[np.abs(direction).argmax()], not failed
+    centres = projected.centre + projected.gap, projected.centre
+    return _Line(projected.statistic, law, centres, (scales[0], scales[1]), projected.is_sufficient)

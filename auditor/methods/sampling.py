@@ -1,18 +1,19 @@
-"""Searches for witnesses, freezes them, and confirms them on fresh runs by `counts` and `trace`."""
+"""Searches for witnesses, freezes them, and confirms them on fresh runs."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
 
 from auditor.job import Finding, Job
-from auditor.methods import counts, trace
-from auditor.search.proposals import Proposal
+from auditor.methods import counts, curve, trace
+from auditor.methods.rare_events import TiltedTrial, propose_rare_event
+from auditor.methods.trial import SampledTrial, Trial
+from auditor.runtime.workers import in_order
 from auditor.search.race import find_witnesses
-from auditor.search.wording import event_as_data
 from auditor.stats.betting import margin_in_nats
 
 _MOST_WITNESSES = 2
+_WORTH_A_RARE_EVENT = 1.02
+_LEAST_UNITS = 4
 _NUMBERS_IN_MEMORY = 2**20
 # As shares of the claim or the bound: a gain too small to go on for, and a gap too small to hide
 # a violation that matters.
@@ -21,100 +22,69 @@ _STALLED, _SETTLED = 0.003, 0.0005
 _HITS_TO_NOTICE = 30
 
 
-class _Trial:
-    """One frozen witness, and the runs spent on it."""
-
-    def __init__(
-        self, job: Job, proposal: Proposal, methods: tuple[str, ...], error_rate: float
-    ) -> None:
-        self._job, self._methods = job, methods
-        self._pair, self._event = proposal.pair, proposal.event.simplified()
-        self.counts = counts.Counts(job.claim, self._event, error_rate)
-        is_traced = proposal.method == "trace" and job.runner.can_couple(self._pair)
-        self._trace = trace.Trace(self.counts) if is_traced else None
-        self._shift: dict[str, np.ndarray] = {}
-        self.finding: Finding | None = None
-
-    def advance(self, allowance: int) -> None:
-        job, runner = self._job, self._job.runner
-        step = min(_NUMBERS_IN_MEMORY // runner.widest_form.rows, job.budget.planned // 100, 2**16)
-        step = max(1, step // runner.batch_size) * runner.batch_size
-        # A traced run is two runs. Counts beside it get half as many on a as on b.
-        while (
-            runs := min(
-                step * (1 + bool(self._trace)), int(allowance / (2.5 if self._trace else 2))
-            )
-        ) > 1:
-            if self._trace:
-                coupled = runner.couple(self._pair, job.fresh_seed(), runs)
-                cells, self._shift = self._event.cell_of(coupled.on_b), coupled.shift
-                self._trace.add(cells, self._event.cell_of(coupled.replayed), coupled.weights)
-                runs_on_a, spent = runs // 2, 2 * runs + runs // 2
-            else:
-                cells = self._event.cell_of(runner.run(self._pair.b, job.fresh_seed(), runs))
-                runs_on_a, spent = runs, 2 * runs
-            self.counts.add(self.counts.on_b, cells)
-            on_a = runner.run(self._pair.a, job.fresh_seed(), runs_on_a)
-            self.counts.add(self.counts.on_a, self._event.cell_of(on_a))
-            allowance -= spent
-            job.spend(spent)
-            if job.budget.is_late():
-                break
-        if self.counts.on_a.any():
-            self.finding = self._look()
-
-    def _look(self) -> Finding:
-        bounds: dict[str, Any] = {"trace": self._trace, "counts": self.counts}
-        lowers = {name: bounds[name].lower() for name in self._methods if bounds[name]}
-        method = max(lowers, key=lowers.__getitem__, default=self._methods[0])
-        lower, upper = lowers.get(method, 0.0), self.counts.upper()
-        upper = None if upper is None else max(upper, lower)
-        estimate = max((bounds[method] or self.counts).estimate(), lower)
-        evidence: dict[str, Any] = {"event": event_as_data(self._event, self._job.runner)}
-        if self._event.is_set:
-            evidence["probability_a"], evidence["probability_b"] = self.counts.means
-        if method == "trace":
-            evidence["shift"] = {label: shift.tolist() for label, shift in self._shift.items()}
-        return Finding(
-            method,
-            "finite_sample",
-            lower,
-            estimate if upper is None else min(estimate, upper),
-            upper,
-            self._pair,
-            evidence,
-        )
-
-
 def audit_by_sampling(job: Job, methods: tuple[str, ...]) -> None:
     """Leaves its best bound in `job.best` after every look, unless a higher one is there.
 
     Guarantee: all bounds of all looks hold together, except with probability `job.error_rate`.
     Each is valid at every sample size, so dropping a witness or stopping early costs nothing.
     """
-    error_rate = job.error_rate / (_MOST_WITNESSES * (counts.BOUNDS + trace.BOUNDS))
-    job.budget.plan_for_speed(job.runner)
-    proposals, search_runs = find_witnesses(job, methods, margin_in_nats(error_rate))
-    trials = [_Trial(job, proposal, methods, error_rate) for proposal in proposals]
     budget, earlier, previous = job.budget, job.best, 0.0
+    budget.plan_for_speed(job.runner)
+    trials, search_runs = _trials(job, methods)
     job.stage, spent_before = "confirming", budget.used
     while trials:
         doubling = max(budget.used - spent_before, budget.planned // 20, 64)
-        allowance = int(min(doubling, max(budget.planned // 5, 64), budget.left))
-        for trial in trials:
-            trial.advance(allowance // len(trials))
-        findings = [trial.finding for trial in trials if trial.finding]
-        if not findings:
+        allowance = min(doubling, max(budget.planned // 5, 64), budget.left) / len(trials)
+        if not all(_advance(job, trial, allowance) for trial in trials):
             return
+        findings = [trial.look() for trial in trials]
         best = max(findings, key=lambda finding: finding.lower)
-        reach = max(trial.counts.reach() for trial in trials)
-        best = _qualified(job, best, reach, search_runs)
+        best = _qualified(job, best, max(trial.reach() for trial in trials), search_runs)
         job.best = best if earlier is None or best.lower > earlier.lower else earlier
-        is_spent = budget.left < 16 or budget.is_late()
-        if is_spent or (not budget.is_given and _can_stop(job, best, previous, len(trials))):
+        if budget.is_late() or (
+            not budget.is_given and _can_stop(job, best, previous, len(trials))
+        ):
             return
         previous = best.lower
-        trials = [t for t in trials if t.finding and (t.finding.estimate or 0.0) >= best.lower]
+        trials = [
+            t
+            for t, found in zip(trials, findings, strict=True)
+            if (found.estimate or 0.0) >= best.lower
+        ]
+
+
+def _trials(job: Job, methods: tuple[str, ...]) -> tuple[list[Trial], int]:
+    """The safe witness, and a bolder one if there is one; and the size of their search."""
+    error_rate = job.error_rate / (_MOST_WITNESSES * (counts.BOUNDS + trace.BOUNDS + curve.BOUNDS))
+    proposals, search_runs = find_witnesses(job, methods, margin_in_nats(error_rate))
+    trials: list[Trial] = [SampledTrial(job, each, methods, error_rate) for each in proposals]
+    if proposals and "trace" in methods:
+        rare = propose_rare_event(job, proposals[0].pair, error_rate)
+        # An event that can be seen to happen is the better witness, unless it shows much less.
+        if rare and rare.promise > _WORTH_A_RARE_EVENT * proposals[-1].promise:
+            trials[1:] = [TiltedTrial(job, rare, error_rate)]
+    return trials, search_runs
+
+
+def _advance(job: Job, trial: Trial, allowance: float) -> bool:
+    """Spend up to this many runs. The chunks and their seeds do not depend on the threads."""
+    batch = job.runner.batch_size
+    step = min(_NUMBERS_IN_MEMORY // trial.numbers_per_unit, job.budget.planned // 100, 2**17)
+    step, units = max(1, step // batch) * batch, int(allowance / trial.runs_per_unit)
+
+    def chunks() -> Iterator[tuple[int, int]]:
+        for start in range(0, units, step):
+            if start and job.budget.is_late():
+                return
+            size = min(step, units - start)
+            job.spend(int(size * trial.runs_per_unit))
+            yield job.fresh_seed(), size
+
+    if units < _LEAST_UNITS:
+        return False
+    for record in in_order(trial.draw, chunks(), job.jobs):
+        record()
+    return True
 
 
 def _qualified(job: Job, finding: Finding, reach: float, search_runs: int) -> Finding:
@@ -134,7 +104,7 @@ def _qualified(job: Job, finding: Finding, reach: float, search_runs: int) -> Fi
 
 
 def _can_stop(job: Job, finding: Finding, previous: float, trials: int) -> bool:
-    scale = max(job.claim.epsilon, finding.lower)
+    scale = max(job.claim._claimed, finding.lower)
     is_close = (finding.estimate or 0.0) - finding.lower <= _SETTLED * scale
     if finding.lower - previous > _STALLED * scale or not (finding.lower or is_close):
         return False

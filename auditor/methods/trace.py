@@ -3,7 +3,7 @@
 import numpy as np
 
 from auditor.methods.counts import Counts
-from auditor.spec.claims import EventClaim
+from auditor.methods.curve import Limits
 from auditor.stats.betting import Histogram, mean_lower_bound
 
 # The one-sided bounds that `Trace` computes, besides those of its `Counts`.
@@ -30,20 +30,21 @@ class Trace:
         inside = self._counts.g[cells_on_b] > 0
         self._payoffs.add(weights[inside] * self._counts.f[cells_replayed[inside]])
 
+    def limits(self) -> Limits:
+        """Each loss is monotone in P_b(S) at a fixed ratio, so its least value is at one end."""
+        counts, payoffs = self._counts, self._payoffs
+        mean = mean_lower_bound(payoffs.values, payoffs.counts, error_rate=counts.error_rate)
+        return [self._means(mean, end) for end in (counts.least_on_b(), counts.most_on_b())]
+
     def lower(self) -> float:
-        values, times = self._payoffs.values, self._payoffs.counts
-        mean = mean_lower_bound(values, times, error_rate=self._counts.error_rate)
-        return min(
-            self._loss(mean, q) for q in (self._counts.least_on_b(), self._counts.most_on_b())
-        )
+        return min(self._loss(*corner) for corner in self.limits())
 
     def estimate(self) -> float:
-        values, times = self._payoffs.values, self._payoffs.counts
-        return self._loss(float(values @ times / max(times.sum(), 1)), self._counts.means[1])
+        return self._loss(*self._means(self._payoffs.mean, self._counts.means[1]))
 
-    def _loss(self, mean: float, mean_on_b: float) -> float:
-        """Monotone in `mean_on_b`, so that its least value lies at one end of an interval."""
-        claim = self._counts.claim
+    def _means(self, mean: float, mean_on_b: float) -> tuple[float, float]:
         # A score function's g is positive everywhere, so every run was inside.
-        mean_on_a = mean * mean_on_b if isinstance(claim, EventClaim) else mean
-        return claim._loss_from_means(mean_on_a, mean_on_b, self._counts.scores)
+        return mean * mean_on_b if self._counts.is_of_event else mean, mean_on_b
+
+    def _loss(self, mean_on_a: float, mean_on_b: float) -> float:
+        return self._counts.claim._loss_from_means(mean_on_a, mean_on_b, self._counts.scores)

@@ -40,6 +40,7 @@ class Result:
     pairs: int
     sizes: list[int]
     witness: Fields | None
+    curve: list[Fields]
     notes: list[str]
 
 

@@ -17,32 +17,45 @@ from auditor.spec.datasets import Dataset, columns
 
 
 class Projection(NamedTuple):
-    """The release is centre + M·z. For a direction θ, θ·release is θ·centre + scale·Z."""
+    """The release is centre + M·z. For a direction θ, θ·release is θ·centre + slopes·z."""
 
     centre: np.ndarray
-    scale: np.ndarray
+    slopes: np.ndarray
     # M·Mᵀ·θ: the covariance times θ, if z is Gaussian.
     covariance_product: np.ndarray
     is_valid: np.ndarray
 
 
 @lru_cache(maxsize=64)
-def standard_law(program: Program) -> str | None:
-    """The law of Z, if every projection of the release is an affine function of one such Z."""
-    families = [site.family for site in program.sites]
-    laws = {family.law if isinstance(family, LocationScale) else None for family in families}
-    if program.has_other_randomness or len(laws) != 1 or None in laws:
-        return None
-    is_scalar = program.form.rows == 2 and sum(site.size for site in program.sites) == 1
-    if laws != {"normal"} and not is_scalar:
-        return None
+def is_affine(program: Program) -> bool:
+    """Whether all randomness is independent standard noise z, and the release is affine in it."""
+    if program.has_other_randomness or not sum(site.size for site in program.sites):
+        return False
+    if not all(isinstance(site.family, LocationScale) for site in program.sites):
+        return False
 
     def of_draw(draw: Draw, flows: Flows) -> Flow:
         location, scale = (flows[var] for var in draw.params)
         return location | Flow.LINEAR | (Flow.BENT if scale & Flow.RANDOM else Flow.NONE)
 
     flows = analyse(program, of_draw)
-    return None if any(Flow.BENT in flows[var] for var in program.release) else laws.pop()
+    return not any(Flow.BENT in flows[var] for var in program.release)
+
+
+def _laws(program: Program) -> list[str]:
+    return [site.family.law for site in program.sites if isinstance(site.family, LocationScale)]
+
+
+def laws_by_draw(program: Program) -> np.ndarray:
+    """For an affine program, the law of each number of z."""
+    return np.repeat(_laws(program), [site.size for site in program.sites])
+
+
+def standard_law(program: Program) -> str | None:
+    """The law of Z, if every projection of the release is an affine function of one such Z."""
+    is_scalar = program.form.rows == 2 and [site.size for site in program.sites] == [1]
+    is_known = is_affine(program) and (is_scalar or set(_laws(program)) == {"normal"})
+    return _laws(program)[0] if is_known else None
 
 
 def project(program: Program, dataset: Dataset, direction: np.ndarray) -> Projection:
@@ -65,10 +78,7 @@ def _projector(program: Program) -> Callable[..., Any]:
         zero = {site.label: jnp.zeros(site.stacked_shape) for site in program.sites}
         centre, forward, is_valid = jax.linearize(release, zero, has_aux=True)
         (pulled,) = jax.linear_transpose(forward, zero)(direction)
-        slopes = jnp.concatenate([slope.ravel() for slope in pulled.values()])
-        scale = (
-            slopes[0] if slopes.size == 1 else jnp.linalg.norm(slopes)
-        )  # One noise may be skewed.
-        return centre, scale, forward(pulled), is_valid
+        slopes = jnp.concatenate([pulled[site.label].ravel() for site in program.sites])
+        return centre, slopes, forward(pulled), is_valid
 
     return jax.jit(projection)

@@ -17,12 +17,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from auditor.runtime.families import Shiftable
+from auditor.runtime.families import LocationScale, Shiftable
 from auditor.runtime.flow import PRODUCTS, ROUNDINGS, Flow, analyse, linear_operands
 from auditor.runtime.interpreter import Visit, interpret
 from auditor.runtime.program import Draw, Op, Program, Site, Step, Var, rewritten
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_REWEIGHTINGS = 24
 Values = dict[str, Array]
 
 
@@ -36,7 +37,7 @@ class _Anchored:
             lambda draw, _: Flow.LINEAR if draw.site.label in movable else Flow.BENT,
             through_rounding=True,
         )
-        self._anchored: dict[tuple[Var, ...], Var] = {}
+        self._anchored: dict[Any, Var] = {}
         steps = rewritten(program.steps, self._relaxed)
         steps += tuple(op for var in program.release for op in self._anchor(var))
         types = {
@@ -53,14 +54,18 @@ class _Anchored:
     def _is_linear(self, var: Var) -> bool:
         return Flow.LINEAR in self._flows[var]
 
-    def _anchor(self, *operands: Var) -> list[Op]:
-        """Of one value, or of the difference between two that are compared."""
-        if operands in self._anchored or not any(map(self._is_linear, operands)):
+    def _anchor(self, *operands: Var, ranked_along: tuple[int, ...] = ()) -> list[Op]:
+        """Of one value or, where values are only compared, of their differences."""
+        key = operands, ranked_along
+        if key in self._anchored or not any(map(self._is_linear, operands)):
             return []
-        output = self._anchored[operands] = len(self._original.types) + len(self._anchored)
+        output = self._anchored[key] = len(self._original.types) + len(self._anchored)
 
         def difference(first: Any, second: Any = 0.0) -> list[Array]:
-            return [jnp.asarray(first, float) - jnp.asarray(second, float)]
+            value = jnp.asarray(first, float) - jnp.asarray(second, float)
+            return [
+                value - _finite(value).mean(ranked_along, keepdims=True) if ranked_along else value
+            ]
 
         return [Op("anchor", operands, (output,), difference)]
 
@@ -90,10 +95,9 @@ class _Anchored:
             return step.apply(*operands, **dict.fromkeys(dtypes))
 
         groups = [stopped] if step.name in _COMPARISONS else [[var] for var in stopped]
-        return [
-            *(op for group in groups for op in self._anchor(*group)),
-            replace(step, apply=apply),
-        ]
+        axes = tuple(step.params["axes"]) if step.name in ("argmax", "argmin") else ()
+        anchors = [op for group in groups for op in self._anchor(*group, ranked_along=axes)]
+        return [*anchors, replace(step, apply=apply)]
 
     def _restored(self, var: Var, value: Any) -> Any:
         if not self._is_linear(var):
@@ -107,11 +111,14 @@ def aligning_shift(
     shared: tuple[Values, Values],
     key: Array | None,
     carried: Sequence[Site],
+    *,
+    cheapest: bool,
 ) -> Values:
     """The least shift of b's noise, in units of its spread, that gives a the anchors of b.
 
     Each pair of arguments is (a, b). `shared` holds the uniforms of the sites that are not
     `carried`. The carried ones are held at their medians: their real values are not given.
+    Without `cheapest` the shift is least in squares, and so differentiable in the datasets.
     """
     families = {s.label: s.family for s in carried if isinstance(s.family, Shiftable) and s.size}
     if not families:
@@ -139,14 +146,35 @@ def aligning_shift(
     mismatch, change = jax.linearize(lambda shift: _mismatch(anchors(0, shift), target), zero)
     spreads = {label: _finite(reference[label][1]) for label in families}
     # Shared randomness makes the solve differ from run to run, so it must then be short.
-    steps = 16 if key is not None or shared[0] else 256
-    shift = _least_norm(change, -mismatch, spreads, steps)
-    if len(families) > 1 and any(family.is_one_sided for family in families.values()):
-        # Moving one-sided noise up leaves its lowest values unreached. Let other sites move.
-        for label in (label for label, family in families.items() if family.is_one_sided):
-            spreads[label] *= jnp.where(shift[label] > 0, 1e-3, 1.0)
-        shift = _least_norm(change, -mismatch, spreads, steps)
-    return shift
+    is_per_run = key is not None or bool(shared[0])
+
+    def refined(_: Any, state: tuple[Values, Values]) -> tuple[Values, Values]:
+        shift = _least_norm(change, -mismatch, state[1], 16 if is_per_run else 256)
+        return shift, _reweighted(shift, spreads, families)
+
+    has_choice = sum(spread.size for spread in spreads.values()) > 1
+    if not (cheapest and has_choice):
+        return refined(0, (zero, spreads))[0]
+    rounds = 2 if is_per_run else max(3, min(_REWEIGHTINGS, 20_000 // mismatch.size))
+    return jax.lax.fori_loop(0, rounds, refined, (zero, spreads))[0]
+
+
+def _reweighted(shift: Values, spreads: Values, families: Mapping[str, Shiftable]) -> Values:
+    """Spreads under which least squares steps towards the cheapest shift.
+
+    Gaussian noise pays for the square of a shift. Other noise pays for its size, and so prefers
+    to move a few draws far: these are the alignments of privacy proofs, and keep weights steady.
+    """
+    sizes = {label: _finite(jnp.abs(shift[label]) / spreads[label]) for label in shift}
+    largest = jnp.stack([size.max() for size in sizes.values()]).max() + 1e-300
+    changed = {}
+    for label, family in families.items():
+        is_gaussian = isinstance(family, LocationScale) and family.law == "normal"
+        factor = 1.0 if is_gaussian else jnp.sqrt(sizes[label] / largest + 1e-10)
+        if family.is_one_sided:  # Moving it up leaves its lowest values unreached.
+            factor *= jnp.where(shift[label] > 0, 1e-2, 1.0)
+        changed[label] = spreads[label] * factor
+    return changed
 
 
 def _finite(values: Array) -> Array:

@@ -30,6 +30,8 @@ _NUMBERS_IN_MEMORY = 2**24
 
 
 class CompiledRunner(Runner):
+    is_thread_safe = True
+
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         self._programs: dict[tuple[Any, ...], Program | Form | None] = {}
@@ -141,10 +143,10 @@ class CompiledRunner(Runner):
             yield batch, slice(start, min(start + self.batch_size, runs))
 
     def _noise(self, program: Program, seed: int, batch: int) -> np.ndarray:
-        key = (program, seed, batch)
-        if self._last_noise is None or self._last_noise[0] != key:
-            self._last_noise = key, draw_noise(program, seed, batch, self.batch_size)
-        return self._last_noise[1]
+        key, last = (program, seed, batch), self._last_noise  # Read once: threads share it.
+        if last is None or last[0] != key:
+            last = self._last_noise = key, draw_noise(program, seed, batch, self.batch_size)
+        return last[1]
 
 
 @lru_cache(maxsize=32)

@@ -57,7 +57,9 @@ def scorer(program: Program) -> Callable[..., Any]:
 
     def one(noise: Array, b: Array) -> Any:
         def log_weight(a: Array) -> Any:
-            release, _, value, _ = _coupled_run(program, program, noise, noise, [a], [b])
+            release, _, value, _ = _coupled_run(
+                program, program, noise, noise, [a], [b], cheapest=False
+            )
             return value, release
 
         gradient, release = jax.jacfwd(log_weight, has_aux=True)(b)
@@ -73,6 +75,7 @@ def _coupled_run(
     noise_b: Array,
     a: Sequence[Array],
     b: Sequence[Array],
+    cheapest: bool = True,
 ) -> Any:
     (uniforms_a, key_a), (uniforms_b, key_b) = unpack(on_a, noise_a), unpack(on_b, noise_b)
     key = key_b if key_a is None else key_a
@@ -83,7 +86,9 @@ def _coupled_run(
         {label: values for label, values in uniforms.items() if label not in carried}
         for uniforms in (uniforms_a, uniforms_b)
     )
-    proposed = aligning_shift((on_a, on_b), (a, b), (shared_a, shared_b), key, [*carried.values()])
+    proposed = aligning_shift(
+        (on_a, on_b), (a, b), (shared_a, shared_b), key, [*carried.values()], cheapest=cheapest
+    )
     shifts = {label: _valid(carried[label], shift) for label, shift in proposed.items()}
 
     def draw_on_b(site: Site, params: list[Array], taken: Array, uniforms: Array) -> Any:

@@ -41,6 +41,8 @@ def linear_operands(program: Program, op: Op, flows: Flows, *, through_rounding:
     if op.name in PRODUCTS:
         noisy = [position for position in positions if Flow.LINEAR in flows[op.inputs[position]]]
         return range(noisy[0], noisy[0] + 1) if len(noisy) == 1 else range(0)
+    if op.name == "select_n" and Flow.DATA | Flow.BENT in flows[op.inputs[0]]:
+        return range(0)  # Any of the cases may be the one that shows.
     if op.name == "div" or op.name in ROUNDINGS:
         dtype = program.types[op.outputs[0]].dtype
         is_exact = op.name in ("div", "convert_element_type") and jnp.issubdtype(

@@ -4,6 +4,7 @@ Partitions are learned on half of the runs and judged on the other half. A promi
 that only ranks events: no guarantee rests on it.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -19,6 +20,8 @@ from auditor.spec.datasets import Pair
 # Standard errors taken off a forecast. The best of many events is partly luck, so the safe choice
 # allows for much; the bold one is there for leaks too rare to pass that.
 _SAFE, _BOLD = 3.0, 1.5
+# The probabilities, on a, of the nested events.
+_RUNGS = np.array([0.001, 0.004, 0.016, 0.05, 0.12, 0.25, 0.4, 0.55, 0.7, 0.85])
 
 
 class Sample(NamedTuple):
@@ -44,6 +47,10 @@ class Proposal(NamedTuple):
     pair: Pair
     event: Event
     method: str
+    # What the event is to bound: the claim, or one of its lower bounds.
+    measure: Claim
+    # Nested events, for the curve of epsilon against delta.
+    ladder: Event
 
 
 class _Tabulated(NamedTuple):
@@ -59,25 +66,49 @@ class _Tabulated(NamedTuple):
         return np.bincount(cells, weights, len(self.cells) + 1)[:-1]
 
 
+class _Option(NamedTuple):
+    caution: float
+    promise: float
+    # Cells by falling likelihood ratio. The event is the first of them, with these scores.
+    order: np.ndarray
+    scores: np.ndarray
+    method: str
+    measure: Claim
+
+
 def propose(
     pair: Pair, sample: Sample, rounding: Rounding, outlook: Outlook
 ) -> tuple[Proposal, Proposal]:
     """The safe choice and the bold one."""
     half = sample.on_a.shape[1] // 2
-    best: dict[float, Proposal] = {}
+    best: dict[float, tuple[_Option, _Tabulated]] = {}
     for axes in partitions(sample.on_a[:, :half], sample.on_b[:, :half], rounding):
         table = tabulate(axes, sample, half)
         if isinstance(outlook.claim, EventClaim):
             options = _sets(table, sample.weights, half, outlook.claim, outlook)
         else:
             options = _score_functions(table, half, outlook)
-        for caution, promise, cells, scores, method in options:
+        for option in options:
             # An event of many cells is hard to read, so it must be clearly better.
-            promise *= 1 - 0.001 * math.log2(cells.size + 1) * (len(axes) > 1)
-            if caution not in best or promise > best[caution].promise * 1.001:
-                event = Event(axes, table.cells[cells], scores)
-                best[caution] = Proposal(promise, pair, event, method)
-    return best[_SAFE], best.get(_BOLD, best[_SAFE])
+            clutter = 0.001 * math.log2(option.scores.size + 1) * (len(axes) > 1)
+            option = option._replace(promise=option.promise * (1 - clutter))
+            if (
+                option.caution not in best
+                or option.promise > 1.001 * best[option.caution][0].promise
+            ):
+                best[option.caution] = option, table
+    return _proposal(pair, *best[_SAFE]), _proposal(pair, *best.get(_BOLD, best[_SAFE]))
+
+
+def _proposal(pair: Pair, option: _Option, table: _Tabulated) -> Proposal:
+    cells = table.cells[option.order]
+    event = Event(table.axes, cells[: option.scores.size], option.scores)
+    hits = table.counts(table.on_a)[option.order]
+    heights = _RUNGS.size - np.searchsorted(
+        _RUNGS, (hits.cumsum() - hits) / table.on_a.size, "right"
+    )
+    ladder = Event(table.axes, cells[heights > 0], heights[heights > 0].astype(float))
+    return Proposal(option.promise, pair, event, option.method, option.measure, ladder)
 
 
 def tabulate(axes: tuple[Axis, ...], sample: Sample, half: int) -> _Tabulated:
@@ -91,9 +122,6 @@ def tabulate(axes: tuple[Axis, ...], sample: Sample, half: int) -> _Tabulated:
         cells = np.where(first < half, bins[0][:, first % half], bins[1][:, first % half]).T
         found = [positions(known, side) for side in codes]
     return _Tabulated(axes, cells, found[0], found[1], found[2] if found[2:] else None)
-
-
-_Option = tuple[float, float, np.ndarray, np.ndarray, str]
 
 
 def _sets(
@@ -113,7 +141,9 @@ def _sets(
         forecasts = []
         if "trace" in outlook.methods and table.replayed is not None and weights is not None:
             ranks, w = np.maximum(ranks_b, rank[table.replayed[first:]]), weights[first:]
-            traced = _by_trace(hits_b, totals(ranks, w), totals(ranks, w**2), runs, outlook)
+            strays = np.mean((ranks != ranks_b) | (w == 0))
+            sums = totals(ranks, w), totals(ranks, w**2)
+            traced = _by_trace(hits_b, *sums, (float(strays), float(w.var())), runs, outlook)
             forecasts.append((_SAFE, "trace", traced))
         if "counts" in outlook.methods or not forecasts:
             for caution in (_SAFE, _BOLD):
@@ -126,7 +156,7 @@ def _sets(
             if not promises.any():
                 promises = _hunches(hits_a, hits_b, runs)
             size = order.size if promises[-1] == promises.max() else 1 + int(promises.argmax())
-            yield caution, float(promises.max()), order[:size], np.ones(size), method
+            yield _Option(caution, float(promises.max()), order, np.ones(size), method, claim)
 
 
 def _orders(
@@ -175,13 +205,22 @@ def _by_counts(
 
 
 def _by_trace(
-    hits_b: np.ndarray, total: np.ndarray, squares: np.ndarray, runs: int, outlook: Outlook
+    hits_b: np.ndarray,
+    total: np.ndarray,
+    squares: np.ndarray,
+    overall: tuple[float, float],
+    runs: int,
+    outlook: Outlook,
 ) -> tuple[np.ndarray, np.ndarray]:
+    """A few weights can agree by luck, so all runs say how often they stray, and how far."""
+    strays, variance = overall
     with np.errstate(all="ignore"):
         mean, later = total / hits_b, hits_b * outlook.runs / runs
-        spread = np.sqrt(np.maximum(squares / hits_b / mean**2 - 1, 0))
+        spread = np.sqrt(
+            np.maximum(squares / hits_b / mean**2 - 1, 0) + min(variance, 1) * _SAFE / hits_b
+        )
         errors = _SAFE / np.sqrt(hits_b) + np.sqrt(2 * outlook.margin_in_nats / later)
-        unseen = _SAFE / hits_b + outlook.margin_in_nats / later
+        unseen = min(1.0, 20 * strays) * _SAFE / hits_b + outlook.margin_in_nats / later
         q = _limits(hits_b / runs, runs, _SAFE)[0]
         return q * mean * np.maximum(1 - spread * errors, 0) / (1 + unseen), q
 
@@ -201,14 +240,16 @@ def _score_functions(table: _Tabulated, half: int, outlook: Outlook) -> Iterator
     highest = math.log(max(outlook.runs / outlook.margin_in_nats, 2.0))
     ratios = np.log((learned_a[seen] + 0.5) / (learned_b[seen] + 0.5))
     ratios[(learned_b[seen] == 0) & (learned_a[seen] >= 20)] = highest
-    for cap in highest * np.array([0.1, 0.25, 0.5, 0.75, 1.0]):
-        scores = np.append(ratios.clip(-cap, cap), 0.0)
-        f, g = outlook.claim._payoffs(scores)
+    order = np.argsort(-ratios, kind="stable")
+    caps = highest * np.array([0.05, 0.1, 0.17, 0.25, 0.35, 0.5, 0.75, 1.0])
+    for cap, measure in itertools.product(caps, outlook.claim._measures()):
+        scores = np.append(ratios.clip(-highest, cap), 0.0)
+        f, g = measure._payoffs(scores)
         (mean_f, spread_f), (mean_g, spread_g) = _moments(f, shares[0]), _moments(g, shares[1])
         unseen = g.max() * outlook.margin_in_nats / outlook.runs
         low, high = mean_f - errors * spread_f, mean_g + errors * spread_g + unseen
-        promise = outlook.claim._loss_from_means(low, high, scores)
-        yield _SAFE, promise, seen, scores[:-1], outlook.methods[-1]
+        promise = measure._loss_from_means(low, high, scores)
+        yield _Option(_SAFE, promise, seen[order], scores[order], outlook.methods[-1], measure)
 
 
 def _moments(values: np.ndarray, shares: np.ndarray) -> tuple[float, float]:

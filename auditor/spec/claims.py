@@ -20,25 +20,33 @@ ABSOLUTE_SLACK = 1e-9
 
 @dataclass(frozen=True)
 class Claim(ABC):
-    """A promise that some distance from P to Q is at most `epsilon`, for all neighbours."""
-
-    epsilon: float
+    """A promise that some distance from P to Q is at most a number, for all neighbours."""
 
     _notion: ClassVar[str]
     _symbol: ClassVar[str]
+    # The field that holds the number.
+    _measured: ClassVar[str] = "epsilon"
 
     def __post_init__(self) -> None:
-        name = f"{type(self).__name__}'s epsilon"
-        epsilon = real_number(name, self.epsilon)
-        if not 0 <= epsilon < math.inf:
-            raise AuditError(f"{name} is {epsilon:g}. Claim a finite value of 0 or more.")
-        object.__setattr__(self, "epsilon", epsilon)
+        name = f"{type(self).__name__}'s {self._measured}"
+        claimed = real_number(name, getattr(self, self._measured))
+        if not 0 <= claimed < math.inf:
+            raise AuditError(f"{name} is {claimed:g}. Claim a finite value of 0 or more.")
+        object.__setattr__(self, self._measured, claimed)
+
+    @property
+    def _claimed(self) -> float:
+        return float(getattr(self, self._measured))
+
+    def _measures(self) -> tuple["Claim", ...]:
+        """Distances that sampling can bound, each of which is at most this one."""
+        return (self,)
 
     def _as_data(self) -> dict[str, Any]:
         return {"notion": self._notion, **asdict(self)}
 
     def _is_refuted_by(self, loss: float) -> bool:
-        return loss > self.epsilon * (1 + RELATIVE_SLACK) + ABSOLUTE_SLACK
+        return loss > self._claimed * (1 + RELATIVE_SLACK) + ABSOLUTE_SLACK
 
     @abstractmethod
     def _loss(self, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
@@ -89,6 +97,8 @@ class EventClaim(Claim):
 class PureDP(EventClaim):
     """P(S) ≤ exp(epsilon) · Q(S) for every event S."""
 
+    epsilon: float
+
     _notion = "pure_dp"
     _symbol = "ε"
 
@@ -104,6 +114,7 @@ class PureDP(EventClaim):
 class ApproxDP(EventClaim):
     """P(S) ≤ exp(epsilon) · Q(S) + delta for every event S."""
 
+    epsilon: float
     delta: float
 
     _notion = "approx_dp"
@@ -129,6 +140,8 @@ class ApproxDP(EventClaim):
 class TVPrivacy(EventClaim):
     """P(S) − Q(S) ≤ epsilon for every event S."""
 
+    epsilon: float
+
     _notion = "tv"
     _symbol = "TV"
 
@@ -148,6 +161,8 @@ class TVPrivacy(EventClaim):
 class KLPrivacy(Claim):
     """KL(P‖Q) ≤ epsilon. Cells score their log likelihood ratio (Donsker and Varadhan 1975)."""
 
+    epsilon: float
+
     _notion = "kl"
     _symbol = "KL"
 
@@ -163,7 +178,119 @@ class KLPrivacy(Claim):
         return max(0.0, mean_f + float(scores.min()) - math.log(mean_g)) if mean_g else math.inf
 
 
-_BY_NOTION = {claim._notion: claim for claim in (PureDP, ApproxDP, TVPrivacy, KLPrivacy)}
+@dataclass(frozen=True)
+class GaussianDP(EventClaim):
+    """No easier to tell apart than N(0, 1) and N(mu, 1) (Dong, Roth and Su 2022)."""
+
+    mu: float
+
+    _notion = "gaussian_dp"
+    _symbol = "μ"
+    _measured = "mu"
+
+    def _event_loss(self, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
+        from scipy.special import ndtri_exp  # Here, so that --help is quick.
+
+        # A sum that rounds to 1 would read as infinite, and the quantile of a log probability
+        # loses digits far out. Both are rounded against the accusation.
+        return ndtri_exp(np.minimum(log_p, 0) * (1 + 1e-11) - 1e-11) - ndtri_exp(
+            np.minimum(log_q, 0)
+        )
+
+
+@dataclass(frozen=True)
+class RenyiDP(Claim):
+    """The Rényi divergence of order alpha is at most epsilon (Mironov 2017).
+
+    Cells score their log likelihood ratio s. By Hölder's inequality the divergence is at least
+    alpha / (alpha − 1) · log E_P exp((alpha − 1)·s) − log E_Q exp(alpha·s), for any s.
+    """
+
+    alpha: float
+    epsilon: float
+
+    _notion = "renyi_dp"
+    _symbol = "ε"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        alpha = real_number("RenyiDP's alpha", self.alpha)
+        if not 1 < alpha < math.inf:
+            raise AuditError(
+                f"RenyiDP's alpha is {alpha:g}. Give a finite order above 1, or claim KLPrivacy "
+                "for order 1 and PureDP for an infinite order."
+            )
+        object.__setattr__(self, "alpha", alpha)
+
+    def _loss(self, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
+        with np.errstate(invalid="ignore", over="ignore"):
+            terms = np.where(log_p == -np.inf, -np.inf, log_p + (self.alpha - 1) * (log_p - log_q))
+            return np.maximum(np.logaddexp.reduce(terms, axis=-1) / (self.alpha - 1), 0.0)
+
+    def _payoffs(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        lowered = scores - scores.max()
+        return np.exp((self.alpha - 1) * lowered), np.exp(np.maximum(self.alpha * lowered, -600))
+
+    def _loss_from_means(self, mean_f: float, mean_g: float, scores: np.ndarray) -> float:
+        if mean_f <= 0 or mean_g <= 0:
+            return 0.0 if mean_f <= 0 else math.inf
+        return max(0.0, self.alpha / (self.alpha - 1) * math.log(mean_f) - math.log(mean_g))
+
+
+@dataclass(frozen=True)
+class _RenyiPerOrder(RenyiDP):
+    """The divergence divided by its order."""
+
+    def _loss(self, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
+        return super()._loss(log_p, log_q) / self.alpha
+
+    def _loss_from_means(self, mean_f: float, mean_g: float, scores: np.ndarray) -> float:
+        return super()._loss_from_means(mean_f, mean_g, scores) / self.alpha
+
+
+@dataclass(frozen=True)
+class ZCDP(Claim):
+    """Every Rényi divergence is at most rho times its order (Bun and Steinke 2016)."""
+
+    rho: float
+
+    _notion = "zcdp"
+    _symbol = "ρ"
+    _measured = "rho"
+
+    def _measures(self) -> tuple[Claim, ...]:
+        return KLPrivacy(self.rho), *(_RenyiPerOrder(alpha, self.rho) for alpha in (1.5, 2, 4, 8))
+
+    def _loss(self, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
+        def at(excess: np.ndarray) -> np.ndarray:
+            """At order 1 + excess."""
+            with np.errstate(invalid="ignore", over="ignore"):
+                terms = np.where(
+                    log_p == -np.inf, -np.inf, log_p + excess[..., None] * (log_p - log_q)
+                )
+                return np.logaddexp.reduce(terms, axis=-1) / (excess * (1 + excess))
+
+        # The best of a coarse grid of orders, then of finer and finer steps around it.
+        grid = np.geomspace(1e-3, 1e5, 17)
+        values = np.array([at(np.full(log_p.shape[:-1], excess)) for excess in grid])
+        best, excess = values.max(axis=0), grid[values.argmax(axis=0)]
+        for factor in (1.8, 1.35, 1.16, 1.08, 1.04, 1.02, 1.01, 1.005, 1.002):
+            for tried in (excess * factor, np.maximum(excess / factor, grid[0])):
+                value = at(np.asarray(tried))
+                best, excess = np.maximum(best, value), np.where(value > best, tried, excess)
+        return np.maximum(best, KLPrivacy(0)._loss(log_p, log_q))
+
+    def _payoffs(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._measures()[0]._payoffs(scores)
+
+    def _loss_from_means(self, mean_f: float, mean_g: float, scores: np.ndarray) -> float:
+        return self._measures()[0]._loss_from_means(mean_f, mean_g, scores)
+
+
+_BY_NOTION = {
+    claim._notion: claim
+    for claim in (PureDP, ApproxDP, TVPrivacy, KLPrivacy, GaussianDP, RenyiDP, ZCDP)
+}
 
 
 def symbol_of(notion: str) -> str:
@@ -172,5 +299,7 @@ def symbol_of(notion: str) -> str:
 
 def describe_claim(data: Mapping[str, Any]) -> str:
     """A claim, from its fields in a report."""
-    text = f"{symbol_of(data['notion'])} ≤ {data['epsilon']:.7g}"
-    return f"{text} at δ = {data['delta']:g}" if "delta" in data else text
+    claim = _BY_NOTION[data["notion"]]
+    held = {"delta": "δ", "alpha": "Rényi order α"}
+    text = f"{claim._symbol} ≤ {data[claim._measured]:.7g}"
+    return text + "".join(f" at {held[name]} = {data[name]:g}" for name in held if name in data)

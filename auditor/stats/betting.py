@@ -69,6 +69,10 @@ class Histogram:
         self.values = np.concatenate([[0.0], 2 ** (self._LEAST + steps / self._STEPS_PER_DOUBLING)])
         self.counts = np.zeros(self.values.size)
 
+    @property
+    def mean(self) -> float:
+        return float(self.values @ self.counts / max(self.counts.sum(), 1))
+
     def add(self, draws: np.ndarray) -> None:
         draws = np.minimum(draws, self.values[-1])
         with np.errstate(divide="ignore"):

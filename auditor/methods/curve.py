@@ -1,0 +1,65 @@
+"""Lower bounds on ε at many values of δ, for the witness's pair."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from auditor.search.events import Event
+from auditor.spec.claims import ApproxDP
+from auditor.stats.betting import mean_lower_bound, mean_upper_bound
+
+DELTAS = (0.0, 1e-12, 1e-10, 1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 0.01, 0.03, 0.1, 0.3)
+# The one-sided bounds of a `Ladder` share the error rate of this many.
+BOUNDS = 1
+
+# Corners (P_a(S), P_b(S)) for one event: its true loss is at least that of one of them.
+Limits = list[tuple[float, float]]
+
+_MOST_RUNS = 200_000
+_HIT = np.array([1.0, 0.0])
+
+
+def curve_of(events: Sequence[Limits]) -> tuple[float, ...]:
+    """By DELTAS. It fails only if the limits do, so all of its points hold together."""
+    with np.errstate(all="ignore"):
+        corners = [np.log(limits).T for limits in events]
+        return tuple(
+            max(
+                (float(np.fmax(claim._event_loss(*logs), 0.0).min()) for logs in corners),
+                default=0.0,
+            )
+            for claim in (ApproxDP(0, delta) for delta in DELTAS)
+        )
+
+
+class Ladder:
+    """Counts nested events on the first runs, since each δ has a best event of its own.
+
+    Guarantee: all limits hold together, over all looks, except with probability `error_rate`.
+    Assumes: the events were frozen before these runs. Event k is the cells that score k or more.
+    """
+
+    def __init__(self, rungs: Event, error_rate: float) -> None:
+        self._rungs = rungs.simplified()
+        self._heights = np.unique(self._rungs.scores)
+        self._error_rate = error_rate / max(1, 2 * self._heights.size)
+        self._tallies = np.zeros((2, self._rungs.all_scores.size))
+        self._limits: list[Limits] | None = None
+
+    def add(self, on_a: np.ndarray, on_b: np.ndarray) -> None:
+        for tally, releases in zip(self._tallies, (on_a, on_b), strict=True):
+            if room := int(_MOST_RUNS - tally.sum()):
+                tally += np.bincount(self._rungs.cell_of(releases[:, :room]), minlength=tally.size)
+                self._limits = None
+
+    def limits(self) -> list[Limits]:
+        if self._limits is None:
+            self._limits = []
+            for height in self._heights:
+                inside = self._rungs.all_scores >= height
+                on_a, on_b = self._tallies @ np.array([inside, ~inside]).T
+                p = mean_lower_bound(_HIT, on_a, error_rate=self._error_rate)
+                self._limits.append(
+                    [(p, mean_upper_bound(_HIT, on_b, error_rate=self._error_rate))]
+                )
+        return list(self._limits)

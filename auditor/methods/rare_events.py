@@ -1,0 +1,133 @@
+"""The trace bound on events too rare to sample, by importance sampling.
+
+A bound on a rare event needs weights that are provably bounded on it. That takes structure: here,
+a release that is affine in Gaussian and Laplace noise, whose events are half-spaces of the noise.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from auditor.job import Finding, Job
+from auditor.methods.curve import curve_of
+from auditor.runtime.affine import laws_by_draw
+from auditor.search.events import Axis, Event
+from auditor.search.fisher import Projected, project_pair
+from auditor.search.wording import event_as_data
+from auditor.spec.claims import EventClaim
+from auditor.spec.datasets import Pair
+from auditor.stats.betting import Histogram, margin_in_nats, mean_lower_bound, mean_upper_bound
+from auditor.stats.tilting import Tail
+
+_KEPT = np.array([1.0, 0.0])
+_LEAST_LOG_PROBABILITY = -600.0
+
+
+class RareEvent(NamedTuple):
+    promise: float
+    pair: Pair
+    projected: Projected
+    tail: Tail
+    # About the log of P_a / P_b, to keep the weights within the histogram's range.
+    log_ratio: float
+
+
+def propose_rare_event(job: Job, pair: Pair, error_rate: float) -> RareEvent | None:
+    """The half-space whose saddlepoint approximation promises the highest bound."""
+    claim = job.claim
+    projected = project_pair(job, pair) if isinstance(claim, EventClaim) else None
+    if projected is None or projected.gap == 0 or not isinstance(claim, EventClaim):
+        return None
+    laws = [laws_by_draw(program) for program in projected.programs]
+    slopes, gap = projected.slopes[1] * np.sign(projected.gap), abs(projected.gap)
+    is_shift = np.array_equal(laws[0], laws[1]) and np.allclose(*projected.slopes, 1e-13, 0)
+    normal, laplace = (slopes[(laws[1] == law) & (slopes != 0)] for law in ("normal", "laplace"))
+    if not (is_shift and 0 < normal.size + laplace.size == np.count_nonzero(slopes)):
+        return None
+
+    tilts = np.geomspace(0.01, 40, 200) / np.linalg.norm(slopes)
+    tilts /= np.hypot(1, tilts * np.abs(laplace).max(initial=0))
+    tails = [Tail(normal, laplace, tilt) for tilt in tilts]
+    thresholds = np.array([tail.threshold for tail in tails])
+    acceptance = np.array([tail.rough_acceptance for tail in tails])
+    log_q = np.array([tail.log_ceiling for tail in tails]) + np.log(acceptance)
+    log_p = np.interp(thresholds - gap, thresholds, log_q)
+    unseen = margin_in_nats(error_rate) / (acceptance * job.budget.planned / 2)
+    # On the event, a weight varies mostly through the signs of the Laplace draws.
+    moves = tails[0].shift(gap)[1]
+    spread = np.sqrt([moves**2 @ (1 - (tilt * laplace) ** 2) for tilt in tilts])
+    with np.errstate(all="ignore"):
+        doubt = np.log1p(unseen + np.sqrt(2 * unseen * np.expm1(spread**2)))
+        shortfall = np.log1p(np.sqrt(2 * unseen))
+        promises = np.fmax(claim._event_loss(log_p - doubt - shortfall, log_q - shortfall), 0.0)
+    promises[log_q < _LEAST_LOG_PROBABILITY] = 0
+    best = int(np.argmax(promises >= 0.997 * promises.max()))  # No rarer than it needs to be.
+    return RareEvent(float(promises[best]), pair, projected, tails[best], log_p[best] - log_q[best])
+
+
+class TiltedTrial:
+    """Confirms a rare event S. A kept draw is a trace on b given S, and its replay is in S too.
+
+    Guarantee: `lower` fails with probability at most three times `error_rate`, over all looks.
+    Assumes: trusted densities, and a release that `runtime.affine` showed to be affine in them.
+    Source: as `trace`, with P_b(S) known from the share of draws that are kept.
+    """
+
+    def __init__(self, job: Job, event: RareEvent, error_rate: float) -> None:
+        self._job, self._event, self._error_rate = job, event, error_rate
+        self._weights, self._kept = Histogram(), np.zeros(2)
+        self.runs_per_unit = 1.0
+        self.numbers_per_unit = 3 * (event.tail.normal.size + event.tail.laplace.size)
+
+    def draw(self, seed: int, runs: int) -> Callable[[], None]:
+        tail, gap = self._event.tail, abs(self._event.projected.gap)
+        log_weights = tail.log_weights(*tail.draw(np.random.default_rng(seed), runs), gap)
+
+        def record() -> None:
+            self._weights.add(np.exp(np.minimum(log_weights - self._event.log_ratio, 40.0)))
+            self._kept += [log_weights.size, runs - log_weights.size]
+
+        return record
+
+    def reach(self) -> float:
+        return math.inf if self._kept[0] > 10 * margin_in_nats(self._error_rate) else 0.0
+
+    def look(self) -> Finding:
+        values, times, rate = self._weights.values, self._weights.counts, self._error_rate
+        least = mean_lower_bound(values, times, error_rate=rate)
+        shares = [
+            bound(_KEPT, self._kept, error_rate=rate)
+            for bound in (mean_lower_bound, mean_upper_bound)
+        ]
+        lower = min(self._loss(least, share) for share in shares)
+        mean, share = self._weights.mean, self._kept[0] / self._kept.sum()
+        projected, tail = self._event.projected, self._event.tail
+        sign = math.copysign(1, projected.gap)
+        axis = Axis(projected.statistic, np.array([projected.centre + sign * tail.threshold]))
+        event = Event((axis,), np.array([[2 if sign > 0 else 1]]), np.ones(1))
+        p, q = np.exp(self._log_probabilities(mean, share))
+        evidence = {
+            "event": event_as_data(event, self._job.runner),
+            "probability_a": min(1.0, float(p)),
+            "probability_b": float(q),
+            "tilt": sign * float(tail.tilt),
+        }
+        estimate = max(lower, self._loss(mean, share))
+        corners = [tuple(np.exp(self._log_probabilities(least, share))) for share in shares]
+        curve = curve_of([corners])
+        return Finding(
+            "trace", "finite_sample", lower, estimate, None, self._event.pair, evidence, curve
+        )
+
+    def _log_probabilities(self, mean_weight: float, kept_share: float) -> np.ndarray:
+        with np.errstate(divide="ignore"):
+            log_q = self._event.tail.log_ceiling + np.log(kept_share)
+            return np.array([log_q + self._event.log_ratio + np.log(mean_weight), log_q])
+
+    def _loss(self, mean_weight: float, kept_share: float) -> float:
+        assert isinstance(self._job.claim, EventClaim)
+        log_p, log_q = self._log_probabilities(mean_weight, kept_share)
+        with np.errstate(all="ignore"):
+            return float(np.fmax(self._job.claim._event_loss(log_p, log_q), 0.0))

@@ -1,0 +1,92 @@
+"""Confirms one frozen witness on fresh runs, by `counts` and `trace`."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from auditor.job import Finding, Job
+from auditor.methods.counts import Counts
+from auditor.methods.curve import Ladder, curve_of
+from auditor.methods.trace import Trace
+from auditor.search.proposals import Proposal
+from auditor.search.wording import event_as_data
+
+# Beside a trace, counts on a serve mostly for the upper bound, and get this share of the runs.
+_SHARE_ON_A = 0.25
+
+
+class Trial(Protocol):
+    """Work comes in units, such as a run on each dataset."""
+
+    runs_per_unit: float
+    numbers_per_unit: int
+
+    def draw(self, seed: int, units: int, /) -> Callable[[], None]:
+        """Safe to call from several threads. The function returned records what was drawn."""
+
+    def look(self) -> Finding: ...
+
+    def reach(self) -> float:
+        """The highest loss that the work so far could have shown."""
+
+
+class SampledTrial:
+    def __init__(
+        self, job: Job, proposal: Proposal, methods: tuple[str, ...], error_rate: float
+    ) -> None:
+        self._job, self._methods = job, methods
+        self._pair, self._event = proposal.pair, proposal.event.simplified()
+        self._counts = Counts(proposal.measure, self._event, error_rate)
+        is_traced = proposal.method == "trace" and job.runner.can_couple(self._pair)
+        self._trace = Trace(self._counts) if is_traced else None
+        self._ladder = Ladder(proposal.ladder, error_rate)
+        self._shift: dict[str, np.ndarray] = {}
+        self.runs_per_unit = 2 + _SHARE_ON_A if is_traced else 2.0
+        self.numbers_per_unit = job.runner.widest_form.rows
+
+    def draw(self, seed: int, units: int) -> Callable[[], None]:
+        runner, cell_of = self._job.runner, self._event.cell_of
+        coupled = runner.couple(self._pair, seed, units) if self._trace else None
+        on_b = coupled.on_b if coupled else runner.run(self._pair.b, seed, units)
+        on_a = runner.run(self._pair.a, seed + 1, int(units * _SHARE_ON_A) if coupled else units)
+        cells_a, cells_b = cell_of(on_a), cell_of(on_b)
+        replayed = cell_of(coupled.replayed) if coupled else cells_b
+
+        def record() -> None:
+            self._counts.add(cells_a, cells_b)
+            self._ladder.add(on_a, on_b)
+            if coupled and self._trace:
+                self._trace.add(cells_b, replayed, coupled.weights)
+                self._shift = coupled.shift
+
+        return record
+
+    def reach(self) -> float:
+        return self._counts.reach()
+
+    def look(self) -> Finding:
+        counts = self._counts
+        bounds: dict[str, Any] = {"trace": self._trace, "counts": counts}
+        lowers = {name: bounds[name].lower() for name in self._methods if bounds[name]}
+        method = max(lowers, key=lowers.__getitem__, default=self._methods[0])
+        lower, upper, winner = lowers.get(method, 0.0), counts.upper(), bounds[method] or counts
+        upper = None if upper is None else max(upper, lower)
+        estimate = max(winner.estimate(), lower)
+        evidence: dict[str, Any] = {"event": event_as_data(self._event, self._job.runner)}
+        limits = self._ladder.limits()
+        if counts.is_of_event:
+            evidence["probability_a"], evidence["probability_b"] = counts.means
+            limits.append(winner.limits())
+        if method == "trace":
+            evidence["shift"] = {label: shift.tolist() for label, shift in self._shift.items()}
+        return Finding(
+            method,
+            "finite_sample",
+            lower,
+            estimate if upper is None else min(estimate, upper),
+            upper,
+            self._pair,
+            evidence,
+            curve_of(limits),
+        )

@@ -1,0 +1,92 @@
+"""Projects an affine release on the direction that best tells two datasets apart."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse.linalg import LinearOperator, cg
+
+from auditor.job import Job
+from auditor.runtime.affine import Projection, is_affine, project
+from auditor.runtime.compiled import CompiledRunner
+from auditor.runtime.program import Program
+from auditor.search.events import Entry, Linear, Statistic
+from auditor.search.rounding import Rounding
+from auditor.spec.datasets import Pair
+
+_MOST_SOLVER_STEPS = 200
+
+
+class Projected(NamedTuple):
+    """A statistic that is `centre + slopes[1]·z` on b, and `centre + gap + slopes[0]·z` on a."""
+
+    programs: tuple[Program, Program]
+    statistic: Statistic
+    centre: float
+    # Shrunk by the rounding error, `blur`.
+    gap: float
+    blur: float
+    slopes: tuple[np.ndarray, np.ndarray]
+    # If z is Gaussian, it holds all that the release says about which dataset was used.
+    is_sufficient: bool
+
+
+def project_pair(job: Job, pair: Pair) -> Projected | None:
+    """None, unless the release is affine in valid noise on both datasets."""
+    if not isinstance(job.runner, CompiledRunner) or job.budget.left < 8:
+        return None
+    on_a, on_b = map(job.runner.program, pair)
+    if not (isinstance(on_a, Program) and isinstance(on_b, Program) and on_a.form == on_b.form):
+        return None
+    if not (is_affine(on_a) and is_affine(on_b)):
+        return None
+
+    def projected(side: int, direction: np.ndarray) -> Projection:
+        job.spend(1)
+        return project((on_a, on_b)[side], pair[side], direction)
+
+    width = on_a.form.rows - 1
+    direction = np.cos(np.arange(width) ** 2.0)  # Irregular, so that unequal covariances show.
+    a, b = projected(0, direction), projected(1, direction)
+    if not all(x.is_valid and np.isfinite([x.centre, x.covariance_product]).all() for x in (a, b)):
+        return None
+    rounding = Rounding.generous(job.runner.float_spacing, *pair)
+    error = rounding.relative * (
+        np.maximum(np.abs(a.centre), np.abs(b.centre)) + rounding.cancelled
+    )
+    gap = np.sign(a.centre - b.centre) * np.maximum(np.abs(a.centre - b.centre) - error, 0)
+    is_sufficient = width == 1 or np.allclose(a.covariance_product, b.covariance_product, 1e-9, 0)
+    if width > 1 and gap.any():
+        steps = int(min(_MOST_SOLVER_STEPS, job.budget.left - 4))
+        direction, is_solved = _solve(lambda v: projected(1, v).covariance_product, gap, steps)
+        is_sufficient &= is_solved
+        a, b = projected(0, direction), projected(1, direction)
+    rows = np.flatnonzero(direction)
+    return Projected(
+        (on_a, on_b),
+        Entry(int(rows[0]) + 1) if rows.size == 1 else Linear(rows + 1, direction[rows]),
+        float(direction @ b.centre),
+        float(direction @ gap),
+        float(np.abs(direction) @ error),
+        (a.slopes, b.slopes),
+        bool(is_sufficient),
+    )
+
+
+def _solve(
+    covariance_times: Callable[[np.ndarray], np.ndarray], gap: np.ndarray, steps: int
+) -> tuple[np.ndarray, bool]:
+    """Covariance⁻¹·gap, with a largest weight of 1, and whether the solver converged."""
+    gap = gap / np.abs(gap).max()
+    variance = float(gap @ covariance_times(gap) / (gap @ gap))
+    direction, failed = gap, 0
+    if variance > 0:
+        # The ridge keeps a noiseless direction finite; it then dominates, as it should.
+        operator = LinearOperator(
+            (gap.size,) * 2, lambda v: covariance_times(v) / variance + 1e-14 * v, dtype=float
+        )
+        with np.errstate(all="ignore"):
+            direction, failed = cg(operator, gap, rtol=1e-9, maxiter=steps)
+    if not (np.isfinite(direction).all() and direction.any()):
+        direction, failed = gap, 1
+    return direction / direction[np.abs(direction).argmax()], not failed
