@@ -1,5 +1,7 @@
 """Searches for witnesses, freezes them, and confirms them on fresh runs."""
 
+import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -11,7 +13,7 @@ from auditor.runtime.workers import in_order
 from auditor.search.race import find_witnesses
 from auditor.stats.betting import margin_in_nats
 
-_MOST_WITNESSES = 2
+_MOST_WITNESSES = 3
 _WORTH_A_RARE_EVENT = 1.02
 _LEAST_UNITS = 4
 _NUMBERS_IN_MEMORY = 2**20
@@ -32,38 +34,52 @@ def audit_by_sampling(job: Job, methods: tuple[str, ...]) -> None:
     budget.plan_for_speed(job.runner)
     trials, search_runs = _trials(job, methods)
     job.stage, spent_before = "confirming", budget.used
-    while trials:
+    findings: dict[Trial, Finding] = {}
+    for look in itertools.count(1):
         doubling = max(budget.used - spent_before, budget.planned // 20, 64)
-        allowance = min(doubling, max(budget.planned // 5, 64), budget.left) / len(trials)
-        if not all(_advance(job, trial, allowance) for trial in trials):
+        allowance = min(doubling, max(budget.planned // 5, 64), budget.left)
+        if not (trials and all(_advance(job, trial, allowance / len(trials)) for trial in trials)):
             return
-        findings = [trial.look() for trial in trials]
-        best = max(findings, key=lambda finding: finding.lower)
-        best = _qualified(job, best, max(trial.reach() for trial in trials), search_runs)
+        findings |= {trial: trial.look() for trial in trials}
+        best = max(findings.values(), key=lambda finding: finding.lower)
+        best = _qualified(job, best, max(trial.reach() for trial in findings), search_runs)
         job.best = best if earlier is None or best.lower > earlier.lower else earlier
         if budget.is_late() or (
             not budget.is_given and _can_stop(job, best, previous, len(trials))
         ):
             return
         previous = best.lower
-        trials = [
-            t
-            for t, found in zip(trials, findings, strict=True)
-            if (found.estimate or 0.0) >= best.lower
-        ]
+        if look > 1 and len(trials) > 1:
+            growth = budget.planned * len(trials) / (budget.used - spent_before)
+            trials = _contenders({trial: findings[trial] for trial in trials}, growth)
+
+
+def _contenders(findings: dict[Trial, Finding], growth: float) -> list[Trial]:
+    """The trial that should end highest with `growth` times its runs, and a possible leak."""
+
+    def projected(trial: Trial) -> float:
+        lower, estimate = findings[trial].lower, findings[trial].estimate or 0.0
+        if math.isinf(estimate):
+            return lower + math.log(growth) * (lower > 0)
+        return estimate - (estimate - lower) / math.sqrt(growth)
+
+    leader = max(findings, key=projected)
+    # An output not yet seen on b shows nothing at first, and then more with every run.
+    unseen = [t for t, found in findings.items() if found.estimate == math.inf]
+    return [leader] if leader in unseen else [leader, *unseen[:1]]
 
 
 def _trials(job: Job, methods: tuple[str, ...]) -> tuple[list[Trial], int]:
-    """The safe witness, and a bolder one if there is one; and the size of their search."""
+    """The safe witness, and bolder ones if there are any; and the size of their search."""
     error_rate = job.error_rate / (_MOST_WITNESSES * (counts.BOUNDS + trace.BOUNDS + curve.BOUNDS))
     proposals, search_runs = find_witnesses(job, methods, margin_in_nats(error_rate))
     trials: list[Trial] = [SampledTrial(job, each, methods, error_rate) for each in proposals]
     if proposals and "trace" in methods:
         rare = propose_rare_event(job, proposals[0].pair, error_rate)
         # An event that can be seen to happen is the better witness, unless it shows much less.
-        if rare and rare.promise > _WORTH_A_RARE_EVENT * proposals[-1].promise:
-            trials[1:] = [TiltedTrial(job, rare, error_rate)]
-    return trials, search_runs
+        if rare and rare.promise > _WORTH_A_RARE_EVENT * max(each.promise for each in proposals):
+            trials.insert(1, TiltedTrial(job, rare, error_rate))
+    return trials[:_MOST_WITNESSES], search_runs
 
 
 def _advance(job: Job, trial: Trial, allowance: float) -> bool:

@@ -42,7 +42,7 @@ class CompiledRunner(Runner):
             cost = cost_of(self.typical)
             worthwhile = max(_WORK_PER_BATCH, cost.per_dataset) // cost.per_run
             fitting = _NUMBERS_IN_MEMORY // cost.held
-            self.batch_size = max(1, min(max(worthwhile, 16), fitting, 4096))
+            self.batch_size = max(1, min(max(worthwhile, 16), fitting, 16384))
             self.default_runs = min(max(_DEFAULT_WORK // cost.per_run, 4000), _MOST_DEFAULT_RUNS)
             self.dataset_work = cost.per_dataset
             self.hints = constants_of(self.typical)

@@ -4,6 +4,7 @@ A batch of runs is a matrix with one such column per run.
 """
 
 import hashlib
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -43,15 +44,18 @@ class Form:
     def rows(self) -> int:
         return 1 + sum(math.prod(shape) for _, shape in self.leaves)
 
+    @cached_property
+    def spans(self) -> list[range]:
+        """The rows of each array."""
+        ends = itertools.accumulate((math.prod(shape) for _, shape in self.leaves), initial=1)
+        return [range(*span) for span in itertools.pairwise(ends)]
+
     def label(self, row: int) -> str:
         """How the user would refer to the entry in this row."""
-        index = row - 1
-        for name, shape in self.leaves:
-            if index < math.prod(shape):
-                return name + (
-                    str([int(i) for i in np.unravel_index(index, shape)]) if shape else ""
-                )
-            index -= math.prod(shape)
+        for (name, shape), span in zip(self.leaves, self.spans, strict=True):
+            if row in span:
+                index = [int(i) for i in np.unravel_index(row - span.start, shape)]
+                return f"{name}{index or ''}"
         return f"entry {row - 1} of the release"
 
 

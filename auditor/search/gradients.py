@@ -19,10 +19,10 @@ _SHARE = 0.08
 _LONGEST_VECTOR = 64
 _NUMBERS_IN_MEMORY = 2**22
 _LEAST_HITS = 30
-_MOST_PAIRS = 3
+_MOST_PAIRS = 4
 
 
-def steepest_pairs(job: Job, leaders: Sequence[Pair]) -> list[Pair]:
+def steepest_pairs(job: Job, leaders: Sequence[Pair], margin_in_nats: float) -> list[Pair]:
     """Ordered pairs that start from the leaders' datasets b, the most promising first."""
     if not job.domain._follows_gradients:
         return []
@@ -37,7 +37,7 @@ def steepest_pairs(job: Job, leaders: Sequence[Pair]) -> list[Pair]:
             and runs > 10 * _LEAST_HITS
             and not job.budget.is_late(0.3)
         ):
-            ranked += _from_base(job, b, runs)
+            ranked += _from_base(job, b, runs, margin_in_nats)
     ranked.sort(key=lambda entry: -entry[0])
     distinct = {tuple(map(fingerprint, pair)): pair for _, pair in ranked}
     chosen = [pair for pair in distinct.values() if job.domain._are_neighbours(pair)][:_MOST_PAIRS]
@@ -46,22 +46,30 @@ def steepest_pairs(job: Job, leaders: Sequence[Pair]) -> list[Pair]:
     return chosen
 
 
-def _from_base(job: Job, b: np.ndarray, runs: int) -> list[tuple[float, Pair]]:
+def _from_base(
+    job: Job, b: np.ndarray, runs: int, margin_in_nats: float
+) -> list[tuple[float, Pair]]:
+    """For each steep cell of outputs, its worst neighbour and the bound that it promises."""
     releases, scores = job.runner.scores(b, job.fresh_seed(), runs)
     job.spend(runs)
-    ranked = []
-    for axes in partitions(releases, releases, Rounding.generous(job.runner.float_spacing, b)):
+    rounding, ranked = Rounding.generous(job.runner.float_spacing, b), []
+    for axes in partitions(releases, releases, rounding, job.runner.widest_form):
         table = tabulate(axes, Sample(releases, releases), runs)
         hits = table.counts(table.on_b)
         common = np.flatnonzero(hits >= _LEAST_HITS)
-        sums = np.array([table.counts(table.on_b, score)[common] for score in scores])
-        # Noise alone makes a rare cell look steep.
+        gradients = (
+            np.array([table.counts(table.on_b, row)[common] for row in scores]) / hits[common]
+        )
         errors = scores.std(axis=1)[:, None] / np.sqrt(hits[common])
-        gradients = sums / hits[common]
-        doubted = np.sign(gradients) * np.maximum(np.abs(gradients) - errors, 0)
-        for cell in np.argsort(-np.abs(doubted).sum(axis=0))[: 4 * _MOST_PAIRS]:
+        # Slopes too small to tell from noise move together. That finds what they share, such as a
+        # threshold, and adds no spurious gain.
+        is_faint = np.abs(gradients) < 2.5 * errors
+        pooled = (gradients * is_faint).sum(axis=0) / np.maximum(is_faint.sum(axis=0), 1)
+        gradients = np.where(is_faint, pooled, gradients)
+        for cell in np.argsort(-(np.abs(gradients) - errors / 2).sum(axis=0))[: 4 * _MOST_PAIRS]:
             pair = job.domain._steepest(b, gradients[:, cell])
-            ranked.append(
-                (float(doubted[:, cell] @ (np.asarray(pair.a) - np.asarray(pair.b))), pair)
-            )
+            step = np.asarray(pair.a) - np.asarray(pair.b)
+            later_hits = hits[common[cell]] / runs * job.budget.planned / 4
+            doubt = float(np.linalg.norm(step * errors[:, cell])) + margin_in_nats / later_hits
+            ranked.append((float(gradients[:, cell] @ step) - doubt, pair))
     return ranked

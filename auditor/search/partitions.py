@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from auditor.runtime.releases import FORM_ROW
+from auditor.runtime.releases import FORM_ROW, Form
 from auditor.search.events import Additive, Axis, Entry, Linear, Statistic
 from auditor.search.rounding import Rounding, Tolerance, clusters
 
-_MOST_ROWS = 24
+_MOST_ROWS = 32
 _MOST_ATOMS = 48
 _MOST_FITTED_RUNS = 10_000
 _HUGE = 1e100
@@ -34,7 +34,7 @@ def movement(on_a: np.ndarray, on_b: np.ndarray, rounding: Rounding) -> np.ndarr
 
 
 def partitions(
-    on_a: np.ndarray, on_b: np.ndarray, rounding: Rounding
+    on_a: np.ndarray, on_b: np.ndarray, rounding: Rounding, form: Form
 ) -> Iterator[tuple[Axis, ...]]:
     """Candidates, the easiest to read first."""
     few_a, few_b = on_a[:, :_MOST_FITTED_RUNS], on_b[:, :_MOST_FITTED_RUNS]
@@ -49,26 +49,34 @@ def partitions(
     if len(rows) == 1:
         return
 
+    def grid(chosen: list[int], bins: int) -> tuple[Axis, ...]:
+        shares = np.arange(1, bins) / bins
+        return tuple(_axis(Entry(row), tolerances[row], few_a, few_b, shares) for row in chosen)
+
     changed = sorted(row for row in rows if moved[row] > 0.01 * moved.max())
     if 1 < len(changed) <= 8:
         yield tuple(_halves(row, tolerances[row], few_a, few_b) for row in changed)
     rows.sort()
-    coarse = [_axis(Entry(row), tolerances[row], few_a, few_b, np.array([])) for row in rows]
-    if any(axis.atoms for axis in coarse) or not np.isfinite([few_a[rows], few_b[rows]]).all():
-        yield tuple(coarse)
+    outcomes = grid(rows, 1)
+    has_atoms = any(axis.atoms for axis in outcomes)
+    if has_atoms or not np.isfinite([few_a[rows], few_b[rows]]).all():
+        yield outcomes
+    if (
+        has_atoms and 1 < len(form.leaves) <= 4
+    ):  # Outcomes of all the parts together may be too rare.
+        for span in form.spans:
+            if part := tuple(a for row, a in zip(rows, outcomes, strict=True) if row in span):
+                yield part
+    if len(rows) <= 8 or has_atoms:
+        finer = grid(rows, max(min(12, int(300 ** (1 / len(rows)))), 4 * has_atoms))
+        if any(f.edges.size > o.edges.size for f, o in zip(finer, outcomes, strict=True)):
+            yield finer
     numbers = [row for row in rows if row != FORM_ROW]
-    scores = [
-        _linear(numbers, tolerances, few_a, few_b),
-        _additive(numbers, tolerances, few_a, few_b),
-    ]
+    scores = [fit(numbers, tolerances, few_a, few_b) for fit in (_linear, _additive) if moved.any()]
     if np.count_nonzero(moved) > _MOST_ROWS:
         scores.append(_projection(few_a, few_b, rounding))
     for statistic, tolerance in filter(None, scores):
         yield (_fine_axis(statistic, tolerance, on_a, on_b),)
-    if len(rows) <= 8:
-        bins = min(12, int(300 ** (1 / len(rows))))
-        shares = np.arange(1, bins) / bins
-        yield tuple(_axis(Entry(row), tolerances[row], few_a, few_b, shares) for row in rows)
 
 
 def _fine_axis(
@@ -101,6 +109,7 @@ def _axis(
     # A value can come twice without being an atom, since both datasets had the same noise.
     atoms = np.flatnonzero(counts > 2)
     atoms = atoms[np.argsort(-counts[atoms], kind="stable")[: _MOST_ATOMS // 4]]
+    counts[atoms] = 0
     ranks = np.searchsorted(np.cumsum(counts), shares * counts.sum())
     cuts = list(highest[ranks]) if counts.size else []
     if shares.size > _MOST_ATOMS // 4:  # Where one side's support ends, the other may go on.

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from auditor.search.events import Axis, Event, cell_codes, positions
+from auditor.runtime.releases import Form
+from auditor.search.events import Axis, Entry, Event, cell_codes, positions
 from auditor.search.partitions import partitions
 from auditor.search.rounding import Rounding
 from auditor.spec.claims import Claim, EventClaim
@@ -20,6 +21,7 @@ from auditor.spec.datasets import Pair
 # Standard errors taken off a forecast. The best of many events is partly luck, so the safe choice
 # allows for much; the bold one is there for leaks too rare to pass that.
 _SAFE, _BOLD = 3.0, 1.5
+_FEW_CELLS = 100
 # The probabilities, on a, of the nested events.
 _RUNGS = np.array([0.001, 0.004, 0.016, 0.05, 0.12, 0.25, 0.4, 0.55, 0.7, 0.85])
 
@@ -77,12 +79,12 @@ class _Option(NamedTuple):
 
 
 def propose(
-    pair: Pair, sample: Sample, rounding: Rounding, outlook: Outlook
+    pair: Pair, sample: Sample, rounding: Rounding, form: Form, outlook: Outlook
 ) -> tuple[Proposal, Proposal]:
     """The safe choice and the bold one."""
     half = sample.on_a.shape[1] // 2
     best: dict[float, tuple[_Option, _Tabulated]] = {}
-    for axes in partitions(sample.on_a[:, :half], sample.on_b[:, :half], rounding):
+    for axes in partitions(sample.on_a[:, :half], sample.on_b[:, :half], rounding, form):
         table = tabulate(axes, sample, half)
         if isinstance(outlook.claim, EventClaim):
             options = _sets(table, sample.weights, half, outlook.claim, outlook)
@@ -143,8 +145,11 @@ def _sets(
             ranks, w = np.maximum(ranks_b, rank[table.replayed[first:]]), weights[first:]
             strays = np.mean((ranks != ranks_b) | (w == 0))
             sums = totals(ranks, w), totals(ranks, w**2)
-            traced = _by_trace(hits_b, *sums, (float(strays), float(w.var())), runs, outlook)
-            forecasts.append((_SAFE, "trace", traced))
+            overall = float(strays), float(w.var())
+            for caution in (_SAFE, _BOLD):
+                forecasts.append(
+                    (caution, "trace", _by_trace(hits_b, *sums, overall, runs, caution, outlook))
+                )
         if "counts" in outlook.methods or not forecasts:
             for caution in (_SAFE, _BOLD):
                 forecasts.append(
@@ -168,16 +173,21 @@ def _orders(
     if len(table.axes) == 1:
         rising = np.arange(1, len(table.cells) - 2)
         # Tails of a plain entry are not learned, so every run can judge them.
-        first = 0 if table.axes[0].statistic.as_data()["kind"] == "entry" else half
+        first = 0 if isinstance(table.axes[0].statistic, Entry) else half
         yield rising[::-1], first
         yield rising, first
     ratio = np.log((hits_a + 0.25) / (hits_b + 1)) - 0.5 / np.sqrt(hits_a + 0.25)
     yield seen[np.argsort(-ratio[seen], kind="stable")], half
     if table.replayed is not None and weights is not None:
-        kept = weights[:half] * (table.replayed[:half] == table.on_b[:half])
-        mean = table.counts(table.on_b[:half], kept) / (hits_b + 1)
-        mean -= np.minimum(weights[:half].std(), mean) / np.sqrt(hits_b + 1)
-        yield seen[np.argsort(-mean[seen], kind="stable")], half
+        # Among few cells there is little luck to be had, so every run can both rank and judge.
+        is_few = seen.size <= _FEW_CELLS and all(isinstance(a.statistic, Entry) for a in table.axes)
+        runs = slice(None if is_few else half)
+        cells, hits = table.on_b[runs], table.counts(table.on_b[runs]) + 1e-9
+        kept = weights[runs] * (table.replayed[runs] == cells)
+        mean = table.counts(cells, kept) / hits
+        variance = np.maximum(table.counts(cells, kept**2) / hits - mean**2, 0)
+        mean -= _BOLD * np.sqrt((variance + _SAFE * kept.var() / hits) / hits)
+        yield seen[np.argsort(-mean[seen], kind="stable")], 0 if is_few else half
 
 
 def _limits(share: np.ndarray, runs: float, errors: float) -> tuple[np.ndarray, np.ndarray]:
@@ -210,6 +220,7 @@ def _by_trace(
     squares: np.ndarray,
     overall: tuple[float, float],
     runs: int,
+    caution: float,
     outlook: Outlook,
 ) -> tuple[np.ndarray, np.ndarray]:
     """A few weights can agree by luck, so all runs say how often they stray, and how far."""
@@ -217,11 +228,11 @@ def _by_trace(
     with np.errstate(all="ignore"):
         mean, later = total / hits_b, hits_b * outlook.runs / runs
         spread = np.sqrt(
-            np.maximum(squares / hits_b / mean**2 - 1, 0) + min(variance, 1) * _SAFE / hits_b
+            np.maximum(squares / hits_b / mean**2 - 1, 0) + min(variance, 1) * caution / hits_b
         )
-        errors = _SAFE / np.sqrt(hits_b) + np.sqrt(2 * outlook.margin_in_nats / later)
-        unseen = min(1.0, 20 * strays) * _SAFE / hits_b + outlook.margin_in_nats / later
-        q = _limits(hits_b / runs, runs, _SAFE)[0]
+        errors = caution / np.sqrt(hits_b) + np.sqrt(2 * outlook.margin_in_nats / later)
+        unseen = min(1.0, 20 * strays) * caution / hits_b + outlook.margin_in_nats / later
+        q = _limits(hits_b / runs, runs, caution)[0]
         return q * mean * np.maximum(1 - spread * errors, 0) / (1 + unseen), q
 
 

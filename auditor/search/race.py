@@ -2,18 +2,21 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 
 from auditor.job import Job
 from auditor.runtime.releases import padded
+from auditor.runtime.workers import in_order
 from auditor.search.gradients import steepest_pairs
 from auditor.search.pairs import affordable_pairs, climb
 from auditor.search.partitions import movement
 from auditor.search.proposals import Outlook, Proposal, Sample, propose
 from auditor.search.rounding import Rounding
-from auditor.spec.datasets import Pair
+from auditor.spec.datasets import Pair, fingerprint
 
 _SCREEN_SHARE, _RACE_SHARE = 0.08, 0.22
 _FIELD_SIZES = (32, 11, 4, 2)
+_WORTH_A_TRIAL = 1.005
 _LEAST_RACE_RUNS = 80
 _MOST_RACE_RUNS = 500_000
 _NUMBERS_IN_MEMORY = 2**22
@@ -26,7 +29,7 @@ def find_witnesses(
     budget = job.budget
     outlook = Outlook(job.claim, budget.planned * 0.3, margin_in_nats, methods)
     field, bases = _screen(job)
-    favourites = steepest_pairs(job, bases) if "trace" in methods else []
+    favourites = steepest_pairs(job, bases, margin_in_nats) if "trace" in methods else []
     allowance = _RACE_SHARE * budget.planned / (3 if "trace" in methods else 2)
     sizes = [size for size in _FIELD_SIZES if size == 2 or allowance / 5 / size >= _LEAST_RACE_RUNS]
     results: list[tuple[Proposal, Proposal]] = []
@@ -35,23 +38,20 @@ def find_witnesses(
         if results and budget.is_late(0.5):
             break
         field = field[:size]
-        if size == sizes[-2:][0]:  # Their events may be too rare to show in the short early rounds.
-            field = field[: max(2, size - len(favourites))] + favourites
+        # Their events may be too rare to show in the short early rounds.
+        if favourites and size == sizes[-2:][0]:
+            field = list({tuple(map(fingerprint, p)): p for p in field[:3] + favourites}.values())
         # The last round also fits the event, so it gets a double share.
         share = (1 + (size == 2)) / (len(sizes) + 1) / max(len(field), 1)
         in_memory = max(16, _NUMBERS_IN_MEMORY // job.runner.widest_form.rows)
         runs = max(2, min(int(allowance * share), in_memory, _MOST_RACE_RUNS))
-        seed, results = job.fresh_seed(), []
-        for pair in field:
-            if budget.left < 3 * runs or (results and budget.is_late(0.5)):
-                break
-            sample = _sample(job, pair, seed, runs, "trace" in methods)
-            results.append(propose(pair, sample, _rounding(job, pair), outlook))
+        results = _round(job, field, runs, outlook) or results
         field = _survivors(results)
     if not results:
         return [], 0
-    safe, bold = (max(column, key=lambda p: p.promise) for column in zip(*results, strict=True))
-    return [safe, bold] if bold.promise > safe.promise else [safe], runs
+    safe = max((result[0] for result in results), key=lambda proposal: proposal.promise)
+    bold = sorted((result[1] for result in results), key=lambda proposal: -proposal.promise)
+    return [safe, *(each for each in bold if each.promise > _WORTH_A_TRIAL * safe.promise)], runs
 
 
 def _rounding(job: Job, pair: Pair) -> Rounding:
@@ -82,21 +82,38 @@ def _screen(job: Job) -> tuple[list[Pair], list[Pair]]:
     return field, [ranking[0].pair for ranking in found if ranking]
 
 
-def _sample(job: Job, pair: Pair, seed: int, runs: int, use_trace: bool) -> Sample:
-    runner = job.runner
-    on_a = runner.run(pair.a, seed, runs)
-    if use_trace and runner.can_couple(pair):
-        coupled = runner.couple(pair, seed, runs)
-        job.spend(3 * runs)
-        on_a, on_b, replayed = padded([on_a, coupled.on_b, coupled.replayed])
-        return Sample(on_a, on_b, replayed, coupled.weights)
-    on_a, on_b = padded([on_a, runner.run(pair.b, seed, runs)])
-    job.spend(2 * runs)
-    return Sample(on_a, on_b)
+def _round(
+    job: Job, field: list[Pair], runs: int, outlook: Outlook
+) -> list[tuple[Proposal, Proposal]]:
+    """All pairs run on the same noise, so that luck does less to rank them."""
+    runner, seed = job.runner, job.fresh_seed()
+
+    def entrants() -> Iterator[tuple[Pair, bool]]:
+        for number, pair in enumerate(field):
+            is_traced = "trace" in outlook.methods and runner.can_couple(pair)
+            cost = (2 + is_traced) * runs
+            if job.budget.left < cost or (number and job.budget.is_late(0.5)):
+                return
+            job.spend(cost)
+            yield pair, is_traced
+
+    def judge(pair: Pair, is_traced: bool) -> tuple[Proposal, Proposal]:
+        on_a = runner.run(pair.a, seed, runs)
+        if is_traced:
+            coupled = runner.couple(pair, seed, runs)
+            on_a, on_b, replayed = padded([on_a, coupled.on_b, coupled.replayed])
+            sample = Sample(on_a, on_b, replayed, coupled.weights)
+        else:
+            sample = Sample(*padded([on_a, runner.run(pair.b, seed, runs)]))
+        return propose(pair, sample, _rounding(job, pair), runner.widest_form, outlook)
+
+    return list(in_order(judge, entrants(), job.jobs))
 
 
 def _survivors(results: list[tuple[Proposal, Proposal]]) -> list[Pair]:
-    """The safe ranking and the bold one, taken in turns."""
-    rankings = [sorted(column, key=lambda p: -p.promise) for column in zip(*results, strict=True)]
+    """The bold ranking and the safe one, taken in turns."""
+    rankings = [sorted(column, key=lambda p: -p.promise) for column in zip(*results, strict=True)][
+        ::-1
+    ]
     in_turns = itertools.chain.from_iterable(zip(*rankings, strict=True))
     return list({id(proposal.pair): proposal.pair for proposal in in_turns}.values())
