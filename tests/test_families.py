@@ -39,8 +39,9 @@ def float64():
 
 
 def draws(family, params, shape):
-    uniforms = jnp.asarray(np.random.default_rng(0).random(family.noise_shape(shape)))
-    return np.asarray(family.sample(params, uniforms, shape), float)
+    noise = np.random.default_rng(0).random(family.noise_shape(shape))
+    family.prepare(noise)
+    return np.asarray(family.sample(params, jnp.asarray(noise), shape), float)
 
 
 def test_every_family_has_an_example():

@@ -73,7 +73,7 @@ def _projector(program: Program) -> Callable[..., Any]:
     def projection(data: list[Array], direction: Array) -> Any:
         def release(standard: dict[str, Array]) -> Any:
             run = interpret(program, data, None, standard, visit)
-            return run.release[1:], jnp.array([valid.all() for valid in run.records.values()]).all()
+            return run.entries, jnp.array([valid.all() for valid in run.records.values()]).all()
 
         zero = {site.label: jnp.zeros(site.stacked_shape) for site in program.sites}
         centre, forward, is_valid = jax.linearize(release, zero, has_aux=True)

@@ -129,7 +129,9 @@ def aligning_shift(
         spread = families[site.label].spread(params) if site.label in families else 0.0
         return value, (value, jnp.broadcast_to(spread, site.shape))
 
-    medians = {site.label: jnp.full(site.noise_shape, 0.5) for site in carried}
+    medians = {
+        site.label: jnp.asarray(site.family.median_noise(site.noise_shape)) for site in carried
+    }
     reference = interpret(programs[1], datasets[1], key, shared[1] | medians, at_median).records
     fixed = {label: reference[label][0].astype(float) for label in medians}
 

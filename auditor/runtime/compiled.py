@@ -15,17 +15,17 @@ from auditor.runtime.flow import Flow, analyse
 from auditor.runtime.interpreter import interpret
 from auditor.runtime.noise import draw_noise, noise_rows, unpack
 from auditor.runtime.program import Program, Site
-from auditor.runtime.releases import Form
+from auditor.runtime.releases import FORM_ROW, Form
 from auditor.runtime.runner import CoupledRuns, Runner
 from auditor.runtime.survey import constants_of, cost_of
 from auditor.runtime.tracing import EmptyPlate, trace
 from auditor.spec.cases import Setting
-from auditor.spec.datasets import Dataset, Pair, columns, signature
+from auditor.spec.datasets import Dataset, Pair, columns, numbers_in, signature
 
 MAX_NOISE_NUMBERS = 50_000_000
 _MOST_DEFAULT_RUNS = 8_000_000
 _DEFAULT_WORK = 3_000_000_000
-_WORK_PER_BATCH = 2**18
+_WORK_PER_BATCH = 2**19
 _NUMBERS_IN_MEMORY = 2**24
 
 
@@ -85,10 +85,10 @@ class CompiledRunner(Runner):
         if isinstance(program, Form):
             return np.full((1, runs), program.code)
         assert program is not None
-        data, releases = jax.device_put(columns(dataset)), np.empty((program.form.rows, runs))
+        data, releases = _on_device(dataset), _blank(program.form, runs)
         for batch, span in self._batches(runs):
-            drawn, valid = _sampler(program)(self._noise(program, seed, batch), data)
-            releases[:, span] = np.asarray(drawn)[:, : span.stop - span.start]
+            leaves, valid = _sampler(program)(self._noise(program, seed, batch), data)
+            _fill(releases, program.form, span, leaves)
             self._note_validity(program, np.asarray(valid))
         return releases
 
@@ -104,23 +104,26 @@ class CompiledRunner(Runner):
         on_a, on_b = map(self.program, pair)
         assert isinstance(on_a, Program)
         assert isinstance(on_b, Program)
-        a, b = jax.device_put([columns(dataset) for dataset in pair])
-        parts = [np.empty((on_b.form.rows, runs)), np.empty((on_a.form.rows, runs)), np.empty(runs)]
+        a, b = (_on_device(dataset) for dataset in pair)
+        plain, replayed, weights = _blank(on_b.form, runs), _blank(on_a.form, runs), np.empty(runs)
         for batch, span in self._batches(runs):
-            noises = [self._noise(program, seed, batch) for program in (on_a, on_b)]
-            *drawn, shift = coupler(on_a, on_b)(*noises, a, b)
-            for whole, part in zip(parts, drawn, strict=True):
-                whole[..., span] = np.asarray(part)[..., : span.stop - span.start]
-        return CoupledRuns(parts[0], parts[1], parts[2], jax.device_get(shift))
+            noise_b = self._noise(on_b, seed, batch)
+            noise_a = noise_b if on_a == on_b else self._noise(on_a, seed, batch)
+            leaves_b, leaves_a, weighed, shift = coupler(on_a, on_b)(noise_a, noise_b, a, b)
+            _fill(plain, on_b.form, span, leaves_b)
+            _fill(replayed, on_a.form, span, leaves_a)
+            weights[span] = np.asarray(weighed)[: span.stop - span.start]
+        return CoupledRuns(plain, replayed, weights, jax.device_get(shift))
 
     def scores(self, vector: np.ndarray, seed: int, runs: int) -> tuple[np.ndarray, np.ndarray]:
         program = self.program(vector)
         assert isinstance(program, Program)
-        batches = [
-            scorer(program)(self._noise(program, seed, k), vector) for k, _ in self._batches(runs)
-        ]
-        releases, scores = (np.concatenate(part, axis=1) for part in zip(*batches, strict=True))
-        return releases[:, :runs], scores[:, :runs]
+        releases, scores = _blank(program.form, runs), np.empty((vector.size, runs))
+        for batch, span in self._batches(runs):
+            leaves, slopes = scorer(program)(self._noise(program, seed, batch), vector)
+            _fill(releases, program.form, span, leaves)
+            scores[:, span] = np.asarray(slopes)[:, : span.stop - span.start]
+        return releases, scores
 
     def _note_validity(self, program: Program, valid: np.ndarray) -> None:
         """Compiled code draws with parameters that NumPyro would refuse. Say so, or stop."""
@@ -149,6 +152,24 @@ class CompiledRunner(Runner):
         return last[1]
 
 
+def _on_device(dataset: Dataset) -> Any:
+    # An explicit transfer costs more than passing a small array again.
+    is_large = numbers_in(dataset) > 10_000
+    return jax.device_put(columns(dataset)) if is_large else columns(dataset)
+
+
+def _blank(form: Form, runs: int) -> np.ndarray:
+    releases = np.empty((form.rows, runs))
+    releases[FORM_ROW] = form.code
+    return releases
+
+
+def _fill(releases: np.ndarray, form: Form, runs: slice, leaves: list[Array]) -> None:
+    """NumPy converts and joins the arrays in one pass, where XLA would transpose them twice."""
+    for rows, leaf in zip(form.spans, leaves, strict=True):
+        releases[rows.start : rows.stop, runs] = np.asarray(leaf)[:, : runs.stop - runs.start]
+
+
 @lru_cache(maxsize=32)
 def _flows(program: Program) -> dict[int, Flow]:
     return analyse(program)
@@ -165,7 +186,7 @@ def _sampler(program: Program) -> Callable[..., Any]:
     def one(column: Array, data: list[Array]) -> Any:
         uniforms, key = unpack(program, column)
         run = interpret(program, data, key, uniforms, visit)
-        return run.release, jnp.array([run.records[s.label].all() for s in program.sites], bool)
+        return run.leaves, jnp.array([run.records[s.label].all() for s in program.sites], bool)
 
     def batch(noise: Array, data: list[Array]) -> Any:
         releases, valid = jax.vmap(one, (1, None), 1)(noise, data)

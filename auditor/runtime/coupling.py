@@ -114,7 +114,7 @@ def _coupled_run(
     }
     second = interpret(on_a, a, key, given, draw_on_a)
     log_weight = sum((jnp.sum(ratio) for ratio in second.records.values()), jnp.zeros(()))
-    return first.release, second.release, log_weight, shifts
+    return first.leaves, second.leaves, log_weight, shifts
 
 
 def _valid(site: Site, shift: Array) -> Array:

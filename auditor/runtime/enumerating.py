@@ -77,7 +77,8 @@ def _lister(program: Program) -> Callable[..., Any]:
         mass, high = (
             sum((r[k].sum() for r in run.records.values()), jnp.zeros(())) for k in (0, 1)
         )
-        return run.release, mass, high, jnp.array([r[2].all() for r in run.records.values()]).all()
+        release = jnp.append(program.form.code, run.entries)
+        return release, mass, high, jnp.array([r[2].all() for r in run.records.values()]).all()
 
     def batch(stack: list[Array], rounding: Any) -> Any:
         each_trace = jax.vmap(one, (0, None, None), (1, 0, 0, 0))

@@ -7,7 +7,7 @@ ignores supports, which would hide a leak or invent one.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -25,17 +25,47 @@ def key_from(uniforms: Array) -> Array:
     return jax.random.wrap_key_data((uniforms * 2**32).astype(jnp.uint32), impl="threefry2x32")
 
 
+_LEAST_UNIFORM = 2.0**-54  # Quantile functions are infinite at 0.
+
+
+def _keep(uniforms: np.ndarray) -> None:
+    pass
+
+
+def _to_exponential(uniforms: np.ndarray) -> None:
+    np.subtract(1, uniforms, out=uniforms)
+    np.log(uniforms, out=uniforms)
+    np.negative(uniforms, out=uniforms)
+
+
+def _to_laplace(uniforms: np.ndarray) -> None:
+    uniforms -= 0.5
+    sizes = np.abs(uniforms)
+    sizes *= -2
+    sizes += 1
+    np.log(np.maximum(sizes, _LEAST_UNIFORM, out=sizes), out=sizes)
+    np.copysign(sizes, uniforms, out=uniforms)
+
+
 @dataclass(frozen=True)
 class Family(ABC):
     distribution: Any
     parameters: tuple[str, ...]
+    # Turns uniforms into the noise that `sample` takes, in place. NumPy's logarithm is ten times
+    # as fast as XLA's on a CPU, so that step is done before the compiled run.
+    prepare: Callable[[np.ndarray], None] = field(default=_keep, kw_only=True)
 
     def noise_shape(self, shape: Shape) -> Shape:
-        """The shape of the uniforms behind one value of this shape."""
+        """The shape of the noise behind one value of this shape."""
         return shape
 
+    def median_noise(self, shape: Shape) -> np.ndarray:
+        noise = np.full(shape, 0.5).reshape(-1)
+        self.prepare(noise)
+        return noise.reshape(shape)
+
     @abstractmethod
-    def sample(self, params: Params, uniforms: Array, shape: Shape) -> Array: ...
+    def sample(self, params: Params, noise: Array, shape: Shape) -> Array: ...
 
     def log_density(self, params: Params, value: Array) -> Array:
         built = self._built(params)
@@ -76,15 +106,15 @@ class Shiftable(Family):
 class LocationScale(Shiftable):
     """`loc + scale * z`, for a standard z."""
 
-    quantile: Callable[[Array], Array]
+    standard: Callable[[Array], Array]
     # Its name in `stats.standard_laws`.
     law: str
 
     def affine(self, params: Params, standard: Array) -> Array:
         return params[0] + params[1] * standard
 
-    def sample(self, params: Params, uniforms: Array, shape: Shape) -> Array:
-        return self.affine(params, self.quantile(uniforms))
+    def sample(self, params: Params, noise: Array, shape: Shape) -> Array:
+        return self.affine(params, self.standard(noise))
 
 
 @dataclass(frozen=True)
@@ -101,11 +131,11 @@ class _MultivariateNormal(LocationScale):
 
 
 @dataclass(frozen=True)
-class _ByQuantile(Shiftable):
-    quantile: Callable[[Array, Array], Array]
+class _FromExponential(Shiftable):
+    transform: Callable[[Array, Array], Array]
 
-    def sample(self, params: Params, uniforms: Array, shape: Shape) -> Array:
-        return self.quantile(params[0], uniforms)
+    def sample(self, params: Params, noise: Array, shape: Shape) -> Array:
+        return self.transform(params[0], noise)
 
 
 @dataclass(frozen=True)
@@ -115,8 +145,8 @@ class _ByKey(Family):
     def noise_shape(self, shape: Shape) -> Shape:
         return (2,)
 
-    def sample(self, params: Params, uniforms: Array, shape: Shape) -> Array:
-        return self._built(params).expand(shape).sample(key_from(uniforms))
+    def sample(self, params: Params, noise: Array, shape: Shape) -> Array:
+        return self._built(params).expand(shape).sample(key_from(noise))
 
 
 @dataclass(frozen=True)
@@ -126,8 +156,8 @@ class _ShiftableByKey(_ByKey, Shiftable):
 
 @dataclass(frozen=True)
 class _Uniform(Family):
-    def sample(self, params: Params, uniforms: Array, shape: Shape) -> Array:
-        return params[0] + jnp.maximum(params[1] - params[0], 0) * uniforms
+    def sample(self, params: Params, noise: Array, shape: Shape) -> Array:
+        return params[0] + jnp.maximum(params[1] - params[0], 0) * noise
 
     def is_valid(self, params: Params) -> Array:
         return jnp.all(params[0] < params[1])
@@ -168,8 +198,8 @@ class _Bernoulli(Finite):
     def outcomes(self, params: Sequence[Any]) -> range:
         return range(2)
 
-    def sample(self, params: Params, uniforms: Array, shape: Shape) -> Array:
-        return uniforms < self._built(params).probs
+    def sample(self, params: Params, noise: Array, shape: Shape) -> Array:
+        return noise < self._built(params).probs
 
     def log_mass(self, params: Params, value: Array, rounding: float) -> Array:
         (x,) = params
@@ -192,15 +222,15 @@ class _Categorical(Finite):
             return jax.nn.log_softmax(x) + rounding * _finite_size(x).max(-1, keepdims=True)
         return jnp.log(x / x.sum(-1, keepdims=True) + rounding)
 
-    def sample(self, params: Params, uniforms: Array, shape: Shape) -> Array:
+    def sample(self, params: Params, noise: Array, shape: Shape) -> Array:
         (x,) = params
         weights = jax.nn.softmax(x) if self.parameters == ("logits",) else x
         totals = jnp.cumsum(weights, axis=-1)
         edges = totals[..., :-1] / totals[..., -1:]
         if edges.ndim == 1 and edges.size > 32:
-            index = jnp.searchsorted(edges, uniforms).astype(int)
+            index = jnp.searchsorted(edges, noise, "right").astype(int)
         else:
-            index = (edges < uniforms[..., None]).sum(-1)
+            index = (edges <= noise[..., None]).sum(-1)
         if self.parameters == ("logits",):  # NumPyro takes an argmax, which NaN or +inf wins.
             return jnp.where(jnp.isnan(totals[..., -1]), jnp.argmax(x, -1), index)
         return index
@@ -219,9 +249,9 @@ class _DiscreteUniform(Finite):
     def outcomes(self, params: Sequence[Any]) -> range | None:
         return _known_range(*params)
 
-    def sample(self, params: Params, uniforms: Array, shape: Shape) -> Array:
+    def sample(self, params: Params, noise: Array, shape: Shape) -> Array:
         low, high = map(jnp.trunc, params)
-        return low + jnp.floor(uniforms * jnp.maximum(high - low + 1, 1))
+        return low + jnp.floor(noise * jnp.maximum(high - low + 1, 1))
 
     def log_mass(self, params: Params, value: Array, rounding: float) -> Array:
         low, high = params
@@ -248,19 +278,19 @@ class _Binomial(_ByKey, Finite):
 
 
 def _normal_quantile(u: Array) -> Array:
-    return np.sqrt(2) * erfinv(2 * u - 1)
+    return np.sqrt(2) * erfinv(2 * _inside(u) - 1)
 
 
-def _laplace_quantile(u: Array) -> Array:
-    return jnp.sign(0.5 - u) * jnp.log(2 * jnp.minimum(u, 1 - u))
+def _inside(uniforms: Array) -> Array:
+    return jnp.maximum(uniforms, _LEAST_UNIFORM)
 
 
-def _geometric_quantile(probs: Array, u: Array) -> Array:
-    return jnp.floor(jnp.log1p(-u) / jnp.log1p(-probs))
+def _geometric(probs: Array, exponential: Array) -> Array:
+    return jnp.floor(exponential / -jnp.log1p(-probs))
 
 
-def _geometric_logits_quantile(logits: Array, u: Array) -> Array:
-    return jnp.floor(jnp.log1p(-u) / -jax.nn.softplus(logits))
+def _geometric_by_logits(logits: Array, exponential: Array) -> Array:
+    return jnp.floor(exponential / jax.nn.softplus(logits))
 
 
 _LOC_SCALE = ("loc", "scale")
@@ -268,16 +298,20 @@ FAMILIES: dict[type, Family] = {
     family.distribution: family
     for family in (
         LocationScale(dist.Normal, _LOC_SCALE, _normal_quantile, "normal"),
-        LocationScale(dist.Laplace, _LOC_SCALE, _laplace_quantile, "laplace"),
-        LocationScale(dist.Logistic, _LOC_SCALE, logit, "logistic"),
+        LocationScale(dist.Laplace, _LOC_SCALE, jnp.asarray, "laplace", prepare=_to_laplace),
+        LocationScale(dist.Logistic, _LOC_SCALE, lambda u: logit(_inside(u)), "logistic"),
         LocationScale(dist.Cauchy, _LOC_SCALE, lambda u: jnp.tan(np.pi * (u - 0.5)), "cauchy"),
-        LocationScale(dist.Gumbel, _LOC_SCALE, lambda u: -jnp.log(-jnp.log(u)), "gumbel"),
+        LocationScale(dist.Gumbel, _LOC_SCALE, lambda u: -jnp.log(-jnp.log(_inside(u))), "gumbel"),
         _MultivariateNormal(
             dist.MultivariateNormal, ("loc", "scale_tril"), _normal_quantile, "normal"
         ),
-        _ByQuantile(dist.Exponential, ("rate",), lambda rate, u: -jnp.log1p(-u) / rate),
-        _ByQuantile(dist.GeometricProbs, ("probs",), _geometric_quantile),
-        _ByQuantile(dist.GeometricLogits, ("logits",), _geometric_logits_quantile),
+        _FromExponential(
+            dist.Exponential, ("rate",), lambda rate, noise: noise / rate, prepare=_to_exponential
+        ),
+        _FromExponential(dist.GeometricProbs, ("probs",), _geometric, prepare=_to_exponential),
+        _FromExponential(
+            dist.GeometricLogits, ("logits",), _geometric_by_logits, prepare=_to_exponential
+        ),
         _ShiftableByKey(dist.Gamma, ("concentration", "rate")),
         _ShiftableByKey(dist.StudentT, ("df", "loc", "scale")),
         _Uniform(dist.Uniform, ("low", "high")),

@@ -17,10 +17,14 @@ Visit = Callable[[Site, list[Array], Array, Any], tuple[Array, Any]]
 class Run(NamedTuple):
     """Records and watched values are stacked over the loops around them, as inputs must be."""
 
-    # The form's code, then the entries.
-    release: Array
+    # The release's arrays, flattened, in their own dtypes.
+    leaves: list[Array]
     records: dict[str, Any]
     watched: dict[Var, Array]
+
+    @property
+    def entries(self) -> Array:
+        return jnp.concatenate([jnp.zeros(0), *(leaf.astype(float) for leaf in self.leaves)])
 
 
 def interpret(
@@ -78,5 +82,4 @@ def interpret(
 
     known = {**program.constants, program.key: key, **dict(zip(program.data, data, strict=True))}
     records, watched = block(program.steps, known, inputs)
-    entries = [jnp.ravel(known[var]).astype(float) for var in program.release]
-    return Run(jnp.concatenate([jnp.array([program.form.code]), *entries]), records, watched)
+    return Run([jnp.ravel(known[var]) for var in program.release], records, watched)

@@ -1,13 +1,13 @@
-"""The uniform noise behind a batch of runs.
+"""The standard noise behind a batch of runs.
 
 It comes from NumPy, which is several times faster on a CPU than a JAX key for each run.
 """
 
 import hashlib
+import itertools
 import math
 from functools import cache, lru_cache
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -25,25 +25,33 @@ def draw_noise(program: Program, seed: int, batch: int, runs: int) -> np.ndarray
     Every site reads its own stretch of the seed's stream, found by its name. So two programs
     share the noise of the sites that they have in common, and no other.
     """
-    noise = np.empty((noise_rows(program), runs))
+    noise = _aligned(noise_rows(program), runs)
     bits = np.random.PCG64([seed, batch])
     generator, position, row = np.random.Generator(bits), 0, 0
-    for label, rows in _blocks(program):
+    for (label, rows), site in itertools.zip_longest(_blocks(program), program.sites):
         bits.advance((_offset(label) - position) % 2**128)
         generator.random(out=noise[row : row + rows])
+        if site:
+            site.family.prepare(noise[row : row + rows])
         position, row = _offset(label) + rows * runs, row + rows
     return noise
 
 
 def unpack(program: Program, column: Array) -> tuple[dict[str, Array], Array | None]:
-    """One run's uniforms by site, and its key for all other randomness."""
-    column = jnp.maximum(column, 2.0**-54)  # Quantile functions are infinite at 0.
+    """One run's noise by site, and its key for all other randomness."""
     uniforms, row = {}, 0
     for site in program.sites:
         rows = math.prod(site.noise_shape)
         uniforms[site.label] = column[row : row + rows].reshape(site.noise_shape)
         row += rows
     return uniforms, key_from(column[row:]) if program.has_other_randomness else None
+
+
+def _aligned(rows: int, runs: int) -> np.ndarray:
+    """JAX takes an array without copying it only if it starts on a multiple of 64 bytes."""
+    block = np.empty(rows * runs + 8)
+    start = -block.ctypes.data % 64 // 8
+    return block[start : start + rows * runs].reshape(rows, runs)
 
 
 @lru_cache(maxsize=64)
