@@ -3,28 +3,35 @@
 Run `python -m auditor.audits.reference`. It prints the table in docs/measurements.md.
 """
 
-import json
 import math
-import os
-import subprocess
-import sys
-import time
 from collections.abc import Iterator
-from typing import Any
 
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
-from auditor import ApproxDP, KLPrivacy, PureDP, Real, Records, TVPrivacy, mechanism
+from auditor import (
+    ZCDP,
+    ApproxDP,
+    GaussianDP,
+    KLPrivacy,
+    PureDP,
+    Queries,
+    Real,
+    Records,
+    RenyiDP,
+    TVPrivacy,
+    mechanism,
+)
+from auditor.audits.processes import run_check
+from auditor.audits.tables import print_table
 
 UNIT = Records(Real(0, 1), n=10)
 LAPLACE_KL = math.exp(-1)
 LAPLACE_TV = 1 - math.exp(-0.5)
 GAUSSIAN_EPSILON = 4.3771781  # Solves Φ(1/2 − ε) − exp(ε)·Φ(−1/2 − ε) = 1e-5.
+TINY_DELTA_SIGMA = 5.86777775  # The same equation at ε = 1 and δ = 1e-10, solved for σ.
+EPSILON_AT_95_PERCENT = 1.05490295
 
 
 def _laplace_sum(data: Array, true_epsilon: float = 1.0) -> Array:
@@ -36,12 +43,22 @@ laplace_kl = mechanism(claim=KLPrivacy(LAPLACE_KL), data=UNIT)(_laplace_sum)
 laplace_tv = mechanism(claim=TVPrivacy(LAPLACE_TV), data=UNIT)(_laplace_sum)
 
 
-@mechanism(claim=ApproxDP(GAUSSIAN_EPSILON, 1e-5), data=UNIT)
+@mechanism(
+    claim=[ApproxDP(GAUSSIAN_EPSILON, 1e-5), RenyiDP(2, 1), ZCDP(0.5), GaussianDP(1)], data=UNIT
+)
 def gaussian(data: Array) -> Array:
     return data.sum() + numpyro.sample("noise", dist.Normal(0.0, 1.0))
 
 
+@mechanism(claim=ApproxDP(1, 1e-10), data=lambda dim=1: Queries(dim, norm="l2"))
+def tiny_delta(answers: Array, share: float = 1.0, parts: int = 1) -> Array:
+    """With `share` of the noise that the claim needs, as a sum of `parts` noises."""
+    noise = dist.Normal(0.0, share * TINY_DELTA_SIGMA / math.sqrt(parts)).expand(answers.shape)
+    return answers + sum(numpyro.sample(f"noise_{part}", noise) for part in range(parts))
+
+
 _HERE = "auditor.audits.reference"
+_SHORT = f"{_HERE}::tiny_delta --set share=0.95"
 # What is audited, the arguments of `dpaudit check`, and the true loss of each result.
 _AUDITS = [
     ("Randomized response", "auditor.models.randomized_response", [math.log(3), math.log(3) / 2]),
@@ -49,23 +66,13 @@ _AUDITS = [
     ("Laplace, 2% over", f"{_HERE}::laplace --set true_epsilon=1.02", [1.02]),
     ("Laplace", f"{_HERE}::laplace_kl", [LAPLACE_KL]),
     ("Laplace", f"{_HERE}::laplace_tv", [LAPLACE_TV]),
-    ("Gaussian, δ = 1e-5", f"{_HERE}::gaussian", [GAUSSIAN_EPSILON]),
-    ("Laplace", f"{_HERE}::laplace --method counts", [1.0]),
-    ("Laplace", f"{_HERE}::laplace --samples 2e7", [1.0]),
-    ("Laplace", f"{_HERE}::laplace --samples 2e8", [1.0]),
+    ("Gaussian", f"{_HERE}::gaussian", [GAUSSIAN_EPSILON, 1.0, 0.5, 1.0]),
+    ("δ = 1e-10", f"{_HERE}::tiny_delta", [1.0]),
+    ("δ = 1e-10, σ 5% short", _SHORT, [EPSILON_AT_95_PERCENT]),
+    ("the same, 50 numbers", f"{_SHORT} --set dim=50", [EPSILON_AT_95_PERCENT]),
+    ("the same, two noises", f"{_SHORT} --set parts=2", [EPSILON_AT_95_PERCENT]),
+    ("the same, sampled", f"{_SHORT} --set parts=2 --method trace", [EPSILON_AT_95_PERCENT]),
 ]
-
-
-def run_check(arguments: str) -> tuple[list[dict[str, Any]], float, float]:
-    """The results, the wall seconds with start-up, and the peak memory in MB."""
-    command = [sys.executable, "-m", "auditor", "check", *arguments.split(), "--json", "-"]
-    started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        assert process.stdout is not None
-        report = json.load(process.stdout)
-        usage = os.wait4(process.pid, 0)[2]
-    megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    return report["results"], time.perf_counter() - started, megabytes
 
 
 def _rows() -> Iterator[list[str]]:
@@ -85,13 +92,6 @@ def _rows() -> Iterator[list[str]]:
             ]
 
 
-def main() -> None:
-    headings = ("mechanism", "notion", "truth", "lower", "verdict", "method", "runs", "s", "MB")
-    table = Table(*headings, box=box.MARKDOWN)
-    for row in _rows():
-        table.add_row(*row)
-    Console(width=160).print(table)
-
-
 if __name__ == "__main__":
-    main()
+    headings = ("mechanism", "notion", "truth", "lower", "verdict", "method", "runs", "s", "MB")
+    print_table(headings, _rows())

@@ -2,6 +2,7 @@ import subprocess
 import sys
 import textwrap
 
+import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -18,6 +19,18 @@ IMPORTS = """\
 import jax.numpy as jnp, numpy as np, numpyro, numpyro.distributions as dist
 from auditor import *
 """
+
+
+@pytest.fixture(autouse=True)
+def own_cache(monkeypatch, tmp_path_factory):
+    """Keeps the command's compiled programs out of the user's cache."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64(True):
+        yield
 
 
 @pytest.fixture

@@ -6,6 +6,9 @@ import numpyro
 import numpyro.distributions as dist
 
 from auditor import Integer, PureDP, Real, Records, check, mechanism
+from auditor.runtime.compiled import CompiledRunner
+from auditor.spec.cases import expand
+from auditor.spec.mechanism import mechanism_of
 
 UNIT = Records(Real(0, 1), n=5)
 UNIT_ADD_REMOVE = Records(Real(0, 1), n=5, neighbours="add_remove")
@@ -25,8 +28,17 @@ def audit(model, claim=ONE, data=UNIT, samples=300_000, **options):
     return result
 
 
+def runner_of(model):
+    (case,) = expand([mechanism_of(mechanism(claim=ONE, data=UNIT)(model))], {})
+    return CompiledRunner(case.setting)
+
+
 def laplace(scale=1.0, shape=(), name="noise", **options):
     return numpyro.sample(name, dist.Laplace(0.0, scale), sample_shape=shape, **options)
+
+
+def normal(scale=1.0, shape=(), name="noise"):
+    return numpyro.sample(name, dist.Normal(0.0, scale), sample_shape=shape)
 
 
 def coin(p, shape=(), name="coin"):

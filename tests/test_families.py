@@ -31,11 +31,7 @@ EXAMPLES = {
 }
 RUNS = 20_000
 
-
-@pytest.fixture(autouse=True)
-def float64():
-    with jax.enable_x64(True):
-        yield
+pytestmark = pytest.mark.usefixtures("float64")
 
 
 def draws(family, params, shape):

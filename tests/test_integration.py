@@ -16,15 +16,12 @@ from support import (
     LAPLACE_TV,
     audit,
     laplace,
+    normal,
 )
 
 from auditor import ApproxDP, KLPrivacy, Pairs, PureDP, Queries, TVPrivacy
 
 SHIFT = Pairs(([0.0], [1.0]))
-
-
-def normal(scale=1.0, shape=(), name="noise"):
-    return numpyro.sample(name, dist.Normal(0.0, scale), sample_shape=shape)
 
 
 @pytest.mark.parametrize(
@@ -70,12 +67,6 @@ def test_any_affine_gaussian_release_matches_the_accountant(model, length, sigma
     assert result.verdict == "not_refuted"
     assert 0.999 * truth < result.lower <= truth
     assert audit(model, ApproxDP(0.99 * truth, 1e-7), domain, samples=2000).verdict == "violated"
-
-
-@pytest.mark.parametrize(("share", "verdict"), [(1.0, "not_refuted"), (0.95, "violated")])
-def test_a_tiny_delta_is_not_swamped_by_its_slack(share, verdict):
-    result = audit(lambda data: data + normal(share * 5.86777775), ApproxDP(1, 1e-10), SHIFT)
-    assert result.verdict == verdict
 
 
 def test_the_witness_has_the_probabilities_that_it_states():

@@ -4,7 +4,7 @@ from auditor import check
 from auditor.models import gaussian
 from auditor.spec.loading import load
 
-BUNDLED = load("auditor.models")
+BUNDLED = [m for m in load("auditor.models") if ".benchmark." not in m.function.__module__]
 KINDS = {
     "laplace",
     "gaussian",

@@ -7,25 +7,12 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro.contrib.control_flow import cond, scan
-from support import ONE, UNIT, coin, laplace, two_sided_geometric
+from support import coin, laplace, runner_of, two_sided_geometric
 
-from auditor import mechanism
-from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.symmetry import ignores_record_order
-from auditor.spec.cases import expand
 from auditor.spec.datasets import Pair
-from auditor.spec.mechanism import mechanism_of
 
-
-@pytest.fixture(autouse=True)
-def float64():
-    with jax.enable_x64(True):
-        yield
-
-
-def runner_of(model):
-    (case,) = expand([mechanism_of(mechanism(claim=ONE, data=UNIT)(model))], {})
-    return CompiledRunner(case.setting)
+pytestmark = pytest.mark.usefixtures("float64")
 
 
 def shared_key(data):

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import click
 
 from auditor.cli.files import OutputFile
+from auditor.cli.process import configure_jax
 from auditor.cli.streams import claim_stdout, console_on, progress_display
 from auditor.cli.template import STARTER
 from auditor.errors import AuditError, summary
@@ -73,13 +74,11 @@ def check(
         )
     json_file = OutputFile(json_path) if json_path not in (None, "-") else None
     stdout = claim_stdout()
+    configure_jax()
 
-    import jax  # Not at the top, so that --help is quick.
+    from auditor.engine import Audit  # Not at the top, so that --help does not import JAX.
 
-    from auditor.engine import Audit
-
-    with jax.enable_x64(True):  # Arrays that a file builds as it loads are then float64 too.
-        cases = expand([found for target in targets for found in load(target)], overrides)
+    cases = expand([found for target in targets for found in load(target)], overrides)
     with progress_display(cases) as show:
 
         def progress(*state: Any) -> None:

@@ -57,6 +57,8 @@ def propose_rare_event(job: Job, pair: Pair, error_rate: float) -> RareEvent | N
     unseen = margin_in_nats(error_rate) / (acceptance * job.budget.planned / 2)
     # On the event, a weight varies mostly through the signs of the Laplace draws.
     moves = tails[0].shift(gap)[1]
+    if not normal.size:  # The approximation can overshoot the highest weight that there is.
+        log_p = np.minimum(log_p, log_q + np.abs(moves).sum())
     spread = np.sqrt([moves**2 @ (1 - (tilt * laplace) ** 2) for tilt in tilts])
     with np.errstate(all="ignore"):
         doubt = np.log1p(unseen + np.sqrt(2 * unseen * np.expm1(spread**2)))

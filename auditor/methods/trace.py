@@ -27,8 +27,8 @@ class Trace:
         self._payoffs = Histogram()
 
     def add(self, cells_on_b: np.ndarray, cells_replayed: np.ndarray, weights: np.ndarray) -> None:
-        inside = self._counts.g[cells_on_b] > 0
-        self._payoffs.add(weights[inside] * self._counts.f[cells_replayed[inside]])
+        inside = np.flatnonzero((self._counts.g > 0).take(cells_on_b))
+        self._payoffs.add((weights * self._counts.f.take(cells_replayed)).take(inside))
 
     def limits(self) -> Limits:
         """Each loss is monotone in P_b(S) at a fixed ratio, so its least value is at one end."""

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from auditor.errors import AuditError
-from auditor.runtime.coupling import carried_sites, coupler, scorer
+from auditor.runtime.coupling import carried_sites, coupler, mean_scorer, scorer
 from auditor.runtime.flow import Flow, analyse
 from auditor.runtime.interpreter import interpret
 from auditor.runtime.noise import draw_noise, noise_rows, unpack
@@ -124,6 +124,24 @@ class CompiledRunner(Runner):
             _fill(releases, program.form, span, leaves)
             scores[:, span] = np.asarray(slopes)[:, : span.stop - span.start]
         return releases, scores
+
+    def gradient(self, dataset: Dataset, seed: int, inside: np.ndarray) -> Dataset:
+        program = self.program(dataset)
+        assert isinstance(program, Program)
+        totals = [np.zeros(column.shape) for column in columns(dataset)]
+        shares = np.pad(inside / max(inside.sum(), 1), (0, self.batch_size))
+        for batch, span in self._batches(inside.size):
+            noise, part = self._noise(program, seed, batch), shares[span.start :][: self.batch_size]
+            for total, slope in zip(
+                totals, mean_scorer(program)(noise, columns(dataset), part), strict=True
+            ):
+                if slope.dtype != jax.float0:
+                    total += np.nan_to_num(slope, posinf=0.0, neginf=0.0)
+        return (
+            dict(zip(sorted(dataset), totals, strict=True))
+            if isinstance(dataset, dict)
+            else totals[0]
+        )
 
     def _note_validity(self, program: Program, valid: np.ndarray) -> None:
         """Compiled code draws with parameters that NumPyro would refuse. Say so, or stop."""

@@ -68,6 +68,21 @@ def scorer(program: Program) -> Callable[..., Any]:
     return jax.jit(jax.vmap(one, (1, None), 1))
 
 
+@lru_cache(maxsize=32)
+def mean_scorer(program: Program) -> Callable[..., Any]:
+    """(noise, b, each run's share) → that mean of the scores, by column, at any size of dataset."""
+
+    def mean_log_weight(
+        a: Sequence[Array], noise: Array, b: Sequence[Array], shares: Array
+    ) -> Array:
+        each = jax.vmap(lambda z: _coupled_run(program, program, z, z, a, b, cheapest=False)[2], 1)
+        return jnp.where(shares > 0, each(noise), 0.0) @ shares
+
+    return jax.jit(
+        lambda noise, b, shares: jax.grad(mean_log_weight, allow_int=True)(b, noise, b, shares)
+    )
+
+
 def _coupled_run(
     on_a: Program,
     on_b: Program,

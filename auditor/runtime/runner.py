@@ -57,6 +57,10 @@ class Runner(ABC):
         """Releases, and scores whose mean over an event is the gradient of its log probability."""
         raise NotImplementedError("only a compiled model has gradients")
 
+    def gradient(self, dataset: Dataset, seed: int, inside: np.ndarray) -> Dataset:
+        """The mean score of those of a seed's runs that are `inside` an event."""
+        raise NotImplementedError("only a compiled model has gradients")
+
     @property
     def widest_form(self) -> Form:
         return max(self.forms.values(), key=lambda form: form.rows)

@@ -168,7 +168,7 @@ class Event:
         if len(self.axes) == 1:
             table = np.full(self.axes[0].bin_count, len(self.cells))
             table[self.cells[:, 0]] = np.arange(len(self.cells))
-            return table[bins[0]]
+            return table.take(bins[0])
         codes = cell_codes(self.cells.T)
         order = np.argsort(codes)
         return np.append(order, len(order))[positions(codes[order], cell_codes(bins))]

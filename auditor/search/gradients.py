@@ -1,4 +1,4 @@
-"""Reads off the worst neighbours of a vector from the gradients of its outputs' probabilities.
+"""Finds worse pairs from the score, whose mean in an event is its log probability's gradient.
 
 One set of runs serves every neighbour and every output, so this finds rare outputs with a high
 loss, which a race between pairs has too few runs to see.
@@ -9,10 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from auditor.job import Job
+from auditor.runtime.affine import is_affine
+from auditor.runtime.compiled import CompiledRunner
+from auditor.runtime.program import Program
 from auditor.search.partitions import partitions
-from auditor.search.proposals import Sample, tabulate
+from auditor.search.proposals import Proposal, Sample, tabulate
 from auditor.search.rounding import Rounding
-from auditor.spec.datasets import Pair, fingerprint
+from auditor.spec.datasets import Pair, columns, fingerprint
 
 _SHARE = 0.08
 # Each number of the vector is one more pass of forward differentiation.
@@ -20,6 +23,8 @@ _LONGEST_VECTOR = 64
 _NUMBERS_IN_MEMORY = 2**22
 _LEAST_HITS = 30
 _MOST_PAIRS = 4
+# What JAX raises for a while loop, or for a primitive with no rule.
+_NO_DERIVATIVE = (NotImplementedError, TypeError, ValueError)
 
 
 def steepest_pairs(job: Job, leaders: Sequence[Pair], margin_in_nats: float) -> list[Pair]:
@@ -46,11 +51,39 @@ def steepest_pairs(job: Job, leaders: Sequence[Pair], margin_in_nats: float) -> 
     return chosen
 
 
+def ascended_pair(job: Job, proposal: Proposal, runs: int) -> Pair | None:
+    """One step up the loss of a witness, in the records that differ and in the shared ones."""
+    runner, pair = job.runner, proposal.pair
+    is_real = any(column.dtype.kind == "f" for column in columns(pair.a))
+    if not (is_real and proposal.event.is_set and runner.can_couple(pair)):
+        return None
+    # The screen ranks the pairs of an affine release exactly.
+    typical = runner.typical if isinstance(runner, CompiledRunner) else None
+    if (isinstance(typical, Program) and is_affine(typical)) or job.budget.left < 20 * runs:
+        return None
+    seed, gradients = job.fresh_seed(), []
+    for dataset in pair:
+        inside = proposal.event.cell_of(runner.run(dataset, seed, runs)) < len(proposal.event.cells)
+        job.spend(2 * runs)
+        try:
+            gradients.append(runner.gradient(dataset, seed, inside))
+        except _NO_DERIVATIVE:
+            return None
+    moved = job.domain._ascended(pair, Pair(*gradients))
+    if moved is None or [*map(fingerprint, moved)] == [*map(fingerprint, pair)]:
+        return None
+    job.note_pair(moved)
+    return moved if job.domain._are_neighbours(moved) else None
+
+
 def _from_base(
     job: Job, b: np.ndarray, runs: int, margin_in_nats: float
 ) -> list[tuple[float, Pair]]:
     """For each steep cell of outputs, its worst neighbour and the bound that it promises."""
-    releases, scores = job.runner.scores(b, job.fresh_seed(), runs)
+    try:
+        releases, scores = job.runner.scores(b, job.fresh_seed(), runs)
+    except _NO_DERIVATIVE:
+        return []
     job.spend(runs)
     rounding, ranked = Rounding.generous(job.runner.float_spacing, b), []
     for axes in partitions(releases, releases, rounding, job.runner.widest_form):

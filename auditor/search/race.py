@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from auditor.job import Job
 from auditor.runtime.releases import padded
 from auditor.runtime.workers import in_order
-from auditor.search.gradients import steepest_pairs
+from auditor.search.gradients import ascended_pair, steepest_pairs
 from auditor.search.pairs import affordable_pairs, climb
 from auditor.search.partitions import movement
 from auditor.search.proposals import Outlook, Proposal, Sample, propose
@@ -18,7 +18,8 @@ _SCREEN_SHARE, _RACE_SHARE = 0.08, 0.22
 _FIELD_SIZES = (32, 11, 4, 2)
 _WORTH_A_TRIAL = 1.005
 _LEAST_RACE_RUNS = 80
-_MOST_RACE_RUNS = 500_000
+_LEAST_ASCENT_RUNS = 10_000
+_MOST_RACE_RUNS = 250_000
 _NUMBERS_IN_MEMORY = 2**22
 
 
@@ -33,7 +34,7 @@ def find_witnesses(
     allowance = _RACE_SHARE * budget.planned / (3 if "trace" in methods else 2)
     sizes = [size for size in _FIELD_SIZES if size == 2 or allowance / 5 / size >= _LEAST_RACE_RUNS]
     results: list[tuple[Proposal, Proposal]] = []
-    runs = 0
+    runs = seed = 0
     for size in sizes:
         if results and budget.is_late(0.5):
             break
@@ -45,10 +46,15 @@ def find_witnesses(
         share = (1 + (size == 2)) / (len(sizes) + 1) / max(len(field), 1)
         in_memory = max(16, _NUMBERS_IN_MEMORY // job.runner.widest_form.rows)
         runs = max(2, min(int(allowance * share), in_memory, _MOST_RACE_RUNS))
-        results = _round(job, field, runs, outlook) or results
+        seed = job.fresh_seed()
+        results = _round(job, field, seed, runs, outlook) or results
         field = _survivors(results)
     if not results:
         return [], 0
+    if "trace" in methods and runs >= _LEAST_ASCENT_RUNS and not budget.is_late(0.5):
+        leader = max((result[0] for result in results), key=lambda proposal: proposal.promise)
+        ascended = ascended_pair(job, leader, runs // 2)
+        results += _round(job, [ascended] if ascended else [], seed, runs, outlook)
     safe = max((result[0] for result in results), key=lambda proposal: proposal.promise)
     bold = sorted((result[1] for result in results), key=lambda proposal: -proposal.promise)
     return [safe, *(each for each in bold if each.promise > _WORTH_A_TRIAL * safe.promise)], runs
@@ -65,7 +71,7 @@ def _screen(job: Job) -> tuple[list[Pair], list[Pair]]:
         4, _NUMBERS_IN_MEMORY // 16 // max((f.rows for f in job.runner.forms.values()), default=1)
     )
     runs = int(min(max(math.sqrt(planned) / 5, 2), 2048, in_memory))
-    most = affordable_pairs(job, max(2, min(int(_SCREEN_SHARE * planned / (2 * runs)), 2000)))
+    most = affordable_pairs(job, max(2, min(int(_SCREEN_SHARE * planned / (2 * runs)), 1000)))
 
     def score(pair: Pair) -> float | None:
         if job.budget.left < 2 * runs:
@@ -83,10 +89,10 @@ def _screen(job: Job) -> tuple[list[Pair], list[Pair]]:
 
 
 def _round(
-    job: Job, field: list[Pair], runs: int, outlook: Outlook
+    job: Job, field: list[Pair], seed: int, runs: int, outlook: Outlook
 ) -> list[tuple[Proposal, Proposal]]:
     """All pairs run on the same noise, so that luck does less to rank them."""
-    runner, seed = job.runner, job.fresh_seed()
+    runner = job.runner
 
     def entrants() -> Iterator[tuple[Pair, bool]]:
         for number, pair in enumerate(field):

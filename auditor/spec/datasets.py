@@ -55,6 +55,16 @@ def magnitude(dataset: Dataset) -> float:
     return max((float(np.abs(c[np.isfinite(c)]).max(initial=0)) for c in numeric), default=0.0)
 
 
+def stride(direction: Dataset, gradient: Dataset) -> Dataset:
+    """The step along `direction` that could about halve or double an event's probability."""
+    change = sum(
+        np.abs(d * g).sum() for d, g in zip(columns(direction), columns(gradient), strict=True)
+    )
+    return map_columns(
+        lambda column: column * (0.7 / change if change > 1e-100 else 0.0), direction
+    )
+
+
 def signature(dataset: Dataset) -> tuple[Any, ...]:
     """Equal for datasets that one compiled program can take."""
     names = tuple(sorted(dataset)) if isinstance(dataset, dict) else None

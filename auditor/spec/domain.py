@@ -55,6 +55,10 @@ class Domain(ABC):
         """The neighbour a of about b that gains most along a gradient."""
         raise NotImplementedError("only real vectors have gradients")
 
+    def _ascended(self, pair: Pair, gradients: Pair) -> Pair | None:
+        """A step up the loss, given the gradient of its event's log probability on each side."""
+        return None
+
     def _count_pairs(self, *, unordered: bool = False) -> float:
         """About how many rows the listing has."""
         return math.inf

@@ -15,7 +15,7 @@ from auditor.spec.arguments import (
     real_number,
     whole_number,
 )
-from auditor.spec.datasets import Pair, format_value, require_size
+from auditor.spec.datasets import Pair, format_value, require_size, stride
 from auditor.spec.domain import Domain, Listing
 
 _NORM_ORDERS = {"linf": np.inf, "l1": 1, "l2": 2}
@@ -158,6 +158,13 @@ class Queries(Domain):
         if self.norm == "l1":
             gradient = gradient * (np.arange(self.length) == np.abs(gradient).argmax())
         return self._pair(b, gradient if self.norm == "l2" else np.sign(gradient))
+
+    def _ascended(self, pair: Pair, gradients: Pair) -> Pair:
+        (a, b), (on_a, on_b) = np.array(pair), np.array(gradients)
+        step = np.asarray(stride(on_a - on_b, on_b))
+        return self._pair(
+            b + np.clip(step, -1000 * self.sensitivity, 1000 * self.sensitivity), a - b
+        )
 
     def _count_pairs(self, *, unordered: bool = False) -> float:
         kinds = self._high - self._low + 1

@@ -45,6 +45,10 @@ class RecordType(ABC):
         """Records near the given ones."""
         return self._random(rng, length(records))
 
+    def _moved(self, records: Any, step: Any) -> Dataset:
+        """The records nearest to these plus a step. Discrete ones stay."""
+        return records
+
     @abstractmethod
     def _contains(self, records: Any) -> bool: ...
 
@@ -108,7 +112,10 @@ class Real(RecordType):
 
     def _nudged(self, rng: np.random.Generator, records: Any) -> np.ndarray:
         low, high = self._window(max(1.0, float(np.abs(records).max())))
-        return np.clip(records + _step(rng, records.shape, high - low), low, high)
+        return self._moved(records, _step(rng, records.shape, high - low))
+
+    def _moved(self, records: Any, step: Any) -> np.ndarray:
+        return np.clip(records + step, *self._window(max(_FAR, np.abs(records).max(initial=0))))
 
     def _contains(self, records: Any) -> bool:
         return _is_stack(records, self.shape) and bool(
@@ -195,7 +202,10 @@ class Ball(RecordType):
         return self._pulled_inside(directions * norms / np.linalg.norm(directions, axis=1)[:, None])
 
     def _nudged(self, rng: np.random.Generator, records: Any) -> np.ndarray:
-        return self._pulled_inside(records + _step(rng, records.shape, 2 * self.radius))
+        return self._moved(records, _step(rng, records.shape, 2 * self.radius))
+
+    def _moved(self, records: Any, step: Any) -> np.ndarray:
+        return self._pulled_inside(records + step)
 
     def _contains(self, records: Any) -> bool:
         return _is_stack(records, (self.dim,)) and bool(
@@ -288,6 +298,12 @@ class Columns(RecordType):
     def _nudged(self, rng: np.random.Generator, records: Any) -> Dataset:
         name = list(self.fields)[rng.integers(len(self.fields))]
         return records | {name: self.fields[name]._nudged(rng, records[name])}
+
+    def _moved(self, records: Any, step: Any) -> Dataset:
+        moved: Any = {
+            name: field._moved(records[name], step[name]) for name, field in self.fields.items()
+        }
+        return moved
 
     def _contains(self, records: Any) -> bool:
         return (

@@ -16,7 +16,9 @@ from auditor.spec.datasets import (
     concatenate,
     format_value,
     length,
+    map_columns,
     require_size,
+    stride,
     take,
 )
 from auditor.spec.domain import Domain, Listing
@@ -143,6 +145,23 @@ class Records(Domain):
         else:
             in_a = varied(in_a)
         return self._pair(shared, position, in_a, in_b)
+
+    def _ascended(self, pair: Pair, gradients: Pair) -> Pair:
+        position, longest = _position(pair), max(map(length, pair))
+
+        def parts(dataset: Dataset) -> tuple[Dataset, Dataset]:
+            if length(dataset) < longest:
+                return dataset, take(dataset, slice(0))
+            return _without(dataset, position), take(dataset, [position])
+
+        (shared, in_a), (_, in_b), (rest_a, up_a), (rest_b, up_b) = map(parts, (*pair, *gradients))
+        shared = self._record._moved(
+            shared, stride(map_columns(np.subtract, rest_a, rest_b), rest_b)
+        )
+        in_a = self._record._moved(in_a, stride(up_a, up_a))
+        in_b = self._record._moved(in_b, stride(map_columns(np.negative, up_b), up_b))
+        before, after = take(shared, slice(position)), take(shared, slice(position, None))
+        return Pair(concatenate(before, in_a, after), concatenate(before, in_b, after))
 
     def _count_pairs(self, *, unordered: bool = False) -> float:
         kinds = self._record._count

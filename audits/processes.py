@@ -1,0 +1,28 @@
+"""Times `dpaudit check` in a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from typing import Any, NamedTuple
+
+
+class Measured(NamedTuple):
+    results: list[dict[str, Any]]
+    # Wall time, with start-up.
+    seconds: float
+    peak_megabytes: float
+
+
+def run_check(arguments: str, *, one_core: bool = False) -> Measured:
+    command = [sys.executable, "-m", "auditor", "check", *arguments.split(), "--json", "-"]
+    if one_core:
+        command = ["taskset", "-c", str(min(os.sched_getaffinity(0))), *command]
+    started = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout is not None
+        report = json.load(process.stdout)
+        usage = os.wait4(process.pid, 0)[2]
+    megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return Measured(report["results"], time.perf_counter() - started, megabytes)

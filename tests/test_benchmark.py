@@ -1,0 +1,47 @@
+import jax
+import numpy as np
+import pytest
+
+from auditor import check
+from auditor.audits.benchmark import PUBLISHED
+from auditor.audits.numpy_baseline import SAMPLERS, in_event
+from auditor.models.benchmark.rappor import FILTERS, LOWEST
+from auditor.runtime.compiled import CompiledRunner
+from auditor.spec.cases import expand
+from auditor.spec.loading import load
+
+MECHANISMS = {found.name: found for found in load("auditor.models.benchmark")}
+BROKEN = {
+    *("noisy_hist_2", "report_noisy_max_3", "report_noisy_max_4", "prefix_sum"),
+    *("svt_3", "svt_4", "svt_5", "svt_6", "svt_34_parallel"),
+}
+
+
+def test_all_twenty_are_there():
+    assert MECHANISMS.keys() == PUBLISHED.keys() == SAMPLERS.keys()
+    assert len(MECHANISMS) == 20
+
+
+def test_the_bloom_filters_are_the_published_ones():
+    bits = [set(np.flatnonzero(FILTERS[x - LOWEST])) for x in (0, 1, 2)]
+    assert bits == [{0, 11, 18}, {3, 10, 13}, {7, 10, 11, 19}]
+    assert (FILTERS[1:] != FILTERS[:-1]).sum(axis=1).max() == 8
+
+
+@pytest.mark.parametrize("name", MECHANISMS)
+def test_the_verdict_is_right_and_the_numpy_version_agrees(name):
+    found, rng, runs = MECHANISMS[name], np.random.default_rng(0), 100_000
+    (result,) = check(found.function.__globals__[name], samples=1_000_000).results
+    assert result.verdict == ("violated" if name in BROKEN else "not_refuted")
+    assert result.lower <= float(PUBLISHED[name][0].removeprefix("≤ ").replace("∞", "inf"))
+
+    a = np.array(result.witness.a)
+    theirs = SAMPLERS[name](a, rng, runs)
+    with jax.enable_x64(True):
+        ours = CompiledRunner(expand([found], {})[0].setting).run(a, 0, runs)[1:].T
+    error = 6 * theirs.std(axis=0) * np.sqrt(2 / runs) + 1e-3
+    assert np.all(np.abs(ours.mean(axis=0) - theirs.mean(axis=0)) <= error)
+    stated = result.witness.probability_a
+    assert in_event(result.witness.event, theirs).mean() == pytest.approx(
+        stated, abs=0.04 * stated**0.5 + 1e-4
+    )

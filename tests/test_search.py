@@ -1,0 +1,107 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from domain_checks import domains
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import audit, coin, laplace, runner_of
+
+from auditor import ApproxDP, Integer, KLPrivacy, PureDP, Queries, Records, RenyiDP, TVPrivacy
+from auditor.spec.datasets import Pair, as_data, map_columns
+
+
+@pytest.mark.usefixtures("float64")
+def test_scores_are_gradients_of_log_probability():
+    # P(release) = exp(sum(data) - 4) / 2, whichever way the noise is written.
+    for model in (
+        lambda x: x.sum() + laplace() > 4,
+        lambda x: numpyro.sample("x", dist.Laplace(x.sum())) > 4,
+    ):
+        runner, data = runner_of(model), np.full(5, 0.5)
+        releases, scores = runner.scores(data, 0, 50_000)
+        inside = releases[1] == 1
+        np.testing.assert_allclose(scores[:, inside].mean(axis=1), 1)
+        np.testing.assert_allclose(runner.gradient(data, 0, inside), 1)
+
+
+@pytest.mark.usefixtures("float64")
+def test_the_shift_for_a_selection_is_the_one_in_its_privacy_proof():
+    pair = Pair(np.array([-1.0, -1, -1, -1, 1]), np.zeros(5))
+    shift = runner_of(lambda x: jnp.argmax(x + laplace(2.0, (5,)))).couple(pair, 0, 10).shift
+    np.testing.assert_allclose(shift["noise"], [0, 0, 0, 0, -2], atol=1e-3)
+    shift = (
+        runner_of(lambda x: x + laplace(4.0, (5,)) > laplace(2.0, name="rho"))
+        .couple(pair, 0, 10)
+        .shift
+    )
+    np.testing.assert_allclose([*shift["noise"], shift["rho"]], [0, 0, 0, 0, -2, -1], atol=1e-3)
+
+
+def test_an_irregular_worst_direction_is_read_from_the_gradient():
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], 40)
+    result = audit(lambda x: x @ signs + laplace(40.0) > 60, data=Queries(40))
+    assert 0.97 < result.lower <= 1
+
+
+@given(domains, st.integers(0, 1000))
+def test_a_gradient_step_stays_among_neighbours(case, seed):
+    (domain, are_neighbours), rng = case, np.random.default_rng(seed)
+    pair = domain._mutated(rng, next(domain._seeds(())), ())
+    for start in (pair, pair.reversed()):
+        gradients = Pair(*(map_columns(lambda x: rng.normal(size=x.shape), side) for side in start))
+        assert are_neighbours(*map(as_data, domain._ascended(start, gradients)))
+
+
+def test_a_model_with_no_derivative_is_still_audited():
+    def model(x):
+        halved = jax.lax.while_loop(lambda v: jnp.abs(v).max() > 5, lambda v: v / 2, x)
+        return jnp.argmax(halved + laplace(0.2, (3,)))
+
+    assert audit(model, data=Queries(3), samples=1_000_000).verdict == "violated"
+
+
+def test_threads_do_not_change_the_numbers():
+    def model(x):
+        return jnp.argmax(x + laplace(2.0, (3,)))
+
+    one, three = (audit(model, data=Queries(3), samples=2_000_000, jobs=jobs) for jobs in (1, 3))
+    assert (one.lower, one.upper, one.witness, one.curve) == (
+        three.lower,
+        three.upper,
+        three.witness,
+        three.curve,
+    )
+
+
+def numbers(*shape, high):
+    size = int(np.prod(shape))
+    return st.lists(st.integers(0, high), min_size=size, max_size=size).map(
+        lambda x: np.reshape(x, shape)
+    )
+
+
+@settings(max_examples=12)
+@given(
+    numbers(3, 3, high=4),
+    numbers(3, 3, high=4),
+    numbers(3, 3, 2, high=3),
+    st.sampled_from([PureDP(1), ApproxDP(1, 0.05), TVPrivacy(0.5), KLPrivacy(1), RenyiDP(2, 1)]),
+)
+def test_trace_and_counts_stay_under_the_exact_loss_of_a_random_mechanism(
+    logits, odds, outputs, claim
+):
+    def model(data):
+        first = numpyro.sample("first", dist.Categorical(logits=jnp.asarray(logits / 2)[data[0]]))
+        second = coin((jnp.asarray(odds)[data[0], first] + 1) / 6)
+        return jnp.asarray(outputs)[data[0], first, second]
+
+    domain = Records(Integer(0, 2), n=1)
+    truth = audit(model, claim, domain).upper
+    traced, counted = (
+        audit(model, claim, domain, method=name).lower for name in ("trace", "counts")
+    )
+    assert traced <= truth
+    assert 0.6 * min(truth, 2) - 0.02 <= counted <= truth
