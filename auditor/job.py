@@ -25,8 +25,8 @@ class Finding:
     pair: Pair
     # The rest of the witness, as plain data.
     evidence: dict[str, Any]
-    # Lower bounds on epsilon, by `methods.curve.DELTAS`.
-    curve: tuple[float, ...]
+    # Lower bounds on epsilon, by `methods.curve.DELTAS`. Only the reported one is worked out.
+    curve: Callable[[], tuple[float, ...]]
     # Every pair of the domain was computed, and `upper` holds for them all.
     covers_domain: bool = False
     # Some mechanism would have been refuted with this much work.

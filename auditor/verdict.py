@@ -35,7 +35,7 @@ def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
         pairs=job.pairs_tried if job else 0,
         sizes=sorted(job.sizes_tried) if job else [],
         witness=_witness(case, finding) if finding else None,
-        curve=[Fields(delta=d, lower=e) for d, e in zip(DELTAS, finding.curve, strict=True)]
+        curve=[Fields(delta=d, lower=e) for d, e in zip(DELTAS, finding.curve(), strict=True)]
         if finding
         else [],
         notes=notes + list(finding.notes if finding else ()),

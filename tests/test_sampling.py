@@ -208,7 +208,10 @@ def test_a_budget_that_could_refute_nothing_is_inconclusive(samples):
 
 
 def test_a_claim_beyond_the_reach_of_the_runs_is_inconclusive():
-    assert audit(lambda data: data + laplace(0.01, (5,)), PureDP(50)).verdict == "inconclusive"
+    assert (
+        audit(lambda data: jnp.tanh(data + laplace(0.01, (5,))), PureDP(50)).verdict
+        == "inconclusive"
+    )
 
 
 def test_one_seed_gives_one_report():

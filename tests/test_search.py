@@ -105,3 +105,11 @@ def test_trace_and_counts_stay_under_the_exact_loss_of_a_random_mechanism(
     )
     assert traced <= truth
     assert 0.6 * min(truth, 2) - 0.02 <= counted <= truth
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rare_infinite_leak_is_not_crowded_out_by_a_common_finite_loss(seed):
+    def model(x):
+        return x >= laplace(20.0)
+
+    assert audit(model, PureDP(0.1), Queries(6), samples=500_000, seed=seed).lower > 1

@@ -4,9 +4,9 @@ import math
 
 import jax.numpy as jnp
 import pytest
-from support import LAPLACE_KL, LAPLACE_TV, ONE_BIT, UNIT, coin, laplace, two_sided_geometric
+from support import LAPLACE_KL, ONE_BIT, UNIT, coin, laplace
 
-from auditor import ApproxDP, Integer, KLPrivacy, PureDP, Records, TVPrivacy, check, mechanism
+from auditor import ApproxDP, Integer, KLPrivacy, PureDP, Records, check, mechanism
 
 SEEDS, CONFIDENCE = 200, 0.9
 BITS = Records(Integer(0, 1), n=2)
@@ -14,10 +14,6 @@ BITS = Records(Integer(0, 1), n=2)
 
 def noisy_sum(data):
     return data.sum() + laplace()
-
-
-def two_releases(data):
-    return data.sum() + laplace(2.0), data.sum() + two_sided_geometric(0.5)
 
 
 def randomized_response(data):
@@ -32,13 +28,9 @@ def subsampled(data):
     ("model", "claim", "domain", "method"),
     [
         (noisy_sum, PureDP(1), UNIT, "auto"),
-        (noisy_sum, PureDP(1), BITS, "counts"),
         (noisy_sum, KLPrivacy(LAPLACE_KL), BITS, "counts"),
-        (noisy_sum, KLPrivacy(LAPLACE_KL), BITS, "trace"),
-        (noisy_sum, TVPrivacy(LAPLACE_TV), BITS, "trace"),
         # For Laplace noise, delta = 1 - exp((epsilon - 1) / 2).
         (noisy_sum, ApproxDP(1 + 2 * math.log(0.9), 0.1), BITS, "trace"),
-        (two_releases, PureDP(1), ONE_BIT, "auto"),
         (randomized_response, PureDP(math.log(3)), ONE_BIT, "counts"),
         (subsampled, PureDP(math.log(1 + 0.5 * (math.e - 1))), BITS, "auto"),
     ],

@@ -15,7 +15,7 @@ BOUNDS = 1
 # Corners (P_a(S), P_b(S)) for one event: its true loss is at least that of one of them.
 Limits = list[tuple[float, float]]
 
-_MOST_RUNS = 200_000
+_MOST_RUNS = 400_000
 _HIT = np.array([1.0, 0.0])
 
 
@@ -44,22 +44,17 @@ class Ladder:
         self._heights = np.unique(self._rungs.scores)
         self._error_rate = error_rate / max(1, 2 * self._heights.size)
         self._tallies = np.zeros((2, self._rungs.all_scores.size))
-        self._limits: list[Limits] | None = None
 
     def add(self, on_a: np.ndarray, on_b: np.ndarray) -> None:
         for tally, releases in zip(self._tallies, (on_a, on_b), strict=True):
             if room := int(_MOST_RUNS - tally.sum()):
                 tally += np.bincount(self._rungs.cell_of(releases[:, :room]), minlength=tally.size)
-                self._limits = None
 
     def limits(self) -> list[Limits]:
-        if self._limits is None:
-            self._limits = []
-            for height in self._heights:
-                inside = self._rungs.all_scores >= height
-                on_a, on_b = self._tallies @ np.array([inside, ~inside]).T
-                p = mean_lower_bound(_HIT, on_a, error_rate=self._error_rate)
-                self._limits.append(
-                    [(p, mean_upper_bound(_HIT, on_b, error_rate=self._error_rate))]
-                )
-        return list(self._limits)
+        found = []
+        for height in self._heights:
+            inside = self._rungs.all_scores >= height
+            on_a, on_b = self._tallies @ np.array([inside, ~inside]).T
+            p = mean_lower_bound(_HIT, on_a, error_rate=self._error_rate)
+            found.append([(p, mean_upper_bound(_HIT, on_b, error_rate=self._error_rate))])
+        return found

@@ -26,8 +26,10 @@ def rounded_down(loss: float) -> float:
     return max(0.0, loss * (1 - _ARITHMETIC_ERROR) - 1e-13)
 
 
-def curve(log_p: np.ndarray, log_q: np.ndarray) -> tuple[float, ...]:
-    return tuple(rounded_down(float(ApproxDP(0, delta)._loss(log_p, log_q))) for delta in DELTAS)
+def curve(log_p: np.ndarray, log_q: np.ndarray) -> Callable[[], tuple[float, ...]]:
+    return lambda: tuple(
+        rounded_down(float(ApproxDP(0, delta)._loss(log_p, log_q))) for delta in DELTAS
+    )
 
 
 def worst_pair(job: Job, loss: Callable[[Pair], float | None], most: int) -> Pair | None:

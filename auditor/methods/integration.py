@@ -22,7 +22,9 @@ from auditor.spec.datasets import Pair
 from auditor.stats.standard_laws import log_cell_masses
 
 # Cell edges, in units of the noise's scale.
-_OUTWARD = np.concatenate([np.arange(0.01, 10, 0.01), np.geomspace(10, 1e4, 700)])
+_OUTWARD = np.concatenate(
+    [np.arange(0.01, 8, 0.01), np.geomspace(8, 64, 900), np.geomspace(65, 1e4, 200)]
+)
 _GRID = np.concatenate([-_OUTWARD[::-1], [0.0], _OUTWARD])
 
 

@@ -6,6 +6,7 @@ a release that is affine in Gaussian and Laplace noise, whose events are half-sp
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -118,7 +119,7 @@ class TiltedTrial:
         }
         estimate = max(lower, self._loss(mean, share))
         corners = [tuple(np.exp(self._log_probabilities(least, share))) for share in shares]
-        curve = curve_of([corners])
+        curve = partial(curve_of, [corners])
         return Finding(
             "trace", "finite_sample", lower, estimate, None, self._event.pair, evidence, curve
         )

@@ -74,7 +74,7 @@ class SampledTrial:
         upper = None if upper is None else max(upper, lower)
         estimate = max(winner.estimate(), lower)
         evidence: dict[str, Any] = {"event": event_as_data(self._event, self._job.runner)}
-        limits = self._ladder.limits()
+        limits = []
         if counts.is_of_event:
             evidence["probability_a"], evidence["probability_b"] = counts.means
             limits.append(winner.limits())
@@ -88,5 +88,5 @@ class SampledTrial:
             upper,
             self._pair,
             evidence,
-            curve_of(limits),
+            lambda: curve_of(limits + self._ladder.limits()),
         )

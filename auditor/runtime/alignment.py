@@ -150,9 +150,9 @@ def aligning_shift(
     # Shared randomness makes the solve differ from run to run, so it must then be short.
     is_per_run = key is not None or bool(shared[0])
 
-    def refined(_: Any, state: tuple[Values, Values]) -> tuple[Values, Values]:
+    def refined(round_: Any, state: tuple[Values, Values]) -> tuple[Values, Values]:
         shift = _least_norm(change, -mismatch, state[1], 16 if is_per_run else 256)
-        return shift, _reweighted(shift, spreads, families)
+        return shift, _reweighted(shift, spreads, families, round_ / _REWEIGHTINGS)
 
     has_choice = sum(spread.size for spread in spreads.values()) > 1
     if not (cheapest and has_choice):
@@ -161,7 +161,9 @@ def aligning_shift(
     return jax.lax.fori_loop(0, rounds, refined, (zero, spreads))[0]
 
 
-def _reweighted(shift: Values, spreads: Values, families: Mapping[str, Shiftable]) -> Values:
+def _reweighted(
+    shift: Values, spreads: Values, families: Mapping[str, Shiftable], progress: Array
+) -> Values:
     """Spreads under which least squares steps towards the cheapest shift.
 
     Gaussian noise pays for the square of a shift. Other noise pays for its size, and so prefers
@@ -172,7 +174,8 @@ def _reweighted(shift: Values, spreads: Values, families: Mapping[str, Shiftable
     changed = {}
     for label, family in families.items():
         is_gaussian = isinstance(family, LocationScale) and family.law == "normal"
-        factor = 1.0 if is_gaussian else jnp.sqrt(sizes[label] / largest + 1e-10)
+        # The last rounds are harsher on small moves, which would otherwise fade slowly.
+        factor = 1.0 if is_gaussian else (sizes[label] / largest + 1e-8) ** (0.5 + progress**4 / 4)
         if family.is_one_sided:  # Moving it up leaves its lowest values unreached.
             factor *= jnp.where(shift[label] > 0, 1e-2, 1.0)
         changed[label] = spreads[label] * factor

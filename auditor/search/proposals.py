@@ -19,11 +19,12 @@ from auditor.spec.claims import Claim, EventClaim
 from auditor.spec.datasets import Pair
 
 # Standard errors taken off a forecast. The best of many events is partly luck, so the safe choice
-# allows for much; the bold one is there for leaks too rare to pass that.
-_SAFE, _BOLD = 3.0, 1.5
+# allows for much, and the bold one for less. A trace is precise but cannot see outputs that b never
+# gives, so counts have a lane of their own, in which a handful of hits is enough.
+_SAFE, _BOLD, _RASH = 3.0, 1.5, 1.0
 _FEW_CELLS = 100
 # The probabilities, on a, of the nested events.
-_RUNGS = np.array([0.001, 0.004, 0.016, 0.05, 0.12, 0.25, 0.4, 0.55, 0.7, 0.85])
+_RUNGS = np.array([0.001, 0.004, 0.016, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9])
 
 
 class Sample(NamedTuple):
@@ -80,8 +81,8 @@ class _Option(NamedTuple):
 
 def propose(
     pair: Pair, sample: Sample, rounding: Rounding, form: Form, outlook: Outlook
-) -> tuple[Proposal, Proposal]:
-    """The safe choice and the bold one."""
+) -> list[Proposal]:
+    """The safe choice, the rash one and the bold one."""
     half = sample.on_a.shape[1] // 2
     best: dict[float, tuple[_Option, _Tabulated]] = {}
     for axes in partitions(sample.on_a[:, :half], sample.on_b[:, :half], rounding, form):
@@ -99,7 +100,7 @@ def propose(
                 or option.promise > 1.001 * best[option.caution][0].promise
             ):
                 best[option.caution] = option, table
-    return _proposal(pair, *best[_SAFE]), _proposal(pair, *best.get(_BOLD, best[_SAFE]))
+    return [_proposal(pair, *best.get(lane, best[_SAFE])) for lane in (_SAFE, _RASH, _BOLD)]
 
 
 def _proposal(pair: Pair, option: _Option, table: _Tabulated) -> Proposal:
@@ -107,7 +108,7 @@ def _proposal(pair: Pair, option: _Option, table: _Tabulated) -> Proposal:
     event = Event(table.axes, cells[: option.scores.size], option.scores)
     hits = table.counts(table.on_a)[option.order]
     heights = _RUNGS.size - np.searchsorted(
-        _RUNGS, (hits.cumsum() - hits) / table.on_a.size, "right"
+        _RUNGS, (hits.cumsum() - hits / 2) / table.on_a.size, "right"
     )
     ladder = Event(table.axes, cells[heights > 0], heights[heights > 0].astype(float))
     return Proposal(option.promise, pair, event, option.method, option.measure, ladder)
@@ -138,8 +139,8 @@ def _sets(
         ) -> np.ndarray:
             return np.bincount(ranks, values, size + 1)[:-1].cumsum()
 
-        ranks_b = rank[table.on_b[first:]]
-        hits_a, hits_b, runs = totals(rank[table.on_a[first:]]), totals(ranks_b), ranks_b.size
+        ranks_a, ranks_b = rank[table.on_a[first:]], rank[table.on_b[first:]]
+        hits_a, hits_b, runs = totals(ranks_a), totals(ranks_b), ranks_b.size
         forecasts = []
         if "trace" in outlook.methods and table.replayed is not None and weights is not None:
             ranks, w = np.maximum(ranks_b, rank[table.replayed[first:]]), weights[first:]
@@ -151,10 +152,9 @@ def _sets(
                     (caution, "trace", _by_trace(hits_b, *sums, overall, runs, caution, outlook))
                 )
         if "counts" in outlook.methods or not forecasts:
-            for caution in (_SAFE, _BOLD):
-                forecasts.append(
-                    (caution, "counts", _by_counts(hits_a, hits_b, runs, caution, outlook))
-                )
+            hits = hits_a, hits_b, totals(np.maximum(ranks_a, ranks_b))
+            for caution in (_SAFE, _BOLD, _RASH):
+                forecasts.append((caution, "counts", _by_counts(*hits, runs, caution, outlook)))
         for caution, method, (p, q) in forecasts:
             with np.errstate(all="ignore"):
                 promises = np.fmax(claim._event_loss(np.log(p), np.log(q)), 0.0)
@@ -190,7 +190,9 @@ def _orders(
         yield seen[np.argsort(-mean[seen], kind="stable")], 0 if is_few else half
 
 
-def _limits(share: np.ndarray, runs: float, errors: float) -> tuple[np.ndarray, np.ndarray]:
+def _limits(
+    share: np.ndarray, runs: float | np.ndarray, errors: float
+) -> tuple[np.ndarray, np.ndarray]:
     """Wilson's interval for a probability."""
     pull = errors**2 / runs
     width = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
@@ -207,11 +209,21 @@ def _hunches(hits_a: np.ndarray, hits_b: np.ndarray, runs: int) -> np.ndarray:
 
 
 def _by_counts(
-    hits_a: np.ndarray, hits_b: np.ndarray, runs: int, caution: float, outlook: Outlook
+    hits_a: np.ndarray,
+    hits_b: np.ndarray,
+    hits_both: np.ndarray,
+    runs: int,
+    caution: float,
+    outlook: Outlook,
 ) -> tuple[np.ndarray, np.ndarray]:
+    """The runs share their noise, so a ratio is known better than either of its counts."""
+    p, trials, only_b = _limits(hits_a / runs, runs, caution)[0], hits_a + 1e-9, hits_b - hits_both
+    q = (
+        p * _limits(hits_both / trials, trials, caution)[1]
+        + (only_b + caution * only_b**0.5) / runs
+    )
     errors = math.sqrt(2 * outlook.margin_in_nats)
-    p, q = _limits(hits_a / runs, runs, caution)[0], _limits(hits_b / runs, runs, caution)[1]
-    return _limits(p, outlook.runs, errors)[0], _limits(q, outlook.runs, errors)[1]
+    return _limits(p, outlook.runs, errors)[0], _limits(np.minimum(q, 1), outlook.runs, errors)[1]
 
 
 def _by_trace(
@@ -253,8 +265,9 @@ def _score_functions(table: _Tabulated, half: int, outlook: Outlook) -> Iterator
     ratios[(learned_b[seen] == 0) & (learned_a[seen] >= 20)] = highest
     order = np.argsort(-ratios, kind="stable")
     caps = highest * np.array([0.05, 0.1, 0.17, 0.25, 0.35, 0.5, 0.75, 1.0])
-    for cap, measure in itertools.product(caps, outlook.claim._measures()):
-        scores = np.append(ratios.clip(-highest, cap), 0.0)
+    limits = [*((-cap, cap) for cap in caps), *((-highest, cap) for cap in caps)]
+    for (floor, cap), measure in itertools.product(limits, outlook.claim._measures()):
+        scores = np.append(ratios.clip(floor, cap), 0.0)
         f, g = measure._payoffs(scores)
         (mean_f, spread_f), (mean_g, spread_g) = _moments(f, shares[0]), _moments(g, shares[1])
         unseen = g.max() * outlook.margin_in_nats / outlook.runs

@@ -14,8 +14,8 @@ from auditor.search.proposals import Outlook, Proposal, Sample, propose
 from auditor.search.rounding import Rounding
 from auditor.spec.datasets import Pair, fingerprint
 
-_SCREEN_SHARE, _RACE_SHARE = 0.08, 0.22
-_FIELD_SIZES = (32, 11, 4, 2)
+_SCREEN_SHARE, _RACE_SHARE = 0.07, 0.25
+_FIELD_SIZES = (32, 12, 5, 3)
 _WORTH_A_TRIAL = 1.005
 _LEAST_RACE_RUNS = 80
 _LEAST_ASCENT_RUNS = 10_000
@@ -32,8 +32,12 @@ def find_witnesses(
     field, bases = _screen(job)
     favourites = steepest_pairs(job, bases, margin_in_nats) if "trace" in methods else []
     allowance = _RACE_SHARE * budget.planned / (3 if "trace" in methods else 2)
-    sizes = [size for size in _FIELD_SIZES if size == 2 or allowance / 5 / size >= _LEAST_RACE_RUNS]
-    results: list[tuple[Proposal, Proposal]] = []
+    sizes = [
+        size
+        for size in _FIELD_SIZES
+        if size == _FIELD_SIZES[-1] or allowance / 5 / size >= _LEAST_RACE_RUNS
+    ]
+    results: list[list[Proposal]] = []
     runs = seed = 0
     for size in sizes:
         if results and budget.is_late(0.5):
@@ -43,7 +47,7 @@ def find_witnesses(
         if favourites and size == sizes[-2:][0]:
             field = list({tuple(map(fingerprint, p)): p for p in field[:3] + favourites}.values())
         # The last round also fits the event, so it gets a double share.
-        share = (1 + (size == 2)) / (len(sizes) + 1) / max(len(field), 1)
+        share = (1 + (size == _FIELD_SIZES[-1])) / (len(sizes) + 1) / max(len(field), 1)
         in_memory = max(16, _NUMBERS_IN_MEMORY // job.runner.widest_form.rows)
         runs = max(2, min(int(allowance * share), in_memory, _MOST_RACE_RUNS))
         seed = job.fresh_seed()
@@ -55,9 +59,8 @@ def find_witnesses(
         leader = max((result[0] for result in results), key=lambda proposal: proposal.promise)
         ascended = ascended_pair(job, leader, runs // 2)
         results += _round(job, [ascended] if ascended else [], seed, runs, outlook)
-    safe = max((result[0] for result in results), key=lambda proposal: proposal.promise)
-    bold = sorted((result[1] for result in results), key=lambda proposal: -proposal.promise)
-    return [safe, *(each for each in bold if each.promise > _WORTH_A_TRIAL * safe.promise)], runs
+    safe, *bolder = (max(lane, key=lambda p: p.promise) for lane in zip(*results, strict=True))
+    return [safe, *(each for each in bolder if each.promise > _WORTH_A_TRIAL * safe.promise)], runs
 
 
 def _rounding(job: Job, pair: Pair) -> Rounding:
@@ -90,7 +93,7 @@ def _screen(job: Job) -> tuple[list[Pair], list[Pair]]:
 
 def _round(
     job: Job, field: list[Pair], seed: int, runs: int, outlook: Outlook
-) -> list[tuple[Proposal, Proposal]]:
+) -> list[list[Proposal]]:
     """All pairs run on the same noise, so that luck does less to rank them."""
     runner = job.runner
 
@@ -103,7 +106,7 @@ def _round(
             job.spend(cost)
             yield pair, is_traced
 
-    def judge(pair: Pair, is_traced: bool) -> tuple[Proposal, Proposal]:
+    def judge(pair: Pair, is_traced: bool) -> list[Proposal]:
         on_a = runner.run(pair.a, seed, runs)
         if is_traced:
             coupled = runner.couple(pair, seed, runs)
@@ -116,8 +119,8 @@ def _round(
     return list(in_order(judge, entrants(), job.jobs))
 
 
-def _survivors(results: list[tuple[Proposal, Proposal]]) -> list[Pair]:
-    """The bold ranking and the safe one, taken in turns."""
+def _survivors(results: list[list[Proposal]]) -> list[Pair]:
+    """The rankings of the lanes, taken in turns."""
     rankings = [sorted(column, key=lambda p: -p.promise) for column in zip(*results, strict=True)][
         ::-1
     ]

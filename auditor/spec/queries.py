@@ -120,7 +120,10 @@ class Queries(Domain):
             against_rest(index < self.length // 2),
             against_rest(index % 2 == 0),
         ]
-        for level, pattern in itertools.product(levels, patterns):
+        for pattern in patterns:
+            yield self._pair(np.full(self.length, levels[0]), pattern)
+        yield self._pair(np.where(index == 0, max(levels), min(levels)), patterns[0])
+        for level, pattern in itertools.product(levels[1:], patterns):
             yield self._pair(np.full(self.length, level), pattern)
         # Selection leaks most about an answer that is well behind the others.
         for behind, position in itertools.product((3, 10), (0, last)):

@@ -22,7 +22,7 @@ def mean_lower_bound(values: np.ndarray, counts: np.ndarray, *, error_rate: floa
     """
     values, counts = values[counts > 0], counts[counts > 0]
     mean = float(values @ counts / counts.sum()) if counts.size else 0.0
-    if mean == 0:
+    if mean < 1e-100:
         return 0.0
     relative, target = values / mean, margin_in_nats(error_rate)
 
