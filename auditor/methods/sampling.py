@@ -77,7 +77,7 @@ def _trials(job: Job, methods: tuple[str, ...]) -> tuple[list[Trial], int]:
     if proposals and "trace" in methods:
         rare = propose_rare_event(job, proposals[0].pair, error_rate)
         # An event that can be seen to happen is the better witness, unless it shows much less.
-        if rare and rare.promise > _WORTH_A_RARE_EVENT * max(each.promise for each in proposals):
+        if rare and rare.promise > _WORTH_A_RARE_EVENT * proposals[0].promise:
             trials.insert(1, TiltedTrial(job, rare, error_rate))
     return trials[:_MOST_WITNESSES], search_runs
 
@@ -114,9 +114,10 @@ def _qualified(job: Job, finding: Finding, reach: float, search_runs: int) -> Fi
         )
         return replace(finding, could_refute=False, notes=(note,))
     rarest = min(1.0, _HITS_TO_NOTICE / search_runs)
-    return replace(
-        finding, notes=(f"a leak that shows in under {rarest:.1g} of runs could be missed",)
+    note = (
+        f"even on the worst pairs, a leak that shows in under {rarest:.1g} of runs could be missed"
     )
+    return replace(finding, notes=(note,))
 
 
 def _can_stop(job: Job, finding: Finding, previous: float, trials: int) -> bool:

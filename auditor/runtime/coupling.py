@@ -23,6 +23,9 @@ from auditor.runtime.interpreter import interpret
 from auditor.runtime.noise import unpack
 from auditor.runtime.program import Program, Site
 
+# What JAX raises for a while loop in reverse mode, or for a primitive with no rule.
+NO_DERIVATIVE = (NotImplementedError, TypeError, ValueError)
+
 
 @lru_cache(maxsize=64)
 def carried_sites(on_a: Program, on_b: Program) -> list[Site]:
@@ -101,9 +104,12 @@ def _coupled_run(
         {label: values for label, values in uniforms.items() if label not in carried}
         for uniforms in (uniforms_a, uniforms_b)
     )
-    proposed = aligning_shift(
-        (on_a, on_b), (a, b), (shared_a, shared_b), key, [*carried.values()], cheapest=cheapest
-    )
+    try:
+        proposed = aligning_shift(
+            (on_a, on_b), (a, b), (shared_a, shared_b), key, [*carried.values()], cheapest=cheapest
+        )
+    except NO_DERIVATIVE:
+        proposed = {}  # No shift is a valid shift.
     shifts = {label: _valid(carried[label], shift) for label, shift in proposed.items()}
 
     def draw_on_b(site: Site, params: list[Array], taken: Array, uniforms: Array) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 from auditor.job import Job
 from auditor.runtime.affine import is_affine
 from auditor.runtime.compiled import CompiledRunner
+from auditor.runtime.coupling import NO_DERIVATIVE
 from auditor.runtime.program import Program
 from auditor.search.partitions import partitions
 from auditor.search.proposals import Proposal, Sample, tabulate
@@ -23,8 +24,6 @@ _LONGEST_VECTOR = 64
 _NUMBERS_IN_MEMORY = 2**22
 _LEAST_HITS = 30
 _MOST_PAIRS = 4
-# What JAX raises for a while loop, or for a primitive with no rule.
-_NO_DERIVATIVE = (NotImplementedError, TypeError, ValueError)
 
 
 def steepest_pairs(job: Job, leaders: Sequence[Pair], margin_in_nats: float) -> list[Pair]:
@@ -67,7 +66,7 @@ def ascended_pair(job: Job, proposal: Proposal, runs: int) -> Pair | None:
         job.spend(2 * runs)
         try:
             gradients.append(runner.gradient(dataset, seed, inside))
-        except _NO_DERIVATIVE:
+        except NO_DERIVATIVE:
             return None
     moved = job.domain._ascended(pair, Pair(*gradients))
     if moved is None or [*map(fingerprint, moved)] == [*map(fingerprint, pair)]:
@@ -82,7 +81,7 @@ def _from_base(
     """For each steep cell of outputs, its worst neighbour and the bound that it promises."""
     try:
         releases, scores = job.runner.scores(b, job.fresh_seed(), runs)
-    except _NO_DERIVATIVE:
+    except NO_DERIVATIVE:
         return []
     job.spend(runs)
     rounding, ranked = Rounding.generous(job.runner.float_spacing, b), []

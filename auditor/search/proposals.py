@@ -1,7 +1,6 @@
 """Chooses, for one ordered pair, the events that promise the highest confirmed bound.
 
-Partitions are learned on half of the runs and judged on the other half. A promise is a forecast
-that only ranks events: no guarantee rests on it.
+Partitions are learned on half of the runs and judged on the other half.
 """
 
 import itertools
@@ -12,7 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from auditor.runtime.releases import Form
+from auditor.search import forecasts
 from auditor.search.events import Axis, Entry, Event, cell_codes, positions
+from auditor.search.forecasts import Outlook
 from auditor.search.partitions import partitions
 from auditor.search.rounding import Rounding
 from auditor.spec.claims import Claim, EventClaim
@@ -34,15 +35,6 @@ class Sample(NamedTuple):
     on_b: np.ndarray
     replayed: np.ndarray | None = None
     weights: np.ndarray | None = None
-
-
-class Outlook(NamedTuple):
-    """The confirmation that an event is being chosen for."""
-
-    claim: Claim
-    runs: float
-    margin_in_nats: float
-    methods: tuple[str, ...]
 
 
 class Proposal(NamedTuple):
@@ -141,25 +133,31 @@ def _sets(
 
         ranks_a, ranks_b = rank[table.on_a[first:]], rank[table.on_b[first:]]
         hits_a, hits_b, runs = totals(ranks_a), totals(ranks_b), ranks_b.size
-        forecasts = []
+        options = []
         if "trace" in outlook.methods and table.replayed is not None and weights is not None:
             ranks, w = np.maximum(ranks_b, rank[table.replayed[first:]]), weights[first:]
             strays = np.mean((ranks != ranks_b) | (w == 0))
             sums = totals(ranks, w), totals(ranks, w**2)
             overall = float(strays), float(w.var())
             for caution in (_SAFE, _BOLD):
-                forecasts.append(
-                    (caution, "trace", _by_trace(hits_b, *sums, overall, runs, caution, outlook))
+                options.append(
+                    (
+                        caution,
+                        "trace",
+                        forecasts.by_trace(hits_b, *sums, overall, runs, caution, outlook),
+                    )
                 )
-        if "counts" in outlook.methods or not forecasts:
+        if "counts" in outlook.methods or not options:
             hits = hits_a, hits_b, totals(np.maximum(ranks_a, ranks_b))
             for caution in (_SAFE, _BOLD, _RASH):
-                forecasts.append((caution, "counts", _by_counts(*hits, runs, caution, outlook)))
-        for caution, method, (p, q) in forecasts:
+                options.append(
+                    (caution, "counts", forecasts.by_counts(*hits, runs, caution, outlook))
+                )
+        for caution, method, (p, q) in options:
             with np.errstate(all="ignore"):
                 promises = np.fmax(claim._event_loss(np.log(p), np.log(q)), 0.0)
             if not promises.any():
-                promises = _hunches(hits_a, hits_b, runs)
+                promises = forecasts.hunches(hits_a, hits_b, runs)
             size = order.size if promises[-1] == promises.max() else 1 + int(promises.argmax())
             yield _Option(caution, float(promises.max()), order, np.ones(size), method, claim)
 
@@ -188,64 +186,6 @@ def _orders(
         variance = np.maximum(table.counts(cells, kept**2) / hits - mean**2, 0)
         mean -= _BOLD * np.sqrt((variance + _SAFE * kept.var() / hits) / hits)
         yield seen[np.argsort(-mean[seen], kind="stable")], 0 if is_few else half
-
-
-def _limits(
-    share: np.ndarray, runs: float | np.ndarray, errors: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Wilson's interval for a probability."""
-    pull = errors**2 / runs
-    width = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
-    return ((share + pull / 2 - width) / (1 + pull)).clip(0, 1), (
-        (share + pull / 2 + width) / (1 + pull)
-    ).clip(0, 1)
-
-
-def _hunches(hits_a: np.ndarray, hits_b: np.ndarray, runs: int) -> np.ndarray:
-    """Below any real promise: the clearest difference, and failing that a common event."""
-    share = (hits_a + hits_b + 1) / (2 * runs + 2)
-    spread = np.sqrt(share * (1 - share))
-    return 1e-9 * (np.maximum(hits_a - hits_b, 0) / runs / spread + 1e-3 * spread)
-
-
-def _by_counts(
-    hits_a: np.ndarray,
-    hits_b: np.ndarray,
-    hits_both: np.ndarray,
-    runs: int,
-    caution: float,
-    outlook: Outlook,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The runs share their noise, so a ratio is known better than either of its counts."""
-    p, trials, only_b = _limits(hits_a / runs, runs, caution)[0], hits_a + 1e-9, hits_b - hits_both
-    q = (
-        p * _limits(hits_both / trials, trials, caution)[1]
-        + (only_b + caution * only_b**0.5) / runs
-    )
-    errors = math.sqrt(2 * outlook.margin_in_nats)
-    return _limits(p, outlook.runs, errors)[0], _limits(np.minimum(q, 1), outlook.runs, errors)[1]
-
-
-def _by_trace(
-    hits_b: np.ndarray,
-    total: np.ndarray,
-    squares: np.ndarray,
-    overall: tuple[float, float],
-    runs: int,
-    caution: float,
-    outlook: Outlook,
-) -> tuple[np.ndarray, np.ndarray]:
-    """A few weights can agree by luck, so all runs say how often they stray, and how far."""
-    strays, variance = overall
-    with np.errstate(all="ignore"):
-        mean, later = total / hits_b, hits_b * outlook.runs / runs
-        spread = np.sqrt(
-            np.maximum(squares / hits_b / mean**2 - 1, 0) + min(variance, 1) * caution / hits_b
-        )
-        errors = caution / np.sqrt(hits_b) + np.sqrt(2 * outlook.margin_in_nats / later)
-        unseen = min(1.0, 20 * strays) * caution / hits_b + outlook.margin_in_nats / later
-        q = _limits(hits_b / runs, runs, caution)[0]
-        return q * mean * np.maximum(1 - spread * errors, 0) / (1 + unseen), q
 
 
 def _score_functions(table: _Tabulated, half: int, outlook: Outlook) -> Iterator[_Option]:

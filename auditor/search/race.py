@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from auditor.job import Job
 from auditor.runtime.releases import padded
 from auditor.runtime.workers import in_order
+from auditor.search.forecasts import Outlook
 from auditor.search.gradients import ascended_pair, steepest_pairs
 from auditor.search.pairs import affordable_pairs, climb
 from auditor.search.partitions import movement
-from auditor.search.proposals import Outlook, Proposal, Sample, propose
+from auditor.search.proposals import Proposal, Sample, propose
 from auditor.search.rounding import Rounding
 from auditor.spec.datasets import Pair, fingerprint
 
@@ -121,8 +122,6 @@ def _round(
 
 def _survivors(results: list[list[Proposal]]) -> list[Pair]:
     """The rankings of the lanes, taken in turns."""
-    rankings = [sorted(column, key=lambda p: -p.promise) for column in zip(*results, strict=True)][
-        ::-1
-    ]
-    in_turns = itertools.chain.from_iterable(zip(*rankings, strict=True))
+    rankings = [sorted(lane, key=lambda p: -p.promise) for lane in zip(*results, strict=True)]
+    in_turns = itertools.chain.from_iterable(zip(*reversed(rankings), strict=True))
     return list({id(proposal.pair): proposal.pair for proposal in in_turns}.values())

@@ -138,7 +138,9 @@ class Records(Domain):
         elif move == "shared" and size:
             count = min(size, int((2 * size) ** rng.random()))
             start = rng.integers(size - count + 1)
-            parts = [take(shared, rows) for rows in np.split(range(size), [start, start + count])]
+            parts = [
+                take(shared, rows) for rows in np.split(np.arange(size), [start, start + count])
+            ]
             shared = concatenate(parts[0], varied(parts[1]), parts[2])
         elif move == "b" and self._replaces:
             in_b = varied(in_b)
