@@ -134,6 +134,8 @@ class Queries(Domain):
         for position in np.linspace(0, last, min(self.length, _MOST_POSITIONS)).round():
             for pattern in (against_rest(index == position), 1.0 * (index == position)):
                 yield self._pair(np.full(self.length, levels[0]), pattern)
+        for position in range(self.length):
+            yield self._pair(np.full(self.length, levels[0]), 1.0 * (index == position))
 
     def _mutated(self, rng: np.random.Generator, pair: Pair, hints: Sequence[float]) -> Pair:
         a, base = np.array(pair, dtype=float)
