@@ -113,3 +113,15 @@ def test_a_rare_infinite_leak_is_not_crowded_out_by_a_common_finite_loss(seed):
         return x >= laplace(20.0)
 
     assert audit(model, PureDP(0.1), Queries(6), samples=500_000, seed=seed).lower > 1
+
+
+@pytest.mark.parametrize(("first", "second"), [(0.625, 0.55), (0.55, 0.95)])
+def test_two_stages_of_noise_are_coupled_at_the_noisier_one(first, second):
+    def model(data):
+        kept = coin(jnp.where(data[0], first, 1 - first), (4,), "kept")
+        return coin(jnp.where(kept, second, 1 - second), name="sent")
+
+    truthful = first * second + (1 - first) * (1 - second)
+    truth = 4 * np.log(truthful / (1 - truthful))
+    result = audit(model, data=Records(Integer(0, 1), n=1), samples=1_000_000, method="trace")
+    assert 0.93 * truth < result.lower <= truth

@@ -36,6 +36,7 @@ class CompiledRunner(Runner):
         super().__init__(setting)
         self._programs: dict[tuple[Any, ...], Program | Form | None] = {}
         self._last_noise: tuple[Any, np.ndarray] | None = None
+        self._shares_hidden = False
         self.batch_size, self.default_runs = 1024, _MOST_DEFAULT_RUNS
         self.typical = self.program(setting.domain._typical())
         if isinstance(self.typical, Program):
@@ -100,6 +101,20 @@ class CompiledRunner(Runner):
             and bool(carried_sites(on_a, on_b))
         )
 
+    def tune_coupling(self, pair: Pair, seed: int, runs: int) -> int:
+        on_a, on_b = map(self.program, pair)
+        self._shares_hidden = False
+        if not self.can_couple(pair) or carried_sites(on_a, on_b) == carried_sites(
+            on_a, on_b, True
+        ):
+            return 0
+        steadiness = []  # The mean of √weight is 1 for a constant, and falls as weights spread.
+        for choice in (False, True):
+            self._shares_hidden = choice
+            steadiness.append(np.sqrt(self.couple(pair, seed, runs).weights).mean())
+        self._shares_hidden = bool(steadiness[1] > steadiness[0])
+        return 4 * runs
+
     def couple(self, pair: Pair, seed: int, runs: int) -> CoupledRuns:
         on_a, on_b = map(self.program, pair)
         assert isinstance(on_a, Program)
@@ -109,7 +124,9 @@ class CompiledRunner(Runner):
         for batch, span in self._batches(runs):
             noise_b = self._noise(on_b, seed, batch)
             noise_a = noise_b if on_a == on_b else self._noise(on_a, seed, batch)
-            leaves_b, leaves_a, weighed, shift = coupler(on_a, on_b)(noise_a, noise_b, a, b)
+            leaves_b, leaves_a, weighed, shift = coupler(on_a, on_b, self._shares_hidden)(
+                noise_a, noise_b, a, b
+            )
             _fill(plain, on_b.form, span, leaves_b)
             _fill(replayed, on_a.form, span, leaves_a)
             weights[span] = np.asarray(weighed)[: span.stop - span.start]

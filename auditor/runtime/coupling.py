@@ -9,6 +9,7 @@ the base measure. Hence E_b[weight · f(release on a)] ≤ E_a[f(release)] for e
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -17,35 +18,51 @@ import jax.numpy as jnp
 from jax import Array
 
 from auditor.runtime.alignment import aligning_shift
-from auditor.runtime.families import Shiftable
+from auditor.runtime.families import Finite, Shiftable
 from auditor.runtime.flow import analyse
 from auditor.runtime.interpreter import interpret
 from auditor.runtime.noise import unpack
-from auditor.runtime.program import Program, Site
+from auditor.runtime.program import Draw, Op, Program, Site, Step, rewritten
 
 # What JAX raises for a while loop in reverse mode, or for a primitive with no rule.
 NO_DERIVATIVE = (NotImplementedError, TypeError, ValueError)
 
 
 @lru_cache(maxsize=64)
-def carried_sites(on_a: Program, on_b: Program) -> list[Site]:
-    """Sites of one shape on both sides, that can be shifted or whose law can differ."""
+def carried_sites(on_a: Program, on_b: Program, shares_hidden: bool = False) -> list[Site]:
+    """Sites of one shape on both sides, that can be shifted or whose law can differ.
+
+    A finite site is hidden if it shows only through the probabilities of later finite sites.
+    Those can make up for it, and whether that gives steadier weights depends on their noise.
+    """
+
+    def without_parameters(step: Op | Draw) -> list[Step]:
+        if isinstance(step, Draw) and isinstance(step.site.family, Finite):
+            return [replace(step, params=())]
+        return [step]
+
+    showing = replace(on_b, steps=rewritten(on_b.steps, without_parameters)).pruned().sites
     flows, others = analyse(on_b), set(on_a.sites)
     return [
         draw.site
         for draw in on_b.draws
         if draw.site in others
         and (isinstance(draw.site.family, Shiftable) or any(flows[var] for var in draw.params))
+        and not (
+            shares_hidden and isinstance(draw.site.family, Finite) and draw.site not in showing
+        )
     ]
 
 
 @lru_cache(maxsize=32)
-def coupler(on_a: Program, on_b: Program) -> Callable[..., Any]:
+def coupler(on_a: Program, on_b: Program, shares_hidden: bool) -> Callable[..., Any]:
     """(noise of a, noise of b, a, b) → releases on b, releases on a, weights, one run's shift."""
 
     def batch(*arguments: Any) -> Any:
         *releases, log_weight, shifts = jax.vmap(
-            lambda *run: _coupled_run(on_a, on_b, *run), (1, 1, None, None), (1, 1, 0, 0)
+            lambda *run: _coupled_run(on_a, on_b, *run, shares_hidden=shares_hidden),
+            (1, 1, None, None),
+            (1, 1, 0, 0),
         )(*arguments)
         # Dropping or capping a weight only lowers the bound.
         weights = jnp.where(jnp.isfinite(log_weight), jnp.exp(jnp.minimum(log_weight, 40.0)), 0.0)
@@ -93,11 +110,13 @@ def _coupled_run(
     noise_b: Array,
     a: Sequence[Array],
     b: Sequence[Array],
+    *,
     cheapest: bool = True,
+    shares_hidden: bool = False,
 ) -> Any:
     (uniforms_a, key_a), (uniforms_b, key_b) = unpack(on_a, noise_a), unpack(on_b, noise_b)
     key = key_b if key_a is None else key_a
-    carried = {site.label: site for site in carried_sites(on_a, on_b)}
+    carried = {site.label: site for site in carried_sites(on_a, on_b, shares_hidden)}
 
     # The shift is not shown the carried sites' noise, so it cannot depend on their values.
     shared_a, shared_b = (

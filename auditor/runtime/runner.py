@@ -49,6 +49,10 @@ class Runner(ABC):
     def can_couple(self, pair: Pair) -> bool:
         return False
 
+    def tune_coupling(self, pair: Pair, seed: int, runs: int) -> int:
+        """Where there are two ways to couple, keep the better on this pair. Gives the runs used."""
+        return 0
+
     def couple(self, pair: Pair, seed: int, runs: int) -> CoupledRuns:
         """The runs that `run` gives on b, each replayed on a and weighed."""
         raise NotImplementedError("only a compiled model has traces to replay")

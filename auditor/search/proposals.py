@@ -12,7 +12,7 @@ import numpy as np
 
 from auditor.runtime.releases import Form
 from auditor.search import forecasts
-from auditor.search.events import Axis, Entry, Event, cell_codes, positions
+from auditor.search.events import Axis, Entry, Event, Linear, cell_codes, positions
 from auditor.search.forecasts import Outlook
 from auditor.search.partitions import partitions
 from auditor.search.rounding import Rounding
@@ -170,8 +170,10 @@ def _orders(
     seen = np.flatnonzero(hits_a + hits_b)
     if len(table.axes) == 1:
         rising = np.arange(1, len(table.cells) - 2)
-        # Tails of a plain entry are not learned, so every run can judge them.
-        first = 0 if isinstance(table.axes[0].statistic, Entry) else half
+        # Few numbers were learned for these tails, so every run can judge them.
+        statistic = table.axes[0].statistic
+        is_small = isinstance(statistic, Linear) and 100 * statistic.rows.size < half
+        first = 0 if isinstance(statistic, Entry) or is_small else half
         yield rising[::-1], first
         yield rising, first
     ratio = np.log((hits_a + 0.25) / (hits_b + 1)) - 0.5 / np.sqrt(hits_a + 0.25)

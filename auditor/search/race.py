@@ -31,7 +31,12 @@ def find_witnesses(
     budget = job.budget
     outlook = Outlook(job.claim, budget.planned * 0.3, margin_in_nats, methods)
     field, bases = _screen(job)
-    favourites = steepest_pairs(job, bases, margin_in_nats) if "trace" in methods else []
+    favourites = []
+    if "trace" in methods and field:
+        pilot = min(budget.planned // 400, 5000, _NUMBERS_IN_MEMORY // job.runner.widest_form.rows)
+        if 0 < 8 * pilot < budget.left:
+            job.spend(job.runner.tune_coupling(field[0], job.fresh_seed(), pilot))
+        favourites = steepest_pairs(job, bases, margin_in_nats)
     allowance = _RACE_SHARE * budget.planned / (3 if "trace" in methods else 2)
     sizes = [
         size
