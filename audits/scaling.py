@@ -41,7 +41,7 @@ def _rows() -> Iterator[list[str]]:
     for arguments, one_core in _AUDITS:
         (result,), _, megabytes = run_check(arguments, one_core=one_core)
         name = arguments.removeprefix(f"{_HERE}::").removeprefix("auditor.models.")
-        lower, seconds = f"{result['lower']:.4f}", f"{result['seconds']:.1f}"
+        lower, seconds = f"{result['lower']:.6f}", f"{result['seconds']:.1f}"
         yield [f"`{name}`", "one" if one_core else "all", lower, seconds, f"{megabytes:.0f}"]
 
 

@@ -54,8 +54,7 @@ def find_witnesses(
             field = list({tuple(map(fingerprint, p)): p for p in field[:3] + favourites}.values())
         # The last round also fits the event, so it gets a double share.
         share = (1 + (size == _FIELD_SIZES[-1])) / (len(sizes) + 1) / max(len(field), 1)
-        in_memory = max(16, _NUMBERS_IN_MEMORY // job.runner.widest_form.rows)
-        runs = max(2, min(int(allowance * share), in_memory, _MOST_RACE_RUNS))
+        runs = max(2, min(int(allowance * share), _most_runs(job.runner.widest_form.rows)))
         seed = job.fresh_seed()
         results = _round(job, field, seed, runs, outlook) or results
         field = _survivors(results)
@@ -67,6 +66,12 @@ def find_witnesses(
         results += _round(job, [ascended] if ascended else [], seed, runs, outlook)
     safe, *bolder = (max(lane, key=lambda p: p.promise) for lane in zip(*results, strict=True))
     return [safe, *(each for each in bolder if each.promise > _WORTH_A_TRIAL * safe.promise)], runs
+
+
+def _most_runs(rows: int) -> int:
+    """The default budget about reaches this, so that a larger one takes no more memory."""
+    numbers = min(max(8192 * rows, _NUMBERS_IN_MEMORY // 4), _NUMBERS_IN_MEMORY)
+    return max(16, min(numbers // rows, _MOST_RACE_RUNS))
 
 
 def _rounding(job: Job, pair: Pair) -> Rounding:

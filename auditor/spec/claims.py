@@ -262,13 +262,15 @@ class ZCDP(Claim):
         return KLPrivacy(self.rho), *(_RenyiPerOrder(alpha, self.rho) for alpha in (1.5, 2, 4, 8))
 
     def _loss(self, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
+        from scipy.special import logsumexp  # Here, so that --help is quick.
+
         def at(excess: np.ndarray) -> np.ndarray:
             """At order 1 + excess."""
             with np.errstate(invalid="ignore", over="ignore"):
                 terms = np.where(
                     log_p == -np.inf, -np.inf, log_p + excess[..., None] * (log_p - log_q)
                 )
-                return np.logaddexp.reduce(terms, axis=-1) / (excess * (1 + excess))
+                return logsumexp(terms, axis=-1) / (excess * (1 + excess))
 
         # The best of a coarse grid of orders, then of finer and finer steps around it.
         grid = np.geomspace(1e-3, 1e5, 17)
