@@ -16,6 +16,8 @@ from auditor.stats.betting import margin_in_nats
 _MOST_WITNESSES = 3
 _WORTH_A_RARE_EVENT = 1.02
 _LEAST_UNITS = 4
+# So that a long audit soon has a bound to show, and to keep after Ctrl-C.
+_LATEST_FIRST_LOOK = 1_000_000
 _NUMBERS_IN_MEMORY = 2**20
 # As shares of the claim or the bound: a gain too small to go on for, and a gap too small to hide
 # a violation that matters.
@@ -36,7 +38,8 @@ def audit_by_sampling(job: Job, methods: tuple[str, ...]) -> None:
     job.stage, spent_before = "confirming", budget.used
     findings: dict[Trial, Finding] = {}
     for look in itertools.count(1):
-        doubling = max(budget.used - spent_before, budget.planned // 20, 64)
+        first = min(budget.planned // 20, _LATEST_FIRST_LOOK)
+        doubling = max(budget.used - spent_before, first, 64)
         allowance = min(doubling, max(budget.planned // 5, 64), budget.left)
         if not (trials and all(_advance(job, trial, allowance / len(trials)) for trial in trials)):
             return
@@ -49,7 +52,7 @@ def audit_by_sampling(job: Job, methods: tuple[str, ...]) -> None:
         ):
             return
         previous = best.lower
-        if look > 1 and len(trials) > 1:
+        if look > 1 and len(trials) > 1 and budget.used - spent_before > budget.planned / 12:
             growth = budget.planned * len(trials) / (budget.used - spent_before)
             trials = _contenders({trial: findings[trial] for trial in trials}, growth)
 
