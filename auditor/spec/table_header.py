@@ -81,7 +81,11 @@ def _first_record(head: Sequence[Row], field: Field, labels: set[str]) -> int:
     if has_index and _counts_from_zero(head[0].cells[1:]):  # As pandas names unnamed columns.
         return 1
     whole = (
-        at for at, row in enumerate(head) if values[at] == len(row.filled) >= field.kind._numbers
+        at
+        for at, row in enumerate(head)
+        if values[at] == len(row.filled) >= field.kind._numbers
+        # A title may start with a number, as "2024 survey" does.
+        and (labels or not re.search(r"\d [^\W\d]", row.filled[0]))
     )
     start = next(whole, next((at for at, count in enumerate(values) if count), len(head)))
     while start and (values[start - 1] or not head[start - 1].filled):

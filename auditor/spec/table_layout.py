@@ -1,7 +1,7 @@
 """The cells of a table that hold its records, in rows that line up with its header."""
 
 import itertools
-import re
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from auditor.spec.table_dialect import (
     usual_width,
 )
 from auditor.spec.table_header import split_header
+from auditor.spec.table_numbers import parse_number
 from auditor.spec.table_text import TableError
 
 
@@ -69,11 +70,12 @@ def _is_one_column(
         return False
     if header or fields[0].labels:
         return True
-    if not all(re.fullmatch(r"\d+([.eE][-+]?\d+)?", cell) for cell in split[0].cells[1:]):
+    joined = ",".join(split[0].cells)
+    if all(math.isnan(parse_number(joined, mark)) for mark in ".,"):
         return False
     if decimal is None and len(split) == len(rows):
         raise TableError(
-            f"{','.join(split[0].cells)!r} may be one number or several columns, and there is no "
+            f"{joined!r} may be one number or several columns, and there is no "
             'header to settle it. For one number, pass decimal="," to Table (or decimal="." if '
             'commas group thousands). For columns, add a header and pass columns="name".',
             split[0].number,
