@@ -28,9 +28,12 @@ class Counts:
     def is_of_event(self) -> bool:
         return isinstance(self.claim, EventClaim)
 
-    def add(self, cells_on_a: np.ndarray, cells_on_b: np.ndarray) -> None:
-        self.on_a += np.bincount(cells_on_a, minlength=self.scores.size)
-        self.on_b += np.bincount(cells_on_b, minlength=self.scores.size)
+    def tally(self, cells: np.ndarray) -> np.ndarray:
+        return np.bincount(cells, minlength=self.scores.size)
+
+    def add(self, tally_on_a: np.ndarray, tally_on_b: np.ndarray) -> None:
+        self.on_a += tally_on_a
+        self.on_b += tally_on_b
 
     @property
     def means(self) -> tuple[float, float]:

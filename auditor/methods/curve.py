@@ -44,11 +44,20 @@ class Ladder:
         self._heights = np.unique(self._rungs.scores)
         self._error_rate = error_rate / max(1, 2 * self._heights.size)
         self._tallies = np.zeros((2, self._rungs.all_scores.size))
+        self._room = [_MOST_RUNS, _MOST_RUNS]
 
-    def add(self, on_a: np.ndarray, on_b: np.ndarray) -> None:
-        for tally, releases in zip(self._tallies, (on_a, on_b), strict=True):
-            if room := int(_MOST_RUNS - tally.sum()):
-                tally += np.bincount(self._rungs.cell_of(releases[:, :room]), minlength=tally.size)
+    def cells(self, on_a: np.ndarray, on_b: np.ndarray) -> list[np.ndarray]:
+        """Of all runs that `add` may still have room for. The room only shrinks meanwhile."""
+        return [
+            self._rungs.cell_of(releases[:, :room]) if room else np.zeros(0, int)
+            for releases, room in zip((on_a, on_b), self._room, strict=True)
+        ]
+
+    def add(self, cells: Sequence[np.ndarray]) -> None:
+        kept = [side[:room] for side, room in zip(cells, self._room, strict=True)]
+        for tally, side in zip(self._tallies, kept, strict=True):
+            tally += np.bincount(side, minlength=tally.size)
+        self._room = [room - side.size for room, side in zip(self._room, kept, strict=True)]
 
     def limits(self) -> list[Limits]:
         found = []

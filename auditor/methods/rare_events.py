@@ -87,10 +87,12 @@ class TiltedTrial:
     def draw(self, seed: int, runs: int) -> Callable[[], None]:
         tail, gap = self._event.tail, abs(self._event.projected.gap)
         log_weights = tail.log_weights(*tail.draw(np.random.default_rng(seed), runs), gap)
+        tally = self._weights.tally(np.exp(np.minimum(log_weights - self._event.log_ratio, 40.0)))
+        kept = log_weights.size
 
         def record() -> None:
-            self._weights.add(np.exp(np.minimum(log_weights - self._event.log_ratio, 40.0)))
-            self._kept += [log_weights.size, runs - log_weights.size]
+            self._weights.counts += tally
+            self._kept += [kept, runs - kept]
 
         return record
 

@@ -9,7 +9,7 @@ from auditor.job import Finding, Job
 from auditor.methods import counts, curve, trace
 from auditor.methods.rare_events import TiltedTrial, propose_rare_event
 from auditor.methods.trial import SampledTrial, Trial
-from auditor.runtime.workers import in_order
+from auditor.runtime.workers import side_by_side
 from auditor.search.race import find_witnesses
 from auditor.stats.betting import margin_in_nats
 
@@ -101,7 +101,7 @@ def _advance(job: Job, trial: Trial, allowance: float) -> bool:
 
     if units < _LEAST_UNITS:
         return False
-    for record in in_order(trial.draw, chunks(), job.jobs):
+    for record in side_by_side(trial.draw, chunks(), job.jobs):
         record()
     return True
 

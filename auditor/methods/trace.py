@@ -26,9 +26,15 @@ class Trace:
         self._counts = counts
         self._payoffs = Histogram()
 
-    def add(self, cells_on_b: np.ndarray, cells_replayed: np.ndarray, weights: np.ndarray) -> None:
+    def tally(
+        self, cells_on_b: np.ndarray, cells_replayed: np.ndarray, weights: np.ndarray
+    ) -> np.ndarray:
         inside = np.flatnonzero((self._counts.g > 0).take(cells_on_b))
-        self._payoffs.add((weights * self._counts.f.take(cells_replayed)).take(inside))
+        payoffs = weights.take(inside) * self._counts.f.take(cells_replayed.take(inside))
+        return self._payoffs.tally(payoffs)
+
+    def add(self, tally: np.ndarray) -> None:
+        self._payoffs.counts += tally
 
     def limits(self) -> Limits:
         """Each loss is monotone in P_b(S) at a fixed ratio, so its least value is at one end."""

@@ -23,7 +23,7 @@ class Trial(Protocol):
     numbers_per_unit: int
 
     def draw(self, seed: int, units: int, /) -> Callable[[], None]:
-        """Safe to call from several threads. The function returned records what was drawn."""
+        """Safe to call from several threads. The function returned only adds up small tallies."""
 
     def look(self) -> Finding: ...
 
@@ -50,15 +50,19 @@ class SampledTrial:
         coupled = runner.couple(self._pair, seed, units) if self._trace else None
         on_b = coupled.on_b if coupled else runner.run(self._pair.b, seed, units)
         on_a = runner.run(self._pair.a, seed + 1, int(units * _SHARE_ON_A) if coupled else units)
-        cells_a, cells_b = cell_of(on_a), cell_of(on_b)
-        replayed = cell_of(coupled.replayed) if coupled else cells_b
+        cells_b, rungs = cell_of(on_b), self._ladder.cells(on_a, on_b)
+        tallies = self._counts.tally(cell_of(on_a)), self._counts.tally(cells_b)
+        payoffs, shift = np.zeros(0), {}
+        if coupled and self._trace:
+            payoffs = self._trace.tally(cells_b, cell_of(coupled.replayed), coupled.weights)
+            shift = coupled.shift
 
         def record() -> None:
-            self._counts.add(cells_a, cells_b)
-            self._ladder.add(on_a, on_b)
-            if coupled and self._trace:
-                self._trace.add(cells_b, replayed, coupled.weights)
-                self._shift = coupled.shift
+            self._counts.add(*tallies)
+            self._ladder.add(rungs)
+            if self._trace:
+                self._trace.add(payoffs)
+                self._shift = shift
 
         return record
 

@@ -1,5 +1,6 @@
 """Spreads batches of compiled runs over threads. NumPy and XLA both release the GIL."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,22 +12,32 @@ Value = TypeVar("Value")
 
 
 def in_order(function: Callable[..., Value], tasks: Iterable[Any], jobs: int) -> Iterator[Value]:
-    """`function(*task)` for each task, in their order, with only a few in memory at once."""
+    """As `side_by_side`, but the first task runs alone, to prepare what the rest need."""
     tasks = iter(tasks)
-    for task in tasks:
-        yield function(*task)
-        if jobs > 1:  # The first has compiled what the rest need.
-            break
+    yield from itertools.starmap(function, itertools.islice(tasks, 1))
+    yield from side_by_side(function, tasks, jobs)
+
+
+def side_by_side(
+    function: Callable[..., Value], tasks: Iterable[Any], jobs: int
+) -> Iterator[Value]:
+    """`function(*task)` for each task, in their order, with only a few in memory at once."""
+    if jobs == 1:
+        yield from itertools.starmap(function, tasks)
+        return
 
     def in_float64(task: Any) -> Value:
         with jax.enable_x64(True):  # The setting belongs to a thread.
             return function(*task)
 
     pending: deque[Future[Value]] = deque()
-    with ThreadPoolExecutor(jobs) as pool:
+    pool = ThreadPoolExecutor(jobs)
+    try:
         for task in tasks:
             pending.append(pool.submit(in_float64, task))
-            if len(pending) > jobs:
+            if len(pending) >= 2 * jobs:  # With fewer, one slow task leaves the others idle.
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from auditor.job import Job
 from auditor.runtime.releases import padded
-from auditor.runtime.workers import in_order
+from auditor.runtime.workers import side_by_side
 from auditor.search.forecasts import Outlook
 from auditor.search.gradients import ascended_pair, steepest_pairs
 from auditor.search.pairs import affordable_pairs, climb
@@ -127,7 +127,7 @@ def _round(
             sample = Sample(*padded([on_a, runner.run(pair.b, seed, runs)]))
         return propose(pair, sample, _rounding(job, pair), runner.widest_form, outlook)
 
-    return list(in_order(judge, entrants(), job.jobs))
+    return list(side_by_side(judge, entrants(), job.jobs))
 
 
 def _survivors(results: list[list[Proposal]]) -> list[Pair]:

@@ -74,11 +74,16 @@ class Histogram:
         return float(self.values @ self.counts / max(self.counts.sum(), 1))
 
     def add(self, draws: np.ndarray) -> None:
+        self.counts += self.tally(draws)
+
+    def tally(self, draws: np.ndarray) -> np.ndarray:
+        """What these draws add to `counts`. It changes nothing, so any thread may call it."""
         draws = np.minimum(draws, self.values[-1])
         with np.errstate(divide="ignore"):
             steps = np.floor((np.log2(draws) - self._LEAST) * self._STEPS_PER_DOUBLING)
         below = np.clip(steps + 1, 0, self.values.size - 2).astype(int)
         low, high = self.values[below], self.values[below + 1]
         upward = np.clip((draws - low) / (high - low), 0, 1)
-        self.counts += np.bincount(below, 1 - upward, self.values.size)
-        self.counts += np.bincount(below + 1, upward, self.values.size)
+        tally = np.bincount(below, 1 - upward, self.values.size).astype(float, copy=False)
+        tally[1:] += np.bincount(below, upward, self.values.size - 1)
+        return tally
