@@ -13,6 +13,7 @@ import numpy as np
 
 from auditor.job import Finding, Job
 from auditor.methods.curve import curve_of
+from auditor.methods.trial import chunk_size
 from auditor.runtime.affine import laws_by_draw
 from auditor.search.events import Axis, Event
 from auditor.search.fisher import Projected, project_pair
@@ -82,7 +83,8 @@ class TiltedTrial:
         self._job, self._event, self._error_rate = job, event, error_rate
         self._weights, self._kept = Histogram(), np.zeros(2)
         self.runs_per_unit = 1.0
-        self.numbers_per_unit = 3 * (event.tail.normal.size + event.tail.laplace.size)
+        draws = event.tail.normal.size + event.tail.laplace.size
+        self.units_per_chunk = chunk_size(job, 3 * draws)
 
     def draw(self, seed: int, runs: int) -> Callable[[], None]:
         tail, gap = self._event.tail, abs(self._event.projected.gap)

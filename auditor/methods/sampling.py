@@ -18,7 +18,6 @@ _WORTH_A_RARE_EVENT = 1.02
 _LEAST_UNITS = 4
 # So that a long audit soon has a bound to show, and to keep after Ctrl-C.
 _LATEST_FIRST_LOOK = 1_000_000
-_NUMBERS_IN_MEMORY = 2**20
 # As shares of the claim or the bound: a gain too small to go on for, and a gap too small to hide
 # a violation that matters.
 _STALLED, _SETTLED = 0.003, 0.0005
@@ -87,9 +86,7 @@ def _trials(job: Job, methods: tuple[str, ...]) -> tuple[list[Trial], int]:
 
 def _advance(job: Job, trial: Trial, allowance: float) -> bool:
     """Spend up to this many runs. The chunks and their seeds do not depend on the threads."""
-    batch = job.runner.batch_size
-    step = min(_NUMBERS_IN_MEMORY // trial.numbers_per_unit, job.budget.planned // 100, 2**17)
-    step, units = max(1, step // batch) * batch, int(allowance / trial.runs_per_unit)
+    step, units = trial.units_per_chunk, int(allowance / trial.runs_per_unit)
 
     def chunks() -> Iterator[tuple[int, int]]:
         for start in range(0, units, step):

@@ -14,13 +14,16 @@ from auditor.search.wording import event_as_data
 
 # Beside a trace, counts on a serve mostly for the upper bound, and get this share of the runs.
 _SHARE_ON_A = 0.25
+_NUMBERS_IN_MEMORY = 2**20
+# Runs that repay compiling for longer batches.
+_LONG_AUDIT = 20_000_000
 
 
 class Trial(Protocol):
     """Work comes in units, such as a run on each dataset."""
 
     runs_per_unit: float
-    numbers_per_unit: int
+    units_per_chunk: int
 
     def draw(self, seed: int, units: int, /) -> Callable[[], None]:
         """Safe to call from several threads. The function returned only adds up small tallies."""
@@ -29,6 +32,12 @@ class Trial(Protocol):
 
     def reach(self) -> float:
         """The highest loss that the work so far could have shown."""
+
+
+def chunk_size(job: Job, numbers_per_unit: int) -> int:
+    """Units for one call of `draw`: whole batches that fit in memory, and little of the budget."""
+    units = min(_NUMBERS_IN_MEMORY // numbers_per_unit, job.budget.planned // 100, 2**17)
+    return max(1, units // job.runner.batch_size) * job.runner.batch_size
 
 
 class SampledTrial:
@@ -43,10 +52,16 @@ class SampledTrial:
         self._ladder = Ladder(proposal.ladder, error_rate)
         self._shift: dict[str, np.ndarray] = {}
         self.runs_per_unit = 2 + _SHARE_ON_A if is_traced else 2.0
-        self.numbers_per_unit = job.runner.widest_form.rows
+        self._runner, rows = job.runner, job.runner.widest_form.rows
+        self.units_per_chunk = chunk_size(job, rows)
+        if job.budget.planned >= _LONG_AUDIT:
+            longer = job.runner.in_long_batches()
+            units = int(longer.batch_size / _SHARE_ON_A)  # So that a's runs fill a batch too.
+            if longer.batch_size > job.runner.batch_size and units * rows <= 2 * _NUMBERS_IN_MEMORY:
+                self._runner, self.units_per_chunk = longer, units
 
     def draw(self, seed: int, units: int) -> Callable[[], None]:
-        runner, cell_of = self._job.runner, self._event.cell_of
+        runner, cell_of = self._runner, self._event.cell_of
         coupled = runner.couple(self._pair, seed, units) if self._trace else None
         on_b = coupled.on_b if coupled else runner.run(self._pair.b, seed, units)
         on_a = runner.run(self._pair.a, seed + 1, int(units * _SHARE_ON_A) if coupled else units)

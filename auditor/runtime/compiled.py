@@ -1,6 +1,8 @@
 """Runs a model in vmapped batches, compiled once for each shape of dataset."""
 
+import copy
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -10,7 +12,8 @@ import numpy as np
 from jax import Array
 
 from auditor.errors import AuditError
-from auditor.runtime.coupling import carried_sites, coupler, mean_scorer, scorer
+from auditor.runtime.compiling import compiled
+from auditor.runtime.coupling import carried_sites, common_shifter, coupler, mean_scorer, scorer
 from auditor.runtime.flow import Flow, analyse
 from auditor.runtime.interpreter import interpret
 from auditor.runtime.noise import draw_noise, noise_rows, unpack
@@ -27,6 +30,8 @@ _MOST_DEFAULT_RUNS = 8_000_000
 _DEFAULT_WORK = 3_000_000_000
 _WORK_PER_BATCH = 2**19
 _NUMBERS_IN_MEMORY = 2**24
+_LONG_BATCH = 4
+_MOST_KEPT_NOISE = 2**22
 
 
 class CompiledRunner(Runner):
@@ -36,6 +41,8 @@ class CompiledRunner(Runner):
         super().__init__(setting)
         self._programs: dict[tuple[Any, ...], Program | Form | None] = {}
         self._last_noise: tuple[Any, np.ndarray] | None = None
+        self._kept_seed: int | None = None
+        self._kept_noise: dict[Any, np.ndarray] = {}
         self._shares_hidden = False
         self.batch_size, self.default_runs = 1024, _MOST_DEFAULT_RUNS
         self.typical = self.program(setting.domain._typical())
@@ -77,6 +84,23 @@ class CompiledRunner(Runner):
                 "may repeat: look for a fixed or reused key, or a site inside jax.lax.scan"
             ] = None
         return traced
+
+    def in_long_batches(self) -> Runner:
+        if not isinstance(self.typical, Program):
+            return self
+        longer = copy.copy(self)  # It shares our programs, forms and notes.
+        fitting = _NUMBERS_IN_MEMORY // 4 // cost_of(self.typical).held // self.batch_size
+        longer.batch_size *= max(1, min(_LONG_BATCH, fitting))
+        longer._last_noise = None
+        return longer
+
+    @contextmanager
+    def repeating(self, seed: int) -> Iterator[None]:
+        self._kept_seed = seed
+        try:
+            yield
+        finally:
+            self._kept_seed, self._kept_noise = None, {}
 
     def can_run(self, dataset: Dataset) -> bool:
         return self.program(dataset) is not None
@@ -121,11 +145,12 @@ class CompiledRunner(Runner):
         assert isinstance(on_b, Program)
         a, b = (_on_device(dataset) for dataset in pair)
         plain, replayed, weights = _blank(on_b.form, runs), _blank(on_a.form, runs), np.empty(runs)
+        common_shift = common_shifter(on_a, on_b, self._shares_hidden)(a, b)
         for batch, span in self._batches(runs):
             noise_b = self._noise(on_b, seed, batch)
             noise_a = noise_b if on_a == on_b else self._noise(on_a, seed, batch)
             leaves_b, leaves_a, weighed, shift = coupler(on_a, on_b, self._shares_hidden)(
-                noise_a, noise_b, a, b
+                noise_a, noise_b, a, b, common_shift
             )
             _fill(plain, on_b.form, span, leaves_b)
             _fill(replayed, on_a.form, span, leaves_a)
@@ -182,9 +207,15 @@ class CompiledRunner(Runner):
 
     def _noise(self, program: Program, seed: int, batch: int) -> np.ndarray:
         key, last = (program, seed, batch), self._last_noise  # Read once: threads share it.
-        if last is None or last[0] != key:
-            last = self._last_noise = key, draw_noise(program, seed, batch, self.batch_size)
-        return last[1]
+        if last is not None and last[0] == key:
+            return last[1]
+        noise = self._kept_noise.get(key)
+        if noise is None:
+            noise = draw_noise(program, seed, batch, self.batch_size)
+            if seed == self._kept_seed and len(self._kept_noise) * noise.size < _MOST_KEPT_NOISE:
+                self._kept_noise[key] = noise
+        self._last_noise = key, noise
+        return noise
 
 
 def _on_device(dataset: Dataset) -> Any:
@@ -227,4 +258,4 @@ def _sampler(program: Program) -> Callable[..., Any]:
         releases, valid = jax.vmap(one, (1, None), 1)(noise, data)
         return releases, valid.all(axis=1)
 
-    return jax.jit(batch)
+    return compiled(batch)

@@ -17,7 +17,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from auditor.runtime.alignment import aligning_shift
+from auditor.runtime.alignment import Values, aligning_shift
+from auditor.runtime.compiling import compiled
 from auditor.runtime.families import Finite, Shiftable
 from auditor.runtime.flow import analyse
 from auditor.runtime.interpreter import interpret
@@ -41,34 +42,45 @@ def carried_sites(on_a: Program, on_b: Program, shares_hidden: bool = False) -> 
             return [replace(step, params=())]
         return [step]
 
-    showing = replace(on_b, steps=rewritten(on_b.steps, without_parameters)).pruned().sites
     flows, others = analyse(on_b), set(on_a.sites)
+    if shares_hidden:
+        showing = replace(on_b, steps=rewritten(on_b.steps, without_parameters)).pruned().sites
+        others = {s for s in others if s in showing or not isinstance(s.family, Finite)}
     return [
         draw.site
         for draw in on_b.draws
         if draw.site in others
         and (isinstance(draw.site.family, Shiftable) or any(flows[var] for var in draw.params))
-        and not (
-            shares_hidden and isinstance(draw.site.family, Finite) and draw.site not in showing
-        )
     ]
 
 
 @lru_cache(maxsize=32)
+def common_shifter(on_a: Program, on_b: Program, shares_hidden: bool) -> Callable[..., Any]:
+    """(a, b) → the shift of every run, or None if each run has its own from shared randomness."""
+    carried = carried_sites(on_a, on_b, shares_hidden)
+    if any(side.has_other_randomness or set(side.sites) - set(carried) for side in (on_a, on_b)):
+        return lambda a, b: None
+    return compiled(lambda a, b: _shifts((on_a, on_b), (a, b), ({}, {}), None, carried, True))
+
+
+@lru_cache(maxsize=32)
 def coupler(on_a: Program, on_b: Program, shares_hidden: bool) -> Callable[..., Any]:
-    """(noise of a, noise of b, a, b) → releases on b, releases on a, weights, one run's shift."""
+    """Gives releases on b, releases on a, weights, and one run's shift.
+
+    It takes the noise of a, the noise of b, a, b, and what `common_shifter` gives for them.
+    """
 
     def batch(*arguments: Any) -> Any:
         *releases, log_weight, shifts = jax.vmap(
             lambda *run: _coupled_run(on_a, on_b, *run, shares_hidden=shares_hidden),
-            (1, 1, None, None),
+            (1, 1, None, None, None),
             (1, 1, 0, 0),
         )(*arguments)
         # Dropping or capping a weight only lowers the bound.
         weights = jnp.where(jnp.isfinite(log_weight), jnp.exp(jnp.minimum(log_weight, 40.0)), 0.0)
         return *releases, weights, {label: shift[0] for label, shift in shifts.items()}
 
-    return jax.jit(batch)
+    return compiled(batch)
 
 
 @lru_cache(maxsize=32)
@@ -85,7 +97,7 @@ def scorer(program: Program) -> Callable[..., Any]:
         gradient, release = jax.jacfwd(log_weight, has_aux=True)(b)
         return release, jnp.where(jnp.isfinite(gradient), gradient, 0.0)
 
-    return jax.jit(jax.vmap(one, (1, None), 1))
+    return compiled(jax.vmap(one, (1, None), 1))
 
 
 @lru_cache(maxsize=32)
@@ -98,7 +110,7 @@ def mean_scorer(program: Program) -> Callable[..., Any]:
         each = jax.vmap(lambda z: _coupled_run(program, program, z, z, a, b, cheapest=False)[2], 1)
         return jnp.where(shares > 0, each(noise), 0.0) @ shares
 
-    return jax.jit(
+    return compiled(
         lambda noise, b, shares: jax.grad(mean_log_weight, allow_int=True)(b, noise, b, shares)
     )
 
@@ -110,6 +122,7 @@ def _coupled_run(
     noise_b: Array,
     a: Sequence[Array],
     b: Sequence[Array],
+    shifts: Values | None = None,
     *,
     cheapest: bool = True,
     shares_hidden: bool = False,
@@ -118,18 +131,14 @@ def _coupled_run(
     key = key_b if key_a is None else key_a
     carried = {site.label: site for site in carried_sites(on_a, on_b, shares_hidden)}
 
-    # The shift is not shown the carried sites' noise, so it cannot depend on their values.
-    shared_a, shared_b = (
-        {label: values for label, values in uniforms.items() if label not in carried}
-        for uniforms in (uniforms_a, uniforms_b)
-    )
-    try:
-        proposed = aligning_shift(
-            (on_a, on_b), (a, b), (shared_a, shared_b), key, [*carried.values()], cheapest=cheapest
+    if shifts is None:
+        # The shift is not shown the carried sites' noise, so it cannot depend on their values.
+        shared_a, shared_b = (
+            {label: values for label, values in uniforms.items() if label not in carried}
+            for uniforms in (uniforms_a, uniforms_b)
         )
-    except NO_DERIVATIVE:
-        proposed = {}  # No shift is a valid shift.
-    shifts = {label: _valid(carried[label], shift) for label, shift in proposed.items()}
+        shared = shared_a, shared_b
+        shifts = _shifts((on_a, on_b), (a, b), shared, key, [*carried.values()], cheapest)
 
     def draw_on_b(site: Site, params: list[Array], taken: Array, uniforms: Array) -> Any:
         value = jnp.broadcast_to(site.family.sample(params, uniforms, site.shape), site.shape)
@@ -155,6 +164,21 @@ def _coupled_run(
     second = interpret(on_a, a, key, given, draw_on_a)
     log_weight = sum((jnp.sum(ratio) for ratio in second.records.values()), jnp.zeros(()))
     return first.leaves, second.leaves, log_weight, shifts
+
+
+def _shifts(
+    programs: tuple[Program, Program],
+    datasets: tuple[Sequence[Array], Sequence[Array]],
+    shared: tuple[Values, Values],
+    key: Array | None,
+    carried: Sequence[Site],
+    cheapest: bool,
+) -> Values:
+    try:
+        proposed = aligning_shift(programs, datasets, shared, key, carried, cheapest=cheapest)
+    except NO_DERIVATIVE:
+        return {}  # No shift is a valid shift.
+    return {s.label: _valid(s, proposed[s.label]) for s in carried if s.label in proposed}
 
 
 def _valid(site: Site, shift: Array) -> Array:

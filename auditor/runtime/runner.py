@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -42,6 +43,14 @@ class Runner(ABC):
     @abstractmethod
     def run(self, dataset: Dataset, seed: int, runs: int) -> np.ndarray:
         """Independent releases, one per column. One seed gives every dataset the same noise."""
+
+    def in_long_batches(self) -> "Runner":
+        """For a long audit: it may have to compile again, but then returns to Python less often."""
+        return self
+
+    def repeating(self, seed: int) -> AbstractContextManager[None]:
+        """Within this, the seed is used again and again, so its noise is worth keeping."""
+        return nullcontext()
 
     def can_run(self, dataset: Dataset) -> bool:
         return True

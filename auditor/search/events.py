@@ -11,6 +11,7 @@ from auditor.runtime.releases import FORM_ROW
 from auditor.search.rounding import Tolerance
 
 _LARGEST = np.finfo(float).max
+_COMPARISONS_AT_ONCE = 2**22
 
 
 def _rows(releases: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -124,9 +125,13 @@ class Axis:
         values = self.statistic(releases)
         if self.edges.size > 100:
             return np.searchsorted(self._all_edges, values)
+        # Several times faster than a binary search. Threads queue for the GIL after every call,
+        # so one call takes many edges.
         bins = np.full(values.shape, self._all_edges.size, np.uint8)
-        for edge in self._all_edges:  # Several times faster than a binary search.
-            bins -= values <= edge
+        step = max(1, _COMPARISONS_AT_ONCE // max(values.size, 1))
+        for start in range(0, self._all_edges.size, step):
+            is_below = values <= self._all_edges[start : start + step, None]
+            bins -= is_below.view(np.uint8).sum(axis=0, dtype=np.uint8)
         return bins.astype(int)
 
 

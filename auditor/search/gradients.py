@@ -4,7 +4,8 @@ One set of runs serves every neighbour and every output, so this finds rare outp
 loss, which a race between pairs has too few runs to see.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -13,10 +14,11 @@ from auditor.runtime.affine import is_affine
 from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.coupling import NO_DERIVATIVE
 from auditor.runtime.program import Program
+from auditor.runtime.workers import side_by_side
 from auditor.search.partitions import partitions
 from auditor.search.proposals import Proposal, Sample, tabulate
 from auditor.search.rounding import Rounding
-from auditor.spec.datasets import Pair, columns, fingerprint
+from auditor.spec.datasets import Dataset, Pair, columns, fingerprint
 
 _SHARE = 0.08
 # Each number of the vector is one more pass of forward differentiation.
@@ -32,17 +34,22 @@ def steepest_pairs(job: Job, leaders: Sequence[Pair], margin_in_nats: float) -> 
         return []
     usable = (pair for pair in leaders if job.runner.can_couple(pair))
     bases = {fingerprint(pair.b): np.asarray(pair.b) for pair in usable}
-    ranked: list[tuple[float, Pair]] = []
-    for b in bases.values():
-        in_memory = _NUMBERS_IN_MEMORY // (b.size + job.runner.widest_form.rows)
-        runs = int(min(_SHARE * job.budget.planned / len(bases), in_memory, job.budget.left / 4))
-        if (
-            1 < b.size <= _LONGEST_VECTOR
-            and runs > 10 * _LEAST_HITS
-            and not job.budget.is_late(0.3)
-        ):
-            ranked += _from_base(job, b, runs, margin_in_nats)
-    ranked.sort(key=lambda entry: -entry[0])
+
+    def tasks() -> Iterator[tuple[Job, np.ndarray, int, int, float]]:
+        budget = job.budget
+        for b in bases.values():
+            in_memory = _NUMBERS_IN_MEMORY // (b.size + job.runner.widest_form.rows)
+            runs = int(min(_SHARE * budget.planned / len(bases), in_memory, budget.left / 4))
+            if (
+                1 < b.size <= _LONGEST_VECTOR
+                and runs > 10 * _LEAST_HITS
+                and not budget.is_late(0.3)
+            ):
+                job.spend(runs)
+                yield job, b, job.fresh_seed(), runs, margin_in_nats
+
+    found = itertools.chain.from_iterable(side_by_side(_from_base, tasks(), job.jobs))
+    ranked = sorted(found, key=lambda entry: -entry[0])
     distinct = {tuple(map(fingerprint, pair)): pair for _, pair in ranked}
     chosen = [pair for pair in distinct.values() if job.domain._are_neighbours(pair)][:_MOST_PAIRS]
     for pair in chosen:
@@ -60,14 +67,18 @@ def ascended_pair(job: Job, proposal: Proposal, runs: int) -> Pair | None:
     typical = runner.typical if isinstance(runner, CompiledRunner) else None
     if (isinstance(typical, Program) and is_affine(typical)) or job.budget.left < 20 * runs:
         return None
-    seed, gradients = job.fresh_seed(), []
-    for dataset in pair:
+    seed = job.fresh_seed()
+
+    def gradient(dataset: Dataset) -> Dataset:
         inside = proposal.event.cell_of(runner.run(dataset, seed, runs)) < len(proposal.event.cells)
-        job.spend(2 * runs)
-        try:
-            gradients.append(runner.gradient(dataset, seed, inside))
-        except NO_DERIVATIVE:
-            return None
+        return runner.gradient(dataset, seed, inside)
+
+    job.spend(4 * runs)
+    try:
+        with runner.repeating(seed):
+            gradients = list(side_by_side(gradient, zip(pair), job.jobs))
+    except NO_DERIVATIVE:
+        return None
     moved = job.domain._ascended(pair, Pair(*gradients))
     if moved is None or [*map(fingerprint, moved)] == [*map(fingerprint, pair)]:
         return None
@@ -76,14 +87,13 @@ def ascended_pair(job: Job, proposal: Proposal, runs: int) -> Pair | None:
 
 
 def _from_base(
-    job: Job, b: np.ndarray, runs: int, margin_in_nats: float
+    job: Job, b: np.ndarray, seed: int, runs: int, margin_in_nats: float
 ) -> list[tuple[float, Pair]]:
     """For each steep cell of outputs, its worst neighbour and the bound that it promises."""
     try:
-        releases, scores = job.runner.scores(b, job.fresh_seed(), runs)
+        releases, scores = job.runner.scores(b, seed, runs)
     except NO_DERIVATIVE:
         return []
-    job.spend(runs)
     rounding, ranked = Rounding.generous(job.runner.float_spacing, b), []
     for axes in partitions(releases, releases, rounding, job.runner.widest_form):
         table = tabulate(axes, Sample(releases, releases), runs)

@@ -127,7 +127,8 @@ def _round(
             sample = Sample(*padded([on_a, runner.run(pair.b, seed, runs)]))
         return propose(pair, sample, _rounding(job, pair), runner.widest_form, outlook)
 
-    return list(side_by_side(judge, entrants(), job.jobs))
+    with runner.repeating(seed):
+        return list(side_by_side(judge, entrants(), job.jobs))
 
 
 def _survivors(results: list[list[Proposal]]) -> list[Pair]:
