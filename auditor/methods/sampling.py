@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 
 from auditor.job import Finding, Job
 from auditor.methods import counts, curve, trace
 from auditor.methods.rare_events import TiltedTrial, propose_rare_event
 from auditor.methods.trial import SampledTrial, Trial
-from auditor.runtime.workers import side_by_side
+from auditor.runtime.workers import side_by_side, single_threaded_blas
 from auditor.search.race import find_witnesses
 from auditor.stats.betting import margin_in_nats
 
@@ -31,6 +32,12 @@ def audit_by_sampling(job: Job, methods: tuple[str, ...]) -> None:
     Guarantee: all bounds of all looks hold together, except with probability `job.error_rate`.
     Each is valid at every sample size, so dropping a witness or stopping early costs nothing.
     """
+    # A mechanism that cannot use our threads may be using BLAS's.
+    with single_threaded_blas() if job.runner.is_thread_safe else nullcontext():
+        _search_and_confirm(job, methods)
+
+
+def _search_and_confirm(job: Job, methods: tuple[str, ...]) -> None:
     budget, earlier, previous = job.budget, job.best, 0.0
     budget.plan_for_speed(job.runner)
     trials, search_runs = _trials(job, methods)

@@ -4,11 +4,24 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any, TypeVar
 
 import jax
+from threadpoolctl import ThreadpoolController
 
 Value = TypeVar("Value")
+
+
+def single_threaded_blas() -> AbstractContextManager[Any]:
+    """BLAS's own threads spin after every product, on the cores that ours need."""
+    return _native_pools().limit(limits=1, user_api="blas")
+
+
+@cache
+def _native_pools() -> ThreadpoolController:
+    return ThreadpoolController()
 
 
 def in_order(function: Callable[..., Value], tasks: Iterable[Any], jobs: int) -> Iterator[Value]:
