@@ -29,7 +29,10 @@ class Counts:
         return isinstance(self.claim, EventClaim)
 
     def tally(self, cells: np.ndarray) -> np.ndarray:
-        return np.bincount(cells, minlength=self.scores.size)
+        if self.scores.size > 2:
+            return np.bincount(cells, minlength=self.scores.size)
+        ones = int(cells.sum())  # Quicker than bincount, which also holds the GIL for a pass.
+        return np.array([cells.size - ones, ones][: self.scores.size])
 
     def add(self, tally_on_a: np.ndarray, tally_on_b: np.ndarray) -> None:
         self.on_a += tally_on_a

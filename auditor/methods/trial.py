@@ -55,10 +55,11 @@ class SampledTrial:
         self._runner, rows = job.runner, job.runner.widest_form.rows
         self.units_per_chunk = chunk_size(job, rows)
         if job.budget.planned >= _LONG_AUDIT:
-            longer = job.runner.in_long_batches()
-            units = int(longer.batch_size / _SHARE_ON_A)  # So that a's runs fill a batch too.
-            if longer.batch_size > job.runner.batch_size and units * rows <= 2 * _NUMBERS_IN_MEMORY:
-                self._runner, self.units_per_chunk = longer, units
+            # Each return to Python may wait for the GIL, which cheap runs do not repay.
+            self._runner = job.runner.in_long_batches(_NUMBERS_IN_MEMORY * 3 // 4 // rows)
+            if self._runner.batch_size > job.runner.batch_size:
+                # So that the runs on a fill a batch too.
+                self.units_per_chunk = int(self._runner.batch_size / _SHARE_ON_A)
 
     def draw(self, seed: int, units: int) -> Callable[[], None]:
         runner, cell_of = self._runner, self._event.cell_of

@@ -30,7 +30,7 @@ _MOST_DEFAULT_RUNS = 8_000_000
 _DEFAULT_WORK = 3_000_000_000
 _WORK_PER_BATCH = 2**19
 _NUMBERS_IN_MEMORY = 2**24
-_LONG_BATCH = 4
+_LONG_BATCH = 8
 _MOST_KEPT_NOISE = 2**22
 
 
@@ -85,12 +85,12 @@ class CompiledRunner(Runner):
             ] = None
         return traced
 
-    def in_long_batches(self) -> Runner:
+    def in_long_batches(self, most_runs: int) -> Runner:
         if not isinstance(self.typical, Program):
             return self
         longer = copy.copy(self)  # It shares our programs, forms and notes.
-        fitting = _NUMBERS_IN_MEMORY // 4 // cost_of(self.typical).held // self.batch_size
-        longer.batch_size *= max(1, min(_LONG_BATCH, fitting))
+        fitting = min(most_runs, _NUMBERS_IN_MEMORY // 4 // cost_of(self.typical).held)
+        longer.batch_size *= max(1, min(_LONG_BATCH, fitting // self.batch_size))
         longer._last_noise = None
         return longer
 
@@ -155,7 +155,8 @@ class CompiledRunner(Runner):
             _fill(plain, on_b.form, span, leaves_b)
             _fill(replayed, on_a.form, span, leaves_a)
             weights[span] = np.asarray(weighed)[: span.stop - span.start]
-        return CoupledRuns(plain, replayed, weights, jax.device_get(shift))
+        moves = {label: np.asarray(move) for label, move in shift.items()}
+        return CoupledRuns(plain, replayed, weights, moves)
 
     def scores(self, vector: np.ndarray, seed: int, runs: int) -> tuple[np.ndarray, np.ndarray]:
         program = self.program(vector)

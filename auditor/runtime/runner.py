@@ -44,7 +44,7 @@ class Runner(ABC):
     def run(self, dataset: Dataset, seed: int, runs: int) -> np.ndarray:
         """Independent releases, one per column. One seed gives every dataset the same noise."""
 
-    def in_long_batches(self) -> "Runner":
+    def in_long_batches(self, most_runs: int) -> "Runner":
         """For a long audit: it may have to compile again, but then returns to Python less often."""
         return self
 
