@@ -15,6 +15,7 @@ from scipy.stats import binomtest
 
 from auditor import check
 from auditor.audits.numpy_baseline import SAMPLERS, in_event
+from auditor.audits.quadrature import log_probability
 from auditor.audits.tables import print_table
 from auditor.runtime.compiled import CompiledRunner
 from auditor.spec.cases import expand
@@ -68,8 +69,14 @@ def _speeds(found: Mechanism) -> list[float]:
     return best
 
 
-def _recount(name: str, witness: Any) -> str:
-    """The witness's own loss, as a 99.9% interval from a long count on the NumPy version."""
+def _witness_loss(name: str, witness: Any) -> str:
+    """The witness's own loss on the NumPy version: by quadrature, or a 99.9% interval."""
+    if hasattr(witness, "tilt"):
+        log_a, log_b = (
+            log_probability(SAMPLERS[name], np.array(x), witness.event)
+            for x in (witness.a, witness.b)
+        )
+        return f"{log_a - log_b:.4f}"
     if witness.probability_a < 1e-6:
         return "too rare"
     rng, limits = np.random.default_rng(0), []
@@ -105,7 +112,7 @@ def _rows(names: Sequence[str], seed: int) -> Iterator[list[str]]:
             truth,
             f"{published:.4f}",
             *(f"{math.floor(each.lower * 1e4) / 1e4:.4f}" for each in (result, counted)),
-            _recount(name, result.witness),
+            _witness_loss(name, result.witness),
             f"{result.samples:,}",
             f"{seconds:.1f}",
             *(f"{speed:.1f}" for speed in _speeds(found)),
@@ -118,7 +125,7 @@ def _rows(names: Sequence[str], seed: int) -> Iterator[list[str]]:
 def main(names: Sequence[str], seed: int) -> None:
     """Run the benchmark, or some of its mechanisms."""
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # As `dpaudit check` does.
-    headings = ["mechanism", "true ε", "published", "dpaudit", "counts", "witness, recounted"]
+    headings = ["mechanism", "true ε", "published", "dpaudit", "counts", "witness, checked"]
     headings += ["runs", "CPU s", "M runs/s", "NumPy's"]
     print_table(headings, _rows(names or list(PUBLISHED), seed))
 

@@ -95,7 +95,7 @@ def in_event(event: dict[str, Any], releases: np.ndarray) -> np.ndarray:
     cell_groups = np.zeros(len(cells), int)
     # Axis by axis, keep the runs whose bins so far are those of some cell.
     for axis, cell_bins in zip(event["axes"], cells.T, strict=True):
-        bins = 1 + np.searchsorted(axis["edges"], _statistic(axis, releases[candidates]))
+        bins = 1 + np.searchsorted(axis["edges"], statistic(axis, releases[candidates]))
         width = len(axis["edges"]) + 4
         known, cell_groups = np.unique(cell_groups * width + cell_bins, return_inverse=True)
         codes = groups * width + bins
@@ -104,7 +104,7 @@ def in_event(event: dict[str, Any], releases: np.ndarray) -> np.ndarray:
     return np.bincount(candidates, minlength=len(releases)) > 0
 
 
-def _statistic(axis: dict[str, Any], releases: np.ndarray) -> np.ndarray:
+def statistic(axis: dict[str, Any], releases: np.ndarray) -> np.ndarray:
     if axis["kind"] == "entry":
         return releases[:, axis["entry"]]
     entries = releases[:, axis["entries"]]

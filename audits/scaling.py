@@ -1,9 +1,10 @@
 """How time and memory grow with the records, the release, the runs and the cores.
 
-Run `python -m auditor.audits.scaling`, on Linux. It prints the table in docs/measurements.md.
+Run `python -m auditor.audits.scaling`, on Linux. It prints the tables in docs/measurements.md.
 """
 
 from collections.abc import Iterator
+from statistics import median
 
 import numpyro
 import numpyro.distributions as dist
@@ -27,23 +28,56 @@ def noisy_answers(answers: Array) -> Array:
 
 
 _HERE = "auditor.audits.scaling"
-_LONG = ("laplace --samples 4e8", "noisy_max --samples 2e8", "sparse_vector --samples 1e8")
-# The arguments of `dpaudit check`, and whether it is held to one core.
-_AUDITS = [
-    *((f"{_HERE}::subsampled_sum --samples 2e5 --set n={n}", False) for n in (100, 1000, 10_000)),
-    *((f"{_HERE}::noisy_answers --samples 1e6 --set width={k}", False) for k in (10, 100, 1000)),
-    ("auditor.models.sparse_vector --samples 1e7", False),
-    *((f"auditor.models.{arguments}", alone) for arguments in _LONG for alone in (True, False)),
+_GROWING = [
+    *(f"{_HERE}::subsampled_sum --samples 2e5 --set n={n}" for n in (100, 1000, 10_000)),
+    *(f"{_HERE}::noisy_answers --samples 1e6 --set width={k}" for k in (10, 100, 1000)),
+    *(f"auditor.models.sparse_vector --samples {runs}" for runs in ("1e7", "1e8")),
 ]
+# The arguments of `dpaudit check`, and how often each is timed. Short timings are the noisier.
+_LONG = {
+    "laplace --samples 4e8": 3,
+    "noisy_max --samples 2e8": 3,
+    "sparse_vector --samples 1e8": 3,
+    "laplace --samples 2e9": 1,
+    "noisy_max --samples 1e9": 1,
+    "sparse_vector --samples 5e8": 1,
+}
 
 
-def _rows() -> Iterator[list[str]]:
-    for arguments, one_core in _AUDITS:
-        (result,), _, megabytes = run_check(arguments, one_core=one_core)
+def _growth_rows() -> Iterator[list[str]]:
+    for arguments in _GROWING:
+        (result,), _, megabytes = run_check(arguments)
         name = arguments.removeprefix(f"{_HERE}::").removeprefix("auditor.models.")
-        lower, seconds = f"{result['lower']:.6f}", f"{result['seconds']:.1f}"
-        yield [f"`{name}`", "one" if one_core else "all", lower, seconds, f"{megabytes:.0f}"]
+        yield [
+            f"`{name}`",
+            f"{result['lower']:.6f}",
+            f"{result['seconds']:.1f}",
+            f"{megabytes:.0f}",
+        ]
+
+
+def _core_rows() -> Iterator[list[str]]:
+    """One core and all of them take turns, so that a drift in the machine's speed meets both."""
+    for arguments, turns in _LONG.items():
+        runs = [
+            run_check(f"auditor.models.{arguments}", one_core=one_core)
+            for one_core in (True, False) * turns
+        ]
+        (lower,) = {run.results[0]["lower"] for run in runs}  # The cores change no number.
+        sides = runs[::2], runs[1::2]
+        alone, together = (median(run.results[0]["seconds"] for run in side) for side in sides)
+        yield [
+            f"`{arguments}`",
+            f"{lower:.6f}",
+            f"{alone:.1f}",
+            f"{together:.1f}",
+            f"{alone / together:.2f}",
+            *(f"{max(run.peak_megabytes for run in side):.0f}" for side in sides),
+        ]
 
 
 if __name__ == "__main__":
-    print_table(("audit", "cores", "lower", "s", "MB"), _rows())
+    print_table(("audit", "lower", "s", "MB"), _growth_rows())
+    print()
+    headings = ("audit", "lower", "s, one core", "s, all", "speed-up", "MB, one core", "MB, all")
+    print_table(headings, _core_rows())
