@@ -13,6 +13,7 @@ import numpy as np
 
 from auditor.job import Finding, Job
 from auditor.methods.curve import curve_of
+from auditor.methods.trial import chunk_size
 from auditor.runtime.affine import laws_by_draw
 from auditor.search.events import Axis, Event
 from auditor.search.fisher import Projected, project_pair
@@ -82,15 +83,18 @@ class TiltedTrial:
         self._job, self._event, self._error_rate = job, event, error_rate
         self._weights, self._kept = Histogram(), np.zeros(2)
         self.runs_per_unit = 1.0
-        self.numbers_per_unit = 3 * (event.tail.normal.size + event.tail.laplace.size)
+        draws = event.tail.normal.size + event.tail.laplace.size
+        self.units_per_chunk = chunk_size(job, 3 * draws)
 
     def draw(self, seed: int, runs: int) -> Callable[[], None]:
         tail, gap = self._event.tail, abs(self._event.projected.gap)
         log_weights = tail.log_weights(*tail.draw(np.random.default_rng(seed), runs), gap)
+        tally = self._weights.tally(np.exp(np.minimum(log_weights - self._event.log_ratio, 40.0)))
+        kept = log_weights.size
 
         def record() -> None:
-            self._weights.add(np.exp(np.minimum(log_weights - self._event.log_ratio, 40.0)))
-            self._kept += [log_weights.size, runs - log_weights.size]
+            self._weights.counts += tally
+            self._kept += [kept, runs - kept]
 
         return record
 

@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 
 from auditor.job import Finding, Job
 from auditor.methods import counts, curve, trace
 from auditor.methods.rare_events import TiltedTrial, propose_rare_event
 from auditor.methods.trial import SampledTrial, Trial
-from auditor.runtime.workers import in_order
+from auditor.runtime.workers import side_by_side, single_threaded_blas
 from auditor.search.race import find_witnesses
 from auditor.stats.betting import margin_in_nats
 
@@ -18,7 +19,6 @@ _WORTH_A_RARE_EVENT = 1.02
 _LEAST_UNITS = 4
 # So that a long audit soon has a bound to show, and to keep after Ctrl-C.
 _LATEST_FIRST_LOOK = 1_000_000
-_NUMBERS_IN_MEMORY = 2**20
 # As shares of the claim or the bound: a gain too small to go on for, and a gap too small to hide
 # a violation that matters.
 _STALLED, _SETTLED = 0.003, 0.0005
@@ -32,6 +32,12 @@ def audit_by_sampling(job: Job, methods: tuple[str, ...]) -> None:
     Guarantee: all bounds of all looks hold together, except with probability `job.error_rate`.
     Each is valid at every sample size, so dropping a witness or stopping early costs nothing.
     """
+    # A mechanism that cannot use our threads may be using BLAS's.
+    with single_threaded_blas() if job.runner.is_thread_safe else nullcontext():
+        _search_and_confirm(job, methods)
+
+
+def _search_and_confirm(job: Job, methods: tuple[str, ...]) -> None:
     budget, earlier, previous = job.budget, job.best, 0.0
     budget.plan_for_speed(job.runner)
     trials, search_runs = _trials(job, methods)
@@ -87,9 +93,7 @@ def _trials(job: Job, methods: tuple[str, ...]) -> tuple[list[Trial], int]:
 
 def _advance(job: Job, trial: Trial, allowance: float) -> bool:
     """Spend up to this many runs. The chunks and their seeds do not depend on the threads."""
-    batch = job.runner.batch_size
-    step = min(_NUMBERS_IN_MEMORY // trial.numbers_per_unit, job.budget.planned // 100, 2**17)
-    step, units = max(1, step // batch) * batch, int(allowance / trial.runs_per_unit)
+    step, units = trial.units_per_chunk, int(allowance / trial.runs_per_unit)
 
     def chunks() -> Iterator[tuple[int, int]]:
         for start in range(0, units, step):
@@ -101,7 +105,7 @@ def _advance(job: Job, trial: Trial, allowance: float) -> bool:
 
     if units < _LEAST_UNITS:
         return False
-    for record in in_order(trial.draw, chunks(), job.jobs):
+    for record in side_by_side(trial.draw, chunks(), job.jobs):
         record()
     return True
 

@@ -14,21 +14,30 @@ from auditor.search.wording import event_as_data
 
 # Beside a trace, counts on a serve mostly for the upper bound, and get this share of the runs.
 _SHARE_ON_A = 0.25
+_NUMBERS_IN_MEMORY = 2**20
+# Runs that repay compiling for longer batches.
+_LONG_AUDIT = 20_000_000
 
 
 class Trial(Protocol):
     """Work comes in units, such as a run on each dataset."""
 
     runs_per_unit: float
-    numbers_per_unit: int
+    units_per_chunk: int
 
     def draw(self, seed: int, units: int, /) -> Callable[[], None]:
-        """Safe to call from several threads. The function returned records what was drawn."""
+        """Safe to call from several threads. The function returned only adds up small tallies."""
 
     def look(self) -> Finding: ...
 
     def reach(self) -> float:
         """The highest loss that the work so far could have shown."""
+
+
+def chunk_size(job: Job, numbers_per_unit: int) -> int:
+    """Units for one call of `draw`: whole batches that fit in memory, and little of the budget."""
+    units = min(_NUMBERS_IN_MEMORY // numbers_per_unit, job.budget.planned // 100, 2**17)
+    return max(1, units // job.runner.batch_size) * job.runner.batch_size
 
 
 class SampledTrial:
@@ -43,22 +52,33 @@ class SampledTrial:
         self._ladder = Ladder(proposal.ladder, error_rate)
         self._shift: dict[str, np.ndarray] = {}
         self.runs_per_unit = 2 + _SHARE_ON_A if is_traced else 2.0
-        self.numbers_per_unit = job.runner.widest_form.rows
+        self._runner, rows = job.runner, job.runner.widest_form.rows
+        self.units_per_chunk = chunk_size(job, rows)
+        if job.budget.planned >= _LONG_AUDIT:
+            # Each return to Python may wait for the GIL, which cheap runs do not repay.
+            self._runner = job.runner.in_long_batches(_NUMBERS_IN_MEMORY * 3 // 4 // rows)
+            if self._runner.batch_size > job.runner.batch_size:
+                # So that the runs on a fill a batch too.
+                self.units_per_chunk = int(self._runner.batch_size / _SHARE_ON_A)
 
     def draw(self, seed: int, units: int) -> Callable[[], None]:
-        runner, cell_of = self._job.runner, self._event.cell_of
+        runner, cell_of = self._runner, self._event.cell_of
         coupled = runner.couple(self._pair, seed, units) if self._trace else None
         on_b = coupled.on_b if coupled else runner.run(self._pair.b, seed, units)
         on_a = runner.run(self._pair.a, seed + 1, int(units * _SHARE_ON_A) if coupled else units)
-        cells_a, cells_b = cell_of(on_a), cell_of(on_b)
-        replayed = cell_of(coupled.replayed) if coupled else cells_b
+        cells_b, rungs = cell_of(on_b), self._ladder.cells(on_a, on_b)
+        tallies = self._counts.tally(cell_of(on_a)), self._counts.tally(cells_b)
+        payoffs, shift = np.zeros(0), {}
+        if coupled and self._trace:
+            payoffs = self._trace.tally(cells_b, cell_of(coupled.replayed), coupled.weights)
+            shift = coupled.shift
 
         def record() -> None:
-            self._counts.add(cells_a, cells_b)
-            self._ladder.add(on_a, on_b)
-            if coupled and self._trace:
-                self._trace.add(cells_b, replayed, coupled.weights)
-                self._shift = coupled.shift
+            self._counts.add(*tallies)
+            self._ladder.add(rungs)
+            if self._trace:
+                self._trace.add(payoffs)
+                self._shift = shift
 
         return record
 
