@@ -1,6 +1,6 @@
 """dpaudit: holds a mechanism's privacy claim against its measured privacy loss."""
 
-from auditor.api import check
+from auditor.api import check, compare
 from auditor.errors import AuditError
 from auditor.spec.claims import ZCDP, ApproxDP, GaussianDP, KLPrivacy, PureDP, RenyiDP, TVPrivacy
 from auditor.spec.mechanism import black_box, mechanism
@@ -8,6 +8,8 @@ from auditor.spec.pairs import Pairs
 from auditor.spec.queries import Queries
 from auditor.spec.record_types import Ball, Integer, OneOf, Real
 from auditor.spec.records import Records
+from auditor.spec.relaxations import OnAverageKL, PersonalDP, RandomDP
+from auditor.spec.table import Table
 from auditor.version import __version__
 
 __all__ = [
@@ -18,16 +20,21 @@ __all__ = [
     "GaussianDP",
     "Integer",
     "KLPrivacy",
+    "OnAverageKL",
     "OneOf",
     "Pairs",
+    "PersonalDP",
     "PureDP",
     "Queries",
+    "RandomDP",
     "Real",
     "Records",
     "RenyiDP",
     "TVPrivacy",
+    "Table",
     "__version__",
     "black_box",
     "check",
+    "compare",
     "mechanism",
 ]

@@ -4,10 +4,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from auditor.errors import AuditError
-from auditor.options import DEFAULT_CONFIDENCE, Options
-from auditor.report.model import Report
-from auditor.spec.cases import expand
-from auditor.spec.mechanism import mechanism_of
+from auditor.options import (
+    DEFAULT_CONFIDENCE,
+    DEFAULT_DELTA,
+    DEFAULT_FAILURE_PROBABILITY,
+    Options,
+    probability,
+)
+from auditor.report.model import Column, Report, Result
+from auditor.spec.cases import expand, settings_of
+from auditor.spec.mechanism import Mechanism, mechanism_of
 
 
 def check(
@@ -20,7 +26,7 @@ def check(
     params: Mapping[str, Any] | None = None,
     method: str = "auto",
     jobs: int | None = None,
-) -> Report:
+) -> Report[Result]:
     """Audit a mechanism against its claims. The report has one result per claim and setting.
 
     Args:
@@ -30,18 +36,13 @@ def check(
         samples: the most runs for each result, search included.
         time: seconds for all results together.
         params: values for the mechanism's parameters, in place of its defaults and its sweep.
-        method: "exact", "trace" or "counts", to use that one alone.
+        method: "exact", "trace", "posterior" or "counts", to use that one alone.
         jobs: threads to use; by default one for each core. It does not change the numbers.
 
     Raises:
         AuditError: the arguments are wrong, or the mechanism cannot be audited.
     """
-    found = mechanism_of(mechanism)
-    if found is None:
-        raise AuditError(
-            f"{getattr(mechanism, '__name__', repr(mechanism))} is not a mechanism. "
-            "Decorate it with @mechanism(claim=..., data=...)."
-        )
+    found = _mechanism(mechanism)
     options = Options.checked(seed, confidence, samples, time, method, jobs)
 
     # Imported here, so that importing the auditor does not import JAX.
@@ -53,3 +54,55 @@ def check(
         audit = Audit(expand([found], params or {}), options)
     audit.run(keep_going=False)
     return audit.report()
+
+
+def compare(
+    *mechanisms: Callable[..., Any],
+    delta: float = DEFAULT_DELTA,
+    failure_probability: float = DEFAULT_FAILURE_PROBABILITY,
+    seed: int = 0,
+    confidence: float = DEFAULT_CONFIDENCE,
+    samples: int | None = None,
+    time: float | None = None,
+    params: Mapping[str, Any] | None = None,
+    method: str = "auto",
+    jobs: int | None = None,
+) -> Report[Column]:
+    """Measure seven variants of privacy, and generalization. Claims are not needed or tested.
+
+    The report has one result for each mechanism and setting.
+
+    Args:
+        mechanisms: one or more, or a list of them.
+        delta: for approximate DP.
+        failure_probability: for random DP.
+
+    The other arguments, and the errors, are those of `check`.
+    """
+    given = [
+        one for each in mechanisms for one in (each if isinstance(each, list | tuple) else [each])
+    ]
+    if not given:
+        raise AuditError("compare needs at least one mechanism.")
+    found = [_mechanism(each) for each in given]
+    options = Options.checked(seed, confidence, samples, time, method, jobs)
+    held = probability("delta", delta), probability("failure_probability", failure_probability)
+
+    import jax
+
+    from auditor.comparison import Comparison
+
+    with jax.enable_x64(True):
+        comparison = Comparison(settings_of(found, params or {}), options, *held)
+    comparison.run(keep_going=False)
+    return comparison.report()
+
+
+def _mechanism(function: Any) -> Mechanism:
+    found = mechanism_of(function)
+    if found is None:
+        raise AuditError(
+            f"{getattr(function, '__name__', repr(function))} is not a mechanism. "
+            "Decorate it with @mechanism(claim=..., data=...)."
+        )
+    return found

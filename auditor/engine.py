@@ -2,91 +2,109 @@
 
 import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Generic
 
 import jax
-import numpy as np
 
+from auditor.average.typical import measure_typical
 from auditor.budget import Budget
 from auditor.errors import AuditError
 from auditor.job import Job
 from auditor.methods.choice import apply_methods
 from auditor.options import Options
-from auditor.report.model import Fields, Report, Result
-from auditor.runtime.preparation import prepare, require_output
-from auditor.runtime.runner import Runner
-from auditor.runtime.tracing import NotTraceable
+from auditor.posterior.runner import PosteriorRunner
+from auditor.report.model import Fields, Outcome, Report, Result
 from auditor.spec.cases import Case, Setting
+from auditor.spec.relaxations import PopulationClaim
 from auditor.verdict import result_of
 from auditor.version import __version__
+from auditor.workbench import Workbench
 
-# Takes a case's number, and its job once there is one.
+# Takes a result's number, and its job once there is one.
 Progress = Callable[[int, Job | None], None]
 
 
-class Audit:
-    """One run over several cases. `report` may be called at any time, also after an interrupt."""
+class Series(ABC, Generic[Outcome]):
+    """One run that gives several results. `report` may be called at any time, also after Ctrl-C."""
 
-    def __init__(
-        self, cases: Sequence[Case], options: Options, progress: Progress = lambda *_: None
-    ) -> None:
-        self._cases, self._options, self._progress = cases, options, progress
-        self._results: dict[int, Result] = {}
+    def __init__(self, settings: Sequence[Setting], options: Options) -> None:
+        self.settings, self._options, self._workbench = settings, options, Workbench(options)
+        self._progress: Progress = lambda *_: None
         self._errors: dict[int, AuditError] = {}
-        self._jobs: dict[int, Job] = {}
-        self._runner: Runner | None = None
+        self._error_rate = (1 - options.confidence) / len(settings)
+        # By result, a job on a posterior sampler whose draws could be saved.
+        self.sampled: dict[int, Job] = {}
 
-    def run(self, *, keep_going: bool) -> None:
-        """With `keep_going`, a case that cannot be audited is reported and the others run."""
+    def run(self, progress: Progress | None = None, *, keep_going: bool) -> None:
+        """With `keep_going`, a mechanism that cannot be audited is reported and the others run."""
+        self._progress = progress or self._progress
         deadline = time.monotonic() + (self._options.time or math.inf)
-        for number, case in enumerate(self._cases):
+        for number in range(len(self.settings)):
             self._progress(number, None)
-            seconds = (deadline - time.monotonic()) / (len(self._cases) - number)
+            seconds = (deadline - time.monotonic()) / (len(self.settings) - number)
             try:
-                with jax.enable_x64(True):
-                    self._audit(number, case, seconds)
+                self._measure(number, seconds if self._options.time else None)
             except AuditError as error:
                 if not keep_going:
                     raise
                 self._errors[number] = error
-            else:
-                self._results[number] = result_of(case, self._jobs[number], is_finished=True)
-            self._jobs.pop(number, None)
 
-    def report(self) -> Report:
-        results = [
-            self._results.get(number) or result_of(case, self._jobs.get(number), is_finished=False)
-            for number, case in enumerate(self._cases)
-            if number not in self._errors
-        ]
-        failed = {(self._cases[n].setting.mechanism.name, str(e)) for n, e in self._errors.items()}
+    def report(self) -> Report[Outcome]:
+        numbers = (number for number in range(len(self.settings)) if number not in self._errors)
+        failed = {(self.settings[n].mechanism.name, str(e)) for n, e in self._errors.items()}
         errors = [Fields(mechanism=name, message=message) for name, message in sorted(failed)]
-        return Report(__version__, self._options.seed, self._options.confidence, results, errors)
+        options, results = self._options, [self._result(number) for number in numbers]
+        return Report(__version__, options.seed, options.confidence, results, errors)
 
-    def _audit(self, number: int, case: Case, seconds: float) -> None:
-        options, obstacles = self._options, list[NotTraceable]()
-        budget = Budget(options.samples, seconds if options.time else None)
-        while True:
-            try:
-                runner = self._runner_for(case.setting, obstacles)
-                budget.used += require_output(runner, budget.left)
-                budget.plan(runner)
-                job = self._jobs[number] = Job(
-                    case.claim,
-                    case.setting.domain,
-                    runner,
-                    budget,
-                    np.random.default_rng([options.seed, number]),
-                    (1 - options.confidence) / len(self._cases),
-                    options.jobs if runner.is_thread_safe else 1,
-                    lambda job: self._progress(number, job),
-                )
-                return apply_methods(job, options.method)
-            except NotTraceable as obstacle:  # It can show on any dataset of the search.
-                obstacles.append(obstacle)
+    def _keep_for_saving(self, number: int, job: Job) -> None:
+        """The first job that computed a posterior, if one does."""
+        earlier = self.sampled.get(number)
+        is_better = earlier is None or (job.posteriors and not earlier.posteriors)
+        if self._options.keeps_draws and isinstance(job.runner, PosteriorRunner) and is_better:
+            self.sampled[number] = job
 
-    def _runner_for(self, setting: Setting, obstacles: list[NotTraceable]) -> Runner:
-        """The claims of one setting share a runner, so that its model is traced once."""
-        if obstacles or self._runner is None or self._runner.setting is not setting:
-            self._runner = prepare(setting, obstacles)
-        return self._runner
+    @abstractmethod
+    def _measure(self, number: int, seconds: float | None) -> None: ...
+
+    @abstractmethod
+    def _result(self, number: int) -> Outcome:
+        """As far as it is known."""
+
+
+class Audit(Series[Result]):
+    def __init__(self, cases: Sequence[Case], options: Options) -> None:
+        super().__init__([case.setting for case in cases], options)
+        self._cases = cases
+        self._results: dict[int, Result] = {}
+        self._jobs: dict[int, Job] = {}
+
+    def _measure(self, number: int, seconds: float | None) -> None:
+        case, method = self._cases[number], self._options.method
+
+        def work(job: Job) -> Result:
+            self._jobs[number] = job
+            if isinstance(case.claim, PopulationClaim):
+                population = self._workbench.population(case.setting)
+                job.best = measure_typical(job, case.claim, population, method).finding
+            else:
+                apply_methods(job, method)
+            self._keep_for_saving(number, job)
+            return result_of(case, job, is_finished=True)
+
+        self._results[number] = self._workbench.run(
+            case,
+            work,
+            Budget(self._options.samples, seconds),
+            stream=(number,),
+            error_rate=self._error_rate,
+            on_progress=lambda job: self._progress(number, job),
+        )
+        del self._jobs[number]
+
+    def _result(self, number: int) -> Result:
+        with jax.enable_x64(True):
+            return self._results.get(number) or result_of(
+                self._cases[number], self._jobs.get(number), is_finished=False
+            )

@@ -53,10 +53,12 @@ def summary(error: BaseException) -> str:
     return type(error).__name__ + (f": {first_line}" if first_line else "")
 
 
-def blame(error: BaseException, own_file: str, doing: str) -> AuditError:
-    """Restate what the user's code raised, at their own file and line."""
+def blame(
+    error: BaseException, own_file: str, doing: str, fallback: str | None = None
+) -> AuditError:
+    """Restate what the user's code raised, at their own file and line, or else at `fallback`."""
     where = user_location(traceback.extract_tb(error.__traceback__), own_file)
-    where = where or display_path(own_file)
+    where = where or fallback or display_path(own_file)
     if isinstance(error, AuditError):
         return AuditError(error.message, error.location or where)
     if isinstance(error, SyntaxError):

@@ -1,7 +1,7 @@
 """The state of one audit in progress: its budget, and the best bound so far."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from auditor.budget import Budget
 from auditor.runtime.runner import Runner
 from auditor.spec.claims import Claim
-from auditor.spec.datasets import Pair, length
+from auditor.spec.datasets import Dataset, Pair, length
 from auditor.spec.domain import Domain
 
 
@@ -22,20 +22,26 @@ class Finding:
     lower: float
     estimate: float | None
     upper: float | None
-    pair: Pair
+    # None for a claim about the population, which no one pair refutes.
+    pair: Pair | None
     # The rest of the witness, as plain data.
     evidence: dict[str, Any]
     # Lower bounds on epsilon, by `methods.curve.DELTAS`. Only the reported one is worked out.
     curve: Callable[[], tuple[float, ...]]
-    # Every pair of the domain was computed, and `upper` holds for them all.
-    covers_domain: bool = False
+    # Every pair that the claim speaks of was computed, and `upper` holds for them all.
+    is_complete: bool = False
     # Some mechanism would have been refuted with this much work.
     could_refute: bool = True
     notes: tuple[str, ...] = ()
+    diagnostics: dict[str, Any] | None = None
 
 
 class NotApplicable(Exception):
     """A method cannot be used on this mechanism. The message says why, to follow "because"."""
+
+
+class Inconclusive(Exception):
+    """A number could not be measured well enough to report. The message says why."""
 
 
 @dataclass
@@ -48,10 +54,18 @@ class Job:
     error_rate: float
     jobs: int
     on_progress: Callable[["Job"], None]
+    # The share of the usual search to make.
+    effort: float = 1.0
     stage: str = "searching"
     best: Finding | None = None
     pairs_tried: int = 0
     sizes_tried: set[int] = field(default_factory=set)
+    # Datasets and their computed posteriors, by the dataset's id, for `--inference-data`.
+    posteriors: dict[int, tuple[Dataset, Any]] = field(default_factory=dict)
+
+    def apart(self, samples: int | None = None) -> "Job":
+        """For work whose runs this job has already counted."""
+        return replace(self, budget=Budget(samples, None), on_progress=lambda _: None)
 
     def fresh_seed(self) -> int:
         return int(self.rng.integers(2**62))

@@ -7,7 +7,8 @@ from auditor.errors import AuditError
 from auditor.spec.arguments import one_of, positive_number, real_number, whole_number
 
 DEFAULT_CONFIDENCE = 0.999999
-METHODS = ("auto", "exact", "trace", "counts")
+DEFAULT_DELTA, DEFAULT_FAILURE_PROBABILITY = 1e-5, 0.05
+METHODS = ("auto", "exact", "trace", "posterior", "counts")
 # Each thread holds its own batches, and they all share the GIL between them.
 _MOST_DEFAULT_JOBS, _MOST_JOBS = 8, 64
 
@@ -20,6 +21,8 @@ class Options:
     time: float | None
     method: str
     jobs: int
+    # Whether posteriors are kept after their results, to be saved.
+    keeps_draws: bool = False
 
     @classmethod
     def checked(
@@ -43,6 +46,12 @@ class Options:
             one_of("method", method, METHODS),
             _cores() if jobs is None else min(whole_number("jobs", jobs, 1), _MOST_JOBS),
         )
+
+
+def probability(name: str, value: float) -> float:
+    if not 0 <= real_number(name, value) < 1:
+        raise AuditError(f"{name} must be a probability in [0, 1), as in 0.01, but is {value}.")
+    return float(value)
 
 
 def _cores() -> int:

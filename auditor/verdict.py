@@ -6,6 +6,7 @@ from auditor.methods.curve import DELTAS
 from auditor.report.model import Fields, Result
 from auditor.spec.cases import Case
 from auditor.spec.datasets import as_data
+from auditor.spec.relaxations import PopulationClaim
 
 
 def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
@@ -21,7 +22,7 @@ def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
         file=display_path(setting.mechanism.file),
         params=Fields(setting.params),
         claim=Fields(case.claim._as_data()),
-        neighbours=setting.domain._relation,
+        neighbours=case.domain._relation,
         verdict=verdict,
         method=finding.method if finding else "counts",
         guarantee=finding.guarantee if finding else "finite_sample",
@@ -29,15 +30,16 @@ def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
         lower=finding.lower if finding else 0.0,
         estimate=finding.estimate if finding else None,
         upper=finding.upper if finding else None,
-        scope="domain" if finding and finding.covers_domain else "witness",
+        scope=scope_of(case, finding),
         samples=job.budget.used if job else 0,
         seconds=round(job.budget.elapsed, 3) if job else 0.0,
         pairs=job.pairs_tried if job else 0,
         sizes=sorted(job.sizes_tried) if job else [],
-        witness=_witness(case, finding) if finding else None,
+        witness=witness_of(case, finding),
         curve=[Fields(delta=d, lower=e) for d, e in zip(DELTAS, finding.curve(), strict=True)]
-        if finding
+        if finding and finding.pair
         else [],
+        diagnostics=Fields(finding.diagnostics) if finding and finding.diagnostics else None,
         notes=notes + list(finding.notes if finding else ()),
     )
 
@@ -48,11 +50,19 @@ def _verdict(case: Case, finding: Finding | None, is_finished: bool) -> str:
     if not (finding and finding.could_refute and is_finished):
         return "inconclusive"
     holds = finding.upper is not None and not case.claim._is_refuted_by(finding.upper)
-    return "verified" if finding.covers_domain and holds else "not_refuted"
+    return "verified" if finding.is_complete and holds else "not_refuted"
 
 
-def _witness(case: Case, finding: Finding) -> Fields:
-    domain, pair = case.setting.domain, finding.pair
+def scope_of(case: Case, finding: Finding | None) -> str:
+    if isinstance(case.claim, PopulationClaim):
+        return "population"
+    return "domain" if finding and finding.is_complete else "witness"
+
+
+def witness_of(case: Case, finding: Finding | None) -> Fields | None:
+    if finding is None or finding.pair is None:
+        return None
+    domain, pair = case.domain, finding.pair
     if not domain._are_neighbours(pair):
         raise RuntimeError("the search gave a witness that is no pair of neighbours in the domain")
     evidence = finding.evidence | {"event": Fields(finding.evidence["event"])}

@@ -28,19 +28,25 @@ class OutputFile:
                 with self._scratch() as scratch:
                     scratch.touch()
 
-    def write(self, text: str) -> None:
+    def write(self, content: str | bytes) -> None:
+        data = content.encode() if isinstance(content, str) else content
         with self._explained():
             if self._is_stream:  # Such as /dev/null, which must not be replaced.
-                self._path.write_text(text, encoding="utf-8")
+                self._path.write_bytes(data)
                 return
             with self._scratch() as scratch:
-                with scratch.open("w", encoding="utf-8") as file:
-                    file.write(text)
+                with scratch.open("wb") as file:
+                    file.write(data)
                     file.flush()
                     os.fsync(file.fileno())
                 if self._path.exists():
                     shutil.copymode(self._path, scratch)
                 scratch.replace(self._path)
+
+    def numbered(self, number: int) -> "OutputFile":
+        """The file beside this one, with a number before its suffix."""
+        given = Path(self._name) if self._is_stream else self._path
+        return OutputFile(str(given.with_stem(f"{given.stem}-{number}")))
 
     @contextmanager
     def _scratch(self) -> Iterator[Path]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TextIO
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from auditor.spec.cases import Case
+from auditor.spec.cases import Setting
 
 if TYPE_CHECKING:
     from auditor import engine
@@ -29,6 +29,9 @@ _SPELLED = {
     "−": "-",
     "·": "*",
     "…": "...",
+    "γ": "gamma",
+    "≈": "~",
+    "─": "-",
 }
 
 
@@ -58,7 +61,7 @@ def console_on(stream: TextIO) -> Console:
 
 
 @contextmanager
-def progress_display(cases: Sequence[Case]) -> Iterator["engine.Progress"]:
+def progress_display(settings: Sequence[Setting]) -> Iterator["engine.Progress"]:
     if not sys.stderr.isatty():
         yield lambda *_: None
         return
@@ -74,16 +77,16 @@ def progress_display(cases: Sequence[Case]) -> Iterator["engine.Progress"]:
         console=Console(stderr=True),
         transient=True,
     )
-    task = bar.add_task("", total=len(cases), status="")
+    task = bar.add_task("", total=len(settings), status="")
 
     def update(number: int, job: "Job | None") -> None:
-        name = cases[number].setting.mechanism.name
+        name = settings[number].mechanism.name
         text = f"{job.stage}, {job.budget.used:,} runs" if job else "compiling"
         if job and job.best:
             text += f", loss ≥ {job.best.lower:.4g}"
         bar.update(
             task,
-            description=f"{name} ({number + 1}/{len(cases)})" if len(cases) > 1 else name,
+            description=f"{name} ({number + 1}/{len(settings)})" if len(settings) > 1 else name,
             completed=number + (job.budget.share_spent if job else 0),
             status=text,
         )

@@ -1,27 +1,25 @@
 """The exact loss of a mechanism with few traces: on every pair of a finite domain, or by search."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp
 
 from auditor.job import Finding, Job, NotApplicable
 from auditor.methods import exact
+from auditor.methods.listers import MOST_NUMBERS, Lister, lister_for
 from auditor.methods.outcomes import Laws, laws_of
-from auditor.runtime.compiled import CompiledRunner
-from auditor.runtime.enumerating import Traces, count_traces, list_traces
-from auditor.runtime.program import Program
-from auditor.runtime.survey import cost_of
-from auditor.runtime.symmetry import ignores_record_order
+from auditor.runtime.enumerating import Traces
 from auditor.search.rounding import Rounding
-from auditor.spec.datasets import Dataset, Pair, length, map_columns, signature, take
+from auditor.spec.claims import Claim
+from auditor.spec.datasets import Dataset, Pair, length, signature, stacked, take
 from auditor.spec.domain import Listing
 
-MAX_TRACES = 2**16
 MAX_LISTED_PAIRS = 300_000
+# The sum of several draws is worked out pair by pair.
+_MOST_REPEATED_PAIRS = 2000
 _MOST_SHAPES = 33
-_MOST_NUMBERS = 30_000_000
 _SEARCH_NUMBERS = 10_000_000
 
 _ROUNDING_NOTE = (
@@ -30,130 +28,142 @@ _ROUNDING_NOTE = (
 )
 
 
+class Listed(NamedTuple):
+    """The traces of some stacks of datasets, which are numbered through."""
+
+    job: Job
+    lister: Lister
+    stacks: Sequence[Dataset]
+    traces: Sequence[Traces]
+
+    @classmethod
+    def of(cls, job: Job, lister: Lister, stacks: Sequence[Dataset]) -> "Listed":
+        traces = []
+        for stack in stacks:
+            traces.append(lister.listed(stack))
+            job.spend(traces[-1].log_mass.size)
+        return cls(job, lister, stacks, traces)
+
+    def laws(self) -> Laws:
+        return laws_of(self.traces, Rounding.generous(self.job.runner.float_spacing, *self.stacks))
+
+    def floors(self, claim: Claim, laws: Laws, pairs: np.ndarray) -> np.ndarray:
+        """Each pair's loss, with probabilities rounded against the accusation."""
+        return self._each(self._loss(claim), laws.log_mass, laws.log_mass_high, pairs)
+
+    def estimates(self, claim: Claim, laws: Laws, pairs: np.ndarray) -> np.ndarray:
+        return self._each(self._loss(claim), laws.log_mass, laws.log_mass, pairs)
+
+    def ceilings(self, claim: Claim, laws: Laws, pairs: np.ndarray) -> np.ndarray:
+        """Here outputs are merged only if they differ in their last few bits."""
+        releases = [traces.releases for traces in self.traces]
+        is_whole = all(np.array_equal(each, each.round(), equal_nan=True) for each in releases)
+        # Such integers lose their low bits as floats.
+        is_vast = is_whole and any(np.any(np.isfinite(x) & (np.abs(x) >= 2**53)) for x in releases)
+        if is_vast or _is_repeated(claim, self.lister):
+            return np.full(len(pairs), np.inf)
+        if not is_whole:
+            laws = laws_of(self.traces, Rounding.strict(self.job.runner.float_spacing))
+        return self.lister.draws * self._each(
+            claim._loss_ceiling, laws.log_mass, laws.log_mass, pairs
+        )
+
+    def _loss(self, claim: Claim) -> Callable[..., np.ndarray]:
+        return lambda log_p, log_q: claim._loss_of_draws(log_p, log_q, self.lister.draws)
+
+    def _each(
+        self,
+        loss: Callable[..., np.ndarray],
+        log_p: np.ndarray,
+        log_q: np.ndarray,
+        pairs: np.ndarray,
+    ) -> np.ndarray:
+        numbers = len(pairs) * log_p.shape[1]
+        if numbers > 4 * MOST_NUMBERS:
+            raise NotApplicable("it has too many different outputs to list")
+        losses = []
+        for chunk in np.array_split(pairs, 1 + min(len(pairs) - 1, numbers // 2**20)):
+            losses.append(loss(log_p[chunk[:, 0]], log_q[chunk[:, 1]]))
+            self.job.spend(0)
+        return np.concatenate(losses)
+
+
+def _is_repeated(claim: Claim, lister: Lister) -> bool:
+    return lister.draws > 1 and not claim._adds_over_draws
+
+
 def audit_by_enumeration(job: Job) -> None:
     """Guarantee: exact, up to rounding, which `lower` allows for. Assumes: trusted densities."""
-    runner = job.runner
-    assert isinstance(runner, CompiledRunner)
-    traces = _traces_on(runner, job.domain._typical())
+    lister = lister_for(job.runner)
+    traces = lister.count(job.domain._typical())
     try:
-        job.best = _on_every_pair(job, runner)
+        job.best = _on_every_pair(job, lister)
         return
     except NotApplicable:
         pass
+    both_ways = np.array([[0, 1], [1, 0]])
+
+    def listed(pair: Pair) -> Listed:
+        return Listed.of(job, lister, [stacked([dataset]) for dataset in pair])
 
     def loss(pair: Pair) -> float | None:
-        if job.budget.left < 2 * sum(_traces_on(runner, dataset) for dataset in pair) + 2 * traces:
+        if job.budget.left < 2 * sum(map(lister.count, pair)) + 2 * traces:
             return None
-        laws = laws_of(_listed(job, runner, pair), Rounding.generous(runner.float_spacing, *pair))
-        return float(_losses(job, laws, np.array([[0, 1], [1, 0]]), laws.log_mass_high).max())
+        found = listed(pair)
+        return float(found.floors(job.claim, found.laws(), both_ways).max())
 
-    affordable = max(16, _SEARCH_NUMBERS // (2 * traces * runner.widest_form.rows))
+    affordable = max(16, _SEARCH_NUMBERS // (2 * traces * job.runner.widest_form.rows))
     pair = exact.worst_pair(job, loss, min(exact.MOST_PAIRS, affordable))
     if pair is None:
         raise NotApplicable(f"listing its {traces:,} traces takes more runs than the budget allows")
-    listing = Listing([_stacked(dataset) for dataset in pair], np.array([[0, 1], [1, 0]]))
-    job.best = _finding(job, listing, _listed(job, runner, pair))
+    job.best = _finding(job, listed(pair), both_ways)
 
 
-def _on_every_pair(job: Job, runner: CompiledRunner) -> Finding:
-    unordered = isinstance(runner.typical, Program) and ignores_record_order(runner.typical)
-    if job.domain._count_pairs(unordered=unordered) > MAX_LISTED_PAIRS:
+def _on_every_pair(job: Job, lister: Lister) -> Finding:
+    runner, domain = job.runner, job.domain
+    unordered = lister.ignores_record_order(domain._typical())
+    most = _MOST_REPEATED_PAIRS if _is_repeated(job.claim, lister) else MAX_LISTED_PAIRS
+    if domain._count_pairs(unordered=unordered) > most:
         raise NotApplicable
-    listing = job.domain._listing(unordered=unordered)
+    listing = domain._listing(unordered=unordered)
     examples = [take(stack, (0, ...)) for stack in listing.stacks]
     if len(set(map(signature, examples))) > _MOST_SHAPES or not all(map(runner.can_run, examples)):
         raise NotApplicable
-    programs = [runner.program(example) for example in examples]
-    if unordered and not all(ignores_record_order(p) for p in programs if isinstance(p, Program)):
+    if unordered and not all(map(lister.ignores_record_order, examples)):
         raise NotApplicable
-    runs = sum(
-        length(s) * _traces_on(runner, e) for s, e in zip(listing.stacks, examples, strict=True)
-    )
-    if runs > job.budget.left or runs * runner.widest_form.rows > _MOST_NUMBERS:
+    runs = sum(length(s) * lister.count(e) for s, e in zip(listing.stacks, examples, strict=True))
+    if runs > job.budget.left or runs * runner.widest_form.rows > MOST_NUMBERS:
         raise NotApplicable
-    finding = _finding(job, listing, [_list(job, runner, stack) for stack in listing.stacks])
+    finding = _finding(job, Listed.of(job, lister, listing.stacks), listing.pairs)
     job.pairs_tried += (len(listing.pairs) + 1) // 2
     job.sizes_tried.update(map(length, examples))
-    is_reduced = job.domain._count_pairs(unordered=unordered) < job.domain._count_pairs()
+    is_reduced = domain._count_pairs(unordered=unordered) < domain._count_pairs()
     note = "the model ignores the order of the records, so one order stood for all"
-    return replace(finding, covers_domain=True, notes=finding.notes + (note,) * is_reduced)
+    return replace(finding, is_complete=True, notes=finding.notes + (note,) * is_reduced)
 
 
-def _traces_on(runner: CompiledRunner, dataset: Dataset) -> int:
-    program = runner.program(dataset)
-    if not isinstance(program, Program):
-        return 1
-    count = count_traces(program)
-    if count > MAX_TRACES or count * cost_of(program).held > _MOST_NUMBERS:
-        raise NotApplicable(
-            f"its draws are not all finite, with at most {MAX_TRACES:,} outcomes together"
-        )
-    return int(count)
-
-
-def _stacked(dataset: Dataset) -> Dataset:
-    return map_columns(lambda column: column[None], dataset)
-
-
-def _listed(job: Job, runner: CompiledRunner, pair: Pair) -> list[Traces]:
-    return [_list(job, runner, _stacked(dataset)) for dataset in pair]
-
-
-def _list(job: Job, runner: CompiledRunner, stack: Dataset) -> Traces:
-    program = runner.program(take(stack, (0, ...)))
-    assert program is not None
-    if isinstance(program, Program):
-        traces = list_traces(program, stack, runner.float_spacing)
-    else:
-        certain = np.zeros((length(stack), 1))
-        traces = Traces(certain[None] + program.code, certain, certain, certain == 0)
-    job.spend(traces.log_mass.size)
-    # After an impossible draw, later parameters may be anything.
-    possible = np.logical_or(traces.is_valid, traces.log_mass == -np.inf)
-    if not (possible.all() and np.all(np.abs(logsumexp(traces.log_mass, axis=1)) < 1e-7)):
-        raise NotApplicable("a site has invalid parameters on some datasets")
-    return traces._replace(log_mass_high=np.fmax(traces.log_mass_high, traces.log_mass))
-
-
-def _losses(job: Job, laws: Laws, pairs: np.ndarray, log_q: np.ndarray) -> np.ndarray:
-    if len(pairs) * len(laws.cells) > 4 * _MOST_NUMBERS:
-        raise NotApplicable("it has too many different outputs to list")
-    chunks = np.array_split(pairs, 1 + min(len(pairs) - 1, len(pairs) * len(laws.cells) // 2**20))
-    losses = []
-    for chunk in chunks:
-        losses.append(job.claim._loss(laws.log_mass[chunk[:, 0]], log_q[chunk[:, 1]]))
-        job.spend(0)
-    return np.concatenate(losses)
-
-
-def _finding(job: Job, listing: Listing, listed: Sequence[Traces]) -> Finding:
-    spacing = job.runner.float_spacing
-    laws = laws_of(listed, Rounding.generous(spacing, *listing.stacks))
-    certain = _losses(job, laws, listing.pairs, laws.log_mass_high)
-    a, b = listing.pairs[certain.argmax()]
-    estimate = float(job.claim._loss(laws.log_mass[a], laws.log_mass[b]))
+def _finding(job: Job, listed: Listed, pairs: np.ndarray) -> Finding:
+    claim, laws = job.claim, listed.laws()
+    certain = listed.floors(claim, laws, pairs)
+    a, b = pairs[certain.argmax()]
+    estimate = float(listed.estimates(claim, laws, np.array([[a, b]]))[0])
     lower = exact.rounded_down(float(certain.max()))
-    is_refuted = job.claim._is_refuted_by(lower)
+    is_refuted = claim._is_refuted_by(lower)
     # A probability of 0 may be a rounded one. It is believed once the verdict does not rest on it.
     believed = is_refuted and estimate == np.inf
-
-    # To verify, outputs are merged only if they differ in their last few bits.
-    is_whole = all(np.array_equal(t.releases, t.releases.round(), equal_nan=True) for t in listed)
-    fine = laws if is_whole else laws_of(listed, Rounding.strict(spacing))
-    upper = max(float(_losses(job, fine, listing.pairs, fine.log_mass).max()), estimate, lower)
-    if is_whole and any(
-        np.any(np.isfinite(t.releases) & (np.abs(t.releases) >= 2**53)) for t in listed
-    ):
-        upper = np.inf  # Such integers lose their low bits as floats.
+    upper = max(float(listed.ceilings(claim, laws, pairs).max()), estimate, lower)
+    is_repeated = _is_repeated(claim, listed.lister)
+    is_unsettled = not (is_refuted or is_repeated) and claim._is_refuted_by(upper)
     log_q = laws.log_mass[b] if believed else laws.log_mass_high[b]
+    listing = Listing(list(listed.stacks), pairs)
     return Finding(
         "exact",
         "exact",
         estimate if believed else lower,
-        max(estimate, lower) if is_refuted or not job.claim._is_refuted_by(estimate) else lower,
-        upper,
+        max(estimate, lower) if is_refuted or not claim._is_refuted_by(estimate) else lower,
+        None if is_repeated else upper,
         Pair(listing.dataset(a), listing.dataset(b)),
         exact.evidence(job, laws.axes, laws.cells, laws.log_mass[a], log_q),
         exact.curve(laws.log_mass[a], log_q),
-        notes=(_ROUNDING_NOTE,) if not is_refuted and job.claim._is_refuted_by(upper) else (),
+        notes=(_ROUNDING_NOTE,) * is_unsettled,
     )

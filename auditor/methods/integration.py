@@ -121,6 +121,15 @@ def _loss(claim: Claim, law: str, offset: float, scale_a: float, scale_b: float)
     return float(claim._loss(*_cells(law, offset, scale_a, scale_b)[1:]))
 
 
+def loss_of_pair(job: Job, claim: Claim, pair: Pair, *, both_ways: bool) -> tuple[float, bool]:
+    """And whether that is all of the pair's loss. Raises NotApplicable if its law is not known."""
+    line = _line(job, pair)
+    if line is None:
+        raise NotApplicable("its density is not known on every dataset")
+    ways = [line, line.reversed()][: 1 + both_ways]
+    return max(_loss(claim, *way.standardised()) for way in ways), line.is_sufficient
+
+
 def _line(job: Job, pair: Pair) -> _Line | None:
     projected = project_pair(job, pair)
     laws = {standard_law(program) for program in projected.programs} if projected else set()

@@ -8,8 +8,8 @@ from rich.text import Text
 
 from auditor.errors import display_path
 from auditor.spec.cases import expand
-from auditor.spec.claims import describe_claim
 from auditor.spec.mechanism import Mechanism
+from auditor.spec.notions import describe_claim
 
 
 def print_mechanisms(mechanisms: Sequence[Mechanism], console: Console) -> None:

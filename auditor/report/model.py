@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 FORMAT = 1
 
@@ -41,16 +41,40 @@ class Result:
     sizes: list[int]
     witness: Fields | None
     curve: list[Fields]
+    diagnostics: Fields | None
     notes: list[str]
 
 
 @dataclass(frozen=True)
-class Report:
+class Column:
+    """A result of `compare`."""
+
+    mechanism: str
+    file: str
+    params: Fields
+    neighbours: str
+    variants: Fields
+    per_instance: Fields
+    generalization: Fields
+    samples: int
+    seconds: float
+    notes: list[str]
+
+    @property
+    def _entries(self) -> dict[str, Fields]:
+        return {**self.variants, "per_instance": self.per_instance, **self.generalization}
+
+
+Outcome = TypeVar("Outcome")
+
+
+@dataclass(frozen=True)
+class Report(Generic[Outcome]):
     format: int = field(default=FORMAT, init=False)
     version: str
     seed: int
     confidence: float
-    results: list[Result]
+    results: list[Outcome]
     errors: list[Fields]
 
     def to_json(self) -> str:
@@ -67,7 +91,7 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, Mapping):
         return {str(name): _plain(item) for name, item in value.items()}
-    if isinstance(value, Report | Result):
+    if isinstance(value, Report | Result | Column):
         return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
     if hasattr(value, "shape") and hasattr(value, "tolist"):
         return _plain(value.tolist())

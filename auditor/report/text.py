@@ -4,14 +4,14 @@ import math
 from collections import Counter
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from auditor.report.model import Report, Result
-from auditor.spec.claims import describe_claim, symbol_of
+from auditor.report.model import Fields, Report, Result
 from auditor.spec.datasets import format_value
+from auditor.spec.notions import describe_claim, symbol_of
 
 _STYLES = {"violated": "red", "inconclusive": "yellow", "not_refuted": "green", "verified": "green"}
 _NEIGHBOURS = {
@@ -21,7 +21,7 @@ _NEIGHBOURS = {
 }
 
 
-def print_report(report: Report, console: Console) -> None:
+def print_report(report: Report[Result], console: Console) -> None:
     for result in report.results:
         console.print(_heading(result))
         table = Table.grid(padding=(0, 2))
@@ -29,10 +29,7 @@ def print_report(report: Report, console: Console) -> None:
         table.add_column(overflow="fold")
         for label, text in _rows(result, report.confidence):
             table.add_row(label, Text(text))  # Text, so that a user's brackets are not markup.
-        for line in console.render_lines(Padding.indent(table, 2), pad=False):
-            shown = Text.assemble(*((segment.text, segment.style or "") for segment in line))
-            shown.rstrip()
-            console.print(shown, soft_wrap=True)
+        print_trimmed(Padding.indent(table, 2), console)
         console.print()
     if len(report.results) + len(report.errors) > 1:
         counts = Counter(result.verdict for result in report.results)
@@ -41,8 +38,16 @@ def print_report(report: Report, console: Console) -> None:
         console.print(Text(", ".join(parts), "bold"))
 
 
+def print_trimmed(block: RenderableType, console: Console) -> None:
+    """Without the spaces that pad a table's lines."""
+    for line in console.render_lines(block, pad=False):
+        shown = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+        shown.rstrip()
+        console.print(shown, soft_wrap=True)
+
+
 def _heading(result: Result) -> Text:
-    params = ", ".join(f"{name}={_parameter(value)}" for name, value in result.params.items())
+    params = ", ".join(f"{name}={format_parameter(value)}" for name, value in result.params.items())
     return Text.assemble(
         (result.verdict.replace("_", " ").upper(), f"bold {_STYLES[result.verdict]}"),
         (f"  {result.mechanism}", "bold"),
@@ -51,30 +56,48 @@ def _heading(result: Result) -> Text:
     )
 
 
-def _parameter(value: object) -> str:
+def format_parameter(value: object) -> str:
     text = getattr(value, "__name__", None) or " ".join(format_value(value).split())
     return text if len(text) <= 40 else f"{text[:39]}…"
 
 
+def describe_neighbours(relation: str) -> str:
+    return _NEIGHBOURS.get(relation, f"answers move within the {relation} bound")
+
+
 def _rows(result: Result, confidence: float) -> list[tuple[str, str]]:
-    relation = _NEIGHBOURS.get(
-        result.neighbours, f"answers move within the {result.neighbours} bound"
-    )
-    rows = [("claim", f"{describe_claim(result.claim)}; neighbours: {relation}")]
+    rows = [
+        (
+            "claim",
+            f"{describe_claim(result.claim)}; neighbours: {describe_neighbours(result.neighbours)}",
+        )
+    ]
     witness = result.witness
-    if witness:
+    if witness or result.estimate is not None:
         rows.append(("measured", _measured(result, confidence)))
+    if witness:
         rows.append(
             ("witness" if result.verdict == "violated" else "worst pair", witness.difference)
         )
         rows.append(("event", witness.event.description))
         if "probability_a" in witness:
             a, b = (_probability(witness[f"probability_{side}"], result) for side in "ab")
-            kind = "probability" if result.method == "exact" else "frequency"
+            kind = "probability" if result.method in ("exact", "posterior") else "frequency"
             rows.append(("", f"{kind} {a} on a, {b} on b"))
     if result.samples:
         rows.append(("checked", _checked(result)))
+    if result.diagnostics:
+        rows.append(("posterior", describe_diagnostics(result.diagnostics)))
     return rows + [("note", note) for note in result.notes]
+
+
+def describe_diagnostics(found: Fields) -> str:
+    if found.integrator == "quadrature":
+        return f"by quadrature; normalisers have a relative error of up to {found.normaliser_error:.1g}"
+    return (
+        f"by NUTS; at worst R-hat {found.r_hat:.3f} and effective sample size {found.ess:,.0f}; "
+        f"{found.divergences:,} divergences"
+    )
 
 
 def _probability(value: float, result: Result) -> str:
@@ -82,7 +105,7 @@ def _probability(value: float, result: Result) -> str:
     return "under 1e-300" if is_underflow else f"{value:.4g}"
 
 
-def _bound(value: float, claimed: float, rounding: str) -> str:
+def format_bound(value: float, claimed: float, rounding: str) -> str:
     """Rounded outwards, with enough digits to tell on which side of the claim it lies."""
     if math.isinf(value):
         return "∞"
@@ -95,15 +118,23 @@ def _bound(value: float, claimed: float, rounding: str) -> str:
 
 def _measured(result: Result, confidence: float) -> str:
     symbol = symbol_of(result.claim.notion)
-    if result.method == "exact":
-        is_whole = result.scope == "domain" and math.isclose(
+    if result.guarantee == "exact":
+        is_whole = result.scope != "witness" and math.isclose(
             result.upper or 0, result.lower, rel_tol=1e-6, abs_tol=1e-9
         )
         if math.isinf(result.lower):
             return f"{symbol} = ∞ (exact)"
         return f"{symbol} {'=' if is_whole else '≥'} {round(result.lower, 12):.7g} (exact)"
-    lower = _bound(result.lower, result.claimed, ROUND_FLOOR)
-    return f"{symbol} ≥ {lower} with {100 * confidence:.12g}% confidence ({result.method})"
+    lower = format_bound(result.lower, result.claimed, ROUND_FLOOR)
+    how = result.method + ", asymptotic" * (result.guarantee == "asymptotic")
+    text = f"{symbol} ≥ {lower} with {100 * confidence:.12g}% confidence ({how})"
+    if result.scope == "population" and result.estimate is not None and math.isfinite(result.lower):
+        text += f"; estimate {result.estimate:.4g}"
+        if result.upper is not None:
+            text += (
+                f", and about {format_bound(result.upper, result.claimed, ROUND_CEILING)} at most"
+            )
+    return text
 
 
 def _checked(result: Result) -> str:
@@ -118,11 +149,17 @@ def _checked(result: Result) -> str:
         pairs += f" (sizes {sizes})"
     if result.scope == "domain":
         return f"the whole domain: {pairs}, in {result.seconds:.1f} s"
+    if result.scope == "population":
+        which = "the whole population: " if result.guarantee == "exact" else "resampled datasets: "
+        text = f"{which}{pairs}, in {result.seconds:.1f} s"
+        return text + ". This is a sample, not a proof" * (
+            result.verdict == "not_refuted" and result.guarantee != "exact"
+        )
     work = "each computed exactly" if result.method == "exact" else f"{result.samples:,} runs"
     text = f"{pairs}, {work}, in {result.seconds:.1f} s"
     if result.verdict != "not_refuted":
         return text
     if result.method != "exact" and result.upper is not None and math.isfinite(result.upper):
-        upper = _bound(result.upper, result.claimed, ROUND_CEILING)
+        upper = format_bound(result.upper, result.claimed, ROUND_CEILING)
         text += f". On this pair and event, {symbol_of(result.claim.notion)} ≤ {upper}"
     return f"{text}. This is a search, not a proof"

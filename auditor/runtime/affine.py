@@ -62,6 +62,20 @@ def project(program: Program, dataset: Dataset, direction: np.ndarray) -> Projec
     return Projection(*jax.device_get(_projector(program)(columns(dataset), direction)))
 
 
+def centres_and_slopes(
+    program: Program, stack: Dataset
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each dataset: the centre, all of M, and whether the parameters are valid."""
+    centres, rows, _, is_valid = jax.device_get(_of_each(program)(columns(stack)))
+    return centres[:, 0], rows, is_valid[:, 0]
+
+
+@lru_cache(maxsize=32)
+def _of_each(program: Program) -> Callable[..., Any]:
+    rows = jax.vmap(_projector(program), (None, 0))
+    return jax.jit(jax.vmap(lambda data: rows(data, jnp.eye(program.form.rows - 1))))
+
+
 @lru_cache(maxsize=32)
 def _projector(program: Program) -> Callable[..., Any]:
     def visit(site: Site, params: list[Array], taken: Array, standard: Array) -> Any:

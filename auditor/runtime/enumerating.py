@@ -16,6 +16,7 @@ from auditor.runtime.program import Program, Site
 from auditor.runtime.survey import cost_of
 from auditor.spec.datasets import Dataset, columns, length
 
+MAX_TRACES = 2**16
 _NUMBERS_IN_MEMORY = 2**22
 
 

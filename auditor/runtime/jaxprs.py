@@ -55,6 +55,11 @@ def read_program(closed: Any, marks: Mapping[str, Mark], form: Form) -> Program:
     )
 
 
+def evaluate(closed: Any, *arguments: Any) -> list[Any]:
+    """Unlike a Program, this keeps the derivative rules of functions such as logaddexp."""
+    return list(core.jaxpr_as_fun(closed)(*arguments))
+
+
 def calls_out(closed: Any) -> bool:
     """Whether a jaxpr has callbacks or state, which a batch of runs would share."""
     return any(

@@ -1,5 +1,6 @@
 """Runs what cannot be compiled: by vmap on a concrete dataset, or one run at a time."""
 
+import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -120,5 +121,10 @@ class BlackBoxRunner(LoopedRunner):
 
     def _calls(self, dataset: Dataset, seed: int, runs: int) -> Iterator[Callable[[], Any]]:
         rng = np.random.default_rng(seed)
-        for _ in range(runs):
-            yield partial(self.setting.call, map_columns(np.copy, dataset), rng)
+
+        def call() -> Any:
+            setting = self.setting
+            drawn = [setting.call(map_columns(np.copy, dataset), rng) for _ in range(setting.draws)]
+            return drawn if setting.draws > 1 else drawn[0]
+
+        return itertools.repeat(call, runs)

@@ -88,6 +88,31 @@ def split(release: Any) -> tuple[Form, list[Any]]:
     return form, arrays
 
 
+def template_of(release: Any) -> Any:
+    """A release with each array's shape and dtype in its place, for `rebuilt`."""
+
+    def described(leaf: Any) -> Any:
+        array = _as_array(leaf)
+        return leaf if array is None else jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+    return jax.tree.map(described, release)
+
+
+def rebuilt(template: Any, entries: Any) -> Any:
+    """The release with these entries, along the last axis. Other axes lead each of its arrays."""
+    start = 0
+
+    def filled(leaf: Any) -> Any:
+        nonlocal start
+        if not isinstance(leaf, jax.ShapeDtypeStruct):
+            return leaf
+        start += leaf.size
+        own = entries[..., start - leaf.size : start]
+        return own.reshape(entries.shape[:-1] + leaf.shape).astype(leaf.dtype)
+
+    return jax.tree.map(filled, template)
+
+
 def _as_array(leaf: Any) -> Any:
     if isinstance(leaf, jax.Array):
         if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):

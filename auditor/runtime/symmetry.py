@@ -8,6 +8,7 @@ _ELEMENTWISE = {
     *("add", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "clamp", "select_n"),
     *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not", "convert_element_type"),
     *("exp", "log", "log1p", "sqrt", "square", "pow", "integer_pow", "round", "floor", "ceil"),
+    *("expm1", "logistic", "tanh", "lgamma", "erf", "is_finite", "copy", "stop_gradient"),
 }
 _REDUCTIONS = {f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or")}
 
@@ -41,6 +42,14 @@ def ignores_record_order(program: Program) -> bool:
             if axis not in op.params["axes"]:
                 permuted[output] = axis - sum(other < axis for other in op.params["axes"])
             return True
+        if op.name == "gather":  # As in table[records]: one number for each record.
+            is_simple = len(program.types[output].shape) == 1 and axis == 0
+            permuted[output] = 0
+            return (
+                is_simple
+                and first not in permuted
+                and not op.params["dimension_numbers"].offset_dims
+            )
         if op.name == "sort":
             return len(op.inputs) == 1 and op.params["dimension"] == axis
         if op.name == "scatter-add":  # As in bincount: one scalar update for each record.

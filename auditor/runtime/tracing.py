@@ -73,9 +73,7 @@ def failure(setting: Setting, dataset: Dataset, error: BaseException) -> Form:
 def as_output(setting: Setting, error: BaseException) -> Form:
     """An exception as an output. Those that say nothing about the data are raised again."""
     mechanism = setting.mechanism
-    blamed = blame(error, mechanism.file, f"running {mechanism.name}")
-    if not (blamed.location or "").rpartition(":")[2].isdigit():
-        blamed.location = mechanism.location
+    blamed = blame(error, mechanism.file, f"running {mechanism.name}", mechanism.location)
     if isinstance(error, AuditError | SystemExit | ImportError | NameError | MemoryError):
         raise blamed from error
     if isinstance(error, AssertionError) and "size of plate should be positive" in str(error):

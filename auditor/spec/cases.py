@@ -1,20 +1,37 @@
-"""Expands mechanisms into cases: one for each setting of the parameters and each claim."""
+"""Expands mechanisms into settings, one for each choice of parameters, and those into cases."""
 
-import difflib
-import inspect
 import itertools
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from auditor.errors import AuditError, blame
-from auditor.spec.claims import Claim
-from auditor.spec.datasets import map_columns
+from auditor.errors import AuditError
+from auditor.spec.arguments import whole_number
+from auditor.spec.claims import Promise
+from auditor.spec.datasets import length, map_columns
 from auditor.spec.domain import Domain
 from auditor.spec.mechanism import Mechanism
+from auditor.spec.parameters import (
+    REQUIRED,
+    arguments_of,
+    evaluated,
+    located,
+    require_known,
+    wanted_by,
+)
+from auditor.spec.personal import Personal
+from auditor.spec.records import Records
+from auditor.spec.relaxations import PersonalDP, PopulationClaim
+from auditor.spec.table import Rows, Table
 
-_REQUIRED = inspect.Parameter.empty
+NEEDS_POPULATION = (
+    "needs a population. Add population= to the decorator: a NumPyro distribution over one "
+    'record, a model that returns one, or Table("file.csv")'
+)
+NEEDS_RECORDS = "is about people's records, so it needs data=Records(...)"
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,12 +42,18 @@ class Setting:
     params: dict[str, Any]
     domain: Domain
     # The arguments that take one column each; empty if the first takes the whole dataset.
-    column_arguments: tuple[str, ...]
-    keywords: dict[str, Any]
-    takes_rng: bool
+    column_arguments: tuple[str, ...] = ()
+    keywords: Mapping[str, Any] | None = None
+    takes_rng: bool = False
+    draws: int = 1
+    # A table's rows, or a function that gives one record or its distribution.
+    population: Rows | Callable[[], Any] | None = None
+    loss: Callable[[Any, Any], Any] | None = None
+    dataset: Rows | None = None
 
     def call(self, dataset: Any, rng: Any = None) -> Any:
-        keywords = self.keywords | ({"rng": rng} if self.takes_rng else {})
+        """One draw."""
+        keywords = {**(self.keywords or {}), **({"rng": rng} if self.takes_rng else {})}
         if self.column_arguments:
             return self.mechanism.function(**dataset, **keywords)
         # A dict is copied, so that a model which assigns to a column changes no later run.
@@ -42,29 +65,64 @@ class Case:
     """What one result is about."""
 
     setting: Setting
-    claim: Claim
+    claim: Promise
+    # The pairs that the claim speaks of.
+    domain: Domain
 
 
 def expand(mechanisms: Sequence[Mechanism], overrides: Mapping[str, Any]) -> list[Case]:
-    """Every case, checked before any is run. An override goes to each mechanism that has it."""
-    cases = [case for mechanism in mechanisms for case in _cases(mechanism, overrides)]
-    known = {name for case in cases for name in case.setting.params}
+    """Every case, checked before any is run."""
+    for mechanism in mechanisms:
+        if mechanism.claim is None:
+            raise AuditError(
+                f"{mechanism.name} makes no claim. Add one, such as claim=PureDP(1.0), or measure "
+                "it with `dpaudit compare`.",
+                mechanism.location,
+            )
+    return [case for setting in settings_of(mechanisms, overrides) for case in _cases(setting)]
+
+
+def settings_of(mechanisms: Sequence[Mechanism], overrides: Mapping[str, Any]) -> list[Setting]:
+    """An override goes to each mechanism that has such a parameter."""
+    settings = [each for mechanism in mechanisms for each in _settings(mechanism, overrides)]
+    known = {name for setting in settings for name in setting.params}
     where = mechanisms[0].location if len(mechanisms) == 1 else None
-    _require_known(overrides, known, "cannot set", where)
-    return cases
+    require_known(overrides, known, "cannot set", where)
+    return settings
 
 
-def _cases(mechanism: Mechanism, overrides: Mapping[str, Any]) -> Iterator[Case]:
-    if mechanism.claim is None:
+def case_of(setting: Setting, claim: Promise) -> Case:
+    name, domain = type(claim).__name__, setting.domain
+    with located(setting.mechanism):
+        if not isinstance(claim, PersonalDP | PopulationClaim):
+            return Case(setting, claim, domain)
+        if not isinstance(domain, Records):
+            raise AuditError(f"{name} {NEEDS_RECORDS}.")
+        if isinstance(claim, PersonalDP):
+            return Case(setting, claim, Personal(domain, claim.record))
+        if setting.population is None:
+            raise AuditError(f"{name} {NEEDS_POPULATION}.")
+        # These notions are defined by replacing a record, whatever the domain's neighbours are.
+        return Case(setting, claim, Records(domain._record, domain.n))
+
+
+def _cases(setting: Setting) -> Iterator[Case]:
+    claims = evaluated(setting.mechanism, "claim", setting.params)
+    claims = list(claims) if isinstance(claims, list | tuple) else [claims]
+    if not claims or not all(isinstance(claim, Promise) for claim in claims):
         raise AuditError(
-            f"{mechanism.name} makes no claim. Add one, such as claim=PureDP(1.0).",
-            mechanism.location,
+            f"claim must be a claim such as PureDP(1.0), or a list of them, not {claims!r}.",
+            setting.mechanism.location,
         )
-    # The function's own defaults win over those of its claim and domain.
-    defaults: dict[str, Any] = {}
-    for function in (mechanism.function, mechanism.claim, mechanism.data):
-        for name, default in _arguments(function).items():
-            if defaults.get(name, _REQUIRED) is _REQUIRED:
+    return (case_of(setting, claim) for claim in claims)
+
+
+def _settings(mechanism: Mechanism, overrides: Mapping[str, Any]) -> Iterator[Setting]:
+    # The function's own defaults win over those of the decorator's arguments.
+    defaults = arguments_of(mechanism.function)
+    for field in ("claim", "data", "draws", "population", "loss"):
+        for name, default in wanted_by(mechanism, field).items():
+            if defaults.get(name, REQUIRED) is REQUIRED:
                 defaults[name] = default
     given = {name: value for name, value in overrides.items() if name in defaults}
     for name, value in given.items():
@@ -76,27 +134,20 @@ def _cases(mechanism: Mechanism, overrides: Mapping[str, Any]) -> Iterator[Case]
     swept = {name: values for name, values in mechanism.sweep.items() if name not in given}
     for combination in itertools.product(*swept.values()):
         values = defaults | dict(zip(swept, combination, strict=True)) | given
-        setting = _setting(mechanism, {k: v for k, v in values.items() if v is not _REQUIRED})
+        with located(mechanism):
+            setting = _setting(mechanism, {k: v for k, v in values.items() if v is not REQUIRED})
         known = setting.params.keys() & defaults.keys()
-        _require_known(mechanism.sweep, known, "cannot sweep", mechanism.location)
-        claims = _evaluated(mechanism, "claim", setting.params)
-        claims = list(claims) if isinstance(claims, list | tuple) else [claims]
-        if not claims or not all(isinstance(claim, Claim) for claim in claims):
-            raise AuditError(
-                f"claim must be a claim such as PureDP(1.0), or a list of them, not {claims!r}.",
-                mechanism.location,
-            )
-        yield from (Case(setting, claim) for claim in claims)
+        require_known(mechanism.sweep, known, "cannot sweep", mechanism.location)
+        yield setting
 
 
 def _setting(mechanism: Mechanism, values: dict[str, Any]) -> Setting:
-    domain = _evaluated(mechanism, "data", values)
+    domain = evaluated(mechanism, "data", values)
     if not isinstance(domain, Domain):
         raise AuditError(
-            f"data must be a domain such as Records(Real(0, 1), n=10), not {domain!r}.",
-            mechanism.location,
+            f"data must be a domain such as Records(Real(0, 1), n=10), not {domain!r}."
         )
-    arguments, dataset = list(_arguments(mechanism.function)), domain._typical()
+    arguments, dataset = list(arguments_of(mechanism.function)), domain._typical()
     by_column = tuple(dataset) if isinstance(dataset, dict) else ()
     if not set(by_column) <= set(arguments):
         by_column = ()
@@ -107,52 +158,50 @@ def _setting(mechanism: Mechanism, values: dict[str, Any]) -> Setting:
     if missing:
         raise AuditError(
             f"{mechanism.name}'s argument {missing[0]} has no value. Give it a default, or name "
-            "the arguments after all of the dataset's columns.",
-            mechanism.location,
+            "the arguments after all of the dataset's columns."
         )
-    keywords = {name: value for name, value in params.items() if name in arguments}
-    return Setting(mechanism, params, domain, by_column, keywords, takes_rng)
+    return Setting(
+        mechanism,
+        params,
+        domain,
+        by_column,
+        {name: value for name, value in params.items() if name in arguments},
+        takes_rng,
+        whole_number("draws", evaluated(mechanism, "draws", params), 1),
+        _population(mechanism, domain, params),
+        _bound(mechanism, "loss", params) if mechanism.loss else None,
+        _dataset(mechanism, domain),
+    )
 
 
-def _arguments(function: Any) -> dict[str, Any]:
-    """Named arguments, with their defaults."""
-    if not callable(function):
-        return {}
-    return {
-        name: parameter.default
-        for name, parameter in inspect.signature(function).parameters.items()
-        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-    }
+def _bound(mechanism: Mechanism, field: str, params: Mapping[str, Any]) -> Callable[..., Any]:
+    wanted = wanted_by(mechanism, field)
+    require_known(wanted, params, f"{field} asks for", mechanism.location)
+    return partial(getattr(mechanism, field), **{name: params[name] for name in wanted})
 
 
-def _evaluated(mechanism: Mechanism, field: str, params: Mapping[str, Any]) -> Any:
-    value: Callable[..., Any] = getattr(mechanism, field)
-    if not callable(value):
-        return value
-    wanted = _arguments(value)
-    _require_known(wanted, params, f"{field} asks for", mechanism.location)
-    try:
-        return value(**{name: params[name] for name in wanted})
-    except (Exception, SystemExit) as error:
-        located = blame(error, mechanism.file, f"evaluating {field}")
-        if not (located.location or "").rpartition(":")[2].isdigit():
-            located.location = mechanism.location
-        raise located from error
+def _population(mechanism: Mechanism, domain: Domain, params: Mapping[str, Any]) -> Any:
+    if mechanism.population is None:
+        return None
+    if not isinstance(domain, Records):
+        raise AuditError(f"population {NEEDS_RECORDS}.")
+    if isinstance(mechanism.population, Table):
+        return mechanism.population._read(domain._record, Path(mechanism.file).parent)
+    if hasattr(mechanism.population, "log_prob"):
+        return lambda: mechanism.population
+    return _bound(mechanism, "population", params)
 
 
-def _require_known(
-    names: Iterable[str], known: Iterable[str], action: str, where: str | None
-) -> None:
-    choices = sorted(known)
-    for name in names:
-        if name not in choices:
-            close = difflib.get_close_matches(str(name), choices, n=1, cutoff=0.5)
-            advice = f" Did you mean {close[0]}?" if close else ""
-            listed = (
-                f"The parameters are: {', '.join(choices)}."
-                if choices
-                else "Add it to the function as an argument with a default."
-            )
-            raise AuditError(
-                f"{action} {name}: there is no such parameter.{advice} {listed}", where
-            )
+def _dataset(mechanism: Mechanism, domain: Domain) -> Rows | None:
+    if mechanism.dataset is None:
+        return None
+    if not isinstance(domain, Records):
+        raise AuditError(f"dataset {NEEDS_RECORDS}.")
+    rows = mechanism.dataset._read(domain._record, Path(mechanism.file).parent)
+    count = length(rows.records)
+    if count > domain.n or (count < domain.n and domain._replaces):
+        raise AuditError(
+            f"{mechanism.dataset.path} holds {count:,} records, but the domain has "
+            f"n={domain.n}. Write n={count} in Records."
+        )
+    return rows

@@ -5,7 +5,6 @@ P and Q are the laws of the release on two neighbouring datasets.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
@@ -13,14 +12,16 @@ import numpy as np
 
 from auditor.errors import AuditError
 from auditor.spec.arguments import real_number
+from auditor.stats.renyi import log_moment, rho_limits
+from auditor.stats.repetition import repeated
 
 RELATIVE_SLACK = 1e-6
 ABSOLUTE_SLACK = 1e-9
 
 
 @dataclass(frozen=True)
-class Claim(ABC):
-    """A promise that some distance from P to Q is at most a number, for all neighbours."""
+class Promise(ABC):
+    """What a user may claim: that a distance, over some pairs of datasets, is at most a number."""
 
     _notion: ClassVar[str]
     _symbol: ClassVar[str]
@@ -34,13 +35,21 @@ class Claim(ABC):
             raise AuditError(f"{name} is {claimed:g}. Claim a finite value of 0 or more.")
         object.__setattr__(self, self._measured, claimed)
 
+    def _require_probability(self, field: str) -> None:
+        name = f"{type(self).__name__}'s {field}"
+        value = real_number(name, getattr(self, field))
+        if not 0 <= value < 1:
+            raise AuditError(f"{name} is {value:g}. Claim a probability in [0, 1).")
+        object.__setattr__(self, field, value)
+
     @property
     def _claimed(self) -> float:
         return float(getattr(self, self._measured))
 
-    def _measures(self) -> tuple["Claim", ...]:
-        """Distances that sampling can bound, each of which is at most this one."""
-        return (self,)
+    @property
+    @abstractmethod
+    def _distance(self) -> "Claim":
+        """What is measured on each pair."""
 
     def _as_data(self) -> dict[str, Any]:
         return {"notion": self._notion, **asdict(self)}
@@ -48,9 +57,36 @@ class Claim(ABC):
     def _is_refuted_by(self, loss: float) -> bool:
         return loss > self._claimed * (1 + RELATIVE_SLACK) + ABSOLUTE_SLACK
 
+
+@dataclass(frozen=True)
+class Claim(Promise):
+    """A promise about all neighbours."""
+
+    # Whether k independent draws have k times the distance of one.
+    _adds_over_draws: ClassVar[bool] = True
+
+    @property
+    def _distance(self) -> "Claim":
+        return self
+
+    def _measures(self) -> tuple["Claim", ...]:
+        """Distances that sampling can bound, each of which is at most this one."""
+        return (self,)
+
     @abstractmethod
     def _loss(self, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
         """The distance between two laws on one partition, whose cells lie along the last axis."""
+
+    def _loss_of_draws(self, log_p: np.ndarray, log_q: np.ndarray, draws: int) -> np.ndarray:
+        """The distance for several independent draws: exact if it adds, or else from below."""
+        if draws == 1 or self._adds_over_draws:
+            return draws * self._loss(log_p, log_q)
+        rows = zip(*(side.reshape(-1, side.shape[-1]) for side in (log_p, log_q)), strict=True)
+        return np.reshape([self._loss(*repeated(*row, draws)) for row in rows], log_p.shape[:-1])
+
+    def _loss_ceiling(self, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
+        """At least that distance, where `_loss` is a search that may fall short of it."""
+        return self._loss(log_p, log_q)
 
     @abstractmethod
     def _payoffs(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -64,6 +100,8 @@ class Claim(ABC):
 @dataclass(frozen=True)
 class EventClaim(Claim):
     """A claim that one event can refute. Cells score 1 inside the event and 0 outside."""
+
+    _adds_over_draws = False
 
     @abstractmethod
     def _event_loss(self, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
@@ -101,6 +139,7 @@ class PureDP(EventClaim):
 
     _notion = "pure_dp"
     _symbol = "ε"
+    _adds_over_draws = True
 
     def _event_loss(self, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
         return log_p - log_q
@@ -122,10 +161,11 @@ class ApproxDP(EventClaim):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        delta = real_number("ApproxDP's delta", self.delta)
-        if not 0 <= delta < 1:
-            raise AuditError(f"ApproxDP's delta is {delta:g}. Claim a probability in [0, 1).")
-        object.__setattr__(self, "delta", delta)
+        self._require_probability("delta")
+
+    @property
+    def _distance(self) -> Claim:
+        return self if self.delta else PureDP(self.epsilon)
 
     def _event_loss(self, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
         if self.delta == 0:
@@ -223,9 +263,7 @@ class RenyiDP(Claim):
         object.__setattr__(self, "alpha", alpha)
 
     def _loss(self, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
-        with np.errstate(invalid="ignore", over="ignore"):
-            terms = np.where(log_p == -np.inf, -np.inf, log_p + (self.alpha - 1) * (log_p - log_q))
-            return np.maximum(np.logaddexp.reduce(terms, axis=-1) / (self.alpha - 1), 0.0)
+        return np.maximum(log_moment(log_p, log_q, self.alpha - 1) / (self.alpha - 1), 0.0)
 
     def _payoffs(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         lowered = scores - scores.max()
@@ -262,46 +300,13 @@ class ZCDP(Claim):
         return KLPrivacy(self.rho), *(_RenyiPerOrder(alpha, self.rho) for alpha in (1.5, 2, 4, 8))
 
     def _loss(self, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
-        from scipy.special import logsumexp  # Here, so that --help is quick.
+        return np.maximum(rho_limits(log_p, log_q)[0], KLPrivacy(0)._loss(log_p, log_q))
 
-        def at(excess: np.ndarray) -> np.ndarray:
-            """At order 1 + excess."""
-            with np.errstate(invalid="ignore", over="ignore"):
-                terms = np.where(
-                    log_p == -np.inf, -np.inf, log_p + excess[..., None] * (log_p - log_q)
-                )
-                return logsumexp(terms, axis=-1) / (excess * (1 + excess))
-
-        # The best of a coarse grid of orders, then of finer and finer steps around it.
-        grid = np.geomspace(1e-3, 1e5, 17)
-        values = np.array([at(np.full(log_p.shape[:-1], excess)) for excess in grid])
-        best, excess = values.max(axis=0), grid[values.argmax(axis=0)]
-        for factor in (1.8, 1.35, 1.16, 1.08, 1.04, 1.02, 1.01, 1.005, 1.002):
-            for tried in (excess * factor, np.maximum(excess / factor, grid[0])):
-                value = at(np.asarray(tried))
-                best, excess = np.maximum(best, value), np.where(value > best, tried, excess)
-        return np.maximum(best, KLPrivacy(0)._loss(log_p, log_q))
+    def _loss_ceiling(self, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
+        return rho_limits(log_p, log_q)[1]
 
     def _payoffs(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._measures()[0]._payoffs(scores)
 
     def _loss_from_means(self, mean_f: float, mean_g: float, scores: np.ndarray) -> float:
         return self._measures()[0]._loss_from_means(mean_f, mean_g, scores)
-
-
-_BY_NOTION = {
-    claim._notion: claim
-    for claim in (PureDP, ApproxDP, TVPrivacy, KLPrivacy, GaussianDP, RenyiDP, ZCDP)
-}
-
-
-def symbol_of(notion: str) -> str:
-    return _BY_NOTION[notion]._symbol
-
-
-def describe_claim(data: Mapping[str, Any]) -> str:
-    """A claim, from its fields in a report."""
-    claim = _BY_NOTION[data["notion"]]
-    held = {"delta": "δ", "alpha": "Rényi order α"}
-    text = f"{claim._symbol} ≤ {data[claim._measured]:.7g}"
-    return text + "".join(f" at {held[name]} = {data[name]:g}" for name in held if name in data)

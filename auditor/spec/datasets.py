@@ -1,6 +1,6 @@
 """Datasets (an array, or a dict of columns) and ordered pairs of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +38,15 @@ def take(dataset: Dataset, rows: Any) -> Dataset:
 
 def concatenate(*datasets: Dataset) -> Dataset:
     return map_columns(lambda *parts: np.concatenate(parts), *datasets)
+
+
+def stacked(datasets: Sequence[Dataset]) -> Dataset:
+    """Datasets of one shape, along a new first axis."""
+    return map_columns(lambda *parts: np.stack(parts), *datasets)
+
+
+def unstacked(stack: Dataset) -> list[Dataset]:
+    return [take(stack, (number, ...)) for number in range(length(stack))]
 
 
 def length(dataset: Dataset) -> int:

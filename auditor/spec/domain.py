@@ -59,6 +59,14 @@ class Domain(ABC):
         """A step up the loss, given the gradient of its event's log probability on each side."""
         return None
 
+    def _tied(self, pair: Pair, gradients: Pair) -> Pair | None:
+        """Gradients in a and in b, with what the two share summed. None if pairs cannot step."""
+        return None
+
+    def _stepped(self, pair: Pair, steps: Pair) -> Pair:
+        """The nearest pair, after tied steps that are shares of each value's range."""
+        raise NotImplementedError("only a domain that ties gradients can step")
+
     def _count_pairs(self, *, unordered: bool = False) -> float:
         """About how many rows the listing has."""
         return math.inf

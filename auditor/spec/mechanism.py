@@ -3,15 +3,16 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 from auditor.errors import AuditError, location
-from auditor.spec.claims import Claim
+from auditor.spec.claims import Promise
 from auditor.spec.domain import Domain
+from auditor.spec.table import Table
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Claims = Claim | Sequence[Claim]
+Claims = Promise | Sequence[Promise]
 
 _ATTRIBUTE = "_dpaudit_mechanism"
 
@@ -24,11 +25,15 @@ class Mechanism:
     name: str
     file: str
     line: int
-    claim: Claims | Callable[..., Claims] | None
     data: Domain | Callable[..., Domain]
-    sweep: dict[str, list[Any]]
-    release: tuple[str, ...] | None
-    is_black_box: bool
+    claim: Claims | Callable[..., Claims] | None = None
+    sweep: dict[str, list[Any]] = field(default_factory=dict)
+    population: Any = None
+    loss: Callable[..., Any] | None = None
+    dataset: Table | None = None
+    draws: int | Callable[..., int] = 1
+    release: tuple[str, ...] | None = None
+    is_black_box: bool = False
 
     @property
     def location(self) -> str:
@@ -40,14 +45,25 @@ def mechanism(
     claim: Claims | Callable[..., Claims] | None = None,
     data: Domain | Callable[..., Domain] | None = None,
     sweep: Mapping[str, Iterable[Any]] | None = None,
+    population: Any = None,
+    loss: Callable[..., Any] | None = None,
+    dataset: Table | None = None,
+    draws: int | Callable[..., int] = 1,
     release: str | Sequence[str] | None = None,
 ) -> Callable[[Function], Function]:
     """Mark a NumPyro model as a mechanism. It stays an ordinary model.
+
+    A model with an `obs=` or `factor` site releases a draw from its posterior.
 
     Args:
         claim: a claim, a list of claims, or a function of parameters (by name) that gives either.
         data: a domain, or a function of parameters that gives one.
         sweep: values to try for some parameters; each combination is audited.
+        population: where records come from: a NumPyro distribution over one record, a NumPyro
+            model that returns one, or a `Table` whose rows are resampled.
+        loss: `loss(release, record)`, for risk and generalization.
+        dataset: a `Table` of your own records, for the per-instance epsilon of each.
+        draws: how many independent draws are released.
         release: the sites that are released. By default the return value is, or every latent
             site if the model returns None.
     """
@@ -56,7 +72,8 @@ def mechanism(
         isinstance(names, Sequence) and names and all(isinstance(name, str) for name in names)
     ):
         raise AuditError(f'release must name sites, as in release=["mean"], but is {release!r}.')
-    return _decorator(misplaced, claim, data, sweep, tuple(names) if names else None, False)
+    stated = {"claim": claim, "draws": draws, "release": tuple(names) if names else None}
+    return _decorator(misplaced, data, sweep, population, loss, dataset, **stated)
 
 
 def black_box(
@@ -64,13 +81,18 @@ def black_box(
     claim: Claims | Callable[..., Claims] | None = None,
     data: Domain | Callable[..., Domain] | None = None,
     sweep: Mapping[str, Iterable[Any]] | None = None,
+    population: Any = None,
+    loss: Callable[..., Any] | None = None,
+    dataset: Table | None = None,
+    draws: int | Callable[..., int] = 1,
 ) -> Callable[[Function], Function]:
     """Mark any other callable as a mechanism: `fn(data)`, or `fn(data, rng)`.
 
     It gets NumPy arrays, and a `numpy.random.Generator` if it has an argument named `rng`.
     The arguments are those of `mechanism`.
     """
-    return _decorator(misplaced, claim, data, sweep, None, True)
+    stated = {"claim": claim, "draws": draws, "is_black_box": True}
+    return _decorator(misplaced, data, sweep, population, loss, dataset, **stated)
 
 
 def mechanism_of(candidate: Any) -> Mechanism | None:
@@ -80,17 +102,28 @@ def mechanism_of(candidate: Any) -> Mechanism | None:
 
 def _decorator(
     misplaced: tuple[Any, ...],
-    claim: Any,
     data: Any,
     sweep: Any,
-    release: tuple[str, ...] | None,
-    is_black_box: bool,
+    population: Any,
+    loss: Any,
+    dataset: Any,
+    **stated: Any,
 ) -> Callable[[Function], Function]:
     if misplaced or data is None:
         raise AuditError(
             "the decorator needs a claim and a domain, by name, as in "
             "@mechanism(claim=PureDP(1.0), data=Records(Real(0, 1), n=10))."
         )
+    if not (population is None or callable(population) or isinstance(population, Table)):
+        raise AuditError(
+            "population must be a NumPyro distribution over one record, a NumPyro model that "
+            f'returns one, or Table("file.csv"), but is a {type(population).__name__}.'
+        )
+    if not (loss is None or callable(loss)):
+        raise AuditError(f"loss must be a function, loss(release, record), but is {loss!r}.")
+    if not (dataset is None or isinstance(dataset, Table)):
+        raise AuditError(f'dataset must be Table("file.csv"), but is a {type(dataset).__name__}.')
+    stated |= {"population": population, "loss": loss, "dataset": dataset}
     swept = _sweep_values(sweep)
 
     def decorate(function: Function) -> Function:
@@ -102,15 +135,7 @@ def _decorator(
         caller = inspect.stack(0)[1]
         name = getattr(function, "__name__", type(function).__name__)
         found = Mechanism(
-            function,
-            name,
-            caller.filename,
-            caller.lineno,
-            claim,
-            data,
-            swept,
-            release,
-            is_black_box,
+            function, name, caller.filename, caller.lineno, data, sweep=swept, **stated
         )
         setattr(marked, _ATTRIBUTE, found)
         return cast(Function, marked)

@@ -10,11 +10,11 @@ import numpy as np
 
 from auditor.errors import AuditError
 from auditor.spec.arguments import ordered_bounds, positive_number, real_number, whole_number
-from auditor.spec.datasets import Dataset, length, take
+from auditor.spec.datasets import Dataset, length, map_columns, take
 
 # How far past its other values an unbounded range is tried. Much larger values would round the
 # noise away, and the audit is of the real-number mechanism.
-_FAR = 1e6
+FAR = 1e6
 _MOST_LISTED_VALUES = 12
 
 
@@ -51,6 +51,22 @@ class RecordType(ABC):
 
     @abstractmethod
     def _contains(self, records: Any) -> bool: ...
+
+    def _cast(self, records: Any) -> Dataset | None:
+        """Records from elsewhere in this type's own dtypes, or None if one is not of this type."""
+        own = take(self._landmarks(()), slice(0))
+        if isinstance(own, dict) != isinstance(records, dict):
+            return None
+        if isinstance(own, dict) and own.keys() != records.keys():
+            return None
+        widened = map_columns(
+            lambda like, x: x if "U" in (like.dtype.kind, x.dtype.kind) else x.astype(float),
+            own,
+            records,
+        )
+        if not self._contains(widened):
+            return None
+        return map_columns(lambda like, x: x.astype(like.dtype), own, widened)
 
 
 def _first_two_and_distinct(values: Sequence[float]) -> list[float]:
@@ -92,7 +108,7 @@ class Real(RecordType):
         return low, high
 
     def _landmarks(self, hints: Sequence[float]) -> np.ndarray:
-        low, high = self._window(max([_FAR, *(10 * abs(hint) for hint in hints)]))
+        low, high = self._window(max([FAR, *(10 * abs(hint) for hint in hints)]))
         near = [*self._window(1.0), *self._window(100.0)]
         inner = [0.0, low / 2 + high / 2, *hints, *near, 1.0, -1.0]
         levels = _first_two_and_distinct([low, high, *(x for x in inner if low <= x <= high)])
@@ -115,7 +131,7 @@ class Real(RecordType):
         return self._moved(records, _step(rng, records.shape, high - low))
 
     def _moved(self, records: Any, step: Any) -> np.ndarray:
-        return np.clip(records + step, *self._window(max(_FAR, np.abs(records).max(initial=0))))
+        return np.clip(records + step, *self._window(max(FAR, np.abs(records).max(initial=0))))
 
     def _contains(self, records: Any) -> bool:
         return _is_stack(records, self.shape) and bool(

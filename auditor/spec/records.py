@@ -22,7 +22,7 @@ from auditor.spec.datasets import (
     take,
 )
 from auditor.spec.domain import Domain, Listing
-from auditor.spec.record_types import RecordType, record_type
+from auditor.spec.record_types import FAR, RecordType, record_type
 
 _MOST_POSITIONS = 32
 
@@ -62,7 +62,7 @@ class Records(Domain):
             return length(longer) == length(shorter) == self.n and _differing(*pair).size <= 1
         if length(longer) > self.n or length(longer) != length(shorter) + 1:
             return False
-        return _differing(_without(longer, _position(pair)), shorter).size == 0
+        return _differing(without_row(longer, changed_row(pair)), shorter).size == 0
 
     def _pair(self, shared: Dataset, position: int, in_a: Dataset, in_b: Dataset) -> Pair:
         """Insert a record among the shared ones. Under add/remove, b gets none."""
@@ -114,8 +114,8 @@ class Records(Domain):
 
     def _mutated(self, rng: np.random.Generator, pair: Pair, hints: Sequence[float]) -> Pair:
         a, b = sorted(pair, key=length, reverse=True)
-        position = _position(pair)
-        shared, in_a = _without(a, position), take(a, [position])
+        position = changed_row(pair)
+        shared, in_a = without_row(a, position), take(a, [position])
         in_b = take(b, [position]) if self._replaces else in_a
         size, marks = length(shared), self._record._landmarks(hints)
 
@@ -149,12 +149,12 @@ class Records(Domain):
         return self._pair(shared, position, in_a, in_b)
 
     def _ascended(self, pair: Pair, gradients: Pair) -> Pair:
-        position, longest = _position(pair), max(map(length, pair))
+        position, longest = changed_row(pair), max(map(length, pair))
 
         def parts(dataset: Dataset) -> tuple[Dataset, Dataset]:
             if length(dataset) < longest:
                 return dataset, take(dataset, slice(0))
-            return _without(dataset, position), take(dataset, [position])
+            return without_row(dataset, position), take(dataset, [position])
 
         (shared, in_a), (_, in_b), (rest_a, up_a), (rest_b, up_b) = map(parts, (*pair, *gradients))
         shared = self._record._moved(
@@ -164,6 +164,35 @@ class Records(Domain):
         in_b = self._record._moved(in_b, stride(map_columns(np.negative, up_b), up_b))
         before, after = take(shared, slice(position)), take(shared, slice(position, None))
         return Pair(concatenate(before, in_a, after), concatenate(before, in_b, after))
+
+    def _tied(self, pair: Pair, gradients: Pair) -> Pair:
+        row, longest = changed_row(pair), max(map(length, pair))
+        rests = [without_row(g, row) if length(g) == longest else g for g in gradients]
+        shared = map_columns(np.add, *rests)
+        before, after = take(shared, slice(row)), take(shared, slice(row, None))
+        return Pair(
+            *(
+                concatenate(before, take(g, [row]), after) if length(g) == longest else shared
+                for g in gradients
+            )
+        )
+
+    def _stepped(self, pair: Pair, steps: Pair) -> Pair:
+        ends = take(self._record._landmarks(()), slice(2))
+
+        def scaled(step: np.ndarray, column: np.ndarray, ends: np.ndarray) -> np.ndarray:
+            if column.dtype.kind != "f":
+                return step
+            # An unbounded range has no width, so there a value moves by its own size.
+            width = float(np.ptp(ends))
+            return step * (width if width < FAR else np.minimum(1 + 3 * np.abs(column), width))
+
+        return Pair(
+            *(
+                self._record._moved(dataset, map_columns(scaled, step, dataset, ends))
+                for dataset, step in zip(pair, steps, strict=True)
+            )
+        )
 
     def _count_pairs(self, *, unordered: bool = False) -> float:
         kinds = self._record._count
@@ -203,8 +232,8 @@ class Records(Domain):
         return Listing(stacks, np.unique(np.array(pairs or [(0, 0)]), axis=0))
 
     def _difference(self, pair: Pair) -> str:
-        longer, position = max(pair, key=length), _position(pair)
-        others = _without(longer, position)
+        longer, position = max(pair, key=length), changed_row(pair)
+        others = without_row(longer, position)
 
         def shown(dataset: Dataset, row: int = position) -> str:
             return format_value(as_data(take(dataset, (row, ...))))
@@ -233,12 +262,19 @@ def _differing(first: Dataset, second: Dataset) -> np.ndarray:
     return np.flatnonzero(np.any(unequal, axis=0))
 
 
-def _position(pair: Pair) -> int:
+def changed_row(pair: Pair) -> int:
     """The first row in which a pair differs, or its last row."""
     shorter, longer = sorted(map(length, pair))
     rows = _differing(*(take(dataset, slice(shorter)) for dataset in pair))
     return int(rows[0]) if rows.size else longer - 1
 
 
-def _without(dataset: Dataset, position: int) -> Dataset:
+def without_row(dataset: Dataset, position: int) -> Dataset:
     return take(dataset, np.arange(length(dataset)) != position)
+
+
+def with_row(dataset: Dataset, position: int, record: Dataset) -> Dataset:
+    """A copy, in which a stack of one record takes this row's place."""
+    return concatenate(
+        take(dataset, slice(position)), record, take(dataset, slice(position + 1, None))
+    )

@@ -1,0 +1,1 @@
+"""Measurements on datasets that are drawn from a population."""

@@ -1,0 +1,150 @@
+"""Risk, empirical risk and their gap, for one draw of the release. No density is used."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from auditor.average.losses import Loss
+from auditor.average.population import Population
+from auditor.average.sources import BLOCK, Source, source_for
+from auditor.average.typical import PRECISION
+from auditor.job import Inconclusive, Job, NotApplicable
+from auditor.methods.listers import lister_for
+from auditor.runtime.workers import in_order
+from auditor.spec.datasets import length, map_columns
+from auditor.stats.intervals import mean_interval
+
+NAMES = ("risk", "empirical_risk", "gap")
+_LEAST_BLOCKS = 8
+_MOST_LISTED_LOSSES = 20_000_000
+_MOST_PLAIN_LOSSES = 1_000_000
+
+
+class Generalization(NamedTuple):
+    # Lower limit, estimate and upper limit, by NAMES.
+    limits: list[tuple[float, float, float]]
+    method: str
+    guarantee: str
+    notes: tuple[str, ...] = ()
+    diagnostics: dict[str, Any] | None = None
+
+
+def measure_generalization(job: Job, population: Population) -> Generalization:
+    """Guarantee: exact where everything can be listed, and otherwise asymptotic.
+
+    Datasets come in blocks. Each release is scored on its own dataset, and on the others of its
+    block, which are fresh records to it. So every dataset's luck enters both risks and leaves
+    their gap, which is then known about √n times better.
+    """
+    job.stage, source = "measuring risk", source_for(job)
+    try:
+        return _exactly(job, population, source)
+    except NotApplicable:
+        pass
+    most = int(
+        min(job.budget.left // source.runs, 2_000_000 if job.budget.is_given else source.affordable)
+    )
+    scorer = _Scorer(job, population, source)
+    first = min(most, max(4 * source.batch, 256))
+    blocks = scorer.blocks(first)
+    if blocks.size and not np.isfinite(blocks).all():
+        raise Inconclusive("the loss is infinite or NaN on some releases")
+    if blocks.size:
+        gaps = blocks[2]
+        wanted = (
+            most
+            if job.budget.is_given
+            else BLOCK * gaps.var() / (PRECISION * gaps.mean() + 1e-100) ** 2
+        )
+        blocks = np.concatenate(
+            [blocks, scorer.blocks(int(min(wanted, most, scorer.affordable)) - first)], axis=1
+        )
+    if blocks.shape[1] < _LEAST_BLOCKS or not np.isfinite(blocks).all():
+        raise Inconclusive(
+            "the loss is infinite or NaN on some releases"
+            if blocks.shape[1] >= _LEAST_BLOCKS
+            else f"an interval takes {BLOCK * _LEAST_BLOCKS} datasets: raise --samples or --time"
+        )
+    limits = [mean_interval(each, error_rate=job.error_rate / (2 * len(NAMES))) for each in blocks]
+    return Generalization(limits, source.method, "asymptotic", source.notes, source.diagnostics)
+
+
+def _exactly(job: Job, population: Population, source: Source) -> Generalization:
+    lister, typical, kinds = lister_for(job.runner), job.domain._typical(), population.kinds
+    traces = lister.count(typical)
+    if kinds is None or source.template is None:
+        raise NotApplicable
+    loss = Loss(job.runner.setting, source.template)
+    most = _MOST_LISTED_LOSSES if loss.is_compiled else _MOST_PLAIN_LOSSES
+    most = min(most / (population.n + kinds.chances.size), job.budget.left) / traces
+    # A loss is averaged over the records, so their order matters only if it does to the mechanism.
+    every = population.every_dataset(
+        min(most, 200_000), unordered=lister.ignores_record_order(typical)
+    )
+    if every is None:
+        raise NotApplicable
+    listed = lister.listed(every.items)
+    job.spend(listed.log_mass.size)
+    entries, chances = (
+        np.moveaxis(listed.releases[1:], 0, 2),
+        np.exp(listed.log_mass) * every.chances[:, None],
+    )
+    own = loss.means(entries, map_columns(lambda column: column[:, None], every.items))[..., 0]
+    each_kind = map_columns(lambda column: column[None, :, None], kinds.items)
+    fresh = loss.means(entries.reshape(1, chances.size, -1), each_kind)[0] @ kinds.chances
+    is_possible = chances.ravel() > 0
+    risk, empirical = (
+        float(side.ravel()[is_possible] @ chances.ravel()[is_possible]) for side in (fresh, own)
+    )
+    if not np.isfinite([risk, empirical]).all():
+        raise Inconclusive("the loss is infinite or NaN on some releases")
+    return Generalization(
+        [(value,) * 3 for value in (risk, empirical, risk - empirical)], "exact", "exact"
+    )
+
+
+class _Scorer:
+    def __init__(self, job: Job, population: Population, source: Source) -> None:
+        self._job, self._population, self._source = job, population, source
+        self._loss: Loss | None = None
+
+    @property
+    def affordable(self) -> float:
+        """Datasets, given the speed of the loss."""
+        if self._loss is None or self._loss.is_compiled or self._job.budget.is_given:
+            return np.inf
+        return _MOST_PLAIN_LOSSES / (BLOCK * self._population.n)
+
+    def blocks(self, datasets: int) -> np.ndarray:
+        """By NAMES and block."""
+        job, source = self._job, self._source
+        step = max(BLOCK, min(source.batch, datasets) // BLOCK * BLOCK)
+
+        def tasks() -> Iterator[tuple[int, int]]:
+            for _ in range(datasets // step):
+                if self._loss and job.budget.is_late():
+                    return
+                job.spend(step * source.runs)
+                yield step, job.fresh_seed()
+
+        found = in_order(self._batch, tasks(), job.jobs if source.method == "posterior" else 1)
+        return np.concatenate([np.zeros((len(NAMES), 0)), *found], axis=1)
+
+    def _batch(self, count: int, seed: int) -> np.ndarray:
+        rng = np.random.default_rng(seed)
+        stack = self._population.datasets(rng, count)
+        entries = self._source.draw(stack, rng)
+        self._loss = self._loss or Loss(self._job.runner.setting, self._source.template)
+        if not self._loss.is_compiled:
+            entries = entries[:, [rng.integers(entries.shape[1])]]
+        blocks = length(stack) // BLOCK
+        by_block = map_columns(
+            lambda column: column.reshape(blocks, BLOCK, *column.shape[1:]), stack
+        )
+        means = self._loss.means(entries.reshape(blocks, BLOCK * entries.shape[1], -1), by_block)
+        with np.errstate(invalid="ignore"):
+            table = means.reshape(blocks, BLOCK, -1, BLOCK).mean(axis=2)
+            empirical = np.trace(table, axis1=1, axis2=2) / BLOCK
+            risk = (table.sum(axis=(1, 2)) - BLOCK * empirical) / (BLOCK * (BLOCK - 1))
+            return np.array([risk, empirical, risk - empirical])

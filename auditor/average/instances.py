@@ -1,0 +1,90 @@
+"""The per-instance epsilon of people: their own dataset against it with their record changed."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from auditor.average.choice import with_best_meter
+from auditor.average.meters import Meter, Request, Stars
+from auditor.average.typical import replaced
+from auditor.job import Inconclusive, Job
+from auditor.spec.datasets import Dataset, length, map_columns, take
+from auditor.spec.records import Records
+from auditor.stats.intervals import Bounds
+
+_MOST_KINDS, _MOST_LANDMARKS = 16, 8
+_PAIRS_IN_A_CALL = 1024
+
+
+class Instances(NamedTuple):
+    """By person, through the datasets in turn."""
+
+    bounds: Bounds
+    method: str
+    guarantee: str
+    notes: list[str]
+    diagnostics: dict[str, Any] | None
+
+
+def measure_instances(job: Job, datasets: Dataset, method: str) -> Instances:
+    """A record is removed, or else replaced by the worst of the domain's landmarks.
+
+    Guarantee: the meter's, for all people together. `upper` is infinite unless every replacement
+    was tried.
+    """
+    domain = job.domain
+    assert isinstance(domain, Records)
+    record, size = domain._record, length(take(datasets, (0, ...)))
+    is_listed = record._count <= _MOST_KINDS
+    candidates = record._all() if is_listed else take(record._landmarks(()), slice(_MOST_LANDMARKS))
+    each = length(candidates) if domain._replaces else 1
+    people = length(datasets) * size
+    job.stage = "measuring each person"
+
+    def batches(step: int) -> Iterator[Stars]:
+        for number in range(length(datasets)):
+            centre = take(datasets, [number])
+            for start in range(0, size * each, step):
+                positions, new = np.divmod(np.arange(start, min(start + step, size * each)), each)
+                owners = np.zeros(positions.size, int)
+                if domain._replaces:
+                    yield replaced(centre, owners, positions, take(candidates, new))
+                else:
+                    kept = np.arange(size - 1) + (np.arange(size - 1) >= positions[:, None])
+                    yield Stars(
+                        centre,
+                        map_columns(lambda column, kept=kept: column[0][kept], centre),
+                        owners,
+                    )
+
+    def work(meter: Meter) -> Instances:
+        meter.expect(people * each)
+        step = (
+            each
+            if meter.batch == 1
+            else min(_PAIRS_IN_A_CALL, max(1, 2**20 // (size * record._numbers)))
+        )
+        request = Request(job.claim, True, job.error_rate / (2 * people * each))
+        bounds = meter.measure_all(batches(step), request)
+        if bounds.lower.size < people * each:
+            done = bounds.lower.size // each
+            raise Inconclusive(
+                f"the budget ran out after {done:,} of {people:,} people: raise --samples or --time"
+            )
+        lower, estimate, upper = (side.reshape(people, each).max(axis=1) for side in bounds)
+        upper = upper if is_listed or not domain._replaces else np.full(people, math.inf)
+        return Instances(
+            Bounds(lower, estimate, upper),
+            meter.method,
+            meter.guarantee,
+            sorted(meter.notes),
+            meter.diagnostics,
+        )
+
+    if not (
+        domain._replaces or job.runner.can_run(take(take(datasets, (0, ...)), slice(size - 1)))
+    ):
+        raise Inconclusive("without its one record, the dataset makes a plate empty")
+    return with_best_meter(job, method, work)

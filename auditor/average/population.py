@@ -1,0 +1,152 @@
+"""Draws records and datasets from a population, and lists it where it is finite."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import numpyro
+from scipy.special import gammaln
+
+from auditor.errors import AuditError
+from auditor.runtime import releases
+from auditor.runtime.enumerating import count_traces, list_traces
+from auditor.runtime.model import IsPosterior, run_model
+from auditor.runtime.program import Program
+from auditor.runtime.tracing import NotTraceable, trace
+from auditor.spec.cases import Setting
+from auditor.spec.datasets import (
+    Dataset,
+    as_data,
+    columns,
+    concatenate,
+    format_value,
+    length,
+    map_columns,
+    take,
+)
+from auditor.spec.records import Records
+from auditor.spec.table import Rows
+
+_MOST_KINDS = 4096
+_NUMBERS_PER_BATCH = 2**15
+_NO_DATA = np.zeros(1)
+
+
+class Weighted(NamedTuple):
+    """Records or datasets, along the first axis, with their probabilities."""
+
+    items: Dataset
+    chances: np.ndarray
+
+
+class Population:
+    def __init__(self, setting: Setting) -> None:
+        assert isinstance(setting.domain, Records)
+        assert setting.population is not None
+        self._record, self.n = setting.domain._record, setting.domain.n
+        self._where, source = setting.mechanism.location, setting.population
+        self._rows = source.records if isinstance(source, Rows) else None
+        if not isinstance(source, Rows):
+            self._batch = max(1, _NUMBERS_PER_BATCH // self._record._numbers)
+            self._program, self._sampler = self._compiled(setting, source)
+
+    def records(self, rng: np.random.Generator, count: int) -> Dataset:
+        if self._rows is not None:
+            return take(self._rows, rng.integers(length(self._rows), size=count))
+        seeds = rng.integers(2**62, size=-(-count // self._batch))
+        drawn = concatenate(*(jax.device_get(self._sampler(seed)) for seed in seeds))
+        return self._checked(take(drawn, slice(count)))
+
+    def datasets(self, rng: np.random.Generator, count: int) -> Dataset:
+        records = self.records(rng, count * self.n)
+        return map_columns(lambda column: column.reshape(count, self.n, *column.shape[1:]), records)
+
+    @cached_property
+    def kinds(self) -> Weighted | None:
+        """Its distinct records, if they are few."""
+        if self._rows is not None:
+            records, chances = self._rows, np.full(length(self._rows), 1 / length(self._rows))
+        elif count_traces(self._program) <= _MOST_KINDS:
+            traces = list_traces(self._program, _NO_DATA[None], 0.0)
+            chances = np.exp(traces.log_mass[0])
+            entries = traces.releases[1:, 0, chances > 0].T
+            records, chances = (
+                self._checked(releases.rebuilt(self._template, entries)),
+                chances[chances > 0],
+            )
+        else:
+            return None
+        codes = [
+            np.unique(column, axis=0, return_inverse=True)[1].ravel() for column in columns(records)
+        ]
+        _, first, kind = np.unique(
+            np.array(codes).T, axis=0, return_index=True, return_inverse=True
+        )
+        return Weighted(take(records, first), np.bincount(kind.ravel(), chances))
+
+    def every_dataset(self, most: float, *, unordered: bool) -> Weighted | None:
+        """If there are at most so many. With `unordered`, one order stands for all."""
+        count = self.kinds.chances.size if self.kinds else 0
+        if not self.kinds or self.n > 1000 or count > _MOST_KINDS:
+            return None
+        if (math.comb(self.n + count - 1, self.n) if unordered else count**self.n) > most:
+            return None
+        if unordered:
+            rows = np.array(list(itertools.combinations_with_replacement(range(count), self.n)))
+            tallies = (rows[..., None] == np.arange(count)).sum(axis=1)
+            log_orders = gammaln(self.n + 1) - gammaln(tallies + 1).sum(axis=1)
+        else:
+            rows, log_orders = np.array(list(itertools.product(range(count), repeat=self.n))), 0.0
+        chances = np.exp(np.log(self.kinds.chances)[rows].sum(axis=1) + log_orders)
+        return Weighted(take(self.kinds.items, rows), chances)
+
+    def _compiled(self, setting: Setting, source: Callable[[], Any]) -> tuple[Program, Any]:
+        def one_record(_: Any) -> Any:
+            given = source()
+            record = numpyro.sample("record", given) if hasattr(given, "log_prob") else given
+            if record is None:
+                raise AuditError("the population model returns None. Return one record.")
+            return map_columns(jax.numpy.asarray, record)
+
+        mechanism = replace(
+            setting.mechanism, function=one_record, name="the population", release=None
+        )
+        own = Setting(mechanism, {}, setting.domain)
+        try:
+            program = trace(own, _NO_DATA)
+        except (NotTraceable, IsPosterior) as error:
+            cause = str(error) or "it observes data, or has an improper site"
+            raise AuditError(
+                f"the population cannot be sampled, because {cause}. Draw one record with "
+                "numpyro.sample and jax.numpy, or give a Table.",
+                self._where,
+            ) from error
+        if not isinstance(program, Program):
+            assert program.raised is not None
+            raise program.raised.error
+
+        def draw(key: jax.Array) -> Any:
+            return run_model(own, _NO_DATA, key)
+
+        self._template = jax.eval_shape(draw, jax.random.key(0))
+        return program, jax.jit(
+            lambda seed: jax.vmap(draw)(jax.random.split(jax.random.key(seed), self._batch))
+        )
+
+    def _checked(self, records: Dataset) -> Dataset:
+        cast = self._record._cast(records)
+        if cast is None:
+            rows = (take(records, [row]) for row in range(length(records)))
+            first = next(row for row in rows if self._record._cast(row) is None)
+            raise AuditError(
+                f"the population gave the record {format_value(as_data(take(first, (0, ...))))}, which is "
+                f"not in the domain {self._record!r}. Widen the domain, or clip or truncate the "
+                "population, and make it give one record.",
+                self._where,
+            )
+        return cast

@@ -1,0 +1,89 @@
+"""The meter for any mechanism that runs: an event for each pair, confirmed on fresh runs."""
+
+import math
+
+import numpy as np
+
+from auditor.average.meters import Meter, Request, Stars
+from auditor.job import Job
+from auditor.methods import counts, trace
+from auditor.methods.trial import SampledTrial
+from auditor.runtime.releases import padded
+from auditor.search.forecasts import Outlook
+from auditor.search.proposals import Sample, propose
+from auditor.search.rounding import Rounding
+from auditor.spec.datasets import Pair
+from auditor.stats.betting import margin_in_nats
+from auditor.stats.intervals import Bounds
+
+_MOST_PAIRS = 300
+_SHARE_FOR_SEARCH = 0.25
+
+
+class SamplingMeter(Meter):
+    guarantee = "finite_sample"
+    batch = 1
+
+    def __init__(self, job: Job, methods: tuple[str, ...]) -> None:
+        super().__init__(job)
+        self._methods, self.method = methods, methods[0]
+        job.budget.plan_for_speed(job.runner)
+        self.is_thread_safe = job.runner.is_thread_safe
+        # More pairs narrow the interval, and more runs raise each pair's bound.
+        self.expect(int(np.clip(math.sqrt(job.budget.planned) / 5, 2, _MOST_PAIRS)))
+        self.notes[
+            "each pair's loss was bounded by sampling, which misses small losses, so the estimate "
+            "is low and there is no upper bound"
+        ] = None
+
+    def expect(self, pairs: int) -> None:
+        self.affordable = pairs
+        self._runs = int(
+            np.clip(
+                self.job.budget.planned // pairs, 128, 2**21 // self.job.runner.widest_form.rows
+            )
+        )
+
+    def centres_within_budget(self, neighbours: int) -> int:
+        return min(self.affordable, super().centres_within_budget(neighbours))
+
+    def runs(self, centres: int, pairs: int) -> int:
+        return pairs * self._runs
+
+    def measure(self, stars: Stars, request: Request, seed: int) -> Bounds:
+        assert request.error_rate is not None
+        rng, rate = (
+            np.random.default_rng(seed),
+            request.error_rate / (2 * (counts.BOUNDS + trace.BOUNDS)),
+        )
+        found = []
+        for pair in map(stars.pair, range(stars.owners.size)):
+            ways = [pair, pair.reversed()][: 1 + request.both_ways]
+            each = [self._one_way(way, request, self._runs // len(ways), rate, rng) for way in ways]
+            found.append(np.max(each, axis=0))
+        lower, estimate = np.transpose(found)
+        return Bounds(lower, estimate, np.full(lower.size, np.inf))
+
+    def _one_way(
+        self, pair: Pair, request: Request, runs: int, error_rate: float, rng: np.random.Generator
+    ) -> tuple[float, float]:
+        """Guarantee: as `SampledTrial`, since the event is frozen before its runs."""
+        job, runner = self.job.apart(), self.job.runner
+        is_traced = "trace" in self._methods and runner.can_couple(pair)
+        seed, later_seed = map(int, rng.integers(2**62, size=2))
+        pilot = max(2, int(_SHARE_FOR_SEARCH * runs / (2 + is_traced)))
+        on_a = runner.run(pair.a, seed, pilot)
+        if is_traced:
+            coupled = runner.couple(pair, seed, pilot)
+            sample = Sample(*padded([on_a, coupled.on_b, coupled.replayed]), coupled.weights)  # type: ignore[call-arg]
+        else:
+            sample = Sample(*padded([on_a, runner.run(pair.b, seed, pilot)]))
+        left = runs - (2 + is_traced) * pilot
+        outlook = Outlook(request.claim, left / 2, margin_in_nats(error_rate), self._methods)
+        rounding = Rounding.generous(runner.float_spacing, *pair)
+        proposal = propose(pair, sample, rounding, runner.widest_form, outlook)[0]
+        trial = SampledTrial(job, proposal, self._methods, error_rate)
+        trial.draw(later_seed, int(left / trial.runs_per_unit))()
+        finding = trial.look()
+        estimate = finding.estimate or 0.0
+        return finding.lower, estimate if math.isfinite(estimate) else finding.lower

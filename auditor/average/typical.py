@@ -1,0 +1,219 @@
+"""On-average KL and random DP: the mean and a quantile of the loss over typical pairs."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from auditor.average.choice import with_best_meter
+from auditor.average.exact_meters import ListingMeter
+from auditor.average.meters import Meter, Request, Stars
+from auditor.average.population import Population
+from auditor.job import Finding, Inconclusive, Job
+from auditor.spec.claims import RELATIVE_SLACK
+from auditor.spec.datasets import Dataset, length, map_columns, take
+from auditor.spec.relaxations import PopulationClaim, RandomDP
+from auditor.stats.betting import mean_lower_bound
+from auditor.stats.intervals import Bounds, mean_interval, quantile_lower_bound
+
+_MOST_LISTED_PAIRS = 200_000
+_MOST_QUANTILE_PAIRS = 3000
+_LEAST_FOR_A_MEAN = 16
+# With no budget given, a mean is measured to this standard error, as a share of itself.
+PRECISION = 0.005
+
+
+class Typical(NamedTuple):
+    finding: Finding
+    # Each pair's loss, and its probability.
+    losses: np.ndarray
+    chances: np.ndarray
+
+
+def measure_typical(
+    job: Job, claim: PopulationClaim, population: Population, method: str
+) -> Typical:
+    job.stage = "resampling"
+
+    def work(meter: Meter) -> Typical:
+        sampled = _quantile if isinstance(claim, RandomDP) else _mean
+        try:
+            found = _on_every_pair(meter, claim, population) or sampled(meter, claim, population)
+        except Inconclusive as reason:
+            found = _unknown(meter, str(reason))
+        notes = (*found.finding.notes, *sorted(meter.notes))
+        return found._replace(
+            finding=replace(found.finding, notes=notes, diagnostics=meter.diagnostics)
+        )
+
+    return with_best_meter(job, method, work)
+
+
+def replaced(
+    centres: Dataset, owners: np.ndarray, positions: np.ndarray, records: Dataset
+) -> Stars:
+    def changed(column: np.ndarray, new: np.ndarray) -> np.ndarray:
+        column = column[owners]
+        column[np.arange(owners.size), positions] = new
+        return column
+
+    return Stars(centres, map_columns(changed, centres, records), owners)
+
+
+def quantile(values: np.ndarray, chances: np.ndarray, level: float) -> float:
+    order = np.argsort(values, kind="stable")
+    place = np.searchsorted(chances[order].cumsum() / chances.sum(), level - 1e-13)
+    return float(values[order][min(place, values.size - 1)])
+
+
+def _level(claim: RandomDP) -> float:
+    # Epsilon can jump at the failure probability, so that gets slack too.
+    return 1 - claim.failure_probability * (1 + RELATIVE_SLACK)
+
+
+def _finding(meter: Meter, guarantee: str, lower: float, estimate: float, upper: float) -> Finding:
+    lower = max(lower, 0.0)
+    estimate = max(estimate, lower)
+    known = max(upper, estimate) if math.isfinite(upper) or lower == math.inf else None
+    return Finding(meter.method, guarantee, lower, estimate, known, None, {}, tuple)
+
+
+def _on_every_pair(meter: Meter, claim: PopulationClaim, population: Population) -> Typical | None:
+    """Guarantee: exact. It needs a finite population and a mechanism that can be listed."""
+    job, kinds = meter.job, population.kinds
+    if not isinstance(meter, ListingMeter) or kinds is None:
+        return None
+    each = population.n * kinds.chances.size
+    most = min(
+        _MOST_LISTED_PAIRS / each,
+        5 * meter.affordable / each,
+        job.budget.left / meter.runs(1, each),
+    )
+    every = population.every_dataset(
+        most, unordered=meter.lister.ignores_record_order(job.domain._typical())
+    )
+    if every is None:
+        return None
+
+    def batches() -> Iterator[Stars]:
+        step = max(1, 8 * meter.batch // each)
+        for start in range(0, every.chances.size, step):
+            centres = take(every.items, slice(start, start + step))
+            owners, positions, new = np.indices(
+                (length(centres), population.n, kinds.chances.size)
+            ).reshape(3, -1)
+            yield replaced(centres, owners, positions, take(kinds.items, new))
+
+    bounds = meter.measure_all(
+        batches(), Request(claim._distance, isinstance(claim, RandomDP), None)
+    )
+    chances = np.outer(every.chances, np.tile(kinds.chances, population.n)).ravel() / population.n
+    if bounds.lower.size < chances.size:
+        return None
+    if isinstance(claim, RandomDP):
+        limits = [quantile(side, chances, _level(claim)) for side in bounds]
+        if claim.failure_probability == 0:
+            limits = [float(side.max()) for side in bounds]
+    else:
+        limits = [math.inf if np.isinf(side).any() else float(side @ chances) for side in bounds]
+    return Typical(
+        replace(_finding(meter, "exact", *limits), is_complete=True), bounds.estimate, chances
+    )
+
+
+def _drawn(meter: Meter, population: Population, count: int, neighbours: int) -> Iterator[Stars]:
+    """A random position is changed, since the mechanism may not treat its records alike."""
+    rng = np.random.default_rng(meter.job.fresh_seed())
+    step = min(meter.batch, max(count, 1))
+    # Small batches are drawn many at a time.
+    many = step * max(1, 4096 // (step * population.n))
+    for start in range(0, count // step * step, many):
+        size = min(many, count // step * step - start)
+        datasets, records = (
+            population.datasets(rng, size),
+            population.records(rng, size * neighbours),
+        )
+        owners = np.repeat(np.arange(step), neighbours)
+        for at in range(0, size, step):
+            new = take(records, slice(at * neighbours, (at + step) * neighbours))
+            positions = rng.integers(population.n, size=owners.size)
+            yield replaced(take(datasets, slice(at, at + step)), owners, positions, new)
+
+
+def _unknown(meter: Meter, reason: str) -> Typical:
+    finding = _finding(meter, meter.guarantee, 0.0, 0.0, math.inf)
+    finding = replace(finding, estimate=None, could_refute=False, notes=(reason,))
+    return Typical(finding, np.zeros(0), np.zeros(0))
+
+
+def _too_few(count: int, needed: int) -> Inconclusive:
+    return Inconclusive(
+        f"{count:,} resampled datasets are too few for a bound, which takes {needed:,}: raise "
+        "--samples or --time"
+    )
+
+
+def _mean(meter: Meter, claim: PopulationClaim, population: Population) -> Typical:
+    """Guarantee: `lower` is finite-sample if the meter's bounds are; `upper` is asymptotic.
+
+    Assumes: the stars are independent. Each pair's bound is at most its loss, and not negative.
+    Source: a betting bound on the mean of those bounds; for an asymptotic meter, Student's
+    interval on its estimates, whose errors average out.
+    """
+    job, each = meter.job, meter.neighbours
+    most, is_asymptotic = meter.centres_within_budget(each), meter.guarantee == "asymptotic"
+    rate = job.error_rate / 3
+    request = Request(claim._distance, False, None if is_asymptotic else rate / max(most * each, 1))
+
+    def by_star(count: int) -> np.ndarray:
+        bounds = meter.measure_all(_drawn(meter, population, count, each), request)
+        return np.reshape(bounds, (3, -1, each)).mean(axis=2)
+
+    first = most if job.budget.is_given else min(most, max(4 * meter.batch, 256))
+    stars = by_star(first)
+    if stars.size and np.isfinite(stars[1]).all() and stars[1].any():
+        wanted = int((stars[1].std() / stars[1].mean() / PRECISION) ** 2)
+        stars = np.concatenate([stars, by_star(min(wanted, most) - first)], axis=1)
+    count = stars.shape[1]
+    if count < _LEAST_FOR_A_MEAN:
+        raise _too_few(count, _LEAST_FOR_A_MEAN)
+    lower, estimate, _ = mean_interval(stars[1], error_rate=rate)
+    if not is_asymptotic:
+        lower = mean_lower_bound(np.minimum(stars[0], 1e100), np.ones(count), error_rate=rate)
+    # One such pair has a positive probability, unless it is a single point of a continuum.
+    lower = math.inf if np.isinf(stars[int(is_asymptotic)]).any() else lower
+    upper = mean_interval(stars[2], error_rate=rate)[2] if stars[2].any() else math.inf
+    finding = _finding(
+        meter, "asymptotic" if is_asymptotic else "finite_sample", lower, estimate, upper
+    )
+    note = f"datasets rarer than 1 in {count:,} were not seen, and could raise the mean"
+    return Typical(replace(finding, notes=(note,)), stars[1], np.ones(count))
+
+
+def _quantile(meter: Meter, claim: PopulationClaim, population: Population) -> Typical:
+    """Guarantee: that of the meter, or finite-sample for an exact one. See `quantile_lower_bound`."""
+    assert isinstance(claim, RandomDP)
+    job, level = meter.job, _level(claim)
+    count = meter.centres_within_budget(1)
+    count = count if job.budget.is_given else min(count, _MOST_QUANTILE_PAIRS)
+    rate = job.error_rate / 3
+    request = Request(claim._distance, True, rate / max(2 * count, 1))
+    bounds: Bounds = meter.measure_all(_drawn(meter, population, count, 1), request)
+    lower = quantile_lower_bound(bounds.lower, level, error_rate=rate)
+    if lower == -math.inf:
+        raise _too_few(
+            bounds.lower.size,
+            math.ceil(math.log(rate) / math.log1p(-max(level, 1e-9) * (1 - 1e-12))),
+        )
+    upper = -quantile_lower_bound(-bounds.upper, 1 - level, error_rate=rate)
+    evenly = np.ones(bounds.lower.size)
+    guarantee = "asymptotic" if meter.guarantee == "asymptotic" else "finite_sample"
+    finding = _finding(meter, guarantee, lower, quantile(bounds.estimate, evenly, level), upper)
+    shown = float(np.mean(bounds.lower <= lower))
+    note = f"with {evenly.size:,} pairs, the bound is their {shown:.0%} quantile: a violation on fewer pairs is missed"
+    notes = (note,) * (
+        1 - shown > 2 * claim.failure_probability and not claim._is_refuted_by(lower)
+    )
+    return Typical(replace(finding, notes=notes), bounds.estimate, evenly)

@@ -1,0 +1,124 @@
+"""Turns measurements into the entries of a comparison."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from auditor.average.generalization import NAMES, Generalization
+from auditor.average.instances import Instances
+from auditor.average.typical import Typical, quantile
+from auditor.job import Finding
+from auditor.report.model import Fields
+from auditor.spec.cases import Case, Setting
+from auditor.spec.datasets import as_data, take
+from auditor.spec.relaxations import PersonalDP, RandomDP
+from auditor.verdict import scope_of, witness_of
+
+_SPREAD = {"median": 0.5, "percentile_95": 0.95, "maximum": 1.0}
+
+
+def unavailable(reason: str) -> Fields:
+    return Fields(unavailable=reason)
+
+
+def inconclusive(reason: str) -> Fields:
+    return Fields(unavailable=reason, inconclusive=True)
+
+
+def of_finding(case: Case, finding: Finding | None) -> Fields:
+    held = {
+        name: value
+        for name, value in case.claim._as_data().items()
+        if name not in ("notion", "epsilon")
+    }
+    if isinstance(case.claim, PersonalDP | RandomDP):
+        del held["delta"]
+    if finding is None:
+        return Fields(inconclusive("the budget ran out before any bound was confirmed") | held)
+    if not finding.could_refute:
+        return Fields(inconclusive(finding.notes[0]) | held)
+    return Fields(
+        lower=finding.lower,
+        estimate=finding.estimate,
+        upper=finding.upper,
+        method=finding.method,
+        guarantee=finding.guarantee,
+        scope=scope_of(case, finding),
+        **held,
+        witness=witness_of(case, finding),
+        diagnostics=finding.diagnostics and Fields(finding.diagnostics),
+        notes=list(finding.notes),
+    )
+
+
+def of_typical(case: Case, typical: Typical) -> Fields:
+    entry = of_finding(case, typical.finding)
+    if isinstance(case.claim, RandomDP) and "lower" in entry:
+        entry["spread"] = _spread(typical.losses, typical.chances)
+    return entry
+
+
+def of_people(found: Sequence[Fields]) -> Fields:
+    """The worst record's entry, with all of them under `records`."""
+    failed = [entry for entry in found if "unavailable" in entry]
+    worst = failed[0] if failed else max(found, key=lambda entry: entry.lower)
+    records = [Fields({k: v for k, v in entry.items() if k != "witness"}) for entry in found]
+    return Fields(worst | {"records": records})
+
+
+def of_instances(setting: Setting, instances: Instances) -> Fields:
+    lower, estimate, upper = instances.bounds
+    entry = Fields(
+        **_spread(estimate, np.ones(estimate.size)),
+        people=estimate.size,
+        source="population" if setting.dataset is None else "dataset",
+        method=instances.method,
+        guarantee=instances.guarantee,
+        diagnostics=instances.diagnostics and Fields(instances.diagnostics),
+        notes=instances.notes,
+    )
+    if setting.dataset is not None and setting.mechanism.dataset is not None:
+        entry["rows"] = [
+            Fields(row=row, lower=low, estimate=middle, upper=high if math.isfinite(high) else None)
+            for row, low, middle, high in zip(
+                *(x.tolist() for x in (setting.dataset.numbers, lower, estimate, upper)),
+                strict=True,
+            )
+        ]
+        for place, row in enumerate(entry.rows if setting.mechanism.dataset.show_values else ()):
+            row["record"] = as_data(take(setting.dataset.records, (place, ...)))
+    return entry
+
+
+def of_generalization(found: Generalization) -> Fields:
+    shared = {
+        "method": found.method,
+        "guarantee": found.guarantee,
+        "scope": "population",
+        "diagnostics": found.diagnostics and Fields(found.diagnostics),
+    }
+    return Fields(
+        (
+            name,
+            Fields(lower=lower, estimate=estimate, upper=upper, **shared, notes=list(found.notes)),
+        )
+        for name, (lower, estimate, upper) in zip(NAMES, found.limits, strict=True)
+    )
+
+
+def reconcile(variants: Fields) -> None:
+    """A person's witness is one for pure DP too, and its search may have been luckier."""
+    pure, personal = variants.pure_dp, variants.personal_dp
+    if (
+        "lower" in pure
+        and "lower" in personal
+        and pure.scope != "domain"
+        and personal.lower > pure.lower
+    ):
+        variants["pure_dp"] = Fields({name: personal[name] for name in pure} | {"scope": "witness"})
+
+
+def _spread(losses: np.ndarray, chances: np.ndarray) -> Fields:
+    spread = Fields({name: quantile(losses, chances, level) for name, level in _SPREAD.items()})
+    return Fields(spread | {"maximum": float(losses.max())})

@@ -1,0 +1,1 @@
+"""Posterior samplers: their densities, and the laws of their releases."""

@@ -1,0 +1,198 @@
+"""A posterior's unnormalised density for one shape of dataset, as compiled batch functions.
+
+A *free* point has the unconstrained numbers that integrators and optimisers move in. Its *values*
+are the continuous latents, followed by the discrete ones if the release depends on them;
+otherwise those are summed out. Posteriors are compared at equal values.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from auditor.errors import AuditError
+from auditor.posterior.batching import OverPoints
+from auditor.posterior.discrete import DiscreteLatents
+from auditor.posterior.exposure import revealed_by_release
+from auditor.posterior.model import Model
+from auditor.posterior.precision import is_excluded, rounding_error
+from auditor.runtime.coupling import NO_DERIVATIVE
+from auditor.spec.datasets import Dataset, length, map_columns, stacked, take
+
+MAX_DIMENSION = 1000
+# How far out a free number is tried.
+_REACHES = np.array([4, 8, 16, 24, 30, 100, 300, 700, 1e4, 1e6])
+
+
+class Targets(NamedTuple):
+    """Laws to integrate, along the first axis."""
+
+    data: Dataset
+    # Free numbers to condition on, and NaN elsewhere. A held number's place is taken by a
+    # standard normal one, so that the same compiled code serves.
+    held: np.ndarray
+    # False for the prior.
+    observes: np.ndarray
+
+    def take(self, rows: Any) -> "Targets":
+        return Targets(take(self.data, rows), self.held[rows], self.observes[rows])
+
+
+class Density:
+    def __init__(self, model: Model, example: Dataset) -> None:
+        if model.dimension > MAX_DIMENSION:
+            raise AuditError(
+                f"the model has {model.dimension:,} continuous latent numbers, and the limit is "
+                f"{MAX_DIMENSION:,}. Audit a smaller instance."
+            )
+        if model.discrete and model.constrain.reads_discrete:
+            raise AuditError(
+                "the support of a continuous latent depends on a discrete one. Draw it on a fixed "
+                "range, and rescale it in the model."
+            )
+        self.model, self.dimension, self._example = model, model.dimension, example
+        self.discrete = DiscreteLatents(model)
+        self.keeps_discrete = bool(model.discrete) and model.release.reads_discrete
+        self.width = model.width + model.first_outcomes.size * self.keeps_discrete
+        self.revealed = revealed_by_release(model)[: self.width]
+        self.cost = model.cost * self.discrete.choices
+        self.at_free = self.over_points(self.free_log_density, 128)
+        self.slopes = self.over_points(
+            derivative(self.free_log_density), 2 * min(self.dimension, 16)
+        )
+        self.at_values = self.over_points(self.log_density, 128)
+        self.constrained = self.over_points(self.constrain, 128)
+        self.releases = self.over_points(self._release, 128)
+        self.errors = self.over_points(self._error, 4)
+        self.excludes = self.over_points(self._is_excluded, 4)
+        self.completed = self.over_points(self._completed, 128)
+        self.data_gradient = jax.jit(self._data_gradient)
+        free = np.random.default_rng(0).normal(size=(1, 1, self.dimension)) / 2
+        if model.discrete:
+            values = self.constrained(free, stacked([example]))[0][0, 0]
+            self.discrete.require_independence(values, example)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the release says just what the values do."""
+        return bool(self.revealed.all()) and not self.model.release.reads_data
+
+    def over_points(self, function: Callable[[Any, Any], Any], width: int) -> OverPoints:
+        return OverPoints(function, width, self.cost)
+
+    def targets(self, stack: Dataset, *, observes: bool = True) -> Targets:
+        count = length(stack)
+        return Targets(stack, np.full((count, self.dimension), np.nan), np.full(count, observes))
+
+    def constrain(self, free: Array, data: Any) -> tuple[Array, Array]:
+        """The continuous values, and the log Jacobian."""
+        return self.model.constrain(free, self.model.first_outcomes, data)  # type: ignore[no-any-return]
+
+    def free_log_density(self, free: Array, target: Targets) -> Array:
+        is_free = jnp.isnan(target.held)
+        values, log_jacobian = self.constrain(jnp.where(is_free, free, target.held), target.data)
+        total = self.discrete.summed_out(values, target.data, target.observes) + log_jacobian
+        total -= jnp.where(is_free, 0.0, free**2).sum() / 2
+        return jnp.where(total < jnp.inf, total, -jnp.inf)
+
+    def log_density(self, values: Array, data: Any) -> Array:
+        if self.keeps_discrete:
+            return self.discrete.joint(*self._parts(values), data)
+        return self.discrete.summed_out(values, data)
+
+    @cached_property
+    def is_unconstrained(self) -> np.ndarray:
+        latents = self.model.continuous
+        sizes = [math.prod(each.free_shape) for each in latents]
+        return np.repeat([each.is_unconstrained for each in latents], sizes)
+
+    @cached_property
+    def limits(self) -> tuple[np.ndarray, np.ndarray]:
+        """How far each free number can go down and up before its value rounds to a bound."""
+        limits = np.full((2, self.dimension), _REACHES[-1])
+        for axis in np.flatnonzero(~self.is_unconstrained):
+            free = np.zeros((2, 2, _REACHES.size, self.dimension))
+            free[..., axis] = np.multiply.outer(np.outer([-1, 1], [1, 0.98]), _REACHES)
+            values = self.constrained(
+                free.reshape(1, -1, self.dimension), stacked([self._example])
+            )[0]
+            far, near = values.reshape(2, 2, _REACHES.size, -1).swapaxes(0, 1)
+            moves = (far != near).any(axis=-1) & np.isfinite(far).all(axis=-1)
+            limits[:, axis] = _REACHES[np.maximum(np.cumprod(moves, axis=1).sum(axis=1) - 1, 0)]
+        return -limits[0], limits[1]
+
+    @cached_property
+    def revealed_free(self) -> np.ndarray:
+        """The free numbers behind the revealed values, if these determine them; otherwise none."""
+        free = np.random.default_rng(0).normal(size=self.dimension) / 2
+        jacobian = jax.jit(jax.jacfwd(lambda u: self.constrain(u, self._example)[0]))(free)
+        rows = np.asarray(jacobian)[self.revealed[: self.model.width]]
+        behind = (rows != 0).any(axis=0)
+        is_determined = behind.any() and np.linalg.matrix_rank(rows) == behind.sum()
+        return behind & bool(is_determined and not self.model.constrain.reads_data)
+
+    def _parts(self, values: Array) -> tuple[Array, Any]:
+        discrete = values[self.model.width :] if self.keeps_discrete else self.model.first_outcomes
+        return values[: self.model.width], discrete
+
+    def _release(self, values: Array, data: Any) -> Array:
+        leaves = self.model.release(*self._parts(values), data)
+        return jnp.concatenate([jnp.zeros(0), *(leaf.astype(float) for leaf in leaves)])
+
+    def _for_each_choice(self, function: Any, values: Array, data: Any) -> Array:
+        continuous, discrete = self._parts(values)
+        choices = discrete[None] if self.keeps_discrete else self.discrete.every_choice
+        program, columns = self.model.terms.program, jax.tree.leaves(data)
+        return jax.vmap(lambda choice: function(program, continuous, [choice, *columns]))(choices)
+
+    def _error(self, values: Array, data: Any) -> Array:
+        return self._for_each_choice(rounding_error, values, data).sum()
+
+    def _is_excluded(self, values: Array, data: Any) -> Array:
+        is_listed = self.keeps_discrete or not self.discrete.has_plate
+        return self._for_each_choice(is_excluded, values, data).all() & is_listed
+
+    def _completed(self, point: Array, data: Any) -> tuple[Array, Array]:
+        """Takes continuous values, and then a seed."""
+        key = jax.random.key(point[-1].astype(int))
+        discrete, log_chances = self.discrete.completed(point[:-1], data, key)
+        continuous = jnp.broadcast_to(point[:-1], (len(discrete), self.model.width))
+        return jnp.concatenate([continuous, discrete], axis=1), log_chances
+
+    def _data_gradient(self, values: Array, weights: Array, data: Any) -> Any:
+        """Of a weighted sum of log densities."""
+
+        def total(data: Any) -> Array:
+            each = jax.vmap(self.log_density, (0, None))(values, data)
+            return jnp.where(jnp.isfinite(each), each, 0.0) @ weights
+
+        try:
+            slopes = jax.grad(total, allow_int=True)(data)
+        except NO_DERIVATIVE:
+            slopes = data
+        return map_columns(
+            lambda slope, column: (
+                jnp.nan_to_num(slope, posinf=0.0, neginf=0.0)
+                if column.dtype.kind == "f" and slope is not column
+                else jnp.zeros(column.shape)
+            ),
+            slopes,
+            data,
+        )
+
+
+def derivative(function: Callable[[Any, Any], Array]) -> Callable[[Any, Any], Any]:
+    """The value and the gradient, by forward mode where a while loop rules out reverse mode."""
+
+    def both(point: Array, context: Any) -> Any:
+        try:
+            return jax.value_and_grad(function)(point, context)
+        except NO_DERIVATIVE:
+            return function(point, context), jax.jacfwd(function)(point, context)
+
+    return both

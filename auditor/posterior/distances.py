@@ -1,0 +1,100 @@
+"""A claim's distance between two posteriors' releases, with its numerical error."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from auditor.posterior.cells import Score, Side, Table, fitted_score, tabulated
+from auditor.posterior.laws import Laws, log_total, normalised
+from auditor.spec.claims import Claim, KLPrivacy, TVPrivacy
+from auditor.stats.intervals import Bounds, jackknife, standard_errors
+
+
+class Partition(NamedTuple):
+    score: Score | None
+    table: Table
+
+
+def on_nodes(laws: Laws, claim: Claim, draws: int, error_rate: float | None) -> Bounds:
+    """For a release that determines every latent. With no error rate, only the estimate is found.
+
+    Guarantee: asymptotic, in the nodes. `upper` is given only for means, which tails do not move.
+    Assumes: the nodes cover both posteriors, and replicates are independent.
+    """
+    is_mean = isinstance(claim, KLPrivacy | TVPrivacy) and (draws == 1 or claim._adds_over_draws)
+    if laws.are_draws and not is_mean:  # The last few draws of a tail say nothing of its mass.
+        each = [
+            on_cells(by_ratio(laws, row), claim, draws, error_rate)
+            for row in range(laws.offset.size)
+        ]
+        return widened(Bounds(*map(np.array, zip(*each, strict=True))), laws, draws, error_rate)
+
+    def loss(log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
+        return claim._loss_of_draws(normalised(log_p), normalised(log_q), draws)
+
+    if error_rate is None:
+        estimate = loss(*laws.flat)
+        return Bounds(np.zeros(estimate.shape), estimate, np.full(estimate.shape, np.inf))
+    estimate, error = laws.jackknifed(loss)
+    width = standard_errors(laws.log_p.shape[1], error_rate) * error
+    with np.errstate(invalid="ignore"):
+        bounds = Bounds(estimate - width, estimate, estimate + (width if is_mean else np.inf))
+    return widened(bounds, laws, draws, error_rate)
+
+
+def log_normaliser_ratio(laws: Laws, error_rate: float) -> Bounds:
+    """log(Z_a / Z_b). Guarantee: asymptotic, as `on_nodes`."""
+    correction, error = laws.jackknifed(lambda log_p, log_q: log_total(log_p) - log_total(log_q))
+    width = standard_errors(laws.log_p.shape[1], error_rate) * (error + laws.doubt) + laws.slack
+    estimate = laws.offset + correction
+    return Bounds(estimate - width, estimate, estimate + width)
+
+
+def widened(bounds: Bounds, laws: Laws, draws: int, error_rate: float | None) -> Bounds:
+    errors = standard_errors(laws.log_p.shape[1], error_rate) if error_rate else 0.0
+    with np.errstate(invalid="ignore"):
+        width = draws * (errors * laws.doubt + laws.slack)
+        return Bounds(np.fmax(bounds.lower - width, 0.0), bounds.estimate, bounds.upper + width)
+
+
+def by_ratio(laws: Laws, row: int) -> Partition:
+    log_p, log_q = laws.log_p[row], laws.log_q[row]
+    with np.errstate(invalid="ignore"):
+        ratios = np.nan_to_num(log_p - log_q)
+    table = tabulated((ratios, ratios), (log_p, log_q), 0.5 if laws.are_draws else 1.0)
+    return Partition(None, table._replace(unseen=0.0))  # Each node's own ratio is known.
+
+
+def by_release(a: Side, b: Side, *, are_draws: bool) -> Partition:
+    """A quarter of the replicates choose the score, and the others are cut by it."""
+    first = max(1, len(a.log_mass) // 4)
+    score = fitted_score(a.part(slice(first)), b.part(slice(first)))
+    a, b = a.part(slice(first, None)), b.part(slice(first, None))
+    scores = score(a.releases), score(b.releases)
+    return Partition(score, tabulated(scores, (a.log_mass, b.log_mass), 0.5 if are_draws else 1.0))
+
+
+def cell_logs(p: np.ndarray, q: np.ndarray, unseen: float) -> tuple[np.ndarray, np.ndarray]:
+    """Normalised, with b's mass raised in cells where its nodes are too few to show it."""
+    p, q = (side / side.sum(axis=-1, keepdims=True) for side in (p, q))
+    q = np.where(q < unseen, np.minimum(q + unseen, np.maximum(p, q)), q)
+    with np.errstate(divide="ignore"):
+        return np.log(p), np.log(np.maximum(q, 1e-300))
+
+
+def on_cells(
+    partition: Partition, claim: Claim, draws: int, error_rate: float | None
+) -> tuple[float, float, float]:
+    """Guarantee: asymptotic. It bounds the release's distance from below only."""
+    p, q, _, unseen = partition.table
+    whole, left_out = (
+        claim._loss_of_draws(
+            *cell_logs(p.sum(axis=0) - less_p, q.sum(axis=0) - less_q, unseen), draws
+        )
+        for less_p, less_q in ((0.0, 0.0), (p, q))
+    )
+    unbiased, error = map(float, jackknife(whole, left_out))
+    # Only KL is smooth enough for its bias to be removed.
+    estimate = unbiased if isinstance(claim, KLPrivacy) else float(whole)
+    width = standard_errors(len(p), error_rate / p.shape[1]) * error if error_rate else np.inf
+    return max(0.0, min(estimate, float(whole)) - width), estimate, np.inf

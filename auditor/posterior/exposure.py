@@ -1,0 +1,70 @@
+"""Proves which latent numbers can be read back from the release.
+
+The ratio of two posteriors bounds the release's loss from below only in those numbers.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from auditor.posterior.model import Model
+from auditor.runtime.program import Op, Program, Var
+
+# The operands that each of these rearranges. Its others must be constants.
+_MOVES = {
+    **dict.fromkeys(("reshape", "squeeze", "transpose", "rev", "broadcast_in_dim"), slice(1)),
+    **dict.fromkeys(("slice", "dynamic_slice", "gather", "split", "unstack", "copy"), slice(1)),
+    **dict.fromkeys(("concatenate", "stack"), slice(None)),
+}
+_ONE_TO_ONE = ("neg", "exp", "expm1", "log", "log1p", "logistic", "tanh", "sqrt", "atan")
+_LARGEST_CONSTANT = 100_000
+
+
+def revealed_by_release(model: Model) -> np.ndarray:
+    """For each continuous number and then each discrete one, whether the release determines it."""
+    program, count = model.release.program, model.width + model.first_outcomes.size
+    # For each entry of a variable, the number that it is a one-to-one function of, or else NaN.
+    everything = np.arange(count, dtype=float)
+    sources = {program.key: everything[: model.width], program.data[0]: everything[model.width :]}
+    constants = dict(program.constants)
+    for op in (step for step in program.steps if isinstance(step, Op)):
+        if any(var in sources for var in op.inputs):
+            sources.update(
+                zip(
+                    op.outputs,
+                    _followed(op, program, sources, constants, model.width),
+                    strict=False,
+                )
+            )
+        elif all(var in constants for var in op.inputs) and all(
+            program.size_of(var) <= _LARGEST_CONSTANT for var in op.outputs
+        ):
+            constants.update(zip(op.outputs, op.apply(*map(constants.get, op.inputs)), strict=True))
+    found = [np.ravel(sources[var]) for var in program.release if var in sources]
+    return np.isin(everything, np.concatenate([[], *found]))
+
+
+def _followed(
+    op: Op, program: Program, sources: dict[Var, Any], constants: dict[Var, Any], width: int
+) -> list[np.ndarray]:
+    result = program.types[op.outputs[0]]
+    others = [var for var in op.inputs if var not in sources]
+    own = next(sources[var] for var in op.inputs if var in sources)
+    if op.name in _MOVES:
+        moved = op.inputs[_MOVES[op.name]]
+        rest = op.inputs[len(moved) :]
+        if not all(var in constants for var in rest) or op.params.get("fill_value") is not None:
+            return []
+        marked = [sources.get(var, np.full(program.types[var].shape, np.nan)) for var in moved]
+        return [np.asarray(x) for x in op.apply(*marked, *map(constants.get, rest))]
+    if op.name in _ONE_TO_ONE:
+        return [own]
+    if op.name == "convert_element_type":
+        is_whole = result.dtype.kind == "i" and result.dtype.itemsize >= 4
+        return [np.where(result.dtype.kind == "f" or is_whole & (own >= width), own, np.nan)]
+    if op.name in ("add", "sub", "mul", "div") and len(others) == 1 and others[0] in constants:
+        other = np.asarray(constants[others[0]])
+        keeps = np.isfinite(other) & ((other != 0) | (op.name in ("add", "sub")))
+        keeps &= op.name != "div" or result.dtype.kind == "f"
+        return [np.broadcast_to(np.where(keeps, own, np.nan), result.shape)]
+    return []

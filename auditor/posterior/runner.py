@@ -1,0 +1,92 @@
+"""A posterior sampler, prepared for each shape of dataset as it comes up."""
+
+from typing import Any
+
+import numpy as np
+
+from auditor.posterior.density import Density
+from auditor.posterior.extremes import Climber
+from auditor.posterior.finite import FinitePosterior
+from auditor.posterior.integrators import Integrator, integrator_for
+from auditor.posterior.model import Model
+from auditor.runtime.runner import Runner
+from auditor.runtime.survey import constants_of
+from auditor.runtime.tracing import EmptyPlate
+from auditor.spec.cases import Setting
+from auditor.spec.datasets import Dataset, Pair, signature
+from auditor.spec.parameters import located
+
+
+class PosteriorRunner(Runner):
+    """Its posteriors are computed and never just run, so a run is a node or a draw of theirs."""
+
+    batch_size = 1
+    default_runs = 2**40
+    is_thread_safe = True
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self._models: dict[tuple[Any, ...], Model | None] = {}
+        self._solvers: dict[Model, Integrator | FinitePosterior] = {}
+        self._climbers: dict[tuple[Density, Density], Climber] = {}
+        typical = setting.domain._typical()
+        self.is_finite = self.can_run(typical) and not self.model(typical).continuous
+        if self.can_run(typical):
+            self.hints = constants_of(self.model(typical).terms.program)
+            self.dataset_work = self.model(typical).cost
+
+    def run(self, dataset: Dataset, seed: int, runs: int) -> np.ndarray:
+        raise NotImplementedError("a posterior is computed, not run")
+
+    def can_run(self, dataset: Dataset) -> bool:
+        key = signature(dataset)
+        if key not in self._models:
+            try:
+                model = self._models[key] = Model(self.setting, dataset)
+                kinds = (kind.dtype for kind in model.terms.program.types.values())
+                self._note_form(model.form, set(kinds))
+            except EmptyPlate:
+                self._models[key] = None
+                self._note_empty_plate()
+        return self._models[key] is not None
+
+    def model(self, dataset: Dataset) -> Model:
+        model = self._models[signature(dataset)] if self.can_run(dataset) else None
+        assert model is not None
+        return model
+
+    def finite(self, dataset: Dataset) -> FinitePosterior:
+        solver = self._solver(dataset)
+        assert isinstance(solver, FinitePosterior)
+        return solver
+
+    def integrator(self, dataset: Dataset) -> Integrator:
+        solver = self._solver(dataset)
+        assert isinstance(solver, Integrator)
+        return solver
+
+    def density(self, dataset: Dataset) -> Density:
+        return self.integrator(dataset).density
+
+    def shares_values(self, pair: Pair) -> bool:
+        """Whether each side's density can be read at the other's values."""
+        a, b = map(self.density, pair)
+        is_alike = a.model.continuous == b.model.continuous and a.width == b.width
+        return is_alike and a.keeps_discrete == b.keeps_discrete
+
+    def climber(self, pair: Pair) -> Climber:
+        key = self.density(pair.a), self.density(pair.b)
+        if key not in self._climbers:
+            self._climbers[key] = Climber(*key)
+        return self._climbers[key]
+
+    def _solver(self, dataset: Dataset) -> Integrator | FinitePosterior:
+        model = self.model(dataset)
+        if model not in self._solvers:
+            with located(self.setting.mechanism):
+                self._solvers[model] = (
+                    FinitePosterior(model, self.float_spacing)
+                    if self.is_finite
+                    else integrator_for(Density(model, dataset))
+                )
+        return self._solvers[model]

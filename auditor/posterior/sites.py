@@ -1,0 +1,157 @@
+"""The sample sites of a model that observes data, and their log densities."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+from numpyro import handlers
+from numpyro.distributions import constraints
+from numpyro.primitives import Messenger
+
+from auditor.errors import AuditError
+from auditor.runtime.families import Finite, Shape, recognise
+from auditor.spec.cases import Setting
+
+Site = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Latent:
+    name: str
+    shape: Shape
+    # Of the unconstrained numbers behind a continuous site.
+    free_shape: Shape = (0,)
+    is_unconstrained: bool = False
+    # Of each entry of a discrete site.
+    outcomes: range | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class _NoOtherRandomness(Messenger):
+    def process_message(self, msg: Site) -> None:
+        is_subsample = msg["type"] == "plate" and msg["args"][1] not in (None, msg["args"][0])
+        if msg["type"] == "prng_key" or is_subsample:
+            raise AuditError(
+                f"this model observes data and also {'subsamples a plate' if is_subsample else 'takes a random key'}, "
+                "so it has no one posterior. Remove subsample_size and prng_key()."
+            )
+
+
+def run_with(
+    setting: Setting, dataset: Any, value_of: Callable[[Site], Any]
+) -> tuple[Any, dict[str, Site]]:
+    """What the model returns, and its sample and deterministic sites, with its latents given."""
+
+    def substituted(site: Site) -> Any:
+        return value_of(site) if site["type"] == "sample" and not site["is_observed"] else None
+
+    with handlers.trace() as sites, handlers.substitute(substitute_fn=substituted):  # noqa: SIM117
+        with _NoOtherRandomness():
+            returned = setting.call(dataset)
+    kinds = ("sample", "deterministic")
+    return returned, {name: site for name, site in sites.items() if site["type"] in kinds}
+
+
+def any_value(site: Site) -> Array:
+    """Some value in a latent site's support."""
+    shape = site["kwargs"]["sample_shape"] + site["fn"].shape()
+    if site["fn"].support.is_discrete:
+        return jnp.full(shape, _outcomes(site).start)
+    transform = _transform(site)
+    return transform(jnp.zeros(transform.inverse_shape(shape)))
+
+
+def latents_of(sites: Mapping[str, Site]) -> list[Latent]:
+    """The continuous ones first."""
+    found = []
+    for name, site in sites.items():
+        if site["type"] == "sample" and not site["is_observed"]:
+            shape, support = jnp.shape(site["value"]), site["fn"].support
+            if support.is_discrete:
+                found.append(Latent(name, shape, outcomes=_outcomes(site)))
+            else:
+                is_real = getattr(support, "base_constraint", support) == constraints.real
+                found.append(Latent(name, shape, _transform(site).inverse_shape(shape), is_real))
+    return sorted(found, key=lambda latent: latent.outcomes is not None)
+
+
+def constrained(site: Site, free: Array) -> Array:
+    transform, step = _transform(site), site["infer"].get("_scan_current_index")
+    is_series = step is not None and free.ndim > len(transform.inverse_shape(site["fn"].shape()))
+    return transform(free[step] if is_series else free)
+
+
+def log_jacobian(site: Site, free: Array) -> Array:
+    return jnp.sum(_transform(site).log_abs_det_jacobian(free, site["value"]))
+
+
+def log_terms(site: Site, rounding: float | None) -> Array:
+    """A site's terms of the log density, tempered, and −inf outside its support.
+
+    NumPyro clamps probabilities away from 0, which suits continuous latents. With `rounding`,
+    finite families get their true masses instead, rounded up by that much.
+    """
+    terms = _log_prob(site["fn"], jnp.asarray(site["value"]), rounding)
+    return terms if site["scale"] is None else site["scale"] * terms
+
+
+def _log_prob(law: Any, value: Array, rounding: float | None) -> Array:
+    if type(law) is dist.MaskedDistribution:
+        mask = jnp.asarray(law._mask)
+        if law._mask is not False:  # A masked-out value may be NaN, which would spoil gradients.
+            kept = mask.reshape(mask.shape + (1,) * law.event_dim)
+            value = jnp.where(kept, value, law.support.feasible_like(value))
+        return jnp.where(mask, _log_prob(law.base_dist, value, rounding), 0.0)
+    if type(law) is dist.Independent:
+        axes = tuple(range(-law.reinterpreted_batch_ndims, 0))
+        return _log_prob(law.base_dist, value, rounding).sum(axes)
+    if type(law) is dist.ExpandedDistribution:
+        terms = _log_prob(law.base_dist, value, rounding)
+        return jnp.broadcast_to(terms, jnp.broadcast_shapes(terms.shape, law.batch_shape))
+    if isinstance(law, dist.Unit) or constraints.is_dependent(law.support):
+        return law.log_prob(value)
+    known = recognise(law) if rounding is not None else None
+    if known and isinstance(known[0], Finite):
+        params = [jnp.asarray(param, float) for param in known[1]]
+        spread = jnp.broadcast_to(value, jnp.broadcast_shapes(value.shape, law.batch_shape))
+        terms = known[0].log_mass(params, spread, rounding or 0.0)
+    else:
+        terms = law.log_prob(value)
+    return jnp.where(law.support(value), terms, -jnp.inf)
+
+
+def _transform(site: Site) -> Any:
+    try:
+        if not isinstance(_base(site["fn"]), dist.Delta):
+            return dist.biject_to(site["fn"].support)
+    except NotImplementedError:
+        pass
+    raise AuditError(
+        f"latent site {site['name']!r} has no density on unconstrained numbers, so its posterior "
+        "cannot be computed. Write it as a function of other latents, with numpyro.deterministic."
+    )
+
+
+def _base(law: Any) -> Any:
+    wrappers = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
+    return _base(law.base_dist) if type(law) in wrappers else law
+
+
+def _outcomes(site: Site) -> range:
+    law, known = _base(site["fn"]), recognise(site["fn"])
+    outcomes = known[0].outcomes(known[1]) if known and isinstance(known[0], Finite) else None
+    if outcomes is None and not known and law.has_enumerate_support:
+        outcomes = range(len(law.enumerate_support(expand=False)))
+    if outcomes is None:
+        raise AuditError(
+            f"latent site {site['name']!r} is discrete, and its values cannot be listed. Give it "
+            "a fixed, finite range, as Categorical and DiscreteUniform have."
+        )
+    return outcomes

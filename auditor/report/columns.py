@@ -1,0 +1,204 @@
+"""A comparison as text: a column for each mechanism and setting."""
+
+import math
+from decimal import ROUND_CEILING, ROUND_FLOOR
+
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from auditor.report.model import Column, Fields, Report
+from auditor.report.text import (
+    describe_diagnostics,
+    describe_neighbours,
+    format_bound,
+    format_parameter,
+    print_trimmed,
+)
+from auditor.spec.datasets import format_value
+
+# The label and the meaning of each entry.
+_ROWS = {
+    "pure_dp": (
+        "pure ε",
+        "the most that any record, in any dataset, can change the odds of any output",
+    ),
+    "approx_dp": ("approximate ε", "the same, setting aside outputs of probability δ"),
+    "personal_dp": (
+        "personal ε",
+        "the same for one given record, whatever the others are; the worst record tried",
+    ),
+    "kl": ("KL", "the log odds averaged over outputs, for the worst dataset and record"),
+    "tv": ("TV", "the most that any record can change the probability of any event"),
+    "random_dp": (
+        "random ε",
+        "the pure ε of all but a few pairs that are drawn from the population",
+    ),
+    "on_average_kl": (
+        "on-average KL",
+        "KL averaged over such pairs; γ times the gap for a Gibbs posterior",
+    ),
+    "per_instance": (
+        "per-instance ε",
+        "each person's ε in the dataset at hand, if their record is changed in the worst way",
+    ),
+    "risk": ("risk", "the mean loss of the release on fresh records"),
+    "empirical_risk": ("empirical risk", "its mean loss on the records that it came from"),
+    "gap": ("gap", "risk less empirical risk: how much it overfits"),
+}
+_SPREAD = {"median": "median", "percentile_95": "95th percentile", "maximum": "maximum"}
+_MOST_ROWS_NAMED = 5
+
+
+class _Footnotes(dict[str, int]):
+    def marks(self, *texts: str) -> str:
+        numbers = sorted({self.setdefault(text, len(self) + 1) for text in texts})
+        return f" [{','.join(map(str, numbers))}]" if numbers else ""
+
+
+def print_comparison(report: Report[Column], console: Console) -> None:
+    columns, footnotes = report.results, _Footnotes()
+    if not columns:
+        return
+    # Columns that do not fit side by side go on in another table.
+    step = max(1, (console.width - 24) // 26)
+    for start in range(0, len(columns), step):
+        print_trimmed(_table(columns, columns[start : start + step], footnotes), console)
+        console.print()
+    key = (
+        f"= is exact, and ≥ a lower bound from a search. Bounds and (intervals) hold together with "
+        f"{100 * report.confidence:.12g}% confidence; intervals are asymptotic, and ≈ is an estimate."
+    )
+    meanings = [(label, meaning) for label, meaning in _ROWS.values()]
+    for lines in (meanings, [(f"[{number}]", text) for text, number in footnotes.items()]):
+        grid = Table.grid(padding=(0, 2))
+        grid.add_column(style="dim", no_wrap=True)
+        for label, text in lines:
+            grid.add_row(Text(label), Text(text))
+        print_trimmed(Padding.indent(grid, 1), console)
+        console.print(end="\n" * bool(lines))
+    console.print(Text(key))
+
+
+def _table(everything: list[Column], columns: list[Column], footnotes: _Footnotes) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    table.add_column(no_wrap=True)
+    for column in columns:
+        table.add_column(
+            Text(_heading(column, everything) + footnotes.marks(*column.notes)), overflow="fold"
+        )
+
+    def add(label: str, cells: list[str]) -> None:
+        table.add_row(Text(label), *map(Text, cells))
+
+    for name, (label, _) in _ROWS.items():
+        found = [column._entries[name] for column in columns]
+        if name == "per_instance":
+            add(label, [_people(entry, footnotes) for entry in found])
+        else:
+            add(label + _held(found), [_cell(entry, footnotes) for entry in found])
+        spreads = [entry.get("spread", entry) for entry in found]
+        if any("median" in spread for spread in spreads):
+            for field, part in _SPREAD.items():
+                add(f"  {part}", [f"≈ {_number(s[field])}" if field in s else "" for s in spreads])
+        if name == "personal_dp" and any("lower" in entry for entry in found):
+            add(
+                "  record",
+                [format_value(entry.record, 4, 3) if "lower" in entry else "" for entry in found],
+            )
+        if any("rows" in entry for entry in found):
+            add("  highest in rows", [_highest_rows(entry) for entry in found])
+    if len({column.neighbours for column in everything}) > 1 or columns[0].neighbours != "replace":
+        add("neighbours", [describe_neighbours(column.neighbours) for column in columns])
+    add("seconds", [f"{column.seconds:.1f}" for column in columns])
+    return table
+
+
+def _heading(column: Column, columns: list[Column]) -> str:
+    """With the parameters that tell it from the others, or all if it is alone."""
+    alike = [
+        other
+        for other in columns
+        if (other.mechanism, other.file) == (column.mechanism, column.file)
+    ]
+    shown = {name: format_parameter(value) for name, value in column.params.items()}
+    if len(alike) > 1:
+        shown = {
+            k: v for k, v in shown.items() if any(format_parameter(o.params[k]) != v for o in alike)
+        }
+    is_ambiguous = any(o.mechanism == column.mechanism and o.file != column.file for o in columns)
+    lines = [column.file] * is_ambiguous + [
+        column.mechanism,
+        ", ".join(f"{k}={v}" for k, v in shown.items()),
+    ]
+    return "\n".join(filter(None, lines))
+
+
+def _held(found: list[Fields]) -> str:
+    held = {
+        name: entry[name]
+        for entry in found
+        for name in ("delta", "failure_probability")
+        if name in entry
+    }
+    if "delta" in held:
+        return f", δ = {held['delta']:g}"
+    return f", {100 * (1 - held['failure_probability']):g}% of pairs" if held else ""
+
+
+def _number(value: float) -> str:
+    return "∞" if math.isinf(value) else f"{value + 0.0:.4g}"
+
+
+def _marks(entry: Fields, footnotes: _Footnotes) -> str:
+    found = entry.get("diagnostics")
+    by_chains = (
+        [f"computed {describe_diagnostics(found)}"] if found and found.integrator == "nuts" else []
+    )
+    return footnotes.marks(*entry.notes, *by_chains)
+
+
+def _missing(entry: Fields, footnotes: _Footnotes) -> str:
+    return ("inconclusive" if "inconclusive" in entry else "unavailable") + footnotes.marks(
+        entry.unavailable
+    )
+
+
+def _cell(entry: Fields, footnotes: _Footnotes) -> str:
+    if "unavailable" in entry:
+        return _missing(entry, footnotes)
+    lower, upper = entry.lower, entry.upper
+    is_known = upper is not None and entry.scope != "witness"
+    if lower == math.inf or (
+        entry.guarantee == "exact"
+        and is_known
+        and math.isclose(lower, upper, rel_tol=1e-6, abs_tol=1e-9)
+    ):
+        text = "= ∞" if lower == math.inf else f"= {round(entry.estimate, 12) + 0.0:.7g}"
+    elif entry.scope != "population":
+        text = f"≥ {format_bound(lower, math.inf, ROUND_FLOOR)}"
+    elif is_known:
+        ends = (
+            format_bound(lower, math.inf, ROUND_FLOOR),
+            format_bound(upper, math.inf, ROUND_CEILING),
+        )
+        text = f"≈ {_number(entry.estimate)} ({ends[0]} to {ends[1]})"
+    else:
+        text = f"≈ {_number(entry.estimate)} (≥ {format_bound(lower, math.inf, ROUND_FLOOR)})"
+    return text + _marks(entry, footnotes)
+
+
+def _people(entry: Fields, footnotes: _Footnotes) -> str:
+    if "unavailable" in entry:
+        return _missing(entry, footnotes)
+    return (
+        f"{entry.people:,} {'rows' if entry.source == 'dataset' else 'resampled people'}"
+        + _marks(entry, footnotes)
+    )
+
+
+def _highest_rows(entry: Fields) -> str:
+    rows = sorted(entry.get("rows", []), key=lambda row: -row.estimate)
+    return ", ".join(str(row.row) for row in rows[:_MOST_ROWS_NAMED])

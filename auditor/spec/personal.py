@@ -1,0 +1,78 @@
+"""The pairs of a `Records` domain in which one given record is the one that changes."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from auditor.errors import AuditError
+from auditor.spec.datasets import Dataset, Pair, columns, length, map_columns, take
+from auditor.spec.domain import Listing
+from auditor.spec.records import Records, changed_row, with_row
+
+
+class Personal(Records):
+    def __init__(self, everyone: Records, record: Any) -> None:
+        super().__init__(everyone._record, everyone.n, everyone.neighbours)
+        try:
+            person = self._record._cast(map_columns(lambda x: np.asarray(x)[None], record))
+        except (TypeError, ValueError):
+            person = None
+        if person is None:
+            raise AuditError(
+                f"PersonalDP's record {record!r} is not in the domain. "
+                f"Give one record of {self._record!r}."
+            )
+        self._person = person
+
+    def _is_person(self, records: Dataset) -> np.ndarray:
+        same = [
+            (column == own).all(axis=tuple(range(1, own.ndim)))
+            for column, own in zip(columns(records), columns(self._person), strict=True)
+        ]
+        return np.all(same, axis=0)
+
+    def _holds_person(self, pair: Pair) -> bool:
+        """Whether a is the side with the person's record, where the pair differs."""
+        row = changed_row(pair)
+        return length(pair.a) >= length(pair.b) and bool(self._is_person(take(pair.a, [row]))[0])
+
+    def _are_neighbours(self, pair: Pair) -> bool:
+        return super()._are_neighbours(pair) and (
+            self._holds_person(pair) or self._holds_person(pair.reversed())
+        )
+
+    def _pair(self, shared: Dataset, position: int, in_a: Dataset, in_b: Dataset) -> Pair:
+        other = in_a if self._replaces and self._is_person(in_b)[0] else in_b
+        return super()._pair(shared, position, self._person, other)
+
+    def _seeds(self, hints: Sequence[float]) -> Iterator[Pair]:
+        return (pair for pair in super()._seeds(hints) if self._are_neighbours(pair))
+
+    def _typical(self) -> Dataset:
+        return next(super()._seeds(())).a
+
+    def _mutated(self, rng: np.random.Generator, pair: Pair, hints: Sequence[float]) -> Pair:
+        return super()._mutated(rng, pair if self._holds_person(pair) else pair.reversed(), hints)
+
+    def _ascended(self, pair: Pair, gradients: Pair) -> Pair:
+        return self._restored(pair, super()._ascended(pair, gradients))
+
+    def _stepped(self, pair: Pair, steps: Pair) -> Pair:
+        return self._restored(pair, super()._stepped(pair, steps))
+
+    def _restored(self, pair: Pair, moved: Pair) -> Pair:
+        if not self._holds_person(pair):
+            return Pair(moved.a, with_row(moved.b, changed_row(pair), self._person))
+        return Pair(with_row(moved.a, changed_row(pair), self._person), moved.b)
+
+    def _listing(self, *, unordered: bool = False) -> Listing:
+        """The person's record changes where the two datasets hold it a different number of times."""
+        everyone = super()._listing(unordered=unordered)
+        counts = []
+        for stack in everyone.stacks:
+            rows = map_columns(lambda column: column.reshape(-1, *column.shape[2:]), stack)
+            counts.append(self._is_person(rows).reshape(length(stack), -1).sum(axis=1))
+        held = np.concatenate(counts)[everyone.pairs]
+        theirs = everyone.pairs[held[:, 0] != held[:, 1]]
+        return everyone._replace(pairs=theirs) if theirs.size else everyone

@@ -1,0 +1,65 @@
+"""Intervals for a mean, a quantile, and a statistic of independent replicates."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import bdtr, ndtri, stdtrit
+
+# Few replicates would give a vast Student quantile. They are then lattices, whose differences
+# already overstate the error of their mean.
+_MOST_ERRORS = 12.0
+
+
+class Bounds(NamedTuple):
+    """Numbers, or arrays of them. A side that is not known is infinite."""
+
+    lower: np.ndarray
+    estimate: np.ndarray
+    upper: np.ndarray
+
+
+def mean_interval(values: np.ndarray, *, error_rate: float) -> tuple[float, float, float]:
+    """The mean of independent values, between its limits.
+
+    Guarantee: asymptotic; each limit fails with probability `error_rate`.
+    Assumes: a finite variance, which the values show.
+    Source: Student (1908).
+    """
+    mean = float(values.mean())
+    if values.size < 2 or not math.isfinite(mean):
+        return -math.inf, mean, math.inf
+    width = -stdtrit(values.size - 1, error_rate) * values.std(ddof=1) / math.sqrt(values.size)
+    return mean - float(width), mean, mean + float(width)
+
+
+def quantile_lower_bound(values: np.ndarray, level: float, *, error_rate: float) -> float:
+    """An order statistic, or −inf if there are too few values.
+
+    Guarantee: exceeds the `level` quantile with probability at most `error_rate`.
+    Assumes: independent values from one law, and a number of them that was fixed beforehand.
+    Source: at least `level` of the law lies at or below its quantile, so the count is binomial.
+    """
+    below = bdtr(np.arange(values.size), values.size, level)
+    rank = int(np.searchsorted(below, error_rate, "right"))
+    return float(np.sort(values)[rank - 1]) if rank else -math.inf
+
+
+def jackknife(whole: np.ndarray, left_out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A statistic less its bias, and its standard error (Quenouille 1956; Tukey 1958).
+
+    `left_out` holds it without each replicate in turn, along the first axis.
+    """
+    count = len(left_out)
+    is_finite = np.isfinite(left_out).all(axis=0) & np.isfinite(whole)
+    finite = np.where(is_finite, left_out, 0.0)
+    bias = (count - 1) * (finite.mean(axis=0) - np.where(is_finite, whole, 0.0))
+    is_infinite = (left_out == np.inf).all(axis=0)
+    error = np.where(is_finite | is_infinite, finite.std(axis=0) * math.sqrt(count - 1), np.inf)
+    return whole - bias, error
+
+
+def standard_errors(replicates: int, error_rate: float) -> float:
+    """How many of them a limit lies from its estimate."""
+    student = -float(stdtrit(max(replicates - 1, 1), error_rate))
+    return max(min(student, _MOST_ERRORS), -float(ndtri(error_rate)))

@@ -1,0 +1,54 @@
+"""Rényi divergences between two laws on one partition, whose cells lie along the last axis."""
+
+import numpy as np
+
+# Orders are written 1 + excess. Below the second of these, rounding error could raise a bound.
+_EXCESSES = np.array([1e-7, 1e-3, 0.03, 0.3, 1, 3, 10, 100, 1e5])
+_REFINEMENTS = 24
+
+
+def log_moment(log_p: np.ndarray, log_q: np.ndarray, excess: float | np.ndarray) -> np.ndarray:
+    """log E_P (P/Q)^excess, which is `excess` times the divergence of order 1 + `excess`."""
+    with np.errstate(all="ignore"):
+        tilted = log_p + np.asarray(excess)[..., None] * (log_p - log_q)
+        terms = np.where(log_p == -np.inf, -np.inf, tilted)
+        top = terms.max(axis=-1)
+        total = top + np.log(np.exp(terms - top[..., None]).sum(axis=-1))
+    return np.where(np.isinf(top), top, total)
+
+
+def rho_limits(log_p: np.ndarray, log_q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Below and above the supremum, over all orders past 1, of the divergence over its order.
+
+    Guarantee: the second holds between and beyond the orders that were tried.
+    Source: the log moment is convex in the order, so it lies under its chords, and a divergence
+    rises with its order (van Erven and Harremoës 2014).
+    """
+    excesses = np.broadcast_to(_EXCESSES, (*log_p.shape[:-1], _EXCESSES.size))
+    moments = np.stack([log_moment(log_p, log_q, excess) for excess in _EXCESSES], axis=-1)
+    for _ in range(_REFINEMENTS):  # Halve the interval that could hold the most.
+        worst = _ceilings(excesses, moments).argmax(axis=-1)[..., None]
+        middle = np.sqrt(
+            np.take_along_axis(excesses, worst, -1) * np.take_along_axis(excesses, worst + 1, -1)
+        )
+        excesses = np.concatenate([excesses, middle], axis=-1)
+        moments = np.concatenate([moments, log_moment(log_p, log_q, middle[..., 0])[..., None]], -1)
+        order = excesses.argsort(axis=-1)
+        excesses, moments = (np.take_along_axis(x, order, -1) for x in (excesses, moments))
+    rhos = moments / (excesses * (1 + excesses))
+    with np.errstate(invalid="ignore"):
+        beyond = np.fmax.reduce(log_p - log_q, axis=-1, initial=0.0) / (1 + _EXCESSES[-1])
+    ends = np.maximum(moments[..., 0] / _EXCESSES[0], beyond)
+    lower = np.where(excesses >= _EXCESSES[1], rhos, 0.0).max(axis=-1)
+    return lower, np.maximum(_ceilings(excesses, moments).max(axis=-1), np.maximum(ends, lower))
+
+
+def _ceilings(excesses: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    """For each interval, the most that its chord over excess·(1 + excess) reaches."""
+    left, right = excesses[..., :-1], excesses[..., 1:]
+    with np.errstate(all="ignore"):
+        slope = np.diff(moments) / (right - left)
+        offset = moments[..., :-1] - slope * left
+        turning = (np.sqrt(offset * (offset - slope)) - offset) / slope
+        places = np.stack([left, right, np.fmin(np.fmax(turning, left), right)])
+        return np.fmax.reduce((offset + slope * places) / (places * (1 + places)), initial=0.0)

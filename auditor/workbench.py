@@ -1,0 +1,99 @@
+"""Prepares each setting once, and makes the jobs that run on it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from auditor.average.population import Population
+from auditor.budget import Budget
+from auditor.errors import AuditError
+from auditor.job import Job
+from auditor.options import Options
+from auditor.posterior.runner import PosteriorRunner
+from auditor.runtime.model import IsPosterior
+from auditor.runtime.preparation import prepare, require_output
+from auditor.runtime.runner import Runner
+from auditor.runtime.tracing import NotTraceable
+from auditor.runtime.workers import single_threaded_blas
+from auditor.spec.cases import Case, Setting
+
+Value = TypeVar("Value")
+
+# Each draw of a mechanism that is no posterior sampler is traced, or called, by itself.
+_MOST_PLAIN_DRAWS = 200
+
+
+class Workbench:
+    """It keeps the last setting only, since jobs come setting by setting."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._runner: Runner | None = None
+        self._population: tuple[Setting, Population] | None = None
+        self._obstacles: list[NotTraceable] = []
+
+    def run(
+        self,
+        case: Case,
+        work: Callable[[Job], Value],
+        budget: Budget,
+        *,
+        stream: tuple[int, ...],
+        error_rate: float,
+        on_progress: Callable[[Job], None],
+    ) -> Value:
+        """`work` starts again, with a new job, if the model turns out not to compile."""
+        options, setting = self._options, case.setting
+        if self._runner and self._runner.setting is not setting:
+            self._runner, self._obstacles = None, []
+        with jax.enable_x64(True):
+            while True:
+                try:
+                    runner = self._runner = self._runner or self._prepared(setting)
+                    if not isinstance(runner, PosteriorRunner):
+                        budget.used += require_output(runner, budget.left)
+                    budget.plan(runner)
+                    rng = np.random.default_rng([options.seed, *stream])
+                    jobs = options.jobs if runner.is_thread_safe else 1
+                    job = Job(
+                        case.claim._distance,
+                        case.domain,
+                        runner,
+                        budget,
+                        rng,
+                        error_rate,
+                        jobs,
+                        on_progress,
+                    )
+                    on_progress(job)
+                    if not isinstance(runner, PosteriorRunner):
+                        return work(job)
+                    with single_threaded_blas():
+                        return work(job)
+                except NotTraceable as obstacle:  # It can show on any dataset of the search.
+                    self._obstacles.append(obstacle)
+                    self._runner = None
+                except IsPosterior:
+                    self._runner = PosteriorRunner(setting)
+
+    def population(self, setting: Setting) -> Population:
+        if self._population is None or self._population[0].population is not setting.population:
+            self._population = setting, Population(setting)
+        return self._population[1]
+
+    def _prepared(self, setting: Setting) -> Runner:
+        if setting.draws > _MOST_PLAIN_DRAWS:
+            self._prepared_with_one_draw(setting)
+        return prepare(setting, self._obstacles)
+
+    def _prepared_with_one_draw(self, setting: Setting) -> None:
+        """Raises IsPosterior, if that is what allows so many draws."""
+        require_output(prepare(replace(setting, draws=1), self._obstacles), 8)
+        raise AuditError(
+            f"draws is {setting.draws:,}, and the limit is {_MOST_PLAIN_DRAWS} unless the model is "
+            "a posterior sampler. Draw them in the model, inside a plate.",
+            setting.mechanism.location,
+        )
