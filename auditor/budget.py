@@ -17,8 +17,10 @@ class Budget:
         # A budget that the user chose is spent in full.
         self.is_given = samples is not None or seconds is not None
         self.fills_time = seconds is not None
-        self._most_runs = samples or math.inf
-        self._seconds = seconds if seconds is not None else math.inf if samples else _MOST_SECONDS
+        self._most_runs = math.inf if samples is None else samples
+        self._seconds = (
+            seconds if seconds is not None else math.inf if self.is_given else _MOST_SECONDS
+        )
         self._started = time.monotonic()
         self.used = self.planned = 0
 

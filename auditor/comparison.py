@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,16 +26,19 @@ from auditor.spec.records import Records
 from auditor.spec.relaxations import OnAverageKL, PersonalDP, PopulationClaim, RandomDP
 
 VARIANTS = ("pure_dp", "approx_dp", "personal_dp", "kl", "tv", "random_dp", "on_average_kl")
+_PER_INSTANCE = ("random_replacement", "worst_replacement")
 _MOST_KINDS, _MOST_CORNERS = 12, 4
 _LEAST_PEOPLE, _MOST_PEOPLE = 100, 1000
 
 
+Entries = dict[str, Fields]
+
+
 class _Task(NamedTuple):
-    name: str
     case: Case
     # Its share of a given budget, against the others'.
     weight: float
-    measure: Callable[[Job], Any]
+    measure: Callable[[Job], Entries]
 
 
 class Comparison(Series[Column]):
@@ -50,46 +54,37 @@ class Comparison(Series[Column]):
         super().__init__(settings, options)
         self._worst_cases = PureDP(0), ApproxDP(0, delta), KLPrivacy(0), TVPrivacy(0)
         self._typical = RandomDP(0, failure_probability), OnAverageKL(0)
-        self._found: list[dict[str, list[Any]]] = [{} for _ in settings]
+        self._found: list[dict[str, list[Fields]]] = [{} for _ in settings]
         self._notes: list[dict[str, None]] = [{} for _ in settings]
         self._spent = np.zeros((len(settings), 2))
 
     def _measure(self, number: int, seconds: float | None) -> None:
-        tasks, samples, started = (
-            self._tasks(self.settings[number]),
-            self._options.samples,
-            time.monotonic(),
-        )
+        tasks, started = self._tasks(self.settings[number]), time.monotonic()
         for place, task in enumerate(tasks):
             share = task.weight / sum(later.weight for later in tasks[place:])
-            runs_left = samples and max(1, int(share * (samples - self._spent[number, 0])))
-            budget = Budget(runs_left, seconds and share * (seconds - self._spent[number, 1]))
-            if samples and self._spent[number, 0] >= samples:
-                budget.used = 1
-
-            def work(job: Job, task: _Task = task) -> Any:
-                try:
-                    return task.measure(job)
-                except Inconclusive as reason:
-                    return entries.inconclusive(str(reason))
-                finally:
-                    self._notes[number] |= job.runner.notes
-                    self._keep_for_saving(number, job)
-
-            used = budget.used
+            runs, elapsed = self._spent[number]
+            samples = self._options.samples
+            budget = Budget(
+                None if samples is None else int(share * (samples - runs)),
+                None if seconds is None else share * (seconds - elapsed),
+            )
             found = self._workbench.run(
                 task.case,
-                work,
+                partial(self._work, number, task),
                 budget,
                 stream=(number, place),
                 error_rate=self._error_rate / len(tasks),
-                on_progress=lambda job: self._progress(number, job),
+                on_progress=partial(self._progress, number),
             )
-            self._found[number].setdefault(task.name, []).append(found)
-            self._spent[number] = (
-                self._spent[number, 0] + budget.used - used,
-                time.monotonic() - started,
-            )
+            for name, entry in found.items():
+                self._found[number].setdefault(name, []).append(entry)
+            self._spent[number] = runs + budget.used, time.monotonic() - started
+
+    def _work(self, number: int, task: _Task, job: Job) -> Entries:
+        found = task.measure(job)
+        self._notes[number] |= job.runner.notes
+        self._keep_for_saving(number, job)
+        return found
 
     def _tasks(self, setting: Setting) -> list[_Task]:
         tasks = [self._worst_case(setting, claim, 1.0) for claim in self._worst_cases]
@@ -107,7 +102,7 @@ class Comparison(Series[Column]):
         if setting.population is not None:
             tasks += [self._on_typical_pairs(setting, claim) for claim in self._typical]
         if setting.population is not None or setting.dataset is not None:
-            tasks.append(_Task("per_instance", case_of(setting, PureDP(0)), 1.0, self._instances))
+            tasks.append(_Task(case_of(setting, PureDP(0)), 1.0, self._instances))
         if setting.population is not None and setting.loss is not None:
             tasks.append(self._generalization(setting))
         return tasks
@@ -115,45 +110,57 @@ class Comparison(Series[Column]):
     def _worst_case(self, setting: Setting, claim: Promise, weight: float) -> _Task:
         case = case_of(setting, claim)
 
-        def measure(job: Job) -> Fields:
+        def measure(job: Job) -> Entries:
             job.effort = min(weight, 1.0)
             apply_methods(job, self._options.method)
-            return entries.of_finding(case, job.best)
+            return {claim._notion: entries.of_finding(case, job.best)}
 
-        return _Task(claim._notion, case, weight, measure)
+        return _Task(case, weight, measure)
 
     def _on_typical_pairs(self, setting: Setting, claim: PopulationClaim) -> _Task:
         case = case_of(setting, claim)
 
-        def measure(job: Job) -> Fields:
+        def measure(job: Job) -> Entries:
             population = self._workbench.population(setting)
-            return entries.of_typical(
-                case, measure_typical(job, claim, population, self._options.method)
-            )
+            typical = measure_typical(job, claim, population, self._options.method)
+            entry = entries.of_finding(case, typical.finding)
+            if isinstance(claim, RandomDP):
+                return {
+                    "random_dp": entry,
+                    "random_replacement": entries.of_random_replacement(entry, typical),
+                }
+            return {claim._notion: entry}
 
-        return _Task(claim._notion, case, 3.0, measure)
+        return _Task(case, 3.0, measure)
 
-    def _instances(self, job: Job) -> Fields:
+    def _instances(self, job: Job) -> Entries:
         setting = job.runner.setting
         if setting.dataset is not None:
             datasets = stacked([setting.dataset.records])
         else:
             population = self._workbench.population(setting)
             if population.n > _MOST_PEOPLE:
-                return entries.unavailable(
-                    f"is measured on up to {_MOST_PEOPLE:,} resampled people. Give dataset= for more"
+                reason = (
+                    f"it takes at most {_MOST_PEOPLE:,} resampled people. Give dataset= for more"
                 )
+                return {"worst_replacement": entries.unavailable(reason)}
             datasets = population.datasets(job.rng, min(-(-_LEAST_PEOPLE // population.n), 25))
-        return entries.of_instances(setting, measure_instances(job, datasets, self._options.method))
+        try:
+            found = measure_instances(job, datasets, self._options.method)
+        except Inconclusive as reason:
+            return {"worst_replacement": entries.inconclusive(str(reason))}
+        return {"worst_replacement": entries.of_instances(setting, found)}
 
     def _generalization(self, setting: Setting) -> _Task:
-        def measure(job: Job) -> Fields:
-            return entries.of_generalization(
-                measure_generalization(job, self._workbench.population(setting))
-            )
+        def measure(job: Job) -> Entries:
+            population = self._workbench.population(setting)
+            try:
+                return entries.of_generalization(measure_generalization(job, population))
+            except Inconclusive as reason:
+                return {name: entries.inconclusive(str(reason)) for name in NAMES}
 
         one_draw = setting if setting.draws == 1 else replace(setting, draws=1)
-        return _Task("generalization", case_of(one_draw, OnAverageKL(0)), 3.0, measure)
+        return _Task(case_of(one_draw, OnAverageKL(0)), 3.0, measure)
 
     def _result(self, number: int) -> Column:
         setting, found = self.settings[number], self._found[number]
@@ -163,7 +170,10 @@ class Comparison(Series[Column]):
                 return entries.unavailable(_why_not(setting, name))
             return entries.of_people(found[name]) if name == "personal_dp" else found[name][0]
 
-        variants, risks = Fields({name: entry(name) for name in VARIANTS}), entry("generalization")
+        variants, per_instance, generalization = (
+            Fields({name: entry(name) for name in names})
+            for names in (VARIANTS, _PER_INSTANCE, NAMES)
+        )
         entries.reconcile(variants)
         return Column(
             mechanism=setting.mechanism.name,
@@ -171,8 +181,8 @@ class Comparison(Series[Column]):
             params=Fields(setting.params),
             neighbours=setting.domain._relation,
             variants=variants,
-            per_instance=entry("per_instance"),
-            generalization=Fields({name: risks.get(name, risks) for name in NAMES}),
+            per_instance=per_instance,
+            generalization=generalization,
             samples=int(self._spent[number, 0]),
             seconds=round(float(self._spent[number, 1]), 3),
             notes=list(self._notes[number]),
@@ -184,10 +194,10 @@ def _why_not(setting: Setting, name: str) -> str:
         return "the run was interrupted"
     if not isinstance(setting.domain, Records):
         return f"it {NEEDS_RECORDS}"
-    if name == "per_instance" and setting.population is None and setting.dataset is None:
+    if name == "worst_replacement" and setting.population is None and setting.dataset is None:
         return 'it needs people. Add dataset=Table("file.csv") or population= to the decorator'
-    if name not in ("personal_dp", "per_instance") and setting.population is None:
+    if name not in ("personal_dp", "worst_replacement") and setting.population is None:
         return f"it {NEEDS_POPULATION}"
-    if name == "generalization" and setting.loss is None:
+    if name in NAMES and setting.loss is None:
         return "it needs a loss. Add loss=lambda release, record: ... to the decorator"
     return "the run was interrupted"

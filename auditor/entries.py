@@ -52,11 +52,19 @@ def of_finding(case: Case, finding: Finding | None) -> Fields:
     )
 
 
-def of_typical(case: Case, typical: Typical) -> Fields:
-    entry = of_finding(case, typical.finding)
-    if isinstance(case.claim, RandomDP) and "lower" in entry:
-        entry["spread"] = _spread(typical.losses, typical.chances)
-    return entry
+def of_random_replacement(entry: Fields, typical: Typical) -> Fields:
+    """The spread of the pairs behind random DP's `entry`."""
+    if "unavailable" in entry:
+        return inconclusive(entry.unavailable)
+    about = {name: entry[name] for name in ("method", "guarantee", "diagnostics")}
+    spread = _spread(typical.losses, typical.chances)
+    return Fields(
+        **spread,
+        people=typical.losses.size,
+        source="population",
+        **about,
+        notes=list(typical.notes),
+    )
 
 
 def of_people(found: Sequence[Fields]) -> Fields:

@@ -11,6 +11,7 @@ import numpy as np
 from auditor.average.meters import Meter, Request, Stars
 from auditor.job import Inconclusive, Job
 from auditor.posterior import distances
+from auditor.posterior.extremes import GROWING
 from auditor.posterior.gaussians import Gaussians
 from auditor.posterior.laws import log_ratios, reweighted
 from auditor.posterior.nodes import UNSEEN_MODES, Account, Nodes, effective_size, worst_diagnostics
@@ -23,7 +24,6 @@ from auditor.stats.intervals import Bounds
 _WORK = 2_500_000_000
 # A neighbour whose weights keep less of the effective sample gets nodes of its own.
 _LEAST_OVERLAP = 0.3
-GROWING = "the loss keeps growing in the posterior's tails: these are the largest values certified"
 
 
 class Posteriors:

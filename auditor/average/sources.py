@@ -96,7 +96,9 @@ class _Listed(Source):
         self.template, self.runs = model.template, self._lister.count(job.domain._typical())
         self.batch = int(np.clip(2**16 // self.runs, BLOCK, 512))
         self.affordable = int(
-            np.clip(10**9 // ((10 * self.runs + BLOCK * self.draws) * model.cost), 64, 100_000)
+            np.clip(
+                10**9 // ((10 * self.runs + BLOCK * self.draws) * model.terms.cost), 64, 100_000
+            )
         )
 
     def draw(self, stack: Dataset, rng: np.random.Generator) -> np.ndarray:

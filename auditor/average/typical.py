@@ -30,6 +30,8 @@ class Typical(NamedTuple):
     # Each pair's loss, and its probability.
     losses: np.ndarray
     chances: np.ndarray
+    # Those of the finding's notes that hold for each pair.
+    notes: tuple[str, ...] = ()
 
 
 def measure_typical(
@@ -44,9 +46,8 @@ def measure_typical(
         except Inconclusive as reason:
             found = _unknown(meter, str(reason))
         notes = (*found.finding.notes, *sorted(meter.notes))
-        return found._replace(
-            finding=replace(found.finding, notes=notes, diagnostics=meter.diagnostics)
-        )
+        finding = replace(found.finding, notes=notes, diagnostics=meter.diagnostics)
+        return found._replace(finding=finding, notes=tuple(sorted(meter.notes)))
 
     return with_best_meter(job, method, work)
 

@@ -10,14 +10,15 @@ from auditor.errors import AuditError
 from auditor.job import Finding, Job
 from auditor.methods.curve import DELTAS
 from auditor.posterior import distances, witnesses
-from auditor.posterior.extremes import Peak
+from auditor.posterior.density import Density
+from auditor.posterior.extremes import GROWING, Peak
 from auditor.posterior.marginals import highest_marginal_ratio
 from auditor.posterior.nodes import UNDEFINED, UNSEEN_MODES, Nodes, worst_diagnostics
 from auditor.posterior.pairing import Paired, paired
 from auditor.posterior.runner import PosteriorRunner
 from auditor.posterior.search import Search
 from auditor.posterior.surrogates import Guess
-from auditor.spec.claims import ApproxDP, PureDP
+from auditor.spec.claims import ApproxDP, Claim, KLPrivacy, PureDP
 from auditor.spec.datasets import Pair, magnitude, stacked
 from auditor.spec.record_types import FAR
 from auditor.stats.intervals import Bounds
@@ -27,10 +28,6 @@ _MOST_WITNESSES = 3
 _BOUNDS = 8
 _SHARE_FOR_SEARCH = 0.25
 
-_GROWING = (
-    "the loss keeps growing in the posterior's tails, and this is the largest value certified: no "
-    "finite ε is likely to hold"
-)
 _GROWING_WITH_DATA = "the loss was still growing with the size of the records, which have no bound"
 _HIDDEN = (
     "the release does not determine every latent, or it reads the data, so its loss was bounded "
@@ -48,10 +45,7 @@ def audit_posterior(job: Job) -> None:
     runner = job.runner
     assert isinstance(runner, PosteriorRunner)
     density = runner.density(job.domain._typical())
-    is_pure = isinstance(job.claim, PureDP)
-    # The joint posterior's loss guides the search where it is, or may be close to, the release's.
-    aims = [job.claim] * bool(density.revealed.all() or (is_pure and density.revealed.any()))
-    aims += [None] * (not density.is_whole)  # type: ignore[list-item]
+    aims = _aims(job.claim, density)
     most_runs = _SHARE_FOR_SEARCH * job.budget.left / len(aims)
     found = [Search(job, aim, most_runs, job.effort / len(aims)).worst() for aim in aims]
     if job.pairs_tried and not any(found):
@@ -67,6 +61,15 @@ def audit_posterior(job: Job) -> None:
         if number and (job.budget.is_late() or (job.is_refuted and number >= len(leaders))):
             break
         _Confirmation(job, guess, is_needed=number < len(leaders)).run()
+
+
+def _aims(claim: Claim, density: Density) -> list[Claim | None]:
+    """What to search for: a loss of the joint posterior, or with None a move of the release."""
+    is_pure = isinstance(claim, PureDP)
+    # In more dimensions, the search's few nodes do not reach into the tails.
+    joint = claim if is_pure or density.dimension <= 2 else KLPrivacy(0)
+    is_telling = density.revealed.all() or (is_pure and density.revealed.any())
+    return [*[joint] * bool(is_telling), *[None] * (not density.is_whole)]
 
 
 class _Confirmation:
@@ -157,7 +160,7 @@ class _Confirmation:
         elif all(map(math.isfinite, ratios)):
             half = self._draws * sum(ratios) / 2
             evidence = witnesses.of_range(self._density, *(peak.values[0] for peak in peaks))
-            notes = (_GROWING,) * any(peak.is_growing[0] for peak in peaks)
+            notes = (GROWING,) * any(peak.is_growing[0] for peak in peaks)
             self._keep("exact", half, half, self._pair, evidence, notes=notes)
         return peaks
 
@@ -233,7 +236,7 @@ class _Confirmation:
                 )
             elif np.isfinite(peak.ratio[0]):
                 evidence = witnesses.of_peak(self._density, peak.values[0])
-                notes = (_GROWING,) * bool(peak.is_growing[0])
+                notes = (GROWING,) * bool(peak.is_growing[0])
                 self._found(way, Bounds(*losses, np.full(1, np.inf)), evidence, *notes)  # type: ignore[call-arg]
 
     def _by_nodes(self, both: Paired) -> None:
@@ -258,7 +261,7 @@ class _Confirmation:
                 )
                 evidence = witnesses.of_peak(self._density, found.values)
                 notes = (
-                    (_GROWING,) if found.is_growing else (_HIDDEN.format("its marginal density"),)
+                    (GROWING,) if found.is_growing else (_HIDDEN.format("its marginal density"),)
                 )
                 self._found(way, Bounds(*(self._draws * each for each in losses)), evidence, *notes)
 

@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from auditor.runtime.compiling import compiled
+
 # A call is sized to do about this many numbers' work, in a small job and in a large one.
-_SMALL_WORK, _LARGE_WORK = 2**15, 2**19
+_SMALL_WORK, _LARGE_WORK = 2**17, 2**21
 
 
 class OverPoints:
@@ -17,11 +19,11 @@ class OverPoints:
     """
 
     def __init__(self, function: Callable[[Any, Any], Any], width: int, cost: int) -> None:
-        self._compiled = jax.jit(jax.vmap(jax.vmap(function, (0, None))))
+        self._compiled = compiled(jax.vmap(jax.vmap(function, (0, None))))
         self._width = max(1, min(width, 2**22 // cost))
         self._few, self._many = (
             int(np.clip(work // (self._width * cost), 1, most))
-            for work, most in ((_SMALL_WORK, 16), (_LARGE_WORK, 256))
+            for work, most in ((_SMALL_WORK, 16), (_LARGE_WORK, 128))
         )
 
     def __call__(self, points: np.ndarray, contexts: Any) -> Any:
@@ -32,7 +34,7 @@ class OverPoints:
             points = points[:, np.minimum(np.arange(parts * self._width), size - 1)]
         total = count * parts
         rows = points.reshape(total, self._width, numbers)
-        step = self._many if total >= 8 * self._many else self._few
+        step = self._many if total >= 3 * self._many else self._few
         leaves, structure = jax.tree.flatten(contexts)
         results = []
         for start in range(0, total, step):

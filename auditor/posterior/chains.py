@@ -10,6 +10,7 @@ from numpyro.infer.hmc import hmc
 
 from auditor.posterior.density import Density, Targets
 from auditor.posterior.gaussians import Gaussians
+from auditor.runtime.compiling import compiled
 
 # Chains in one compiled call.
 LANES = 32
@@ -57,14 +58,14 @@ class Sampler:
 
             return jax.lax.scan(one, state, length=STRETCH)
 
-        self._started, self._stretch = jax.jit(jax.vmap(started)), jax.jit(jax.vmap(stretch))
+        self._started, self._stretch = compiled(jax.vmap(started)), compiled(jax.vmap(stretch))
 
     def warmed_up(self, targets: Targets, fit: Gaussians, starts: np.ndarray, seed: int) -> "Run":
         """One chain for each lane. It moves in the fit's standard numbers."""
         seeds = np.random.default_rng(seed).integers(2**62, size=LANES)
         state = self._started(fit.standardised(starts[:, None])[:, 0], seeds, targets, fit)
         # Strong types, so that the first stretch and the later ones compile as one.
-        state = jax.tree.map(lambda x: x.astype(x.dtype) if x.weak_type else x, state)
+        state = jax.tree.map(lambda x: x.astype(x.dtype) if jax.typeof(x).weak_type else x, state)
         run = Run(self._stretch, state, (targets, fit))
         run.draw(WARM_UP)
         return run

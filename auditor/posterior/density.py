@@ -21,6 +21,7 @@ from auditor.posterior.discrete import DiscreteLatents
 from auditor.posterior.exposure import revealed_by_release
 from auditor.posterior.model import Model
 from auditor.posterior.precision import is_excluded, rounding_error
+from auditor.runtime.compiling import compiled
 from auditor.runtime.coupling import NO_DERIVATIVE
 from auditor.spec.datasets import Dataset, length, map_columns, stacked, take
 
@@ -60,18 +61,18 @@ class Density:
         self.keeps_discrete = bool(model.discrete) and model.release.reads_discrete
         self.width = model.width + model.first_outcomes.size * self.keeps_discrete
         self.revealed = revealed_by_release(model)[: self.width]
-        self.cost = model.cost * self.discrete.choices
+        self.cost = model.terms.cost * self.discrete.choices
         self.at_free = self.over_points(self.free_log_density, 128)
         self.slopes = self.over_points(
             derivative(self.free_log_density), 2 * min(self.dimension, 16)
         )
         self.at_values = self.over_points(self.log_density, 128)
-        self.constrained = self.over_points(self.constrain, 128)
-        self.releases = self.over_points(self._release, 128)
+        self.constrained = OverPoints(self.constrain, 128, model.constrain.cost)
+        self.releases = OverPoints(self._release, 128, model.release.cost)
         self.errors = self.over_points(self._error, 4)
         self.excludes = self.over_points(self._is_excluded, 4)
         self.completed = self.over_points(self._completed, 128)
-        self.data_gradient = jax.jit(self._data_gradient)
+        self.data_gradient = compiled(self._data_gradient)
         free = np.random.default_rng(0).normal(size=(1, 1, self.dimension)) / 2
         if model.discrete:
             values = self.constrained(free, stacked([example]))[0][0, 0]

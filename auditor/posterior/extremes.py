@@ -10,6 +10,11 @@ from auditor.posterior.density import Density, derivative
 from auditor.posterior.gaussians import Gaussians
 from auditor.spec.datasets import Dataset, take
 
+GROWING = (
+    "the loss keeps growing in the posterior's tails, so no finite ε is likely to hold; the bound "
+    "is only the largest value that was certified"
+)
+
 _POOL, _CLIMBERS = 8, 4
 # Shares of the way back from the best point to its start, in case rounding spoils the far end.
 _RETREATS = np.array([0.5, 0.03, 1e-3, 3e-5])

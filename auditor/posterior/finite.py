@@ -48,7 +48,7 @@ class FinitePosterior:
                 is_excluded(high.program, jnp.zeros(0), inputs),
             )
 
-        self._listed = OverPoints(one, min(self.count, 256), 4 * model.cost)
+        self._listed = OverPoints(one, min(self.count, 256), 4 * model.terms.cost)
 
     @property
     def ignores_record_order(self) -> bool:

@@ -42,6 +42,13 @@ class Traced:
         """Its `key` is the vector, and its `data` the discrete values and then the columns."""
         return read_program(self.closed, {}, Form("")).pruned()
 
+    @cached_property
+    def cost(self) -> int:
+        """About the numbers in one evaluation."""
+        program = self.program
+        steps = ((passes, (*step.inputs, *step.outputs)) for step, passes in walk(program.steps))
+        return 8 + max((n * max(map(program.size_of, used)) for n, used in steps), default=0)
+
     def reads(self, inputs: Sequence[int]) -> bool:
         used = {var for step in self.program.steps for var in step.inputs}
         return bool(used.union(self.program.release).intersection(inputs))
@@ -90,13 +97,6 @@ class Model:
         if digest(self.terms.closed) != digest(again.closed):
             cause = f"{mechanism.name} uses a value that changes between calls"
             raise refusal(cause, mechanism.location)
-
-    @cached_property
-    def cost(self) -> int:
-        """About the numbers in one evaluation."""
-        program = self.terms.program
-        steps = ((passes, (*step.inputs, *step.outputs)) for step, passes in walk(program.steps))
-        return 8 + max((n * max(map(program.size_of, used)) for n, used in steps), default=0)
 
     def traced_terms(self, rounding: float | None) -> Traced:
         """Gives the terms of the log prior, and those of the log likelihood."""

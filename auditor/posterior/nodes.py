@@ -11,8 +11,7 @@ from auditor.posterior.density import Density, Targets
 
 UNDEFINED = "the model gives the data no probability under any latent value that was tried"
 UNSEEN_MODES = (
-    "this rests on numerical integration from starts far apart, which does not exclude modes that "
-    "none of them found"
+    "the posterior was integrated numerically, from starts far apart; unseen modes are not excluded"
 )
 
 

@@ -33,7 +33,7 @@ class PosteriorRunner(Runner):
         self.is_finite = self.can_run(typical) and not self.model(typical).continuous
         if self.can_run(typical):
             self.hints = constants_of(self.model(typical).terms.program)
-            self.dataset_work = self.model(typical).cost
+            self.dataset_work = self.model(typical).terms.cost
 
     def run(self, dataset: Dataset, seed: int, runs: int) -> np.ndarray:
         raise NotImplementedError("a posterior is computed, not run")

@@ -110,7 +110,7 @@ class Surrogate:
         log_p, log_q = map(normalised, laws.flat)
         values = laws.values.reshape(*log_p.shape, -1)
         if not isinstance(claim, PureDP):
-            losses, weights = claim._loss(log_p, log_q), _weights(claim, log_p, log_q)
+            losses, weights = claim._loss(log_p, log_q) - laws.slack, _weights(claim, log_p, log_q)
             return [
                 guess._replace(
                     loss=float(losses[k]), values=values[k], weights=(weights[0][k], weights[1][k])

@@ -11,7 +11,6 @@ from rich.text import Text
 
 from auditor.report.model import Column, Fields, Report
 from auditor.report.text import (
-    describe_diagnostics,
     describe_neighbours,
     format_bound,
     format_parameter,
@@ -40,9 +39,13 @@ _ROWS = {
         "on-average KL",
         "KL averaged over such pairs; γ times the gap for a Gibbs posterior",
     ),
-    "per_instance": (
-        "per-instance ε",
-        "each person's ε in the dataset at hand, if their record is changed in the worst way",
+    "random_replacement": (
+        "per-instance ε, random change",
+        "one person's ε in a typical dataset, against another person from the population",
+    ),
+    "worst_replacement": (
+        "per-instance ε, worst change",
+        "each person's ε in the dataset at hand, against the worst record tried in their place",
     ),
     "risk": ("risk", "the mean loss of the release on fresh records"),
     "empirical_risk": ("empirical risk", "its mean loss on the records that it came from"),
@@ -63,7 +66,7 @@ def print_comparison(report: Report[Column], console: Console) -> None:
     if not columns:
         return
     # Columns that do not fit side by side go on in another table.
-    step = max(1, (console.width - 24) // 26)
+    step = max(1, (console.width - 30) // 30)
     for start in range(0, len(columns), step):
         print_trimmed(_table(columns, columns[start : start + step], footnotes), console)
         console.print()
@@ -95,14 +98,13 @@ def _table(everything: list[Column], columns: list[Column], footnotes: _Footnote
 
     for name, (label, _) in _ROWS.items():
         found = [column._entries[name] for column in columns]
-        if name == "per_instance":
+        if name.endswith("replacement"):
             add(label, [_people(entry, footnotes) for entry in found])
         else:
             add(label + _held(found), [_cell(entry, footnotes) for entry in found])
-        spreads = [entry.get("spread", entry) for entry in found]
-        if any("median" in spread for spread in spreads):
+        if any("median" in entry for entry in found):
             for field, part in _SPREAD.items():
-                add(f"  {part}", [f"≈ {_number(s[field])}" if field in s else "" for s in spreads])
+                add(f"  {part}", [f"≈ {_number(e[field])}" if field in e else "" for e in found])
         if name == "personal_dp" and any("lower" in entry for entry in found):
             add(
                 "  record",
@@ -112,6 +114,8 @@ def _table(everything: list[Column], columns: list[Column], footnotes: _Footnote
             add("  highest in rows", [_highest_rows(entry) for entry in found])
     if len({column.neighbours for column in everything}) > 1 or columns[0].neighbours != "replace":
         add("neighbours", [describe_neighbours(column.neighbours) for column in columns])
+    if any(map(_chains, columns)):
+        add("NUTS", [_chains(column) for column in columns])
     add("seconds", [f"{column.seconds:.1f}" for column in columns])
     return table
 
@@ -152,12 +156,13 @@ def _number(value: float) -> str:
     return "∞" if math.isinf(value) else f"{value + 0.0:.4g}"
 
 
-def _marks(entry: Fields, footnotes: _Footnotes) -> str:
-    found = entry.get("diagnostics")
-    by_chains = (
-        [f"computed {describe_diagnostics(found)}"] if found and found.integrator == "nuts" else []
-    )
-    return footnotes.marks(*entry.notes, *by_chains)
+def _chains(column: Column) -> str:
+    found = [entry.get("diagnostics") for entry in column._entries.values()]
+    found = [each for each in found if each and each.integrator == "nuts"]
+    if not found:
+        return ""
+    r_hat, ess = max(each.r_hat for each in found), min(each.ess for each in found)
+    return f"R-hat ≤ {r_hat:.3f}, ESS ≥ {ess:,.0f}"
 
 
 def _missing(entry: Fields, footnotes: _Footnotes) -> str:
@@ -187,7 +192,7 @@ def _cell(entry: Fields, footnotes: _Footnotes) -> str:
         text = f"≈ {_number(entry.estimate)} ({ends[0]} to {ends[1]})"
     else:
         text = f"≈ {_number(entry.estimate)} (≥ {format_bound(lower, math.inf, ROUND_FLOOR)})"
-    return text + _marks(entry, footnotes)
+    return text + footnotes.marks(*entry.notes)
 
 
 def _people(entry: Fields, footnotes: _Footnotes) -> str:
@@ -195,7 +200,7 @@ def _people(entry: Fields, footnotes: _Footnotes) -> str:
         return _missing(entry, footnotes)
     return (
         f"{entry.people:,} {'rows' if entry.source == 'dataset' else 'resampled people'}"
-        + _marks(entry, footnotes)
+        + footnotes.marks(*entry.notes)
     )
 
 

@@ -62,7 +62,7 @@ class Column:
 
     @property
     def _entries(self) -> dict[str, Fields]:
-        return {**self.variants, "per_instance": self.per_instance, **self.generalization}
+        return {**self.variants, **self.per_instance, **self.generalization}
 
 
 Outcome = TypeVar("Outcome")

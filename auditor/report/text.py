@@ -113,7 +113,7 @@ def format_bound(value: float, claimed: float, rounding: str) -> str:
         shown = float(Context(digits, rounding).create_decimal(Decimal(value)))
         if (shown > claimed) == (value > claimed):
             break
-    return f"{shown:.12g}"
+    return f"{shown:.12g}" if abs(shown) < 1e6 else f"{shown:.{digits}g}"
 
 
 def _measured(result: Result, confidence: float) -> str:
