@@ -1,3 +1,5 @@
+import math
+
 import jax
 import numpy as np
 import pytest
@@ -5,6 +7,7 @@ import pytest
 from auditor import check
 from auditor.audits.benchmark import PUBLISHED
 from auditor.audits.numpy_baseline import SAMPLERS, in_event
+from auditor.audits.quadrature import log_laplace_tail, log_probability
 from auditor.models.benchmark.rappor import FILTERS, LOWEST
 from auditor.runtime.compiled import CompiledRunner
 from auditor.spec.cases import expand
@@ -28,6 +31,18 @@ def test_the_bloom_filters_are_the_published_ones():
     assert (FILTERS[1:] != FILTERS[:-1]).sum(axis=1).max() == 8
 
 
+@pytest.mark.parametrize("t", [0.0, 0.3, 5.0, 300.0])
+def test_quadrature_gives_the_closed_forms_of_laplace_tails(t):
+    tails = {
+        (-1.0,): math.exp(-t) / 2,
+        (1.0, 1.0): (2 + t) * math.exp(-t) / 4,
+        (2.0, 0.0, -1.0): (4 * math.exp(-t / 2) - math.exp(-t)) / 6,
+    }
+    for slopes, tail in tails.items():
+        assert log_laplace_tail(np.array(slopes), t) == pytest.approx(math.log(tail), abs=1e-8)
+        assert log_laplace_tail(np.array(slopes), -t) == pytest.approx(math.log1p(-tail), abs=1e-8)
+
+
 @pytest.mark.parametrize("name", MECHANISMS)
 def test_the_verdict_is_right_and_the_numpy_version_agrees(name):
     found, rng, runs = MECHANISMS[name], np.random.default_rng(0), 100_000
@@ -45,3 +60,10 @@ def test_the_verdict_is_right_and_the_numpy_version_agrees(name):
     assert in_event(result.witness.event, theirs).mean() == pytest.approx(
         stated, abs=0.04 * stated**0.5 + 1e-4
     )
+    if "tilt" in result.witness:
+        log_a, log_b = (
+            log_probability(SAMPLERS[name], np.array(x), result.witness.event)
+            for x in (a, result.witness.b)
+        )
+        assert result.lower <= log_a - log_b
+        assert math.log(result.witness.probability_b) == pytest.approx(log_b, abs=0.1)

@@ -63,11 +63,13 @@ def test_a_model_with_no_derivative_is_still_audited():
     assert audit(model, data=Queries(3), samples=1_000_000).verdict == "violated"
 
 
-def test_threads_do_not_change_the_numbers():
+@pytest.mark.parametrize("samples", [2_000_000, 20_000_000], ids=["short", "in long batches"])
+def test_threads_do_not_change_the_numbers(samples):
     def model(x):
         return jnp.argmax(x + laplace(2.0, (3,)))
 
-    one, three = (audit(model, data=Queries(3), samples=2_000_000, jobs=jobs) for jobs in (1, 3))
+    one, three = (audit(model, data=Queries(3), samples=samples, jobs=jobs) for jobs in (1, 3))
+    assert one.verdict == "not_refuted"
     assert (one.lower, one.upper, one.witness, one.curve) == (
         three.lower,
         three.upper,

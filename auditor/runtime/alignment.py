@@ -116,7 +116,7 @@ def aligning_shift(
 ) -> Values:
     """The least shift of b's noise, in units of its spread, that gives a the anchors of b.
 
-    Each pair of arguments is (a, b). `shared` holds the uniforms of the sites that are not
+    Each pair of arguments is (a, b). `shared` holds the noise of the sites that are not
     `carried`. The carried ones are held at their medians: their real values are not given.
     Without `cheapest` the shift is least in squares, and so differentiable in the datasets.
     """
@@ -124,8 +124,8 @@ def aligning_shift(
     if not families:
         return {}
 
-    def at_median(site: Site, params: list[Array], _: Array, uniforms: Array) -> Any:
-        value = jnp.broadcast_to(site.family.sample(params, uniforms, site.shape), site.shape)
+    def at_median(site: Site, params: list[Array], _: Array, noise: Array) -> Any:
+        value = jnp.broadcast_to(site.family.sample(params, noise, site.shape), site.shape)
         spread = families[site.label].spread(params) if site.label in families else 0.0
         return value, (value, jnp.broadcast_to(spread, site.shape))
 

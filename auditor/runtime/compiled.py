@@ -14,9 +14,9 @@ from jax import Array
 from auditor.errors import AuditError
 from auditor.runtime.compiling import compiled
 from auditor.runtime.coupling import carried_sites, common_shifter, coupler, mean_scorer, scorer
-from auditor.runtime.flow import Flow, analyse
+from auditor.runtime.flow import flows_of
 from auditor.runtime.interpreter import interpret
-from auditor.runtime.noise import draw_noise, noise_rows, unpack
+from auditor.runtime.noise import draw_noise, expanded, noise_rows, unpack
 from auditor.runtime.program import Program, Site
 from auditor.runtime.releases import FORM_ROW, Form
 from auditor.runtime.runner import CoupledRuns, Runner
@@ -91,7 +91,7 @@ class CompiledRunner(Runner):
         longer = copy.copy(self)  # It shares our programs, forms and notes.
         fitting = min(most_runs, _NUMBERS_IN_MEMORY // 4 // cost_of(self.typical).held)
         longer.batch_size *= max(1, min(_LONG_BATCH, fitting // self.batch_size))
-        longer._last_noise = None
+        longer._last_noise, longer._kept_noise = None, {}
         return longer
 
     @contextmanager
@@ -195,7 +195,7 @@ class CompiledRunner(Runner):
                 f"site {draw.site.label!r} gets an invalid {' or '.join(family.parameters)} for "
                 f"{family.distribution.__name__}"
             )
-            if program is self.typical and not any(map(_flows(program).get, draw.params)):
+            if program is self.typical and not any(map(flows_of(program).get, draw.params)):
                 raise AuditError(
                     f"{cause}. A scale must be positive, and a probability between 0 and 1.",
                     draw.site.location,
@@ -238,25 +238,20 @@ def _fill(releases: np.ndarray, form: Form, runs: slice, leaves: list[Array]) ->
 
 
 @lru_cache(maxsize=32)
-def _flows(program: Program) -> dict[int, Flow]:
-    return analyse(program)
-
-
-@lru_cache(maxsize=32)
 def _sampler(program: Program) -> Callable[..., Any]:
     """(noise, dataset) → releases, and for each site whether its parameters were always valid."""
 
-    def visit(site: Site, params: list[Array], taken: Array, uniforms: Array) -> Any:
+    def visit(site: Site, params: list[Array], taken: Array, noise: Array) -> Any:
         valid = site.family.is_valid(params) | ~jnp.asarray(taken)
-        return site.family.sample(params, uniforms, site.shape), valid
+        return site.family.sample(params, noise, site.shape), valid
 
     def one(column: Array, data: list[Array]) -> Any:
-        uniforms, key = unpack(program, column)
-        run = interpret(program, data, key, uniforms, visit)
+        noise, key = unpack(program, column)
+        run = interpret(program, data, key, noise, visit)
         return run.leaves, jnp.array([run.records[s.label].all() for s in program.sites], bool)
 
     def batch(noise: Array, data: list[Array]) -> Any:
-        releases, valid = jax.vmap(one, (1, None), 1)(noise, data)
+        releases, valid = jax.vmap(one, (1, None), 1)(expanded(program, noise), data)
         return releases, valid.all(axis=1)
 
     return compiled(batch)

@@ -2,7 +2,7 @@
 
 A site is either carried or shared. A carried site takes on a the value that it had on b, plus a
 shift, and enters the weight. A shared site is drawn on each side from its own law, with the same
-uniforms, and does not; nor does randomness outside the sites, which gets the same key.
+noise, and does not; nor does randomness outside the sites, which gets the same key.
 
 Given the shared randomness, the shift is a constant, so the map of traces is one-to-one and keeps
 the base measure. Hence E_b[weight · f(release on a)] ≤ E_a[f(release)] for every f ≥ 0.
@@ -20,9 +20,9 @@ from jax import Array
 from auditor.runtime.alignment import Values, aligning_shift
 from auditor.runtime.compiling import compiled
 from auditor.runtime.families import Finite, Shiftable
-from auditor.runtime.flow import analyse
+from auditor.runtime.flow import flows_of
 from auditor.runtime.interpreter import interpret
-from auditor.runtime.noise import unpack
+from auditor.runtime.noise import expanded, unpack
 from auditor.runtime.program import Draw, Op, Program, Site, Step, rewritten
 
 # What JAX raises for a while loop in reverse mode, or for a primitive with no rule.
@@ -42,7 +42,7 @@ def carried_sites(on_a: Program, on_b: Program, shares_hidden: bool = False) -> 
             return [replace(step, params=())]
         return [step]
 
-    flows, others = analyse(on_b), set(on_a.sites)
+    flows, others = flows_of(on_b), set(on_a.sites)
     if shares_hidden:
         showing = replace(on_b, steps=rewritten(on_b.steps, without_parameters)).pruned().sites
         others = {s for s in others if s in showing or not isinstance(s.family, Finite)}
@@ -70,12 +70,12 @@ def coupler(on_a: Program, on_b: Program, shares_hidden: bool) -> Callable[..., 
     It takes the noise of a, the noise of b, a, b, and what `common_shifter` gives for them.
     """
 
-    def batch(*arguments: Any) -> Any:
+    def batch(noise_a: Array, noise_b: Array, *others: Any) -> Any:
         *releases, log_weight, shifts = jax.vmap(
             lambda *run: _coupled_run(on_a, on_b, *run, shares_hidden=shares_hidden),
             (1, 1, None, None, None),
             (1, 1, 0, 0),
-        )(*arguments)
+        )(expanded(on_a, noise_a), expanded(on_b, noise_b), *others)
         # Dropping or capping a weight only lowers the bound.
         weights = jnp.where(jnp.isfinite(log_weight), jnp.exp(jnp.minimum(log_weight, 40.0)), 0.0)
         return *releases, weights, {label: shift[0] for label, shift in shifts.items()}
@@ -97,7 +97,7 @@ def scorer(program: Program) -> Callable[..., Any]:
         gradient, release = jax.jacfwd(log_weight, has_aux=True)(b)
         return release, jnp.where(jnp.isfinite(gradient), gradient, 0.0)
 
-    return compiled(jax.vmap(one, (1, None), 1))
+    return compiled(lambda noise, b: jax.vmap(one, (1, None), 1)(expanded(program, noise), b))
 
 
 @lru_cache(maxsize=32)
@@ -108,7 +108,7 @@ def mean_scorer(program: Program) -> Callable[..., Any]:
         a: Sequence[Array], noise: Array, b: Sequence[Array], shares: Array
     ) -> Array:
         each = jax.vmap(lambda z: _coupled_run(program, program, z, z, a, b, cheapest=False)[2], 1)
-        return jnp.where(shares > 0, each(noise), 0.0) @ shares
+        return jnp.where(shares > 0, each(expanded(program, noise)), 0.0) @ shares
 
     return compiled(
         lambda noise, b, shares: jax.grad(mean_log_weight, allow_int=True)(b, noise, b, shares)
@@ -118,8 +118,8 @@ def mean_scorer(program: Program) -> Callable[..., Any]:
 def _coupled_run(
     on_a: Program,
     on_b: Program,
-    noise_a: Array,
-    noise_b: Array,
+    column_a: Array,
+    column_b: Array,
     a: Sequence[Array],
     b: Sequence[Array],
     shifts: Values | None = None,
@@ -127,26 +127,26 @@ def _coupled_run(
     cheapest: bool = True,
     shares_hidden: bool = False,
 ) -> Any:
-    (uniforms_a, key_a), (uniforms_b, key_b) = unpack(on_a, noise_a), unpack(on_b, noise_b)
+    (noise_a, key_a), (noise_b, key_b) = unpack(on_a, column_a), unpack(on_b, column_b)
     key = key_b if key_a is None else key_a
     carried = {site.label: site for site in carried_sites(on_a, on_b, shares_hidden)}
 
     if shifts is None:
         # The shift is not shown the carried sites' noise, so it cannot depend on their values.
         shared_a, shared_b = (
-            {label: values for label, values in uniforms.items() if label not in carried}
-            for uniforms in (uniforms_a, uniforms_b)
+            {label: values for label, values in noise.items() if label not in carried}
+            for noise in (noise_a, noise_b)
         )
         shared = shared_a, shared_b
         shifts = _shifts((on_a, on_b), (a, b), shared, key, [*carried.values()], cheapest)
 
-    def draw_on_b(site: Site, params: list[Array], taken: Array, uniforms: Array) -> Any:
-        value = jnp.broadcast_to(site.family.sample(params, uniforms, site.shape), site.shape)
+    def draw_on_b(site: Site, params: list[Array], taken: Array, noise: Array) -> Any:
+        value = jnp.broadcast_to(site.family.sample(params, noise, site.shape), site.shape)
         return value, (value, params, taken) if site.label in carried else None
 
     def draw_on_a(site: Site, params: list[Array], taken: Array, given: Any) -> Any:
-        uniforms, drawn_on_b, shift = given
-        family, fresh = site.family, site.family.sample(params, uniforms, site.shape)
+        noise, drawn_on_b, shift = given
+        family, fresh = site.family, site.family.sample(params, noise, site.shape)
         if drawn_on_b is None:
             return fresh, 0.0
         value, params_on_b, taken_on_b = drawn_on_b
@@ -156,10 +156,10 @@ def _coupled_run(
         both = taken & taken_on_b  # A draw that only one side makes is shared.
         return jnp.where(both, moved, fresh), jnp.where(both, ratio, 0.0)
 
-    first = interpret(on_b, b, key, uniforms_b, draw_on_b)
+    first = interpret(on_b, b, key, noise_b, draw_on_b)
     given = {
-        label: (uniforms, first.records.get(label), shifts.get(label))
-        for label, uniforms in uniforms_a.items()
+        label: (noise, first.records.get(label), shifts.get(label))
+        for label, noise in noise_a.items()
     }
     second = interpret(on_a, a, key, given, draw_on_a)
     log_weight = sum((jnp.sum(ratio) for ratio in second.records.values()), jnp.zeros(()))

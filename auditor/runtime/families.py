@@ -8,7 +8,7 @@ ignores supports, which would hide a leak or invent one.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -54,6 +54,9 @@ class Family(ABC):
     # Turns uniforms into the noise that `sample` takes, in place. NumPy's logarithm is ten times
     # as fast as XLA's on a CPU, so that step is done before the compiled run.
     prepare: Callable[[np.ndarray], None] = field(default=_keep, kw_only=True)
+
+    # The draw costs less than a uniform from NumPy, so its uniforms are made in the compiled run.
+    is_cheap: ClassVar[bool] = False
 
     def noise_shape(self, shape: Shape) -> Shape:
         """The shape of the noise behind one value of this shape."""
@@ -195,6 +198,8 @@ def _finite_size(logits: Array) -> Array:
 
 @dataclass(frozen=True)
 class _Bernoulli(Finite):
+    is_cheap = True
+
     def outcomes(self, params: Sequence[Any]) -> range:
         return range(2)
 

@@ -3,6 +3,7 @@
 import enum
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import jax.numpy as jnp
 
@@ -53,9 +54,15 @@ def linear_operands(program: Program, op: Op, flows: Flows, *, through_rounding:
     return positions[_LINEAR_IN.get(op.name, slice(0))]
 
 
+@lru_cache(maxsize=64)
+def flows_of(program: Program) -> Flows:
+    """Every variable's flow, with all randomness BENT. Callers share it, and only read it."""
+    return analyse(program, lambda draw, flows: Flow.BENT)
+
+
 def analyse(
     program: Program,
-    of_draw: Callable[[Draw, Flows], Flow] = lambda draw, flows: Flow.BENT,
+    of_draw: Callable[[Draw, Flows], Flow],
     *,
     through_rounding: bool = False,
 ) -> Flows:

@@ -1,6 +1,7 @@
 """The standard noise behind a batch of runs.
 
-It comes from NumPy, which is several times faster on a CPU than a JAX key for each run.
+It comes from NumPy, which is several times faster on a CPU than a JAX key for each run. Only a site
+of many cheap draws takes a seed from NumPy instead, and expands it in the compiled run.
 """
 
 import hashlib
@@ -8,15 +9,22 @@ import itertools
 import math
 from functools import cache, lru_cache
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from auditor.runtime.families import key_from
-from auditor.runtime.program import Program
+from auditor.runtime.program import Program, Site
+
+_KEY_ROWS = 2
+_LEAST_SEEDED_DRAWS = 8
 
 
 def noise_rows(program: Program) -> int:
-    return sum(rows for _, rows in _blocks(program))
+    """The random numbers of one run, with seeds expanded."""
+    in_sites = sum(math.prod(site.noise_shape) for site in program.sites)
+    return in_sites + _KEY_ROWS * program.has_other_randomness
 
 
 def draw_noise(program: Program, seed: int, batch: int, runs: int) -> np.ndarray:
@@ -25,26 +33,67 @@ def draw_noise(program: Program, seed: int, batch: int, runs: int) -> np.ndarray
     Every site reads its own stretch of the seed's stream, found by its name. So two programs
     share the noise of the sites that they have in common, and no other.
     """
-    noise = _aligned(noise_rows(program), runs)
+    noise = _aligned(sum(rows for _, rows in _blocks(program)), runs)
     bits = np.random.PCG64([seed, batch])
     generator, position, row = np.random.Generator(bits), 0, 0
     for (label, rows), site in itertools.zip_longest(_blocks(program), program.sites):
         bits.advance((_offset(label) - position) % 2**128)
-        generator.random(out=noise[row : row + rows])
-        if site:
-            site.family.prepare(noise[row : row + rows])
+        block = noise[row : row + rows]
+        if site and _is_seeded(site):
+            block.view(np.uint64)[:] = bits.random_raw(runs)
+        else:
+            generator.random(out=block)
+            if site:
+                site.family.prepare(block)
         position, row = _offset(label) + rows * runs, row + rows
     return noise
 
 
+def expanded(program: Program, drawn: Array) -> Array:
+    """What `draw_noise` gave, with each site's seeds replaced by its uniforms."""
+    if not any(map(_is_seeded, program.sites)):
+        return drawn
+    ends = itertools.accumulate(map(_rows, program.sites), initial=0)
+    blocks = [drawn[start:stop] for start, stop in itertools.pairwise([*ends, len(drawn)])]
+    for index, site in enumerate(program.sites):
+        if _is_seeded(site):
+            seeds = jax.lax.bitcast_convert_type(blocks[index], jnp.uint64)
+            blocks[index] = uniforms_from(seeds, math.prod(site.noise_shape))
+    return jnp.concatenate(blocks)
+
+
 def unpack(program: Program, column: Array) -> tuple[dict[str, Array], Array | None]:
-    """One run's noise by site, and its key for all other randomness."""
-    uniforms, row = {}, 0
+    """One run's expanded noise by site, and its key for all other randomness."""
+    noise, row = {}, 0
     for site in program.sites:
         rows = math.prod(site.noise_shape)
-        uniforms[site.label] = column[row : row + rows].reshape(site.noise_shape)
+        noise[site.label] = column[row : row + rows].reshape(site.noise_shape)
         row += rows
-    return uniforms, key_from(column[row:]) if program.has_other_randomness else None
+    return noise, key_from(column[row:]) if program.has_other_randomness else None
+
+
+def uniforms_from(seeds: Array, count: int) -> Array:
+    """A column of 52-bit uniforms for each 64-bit seed.
+
+    Each is exactly uniform, as the mixing is one-to-one. Runs have seeds of their own, and so
+    stay independent.
+    Source: SplitMix64 (Steele, Lea and Flood 2014), with Stafford's constants.
+    """
+    steps = jnp.arange(1, count + 1, dtype=jnp.uint64)[:, None]
+    bits = seeds + steps * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ bits >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ bits >> 27) * np.uint64(0x94D049BB133111EB)
+    bits ^= bits >> 31
+    from_one_to_two = bits >> 12 | np.float64(1).view(np.uint64)
+    return jax.lax.bitcast_convert_type(from_one_to_two, jnp.float64) - 1
+
+
+def _is_seeded(site: Site) -> bool:
+    return site.family.is_cheap and math.prod(site.noise_shape) >= _LEAST_SEEDED_DRAWS
+
+
+def _rows(site: Site) -> int:
+    return 1 if _is_seeded(site) else math.prod(site.noise_shape)
 
 
 def _aligned(rows: int, runs: int) -> np.ndarray:
@@ -56,8 +105,8 @@ def _aligned(rows: int, runs: int) -> np.ndarray:
 
 @lru_cache(maxsize=64)
 def _blocks(program: Program) -> list[tuple[str | None, int]]:
-    sites = [(site.label, math.prod(site.noise_shape)) for site in program.sites]
-    return [*sites, (None, 2)] if program.has_other_randomness else [*sites]
+    sites = [(site.label, _rows(site)) for site in program.sites]
+    return [*sites, (None, _KEY_ROWS)] if program.has_other_randomness else [*sites]
 
 
 @cache

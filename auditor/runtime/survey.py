@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from auditor.runtime.flow import Flow, analyse
+from auditor.runtime.flow import Flow, flows_of
 from auditor.runtime.noise import noise_rows
 from auditor.runtime.program import Op, Program, walk
 
@@ -25,7 +25,7 @@ class Cost(NamedTuple):
 
 
 def cost_of(program: Program) -> Cost:
-    flows = analyse(program)
+    flows = flows_of(program)
     per_dataset, per_run, largest = sum(map(program.size_of, program.data)), 0, 0
     for step, passes in walk(program.steps):
         random = [var for var in (*step.inputs, *step.outputs) if flows[var] & Flow.RANDOM]
@@ -42,7 +42,7 @@ def cost_of(program: Program) -> Cost:
 
 def constants_of(program: Program) -> list[float]:
     """Scalars that meet the data or the noise: first in tests, then as offsets."""
-    flows, values = analyse(program), dict(program.constants)
+    flows, values = flows_of(program), dict(program.constants)
     tested: list[float] = []
     offsets: list[float] = []
     for op, _ in walk(program.steps):

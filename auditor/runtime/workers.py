@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import jax
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 Value = TypeVar("Value")
 
