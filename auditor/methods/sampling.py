@@ -43,6 +43,7 @@ def _search_and_confirm(job: Job, methods: tuple[str, ...]) -> None:
     trials, search_runs = _trials(job, methods)
     job.stage, spent_before = "confirming", budget.used
     findings: dict[Trial, Finding] = {}
+    spent = dict.fromkeys(trials, 0.0)
     for look in itertools.count(1):
         first = min(budget.planned // 20, _LATEST_FIRST_LOOK)
         doubling = max(budget.used - spent_before, first, 64)
@@ -50,6 +51,7 @@ def _search_and_confirm(job: Job, methods: tuple[str, ...]) -> None:
         if not (trials and all(_advance(job, trial, allowance / len(trials)) for trial in trials)):
             return
         findings |= {trial: trial.look() for trial in trials}
+        spent |= {trial: spent[trial] + allowance / len(trials) for trial in trials}
         best = max(findings.values(), key=lambda finding: finding.lower)
         best = _qualified(job, best, max(trial.reach() for trial in findings), search_runs)
         job.best = best if earlier is None or best.lower > earlier.lower else earlier
@@ -58,23 +60,28 @@ def _search_and_confirm(job: Job, methods: tuple[str, ...]) -> None:
         ):
             return
         previous = best.lower
-        if look > 1 and len(trials) > 1 and budget.used - spent_before > budget.planned / 12:
-            growth = budget.planned * len(trials) / (budget.used - spent_before)
-            trials = _contenders({trial: findings[trial] for trial in trials}, growth)
+        if look > 1 and budget.used - spent_before > budget.planned / 12:
+            growths = {trial: max(1.0, budget.planned / runs) for trial, runs in spent.items()}
+            trials = _contenders(trials, findings, growths)
 
 
-def _contenders(findings: dict[Trial, Finding], growth: float) -> list[Trial]:
-    """The trial that should end highest with `growth` times its runs, and a possible leak."""
+def _contenders(
+    running: list[Trial], findings: dict[Trial, Finding], growths: dict[Trial, float]
+) -> list[Trial]:
+    """The trial that should end highest once its runs have grown so, and a possible leak."""
 
     def projected(trial: Trial) -> float:
         lower, estimate = findings[trial].lower, findings[trial].estimate or 0.0
         if math.isinf(estimate):
-            return lower + math.log(growth) * (lower > 0)
-        return estimate - (estimate - lower) / math.sqrt(growth)
+            return lower + math.log(growths[trial]) * (lower > 0)
+        return estimate - (estimate - lower) / math.sqrt(growths[trial])
 
-    leader = max(findings, key=projected)
+    # A lead may have been luck. A dropped trial returns if it should pass what the others can show.
+    ceiling = max(findings[trial].estimate or 0.0 for trial in running)
+    field = [trial for trial in findings if trial in running or projected(trial) > ceiling]
+    leader = max(field, key=projected)
     # An output not yet seen on b shows nothing at first, and then more with every run.
-    unseen = [t for t, found in findings.items() if found.estimate == math.inf]
+    unseen = [trial for trial in field if findings[trial].estimate == math.inf]
     return [leader] if leader in unseen else [leader, *unseen[:1]]
 
 
