@@ -69,6 +69,12 @@ def test_the_multivariate_normal_has_its_covariance():
     np.testing.assert_allclose(family.log_density(params, jnp.asarray(values[:5])), expected)
 
 
+def test_the_extreme_uniforms_give_finite_laplace_noise():
+    noise = np.array([0.0, 0.5, 1 - 2.0**-53])
+    FAMILIES[dist.Laplace].prepare(noise)
+    np.testing.assert_allclose(noise, stats.laplace.ppf([2.0**-54, 0.5, 1 - 2.0**-53]), 0.02)
+
+
 def test_an_impossible_value_has_no_mass():
     family, _ = recognise(dist.Bernoulli(0.0))
     assert family.log_density([jnp.array(0.0)], jnp.array(1)) == -np.inf

@@ -26,6 +26,7 @@ def key_from(uniforms: Array) -> Array:
 
 
 _LEAST_UNIFORM = 2.0**-54  # Quantile functions are infinite at 0.
+_JUST_ABOVE_MINUS_TWO = np.nextafter(-2.0, 0.0)
 
 
 def _keep(uniforms: np.ndarray) -> None:
@@ -41,9 +42,9 @@ def _to_exponential(uniforms: np.ndarray) -> None:
 def _to_laplace(uniforms: np.ndarray) -> None:
     uniforms -= 0.5
     sizes = np.abs(uniforms)
-    sizes *= -2
+    sizes *= _JUST_ABOVE_MINUS_TWO  # Keeps the logarithm finite, without a pass to clip.
     sizes += 1
-    np.log(np.maximum(sizes, _LEAST_UNIFORM, out=sizes), out=sizes)
+    np.log(sizes, out=sizes)
     np.copysign(sizes, uniforms, out=uniforms)
 
 
