@@ -31,7 +31,7 @@ _HERE = "auditor.audits.scaling"
 _GROWING = [
     *(f"{_HERE}::subsampled_sum --samples 2e5 --set n={n}" for n in (100, 1000, 10_000)),
     *(f"{_HERE}::noisy_answers --samples 1e6 --set width={k}" for k in (10, 100, 1000)),
-    *(f"auditor.models.sparse_vector --samples {runs}" for runs in ("1e7", "1e8")),
+    *(f"auditor.models.sparse_vector --samples {runs} --jobs 2" for runs in ("1e7", "1e8")),
 ]
 # The arguments of `dpaudit check`, and how often each is timed. Short timings are the noisier.
 _LONG = {
@@ -46,7 +46,7 @@ _LONG = {
 
 def _growth_rows() -> Iterator[list[str]]:
     for arguments in _GROWING:
-        (result,), _, megabytes = run_check(arguments)
+        (result,), _, megabytes = run_check(arguments, one_core=True)
         name = arguments.removeprefix(f"{_HERE}::").removeprefix("auditor.models.")
         yield [
             f"`{name}`",
