@@ -22,6 +22,8 @@ class Instances(NamedTuple):
     """By person, through the datasets in turn."""
 
     bounds: Bounds
+    # Those whose spread is reported.
+    losses: np.ndarray
     method: str
     guarantee: str
     notes: list[str]

@@ -61,6 +61,10 @@ class Meter(ABC):
         """Told how many pairs are wanted, where that is not the meter's choice."""
         return
 
+    def typical(self, bounds: Bounds) -> np.ndarray:
+        """The losses whose spread is reported."""
+        return bounds.estimate
+
     @abstractmethod
     def runs(self, centres: int, pairs: int) -> int: ...
 

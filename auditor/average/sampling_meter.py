@@ -32,8 +32,8 @@ class SamplingMeter(Meter):
         # More pairs narrow the interval, and more runs raise each pair's bound.
         self.expect(int(np.clip(math.sqrt(job.budget.planned) / 5, 2, _MOST_PAIRS)))
         self.notes[
-            "each pair's loss was bounded by sampling, which misses small losses, so the estimate "
-            "is low and there is no upper bound"
+            "each pair's loss was bounded by sampling, which misses small losses: estimates are "
+            "rough, and there is no upper bound"
         ] = None
 
     def expect(self, pairs: int) -> None:
@@ -46,6 +46,9 @@ class SamplingMeter(Meter):
 
     def centres_within_budget(self, neighbours: int) -> int:
         return min(self.affordable, super().centres_within_budget(neighbours))
+
+    def typical(self, bounds: Bounds) -> np.ndarray:
+        return bounds.lower  # The highest of many rough estimates would be above the truth.
 
     def runs(self, centres: int, pairs: int) -> int:
         return pairs * self._runs

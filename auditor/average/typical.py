@@ -217,4 +217,4 @@ def _quantile(meter: Meter, claim: PopulationClaim, population: Population) -> T
     notes = (note,) * (
         1 - shown > 2 * claim.failure_probability and not claim._is_refuted_by(lower)
     )
-    return Typical(replace(finding, notes=notes), bounds.estimate, evenly)
+    return Typical(replace(finding, notes=notes), meter.typical(bounds), evenly)

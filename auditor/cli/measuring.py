@@ -11,7 +11,7 @@ from rich.console import Console
 
 from auditor.cli.files import OutputFile
 from auditor.cli.interrupts import Interrupt
-from auditor.cli.process import configure_jax
+from auditor.cli.process import configure_process
 from auditor.cli.streams import claim_stdout, console_on, progress_display
 from auditor.errors import AuditError
 from auditor.options import DEFAULT_CONFIDENCE, METHODS, Options
@@ -78,7 +78,7 @@ def measure(
     json_file = _output("--json", json_path if json_path != "-" else None)
     chains_file = _output("--inference-data", inference_data)
     stdout = claim_stdout()
-    configure_jax()
+    configure_process()
     series = plan([found for target in targets for found in load(target)], overrides, options)
     with progress_display(series.settings) as display:
 

@@ -12,7 +12,7 @@ _CACHE_BYTES = 200_000_000
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 
 
-def configure_jax() -> None:
+def configure_process() -> None:
     _configure_allocator()  # Before JAX starts its threads.
     import jax  # Not at the top, so that --help is quick.
 

@@ -72,6 +72,10 @@ def _aims(claim: Claim, density: Density) -> list[Claim | None]:
     return [*[joint] * bool(is_telling), *[None] * (not density.is_whole)]
 
 
+def _no_curve() -> tuple[float, ...]:
+    return (0.0,) * len(DELTAS)
+
+
 class _Confirmation:
     def __init__(self, job: Job, guess: Guess, *, is_needed: bool) -> None:
         assert isinstance(job.runner, PosteriorRunner)
@@ -188,8 +192,10 @@ class _Confirmation:
         job = self._job
         if self._is_needed and not job.is_refuted:
             if job.best is None:
-                self._keep("exact", 0.0, 0.0, self._pair, witnesses.of_nothing())
-            assert job.best is not None
+                evidence = witnesses.of_nothing()
+                job.best = Finding(
+                    "posterior", "asymptotic", 0.0, None, None, self._pair, evidence, _no_curve
+                )
             job.best = replace(
                 job.best, could_refute=False, notes=(reason, *job.best.notes), **more
             )

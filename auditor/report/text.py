@@ -73,7 +73,7 @@ def _rows(result: Result, confidence: float) -> list[tuple[str, str]]:
         )
     ]
     witness = result.witness
-    if witness or result.estimate is not None:
+    if result.estimate is not None:
         rows.append(("measured", _measured(result, confidence)))
     if witness:
         rows.append(
