@@ -60,7 +60,7 @@ def of_random_replacement(entry: Fields, typical: Typical) -> Fields:
     spread = _spread(typical.losses, typical.chances)
     return Fields(
         **spread,
-        people=typical.losses.size,
+        people=None if typical.finding.is_complete else typical.losses.size,
         source="population",
         **about,
         notes=list(typical.notes),
@@ -78,7 +78,7 @@ def of_people(found: Sequence[Fields]) -> Fields:
 def of_instances(setting: Setting, instances: Instances) -> Fields:
     lower, estimate, upper = instances.bounds
     entry = Fields(
-        **_spread(estimate, np.ones(estimate.size)),
+        **_spread(instances.losses, np.ones(estimate.size)),
         people=estimate.size,
         source="population" if setting.dataset is None else "dataset",
         method=instances.method,

@@ -21,7 +21,9 @@ from auditor import (
     GaussianDP,
     Integer,
     KLPrivacy,
+    OnAverageKL,
     PureDP,
+    RandomDP,
     Records,
     RenyiDP,
     TVPrivacy,
@@ -50,6 +52,39 @@ def eight_laplaces(data: Array) -> Array:
     return data.sum() + numpyro.sample("noise", dist.Laplace(0.0, 8.0), sample_shape=(8,))
 
 
+def posterior(data: Array) -> Array:
+    """Its mean moves by 1/3, and its variance is 1/3."""
+    mean = numpyro.sample("mean", dist.Normal(0.0, 1.0))
+    numpyro.sample("data", dist.Normal(mean, 1.0), obs=data)
+    return mean
+
+
+def flat_or_falling(data: Array) -> Array:
+    """On 0 and 0 its density is 2·exp(−2h) / (1 − exp(−2)), and on 0 and 1 it is flat."""
+    centre = numpyro.sample("centre", dist.Uniform(0.0, 1.0))
+    numpyro.sample("data", dist.Laplace(centre, 1.0), obs=data)
+    return centre
+
+
+def hidden_latent(data: Array) -> Array:
+    """The released mean moves by 1/5, and its variance is 3/5."""
+    top = numpyro.sample("top", dist.Normal(0.0, 1.0))
+    numpyro.sample(
+        "data", dist.Normal(numpyro.sample("group", dist.Normal(top, 1.0)), 1.0), obs=data
+    )
+    return top
+
+
+def four_means_by_nuts(data: Array) -> Array:
+    means = numpyro.sample("means", dist.Normal(0.0, 1.0).expand([4]))
+    numpyro.sample("data", dist.Normal(means, 1.0), obs=data[:, None])
+    return means
+
+
+def _gaussian_tv(mu: float) -> TVPrivacy:
+    return TVPrivacy(math.erf(mu / math.sqrt(8)))
+
+
 # Each claim is exactly the mechanism's loss.
 _TIGHT_CLAIMS: dict[Callable[[Array], Array], list[Any]] = {
     laplace: [
@@ -58,18 +93,32 @@ _TIGHT_CLAIMS: dict[Callable[[Array], Array], list[Any]] = {
         KLPrivacy(math.exp(-1)),
         TVPrivacy(1 - math.exp(-0.5)),
         RenyiDP(2, math.log(2 / 3 * math.e + math.exp(-2) / 3)),
+        OnAverageKL(math.exp(-1) / 2),
+        RandomDP(1, 0.1),
     ],
     gaussian: [ApproxDP(6.54792407, 1e-10), RenyiDP(2, 1), ZCDP(0.5), GaussianDP(1)],
     randomized_response: [PureDP(math.log(3)), GaussianDP(2 * float(ndtri(0.75)))],
     eight_laplaces: [PureDP(1)],
+    posterior: [KLPrivacy(1 / 6), _gaussian_tv(3**-0.5), GaussianDP(3**-0.5), OnAverageKL(1 / 12)],
+    flat_or_falling: [PureDP(math.log(math.expm1(2) / 2))],
+    hidden_latent: [KLPrivacy(1 / 30), _gaussian_tv(15**-0.5)],
+    four_means_by_nuts: [KLPrivacy(2 / 3), _gaussian_tv(2 * 3**-0.5), OnAverageKL(1 / 3)],
 }
+_POSTERIORS = (posterior, flat_or_falling, hidden_latent, four_means_by_nuts)
+
+
+def _methods(model: Callable[[Array], Array], claim: Any) -> tuple[str, ...]:
+    if model in _POSTERIORS:
+        return ("posterior",)
+    is_sampled = model is eight_laplaces or isinstance(claim, OnAverageKL | RandomDP)
+    return ("exact", "trace", "counts")[is_sampled:]
 
 
 def _rows(seeds: int) -> Iterator[list[str]]:
     for model, claims in _TIGHT_CLAIMS.items():
         for claim in claims:
-            tight = mechanism(claim=claim, data=BITS)(model)
-            for method in ("exact", "trace", "counts")[model is eight_laplaces :]:
+            tight = mechanism(claim=claim, data=BITS, population=dist.Bernoulli(0.5))(model)
+            for method in _methods(model, claim):
                 results = [
                     check(
                         tight, seed=seed, confidence=CONFIDENCE, samples=RUNS, method=method

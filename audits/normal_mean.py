@@ -1,4 +1,4 @@
-"""Privacy and risk of a normal mean's Gibbs posterior. Run `python -m auditor.audits.normal_mean`."""
+"""A normal mean's privacy and risk against gamma. Run `python -m auditor.audits.normal_mean`."""
 
 import math
 

@@ -28,6 +28,11 @@ def audit(model, claim=ONE, data=UNIT, samples=300_000, **options):
     return result
 
 
+def audit_all(model, claims, data=UNIT, **stated):
+    """At the default budget. `stated` goes to the decorator."""
+    return check(mechanism(claim=claims, data=data, **stated)(model)).results
+
+
 def runner_of(model):
     (case,) = expand([mechanism_of(mechanism(claim=ONE, data=UNIT)(model))], {})
     return CompiledRunner(case.setting)

@@ -84,15 +84,15 @@ def test_set_changes_the_verdict_and_text_stays_text(dpaudit, write):
 
 def test_unusable_wins_over_violated_and_violated_over_inconclusive(dpaudit, write):
     write(COIN)
-    write(COIN.replace("0.25))", "0.25), obs=1)"), "posterior.py")
+    write(COIN.replace("data[0]", "undefined"), "typo.py")
     small = ("auditor.models.laplace", "--samples", "20")
     assert dpaudit("check", *small).returncode == 3
     assert dpaudit("check", "mechanism.py", *small, "--set", "claimed=1").returncode == 1
-    done = dpaudit("check", "posterior.py", "mechanism.py", "--set", "claimed=1", "--json", "-")
+    done = dpaudit("check", "typo.py", "mechanism.py", "--set", "claimed=1", "--json", "-")
     assert done.returncode == 2
     report = json.loads(done.stdout)
     assert [result["verdict"] for result in report["results"]] == ["violated"]
-    assert report["errors"][0]["message"].startswith("posterior.py:5: ")
+    assert report["errors"][0]["message"].startswith("typo.py:5: ")
 
 
 @pytest.mark.parametrize(

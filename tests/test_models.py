@@ -4,7 +4,12 @@ from auditor import check
 from auditor.models import gaussian
 from auditor.spec.loading import load
 
-BUNDLED = [m for m in load("auditor.models") if ".benchmark." not in m.function.__module__]
+# The posterior samplers, which all have a population, have tests of their own.
+BUNDLED = [
+    found
+    for found in load("auditor.models")
+    if ".benchmark." not in found.function.__module__ and found.population is None
+]
 KINDS = {
     "laplace",
     "gaussian",

@@ -67,14 +67,40 @@ def refusal(path, **overrides):
         (HEAD + "  return numpyro.sample('x', dist.Laplace(0.0, -jnp.exp(1.0)))", 5, "invalid"),
         (HEAD + "  return jnp.zeros(2_000_000)", 3, "limit is 1,000,000"),
         (HEAD + "  return numpyro.sample('x', dist.Normal().expand([10**8])).sum()", 3, "limit is"),
-        (HEAD + "  numpyro.sample('y', dist.Normal(" + LAPLACE + "), obs=data)", 5, "posterior"),
-        (HEAD + "  numpyro.factor('fit', -" + LAPLACE + " ** 2)", 5, "posterior"),
         (
-            "from numpyro.contrib.control_flow import scan\n"
-            + HEAD
-            + "  scan(lambda _, y: (0, numpyro.sample('y', dist.Normal(), obs=y)), 0, data)",
+            HEAD + "  return numpyro.sample('y', dist.Normal(" + LAPLACE + "), obs=data)",
+            3,
+            "returns its observed site 'y'.*release=",
+        ),
+        (HEAD + "  numpyro.sample('y', dist.Normal(), obs=data)", 3, "no latent site"),
+        (
+            HEAD + "  numpyro.factor('f', data[0] * numpyro.sample('k', dist.Poisson(1.0)))",
+            5,
+            "'k' is discrete, and its values cannot be listed",
+        ),
+        (
+            HEAD + "  numpyro.factor('f', -" + LAPLACE + " ** 2)\n  if data[0] > 0: pass",
             6,
-            "posterior",
+            "posterior model must compile.*jnp.where",
+        ),
+        (
+            HEAD + "  numpyro.factor('f', -" + LAPLACE + " ** 2 * np.random.rand())",
+            5,
+            "numpy.random",
+        ),
+        (
+            HEAD + "  numpyro.factor('f', -" + LAPLACE + " ** 2)\n"
+            "  with numpyro.plate('p', 10, subsample_size=2): pass",
+            6,
+            "subsamples a plate",
+        ),
+        (
+            HEAD
+            + "  numpyro.sample('y', dist.Exponential(jnp.exp("
+            + LAPLACE
+            + ")), obs=data - 2)",
+            3,
+            "has no posterior",
         ),
         (
             HEAD + "  x = data.sum()\n  return x + np.random.laplace()",

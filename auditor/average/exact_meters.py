@@ -55,7 +55,7 @@ class ListingMeter(Meter):
 
 
 class ShiftMeter(Meter):
-    """For an invertible linear map of independent Gaussian and Laplace noise, which the data shift."""
+    """For an invertible linear map of Gaussian and Laplace noise, which the data shift."""
 
     method = guarantee = "exact"
     is_thread_safe = True

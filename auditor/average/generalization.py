@@ -76,8 +76,8 @@ def _exactly(job: Job, population: Population, source: Source) -> Generalization
     if kinds is None or source.template is None:
         raise NotApplicable
     loss = Loss(job.runner.setting, source.template)
-    most = _MOST_LISTED_LOSSES if loss.is_compiled else _MOST_PLAIN_LOSSES
-    most = min(most / (population.n + kinds.chances.size), job.budget.left) / traces
+    losses = _MOST_LISTED_LOSSES if loss.is_compiled else _MOST_PLAIN_LOSSES
+    most = min(losses / (population.n + kinds.chances.size), job.budget.left) / traces
     # A loss is averaged over the records, so their order matters only if it does to the mechanism.
     every = population.every_dataset(
         min(most, 200_000), unordered=lister.ignores_record_order(typical)

@@ -77,12 +77,9 @@ def measure_instances(job: Job, datasets: Dataset, method: str) -> Instances:
             )
         lower, estimate, upper = (side.reshape(people, each).max(axis=1) for side in bounds)
         upper = upper if is_listed or not domain._replaces else np.full(people, math.inf)
+        bounds, notes = Bounds(lower, estimate, upper), sorted(meter.notes)
         return Instances(
-            Bounds(lower, estimate, upper),
-            meter.method,
-            meter.guarantee,
-            sorted(meter.notes),
-            meter.diagnostics,
+            bounds, meter.typical(bounds), meter.method, meter.guarantee, notes, meter.diagnostics
         )
 
     if not (

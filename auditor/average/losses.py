@@ -40,7 +40,7 @@ class Loss:
         self._compiled, self._forms = jax.jit(over_blocks), forms
 
     def means(self, entries: np.ndarray, datasets: Dataset) -> np.ndarray:
-        """By (block, release, dataset), given (block, release, entry) and (block, dataset, record)."""
+        """By (block, release, dataset). Both arguments have the block as their first axis."""
         if self.is_compiled:
             return np.asarray(self._compiled(entries, datasets))
         shape = (*entries.shape[:2], *columns(datasets)[0].shape[1:3])
@@ -48,7 +48,7 @@ class Loss:
             self._plain(entries[k, r], take(datasets, (k, d, i)))
             for k, r, d, i in np.ndindex(shape)
         ]
-        return np.reshape(values, shape).mean(axis=3)  # type: ignore[no-any-return]
+        return np.reshape(values, shape).mean(axis=3)
 
     def _call(self, entries: Any, record: Any, is_bare: bool) -> Any:
         assert self._setting.loss is not None

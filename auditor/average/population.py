@@ -143,10 +143,10 @@ class Population:
         if cast is None:
             rows = (take(records, [row]) for row in range(length(records)))
             first = next(row for row in rows if self._record._cast(row) is None)
+            shown = format_value(as_data(take(first, (0, ...))))
             raise AuditError(
-                f"the population gave the record {format_value(as_data(take(first, (0, ...))))}, which is "
-                f"not in the domain {self._record!r}. Widen the domain, or clip or truncate the "
-                "population, and make it give one record.",
+                f"the population gave the record {shown}, which is not in the domain "
+                f"{self._record!r}. Widen the domain, or keep the population inside it.",
                 self._where,
             )
         return cast

@@ -1,7 +1,7 @@
 """The meter for a posterior with continuous latents.
 
 Every pair's loss is computed with its own ratio of normalisers, in one direction unless both are
-asked for. The sum of the two directions would cancel them, and be the generalization gap by algebra.
+asked for. The sum of the two directions would cancel them, and be the gap by algebra.
 """
 
 from typing import Any
@@ -76,7 +76,7 @@ class PosteriorMeter(Meter):
             self.affordable = min(self.affordable, 400)
             self.notes[
                 "the release does not determine every latent, or it reads the data, so each pair's "
-                "loss was bounded through a partition; the estimate is low and there is no upper bound"
+                "loss was bounded through a partition: estimates are low, with no upper bound"
             ] = None
 
     @property
@@ -116,7 +116,7 @@ class PosteriorMeter(Meter):
         )
 
     def _peaks(self, stars: Stars, rng: np.random.Generator) -> tuple[np.ndarray, bool]:
-        """The highest log ratio in each direction, and whether it grows on every pair that differs."""
+        """The highest log ratio each way, and whether it grows on every pair that differs."""
         example, stacks = stars.pair(0), stars.stacks
         integrator = self._runner.integrator(example.a)
         fit = integrator.sketch(integrator.density.targets(stars.centres), rng)[1].take(

@@ -85,7 +85,7 @@ class _Integrated(Source):
         values = np.take_along_axis(
             nodes.values, _resampled(nodes.log_mass, self.draws, rng)[..., None], 1
         )
-        return self._density.releases(values, stack)  # type: ignore[no-any-return]
+        return self._density.releases(values, stack)
 
 
 class _Listed(Source):

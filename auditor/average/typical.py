@@ -66,7 +66,7 @@ def replaced(
 def quantile(values: np.ndarray, chances: np.ndarray, level: float) -> float:
     order = np.argsort(values, kind="stable")
     place = np.searchsorted(chances[order].cumsum() / chances.sum(), level - 1e-13)
-    return float(values[order][min(place, values.size - 1)])
+    return float(values[order][min(int(place), values.size - 1)])
 
 
 def _level(claim: RandomDP) -> float:
@@ -194,7 +194,7 @@ def _mean(meter: Meter, claim: PopulationClaim, population: Population) -> Typic
 
 
 def _quantile(meter: Meter, claim: PopulationClaim, population: Population) -> Typical:
-    """Guarantee: that of the meter, or finite-sample for an exact one. See `quantile_lower_bound`."""
+    """Guarantee: finite-sample, by `quantile_lower_bound`, unless the meter is asymptotic."""
     assert isinstance(claim, RandomDP)
     job, level = meter.job, _level(claim)
     count = meter.centres_within_budget(1)
@@ -213,7 +213,10 @@ def _quantile(meter: Meter, claim: PopulationClaim, population: Population) -> T
     guarantee = "asymptotic" if meter.guarantee == "asymptotic" else "finite_sample"
     finding = _finding(meter, guarantee, lower, quantile(bounds.estimate, evenly, level), upper)
     shown = float(np.mean(bounds.lower <= lower))
-    note = f"with {evenly.size:,} pairs, the bound is their {shown:.0%} quantile: a violation on fewer pairs is missed"
+    note = (
+        f"with {evenly.size:,} pairs the bound is only their {shown:.0%} quantile, so a violation "
+        "on few pairs is missed"
+    )
     notes = (note,) * (
         1 - shown > 2 * claim.failure_probability and not claim._is_refuted_by(lower)
     )

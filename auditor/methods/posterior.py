@@ -174,7 +174,8 @@ class _Confirmation:
         most_runs = job.budget.left / (2 if self._density.is_whole else 4)
         needed = max(integrator.least_careful_runs for integrator in integrators)
         if job.budget.left < 2 * needed:
-            return self._give_up(f"integrating a pair takes {2 * needed:,} runs: raise --samples")
+            self._give_up(f"integrating a pair takes {2 * needed:,} runs: raise --samples")
+            return None
         for integrator, stack in zip(integrators, self._stacks, strict=True):
             nodes.append(integrator.careful(integrator.density.targets(stack), job.rng, most_runs))
             job.spend(nodes[-1].runs)
@@ -183,9 +184,8 @@ class _Confirmation:
             id(dataset): (dataset, each) for dataset, each in zip(self._pair, nodes, strict=True)
         }
         if trouble := next(filter(None, (each.accounts[0].trouble for each in nodes)), None):
-            return self._give_up(
-                f"on the worst pair found, {trouble}", diagnostics=self._diagnostics
-            )
+            self._give_up(f"on the worst pair found, {trouble}", diagnostics=self._diagnostics)
+            return None
         return paired(self._runner, self._stacks, *nodes, job.rng)  # type: ignore[call-arg, arg-type]
 
     def _give_up(self, reason: str, **more: Any) -> None:

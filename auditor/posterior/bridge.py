@@ -30,7 +30,7 @@ def balance(
             c += step
             if np.abs(step).max() < 1e-7:
                 break
-    return c[..., 0]  # type: ignore[no-any-return]
+    return c[..., 0]
 
 
 def bridged(on_a: np.ndarray, on_b: np.ndarray) -> tuple[float, float]:

@@ -40,7 +40,7 @@ class Score(NamedTuple):
     def __call__(self, releases: np.ndarray) -> np.ndarray:
         offsets = _tame(releases[..., self.entries]) - self.centres
         # Rounded, so that outputs which differ by rounding error stay together.
-        return (offsets @ self.weights + offsets**2 @ self.square_weights).round(5)  # type: ignore[no-any-return]
+        return (offsets @ self.weights + offsets**2 @ self.square_weights).round(5)
 
     def as_data(self) -> dict[str, Any]:
         names = ("entries", "centres", "weights", "square_weights")
@@ -58,7 +58,7 @@ class Table(NamedTuple):
 
 
 def _tame(releases: np.ndarray) -> np.ndarray:
-    return np.nan_to_num(releases).clip(-1e60, 1e60)  # type: ignore[no-any-return]
+    return np.nan_to_num(releases).clip(-1e60, 1e60)
 
 
 def fitted_score(a: Side, b: Side) -> Score:

@@ -45,7 +45,7 @@ class Targets(NamedTuple):
 
 
 class Density:
-    def __init__(self, model: Model, example: Dataset) -> None:
+    def __init__(self, model: Model) -> None:
         if model.dimension > MAX_DIMENSION:
             raise AuditError(
                 f"the model has {model.dimension:,} continuous latent numbers, and the limit is "
@@ -56,7 +56,7 @@ class Density:
                 "the support of a continuous latent depends on a discrete one. Draw it on a fixed "
                 "range, and rescale it in the model."
             )
-        self.model, self.dimension, self._example = model, model.dimension, example
+        self.model, self.dimension, example = model, model.dimension, model.example
         self.discrete = DiscreteLatents(model)
         self.keeps_discrete = bool(model.discrete) and model.release.reads_discrete
         self.width = model.width + model.first_outcomes.size * self.keeps_discrete
@@ -92,7 +92,7 @@ class Density:
 
     def constrain(self, free: Array, data: Any) -> tuple[Array, Array]:
         """The continuous values, and the log Jacobian."""
-        return self.model.constrain(free, self.model.first_outcomes, data)  # type: ignore[no-any-return]
+        return self.model.constrain(free, self.model.first_outcomes, data)
 
     def free_log_density(self, free: Array, target: Targets) -> Array:
         is_free = jnp.isnan(target.held)
@@ -120,7 +120,7 @@ class Density:
             free = np.zeros((2, 2, _REACHES.size, self.dimension))
             free[..., axis] = np.multiply.outer(np.outer([-1, 1], [1, 0.98]), _REACHES)
             values = self.constrained(
-                free.reshape(1, -1, self.dimension), stacked([self._example])
+                free.reshape(1, -1, self.dimension), stacked([self.model.example])
             )[0]
             far, near = values.reshape(2, 2, _REACHES.size, -1).swapaxes(0, 1)
             moves = (far != near).any(axis=-1) & np.isfinite(far).all(axis=-1)
@@ -131,7 +131,7 @@ class Density:
     def revealed_free(self) -> np.ndarray:
         """The free numbers behind the revealed values, if these determine them; otherwise none."""
         free = np.random.default_rng(0).normal(size=self.dimension) / 2
-        jacobian = jax.jit(jax.jacfwd(lambda u: self.constrain(u, self._example)[0]))(free)
+        jacobian = jax.jit(jax.jacfwd(lambda u: self.constrain(u, self.model.example)[0]))(free)
         rows = np.asarray(jacobian)[self.revealed[: self.model.width]]
         behind = (rows != 0).any(axis=0)
         is_determined = behind.any() and np.linalg.matrix_rank(rows) == behind.sum()

@@ -102,7 +102,7 @@ class Climber:
         return np.concatenate([self._on_a.constrained(free, a)[0], discrete], axis=2)
 
     def _climbed(self, points: np.ndarray, pair: Any, steps: int) -> tuple[np.ndarray, np.ndarray]:
-        """By the gradient's signs, with steps that grow while they pay (Riedmiller and Braun 1993)."""
+        """By signs, with steps that grow while they pay (Riedmiller and Braun 1993)."""
         free = slice(self._on_a.dimension)
         heights, slopes = self._slopes(points, pair)
         signs = np.sign(np.nan_to_num(slopes[..., free]))

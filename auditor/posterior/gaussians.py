@@ -32,7 +32,7 @@ class Gaussians(NamedTuple):
 
     @property
     def log_volume(self) -> np.ndarray:
-        return np.linalg.slogdet(self.root)[1]  # type: ignore[no-any-return]
+        return np.linalg.slogdet(self.root)[1]
 
 
 def climbed(
@@ -73,7 +73,7 @@ def _tamed(root: np.ndarray) -> np.ndarray:
     turns, sizes, _ = np.linalg.svd(root)
     sizes = np.minimum(sizes, _WIDEST)
     sizes = np.maximum(sizes, np.maximum(1e-9 * sizes[:, :1], 1e-12))
-    return turns * sizes[:, None] @ turns.swapaxes(1, 2)  # type: ignore[no-any-return]
+    return turns * sizes[:, None] @ turns.swapaxes(1, 2)
 
 
 def far_apart(
@@ -99,4 +99,4 @@ def far_apart(
             spread[:, None] if attempt % 2 else 1.5 ** (attempt / 2)
         )
         starts = np.where(is_possible[..., None], starts, again)
-    return starts  # type: ignore[no-any-return]
+    return starts

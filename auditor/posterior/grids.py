@@ -33,7 +33,7 @@ class Lattice(NamedTuple):
 
     def is_outermost(self, dimension: int) -> np.ndarray:
         steps = np.indices((self.per_axis,) * dimension).reshape(dimension, -1)
-        return ((steps == 0) | (steps == self.per_axis - 1)).any(axis=0)  # type: ignore[no-any-return]
+        return ((steps == 0) | (steps == self.per_axis - 1)).any(axis=0)
 
 
 # By dimension.
@@ -97,7 +97,7 @@ def spills(grid: Grid, lattice: Lattice) -> np.ndarray:
     at_edge = grid.log_mass.reshape(count, size // outer.size, -1)[..., outer]
     with np.errstate(invalid="ignore"):
         share = logsumexp(at_edge, axis=(1, 2)) - logsumexp(grid.log_mass, axis=1)
-    return share > np.log(_MOST_MASS_AT_EDGE)  # type: ignore[no-any-return]
+    return share > np.log(_MOST_MASS_AT_EDGE)
 
 
 def peaks(density: Density, targets: Targets, starts: np.ndarray) -> tuple[Gaussians, np.ndarray]:
@@ -129,4 +129,4 @@ def misses_a_peak(
     heights = density.at_free(tops, targets)
     is_narrow = heights - beside.max(axis=2).min(axis=2) > 2.5
     log_share = heights + np.log(widths).sum(axis=2) + (fit.log_volume - log_normaliser)[:, None]
-    return (is_narrow & (log_share > np.log(1e-7))).any(axis=1)  # type: ignore[no-any-return]
+    return (is_narrow & (log_share > np.log(1e-7))).any(axis=1)

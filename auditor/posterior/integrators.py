@@ -21,7 +21,7 @@ _MOST_CAREFUL_WORK = 200_000_000
 _MOST_SPREAD = 0.05
 _QUICK_CHAINS, _QUICK_DRAWS = 4, 150
 _CAREFUL_CHAINS, _CAREFUL_DRAWS = 16, 400
-_MOST_PILOTS, _MOST_LENGTHENINGS = 4, 2
+_MOST_PILOTS, _THINNINGS = 4, (1, 3, 9)
 
 
 class Integrator(ABC):
@@ -176,7 +176,7 @@ class Quadrature(Integrator):
 def _spread(log_mass: np.ndarray, replicates: int) -> np.ndarray:
     """The standard error of each log normaliser."""
     totals = np.exp(log_mass).reshape(len(log_mass), replicates, -1).sum(axis=2)
-    return totals.std(axis=1, ddof=1) * math.sqrt(replicates)  # type: ignore[no-any-return]
+    return totals.std(axis=1, ddof=1) * math.sqrt(replicates)
 
 
 class Nuts(Integrator):
@@ -250,7 +250,7 @@ class Nuts(Integrator):
         count = len(targets.held)
         run, parts, fit = self._warmed_up(targets, rng, like)
         accounts: dict[int, Account] = {}
-        for thinning in 3 ** np.arange(_MOST_LENGTHENINGS + 1):
+        for thinning in _THINNINGS:
             missing = thinning * draws - sum(part.free.shape[1] for part in parts)
             parts.append(run.draw(missing))
             whole = [
@@ -267,7 +267,7 @@ class Nuts(Integrator):
     def _warmed_up(
         self, targets: Targets, rng: np.random.Generator, like: Gaussians | None
     ) -> tuple[chains.Run, list[Chains], Gaussians]:
-        """From far apart. The warm-up is repeated while the draws show another scale than the fit."""
+        """From far apart, and again while the draws show another shape than the fit."""
         density, count = self.density, len(targets.held)
         owners = np.repeat(np.arange(count), LANES // count)
         starts = far_apart(density, targets, LANES // count, rng)

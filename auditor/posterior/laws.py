@@ -57,7 +57,7 @@ def log_total(log_mass: np.ndarray) -> np.ndarray:
     """Several times as quick as SciPy's logsumexp."""
     top = np.nan_to_num(log_mass.max(axis=-1), neginf=0.0)
     with np.errstate(divide="ignore"):
-        return top + np.log(np.exp(log_mass - top[..., None]).sum(axis=-1))  # type: ignore[no-any-return]
+        return top + np.log(np.exp(log_mass - top[..., None]).sum(axis=-1))
 
 
 def log_ratios(nodes: Nodes, other: Density, stack: Dataset, *, proves: bool = True) -> np.ndarray:
@@ -124,4 +124,4 @@ def _by_replicate(array: np.ndarray, nodes: Nodes) -> np.ndarray:
 
 def _slack(nodes: Nodes) -> np.ndarray:
     heaviest = np.take_along_axis(nodes.log_density, nodes.log_mass.argmax(axis=1)[:, None], 1)
-    return 1e-10 + 1e-13 * np.abs(heaviest[:, 0])  # type: ignore[no-any-return]
+    return 1e-10 + 1e-13 * np.abs(heaviest[:, 0])

@@ -31,7 +31,7 @@ class Marginal(NamedTuple):
 def highest_marginal_ratio(
     job: Job, pair: Pair, fits: tuple[Gaussians, Gaussians], error_rate: float
 ) -> Marginal | None:
-    """Guarantee: asymptotic. Assumes: the hidden latents' conditional law passes its diagnostics."""
+    """Guarantee: asymptotic. Points whose conditional law fails its diagnostics are left out."""
     runner = job.runner
     assert isinstance(runner, PosteriorRunner)
     density = runner.density(pair.a)
@@ -42,7 +42,7 @@ def highest_marginal_ratio(
     covariance = (a.root[0] @ a.root[0].T)[np.ix_(held, held)]
     move = (a.centre - b.centre)[0] * held
     move /= math.sqrt(abs(move[held] @ np.linalg.solve(covariance, move[held]))) + 1e-300
-    stacks = [stacked([dataset]) for dataset in pair]
+    stacks = stacked([pair.a]), stacked([pair.b])
     peak = runner.climber(pair).highest(*stacks, a, job.rng, certifies=False).point[0, : held.size]
     rays = [a.centre + sign * _DISTANCES[:, None] * move for sign in (1, -1)]
     towards = a.centre + np.array([[1.0], [0.1], [1e-3]]) * (peak - a.centre)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from auditor.errors import AuditError, blame, summary
+from auditor.errors import AuditError, blame
 from auditor.posterior import sites
 from auditor.runtime import releases
 from auditor.runtime.host_randomness import refusal, refusing_host_randomness
@@ -24,7 +24,7 @@ from auditor.runtime.program import Program, walk
 from auditor.runtime.releases import Form
 from auditor.runtime.tracing import as_output
 from auditor.spec.cases import Setting
-from auditor.spec.datasets import Dataset
+from auditor.spec.datasets import Dataset, signature
 
 
 class Traced:
@@ -63,10 +63,13 @@ class Traced:
 
 
 class Model:
-    """Raises EmptyPlate, or an AuditError if there is no posterior to compute."""
+    """Models that trace alike are equal, so that one traced again is not compiled again.
+
+    Raises EmptyPlate, or an AuditError if there is no posterior to compute.
+    """
 
     def __init__(self, setting: Setting, dataset: Dataset) -> None:
-        self._setting, self._example = setting, dataset
+        self._setting, self.example = setting, dataset
         mechanism = setting.mechanism
         try:
             with refusing_host_randomness(mechanism.file):
@@ -97,6 +100,15 @@ class Model:
         if digest(self.terms.closed) != digest(again.closed):
             cause = f"{mechanism.name} uses a value that changes between calls"
             raise refusal(cause, mechanism.location)
+        traced = (self.terms, self.constrain, self.release)
+        digests = [digest(each.closed) for each in traced]
+        self._identity = repr((digests, self.latents, self.form, self.template, signature(dataset)))
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Model) and self._identity == other._identity
 
     def traced_terms(self, rounding: float | None) -> Traced:
         """Gives the terms of the log prior, and those of the log likelihood."""
@@ -119,10 +131,10 @@ class Model:
         )
 
     def _traced(self, function: Callable[..., Any], size: int) -> Traced:
-        return Traced(function, np.zeros(size), self.first_outcomes, self._example)
+        return Traced(function, np.zeros(size), self.first_outcomes, self.example)
 
     def _run(self, data: Any, value_of: Callable[[sites.Site], Any]) -> Any:
-        in_order = {name: data[name] for name in self._example} if isinstance(data, dict) else data
+        in_order = {name: data[name] for name in self.example} if isinstance(data, dict) else data
         return sites.run_with(self._setting, in_order, value_of)
 
     def _discover(self, data: Any) -> None:
@@ -168,7 +180,7 @@ class Model:
         form = as_output(self._setting, error)
         if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
             return AuditError(
-                f"a posterior model must compile, but this line raises {summary(error).partition(':')[0]}. "
+                f"a posterior model must compile, but this line raises {type(error).__name__}. "
                 "Use jnp.where in place of `if`, jax.numpy in place of NumPy, and parameters for "
                 "sizes.",
                 form.raised and form.raised.error.location,

@@ -91,4 +91,4 @@ def effective_size(log_mass: np.ndarray) -> np.ndarray:
     """Kish's, along the last axis. It is 0 where there is no mass."""
     with np.errstate(invalid="ignore"):
         mass = np.exp(log_mass - log_mass.max(axis=-1, keepdims=True))
-        return np.nan_to_num(mass.sum(axis=-1) ** 2 / (mass**2).sum(axis=-1))  # type: ignore[no-any-return]
+        return np.nan_to_num(mass.sum(axis=-1) ** 2 / (mass**2).sum(axis=-1))

@@ -1,5 +1,6 @@
 """A posterior sampler, prepared for each shape of dataset as it comes up."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,6 @@ class PosteriorRunner(Runner):
         super().__init__(setting)
         self._models: dict[tuple[Any, ...], Model | None] = {}
         self._solvers: dict[Model, Integrator | FinitePosterior] = {}
-        self._climbers: dict[tuple[Density, Density], Climber] = {}
         typical = setting.domain._typical()
         self.is_finite = self.can_run(typical) and not self.model(typical).continuous
         if self.can_run(typical):
@@ -75,18 +75,21 @@ class PosteriorRunner(Runner):
         return is_alike and a.keeps_discrete == b.keeps_discrete
 
     def climber(self, pair: Pair) -> Climber:
-        key = self.density(pair.a), self.density(pair.b)
-        if key not in self._climbers:
-            self._climbers[key] = Climber(*key)
-        return self._climbers[key]
+        return _climber(self.density(pair.a), self.density(pair.b))
 
     def _solver(self, dataset: Dataset) -> Integrator | FinitePosterior:
         model = self.model(dataset)
         if model not in self._solvers:
             with located(self.setting.mechanism):
-                self._solvers[model] = (
-                    FinitePosterior(model, self.float_spacing)
-                    if self.is_finite
-                    else integrator_for(Density(model, dataset))
-                )
+                self._solvers[model] = _solver_of(model, self.float_spacing)
         return self._solvers[model]
+
+
+_climber = lru_cache(maxsize=16)(Climber)
+
+
+@lru_cache(maxsize=8)
+def _solver_of(model: Model, float_spacing: float) -> Integrator | FinitePosterior:
+    if model.continuous:
+        return integrator_for(Density(model))
+    return FinitePosterior(model, float_spacing)

@@ -38,8 +38,9 @@ class _NoOtherRandomness(Messenger):
     def process_message(self, msg: Site) -> None:
         is_subsample = msg["type"] == "plate" and msg["args"][1] not in (None, msg["args"][0])
         if msg["type"] == "prng_key" or is_subsample:
+            cause = "subsamples a plate" if is_subsample else "takes a random key"
             raise AuditError(
-                f"this model observes data and also {'subsamples a plate' if is_subsample else 'takes a random key'}, "
+                f"this model observes data and also {cause}, "
                 "so it has no one posterior. Remove subsample_size and prng_key()."
             )
 

@@ -30,7 +30,7 @@ def _revealed(density: Density, values: np.ndarray) -> dict[str, Any]:
         for vector, filler in ((values, rest), (density.revealed, rest * 0))
     )
     return {
-        name: np.where(shown[name], value.astype(object), None).tolist()
+        name: np.ma.masked_where(shown[name] == 0, value).tolist()
         for name, value in named.items()
         if shown[name].any()
     }

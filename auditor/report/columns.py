@@ -71,8 +71,8 @@ def print_comparison(report: Report[Column], console: Console) -> None:
         print_trimmed(_table(columns, columns[start : start + step], footnotes), console)
         console.print()
     key = (
-        f"= is exact, and ≥ a lower bound from a search. Bounds and (intervals) hold together with "
-        f"{100 * report.confidence:.12g}% confidence; intervals are asymptotic, and ≈ is an estimate."
+        "= is exact, ≥ a lower bound and ≈ an estimate. Bounds and (intervals) hold together with "
+        f"{100 * report.confidence:.12g}% confidence; intervals and integration are asymptotic."
     )
     meanings = [(label, meaning) for label, meaning in _ROWS.values()]
     for lines in (meanings, [(f"[{number}]", text) for text, number in footnotes.items()]):
@@ -104,7 +104,7 @@ def _table(everything: list[Column], columns: list[Column], footnotes: _Footnote
             add(label + _held(found), [_cell(entry, footnotes) for entry in found])
         if any("median" in entry for entry in found):
             for field, part in _SPREAD.items():
-                add(f"  {part}", [f"≈ {_number(e[field])}" if field in e else "" for e in found])
+                add(f"  {part}", [_part(entry, field) for entry in found])
         if name == "personal_dp" and any("lower" in entry for entry in found):
             add(
                 "  record",
@@ -157,8 +157,8 @@ def _number(value: float) -> str:
 
 
 def _chains(column: Column) -> str:
-    found = [entry.get("diagnostics") for entry in column._entries.values()]
-    found = [each for each in found if each and each.integrator == "nuts"]
+    every = (entry.get("diagnostics") for entry in column._entries.values())
+    found = [each for each in every if each and each.integrator == "nuts"]
     if not found:
         return ""
     r_hat, ess = max(each.r_hat for each in found), min(each.ess for each in found)
@@ -198,10 +198,15 @@ def _cell(entry: Fields, footnotes: _Footnotes) -> str:
 def _people(entry: Fields, footnotes: _Footnotes) -> str:
     if "unavailable" in entry:
         return _missing(entry, footnotes)
-    return (
-        f"{entry.people:,} {'rows' if entry.source == 'dataset' else 'resampled people'}"
-        + footnotes.marks(*entry.notes)
-    )
+    kind = "rows" if entry.source == "dataset" else "resampled people"
+    who = "the whole population" if entry.people is None else f"{entry.people:,} {kind}"
+    return who + footnotes.marks(*entry.notes)
+
+
+def _part(entry: Fields, field: str) -> str:
+    if field not in entry:
+        return ""
+    return f"{'≥' if entry.method in ('trace', 'counts') else '≈'} {_number(entry[field])}"
 
 
 def _highest_rows(entry: Fields) -> str:

@@ -93,7 +93,7 @@ def _rows(result: Result, confidence: float) -> list[tuple[str, str]]:
 
 def describe_diagnostics(found: Fields) -> str:
     if found.integrator == "quadrature":
-        return f"by quadrature; normalisers have a relative error of up to {found.normaliser_error:.1g}"
+        return f"by quadrature, with a relative error of about {found.normaliser_error:.1g}"
     return (
         f"by NUTS; at worst R-hat {found.r_hat:.3f} and effective sample size {found.ess:,.0f}; "
         f"{found.divergences:,} divergences"

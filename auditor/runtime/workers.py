@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import jax
-from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
+from threadpoolctl import ThreadpoolController
 
 Value = TypeVar("Value")
 

@@ -82,7 +82,7 @@ class Claim(Promise):
         if draws == 1 or self._adds_over_draws:
             return draws * self._loss(log_p, log_q)
         rows = zip(*(side.reshape(-1, side.shape[-1]) for side in (log_p, log_q)), strict=True)
-        return np.reshape([self._loss(*repeated(*row, draws)) for row in rows], log_p.shape[:-1])
+        return np.reshape([self._loss(*repeated(p, q, draws)) for p, q in rows], log_p.shape[:-1])
 
     def _loss_ceiling(self, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
         """At least that distance, where `_loss` is a search that may fall short of it."""

@@ -67,7 +67,7 @@ class Personal(Records):
         return Pair(with_row(moved.a, changed_row(pair), self._person), moved.b)
 
     def _listing(self, *, unordered: bool = False) -> Listing:
-        """The person's record changes where the two datasets hold it a different number of times."""
+        """The person's record changes where two datasets hold it unequally often."""
         everyone = super()._listing(unordered=unordered)
         counts = []
         for stack in everyone.stacks:
