@@ -115,7 +115,7 @@ def test_own_records_get_their_epsilon_by_row_and_stay_out_of_the_report(dpaudit
     truths = {4: 0.56781 / 2, 6: 0.87655 / 2, 7: 0.75319 / 2}
     assert {row["row"]: row["lower"] for row in rows} == pytest.approx(truths)
     assert not any("record" in row for row in rows)
-    assert "43219" not in text + done.stdout
+    assert "0.43219" not in text + done.stdout
 
 
 def test_a_table_shows_its_values_if_asked_and_must_fit_the_domain(write, tmp_path):

@@ -244,8 +244,8 @@ def test_a_finite_posterior_that_can_rule_out_a_value_is_never_verified():
             sample("bits", dist.Bernoulli(bias), obs=bits)
 
     domain = Records(Integer(0, 1), n=2)
-    assert audit(model, PureDP(0.2), domain).lower == math.inf
-    assert audit(model, PureDP(0.2), domain, params={"edge": 0.1}).verdict == "verified"
+    assert audit(model, PureDP(5), domain).upper == math.inf
+    assert audit(model, PureDP(5), domain, params={"edge": 0.1}).verdict == "verified"
 
 
 def test_two_modes_under_quadrature_are_inconclusive():

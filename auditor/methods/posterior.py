@@ -19,7 +19,7 @@ from auditor.posterior.runner import PosteriorRunner
 from auditor.posterior.search import Search
 from auditor.posterior.surrogates import Guess
 from auditor.spec.claims import ApproxDP, Claim, KLPrivacy, PureDP
-from auditor.spec.datasets import Pair, magnitude, stacked
+from auditor.spec.datasets import Dataset, Pair, magnitude, stacked
 from auditor.spec.record_types import FAR
 from auditor.stats.intervals import Bounds
 
@@ -70,6 +70,12 @@ def _aims(claim: Claim, density: Density) -> list[Claim | None]:
     joint = claim if is_pure or density.dimension <= 2 else KLPrivacy(0)
     is_telling = density.revealed.all() or (is_pure and density.revealed.any())
     return [*[joint] * bool(is_telling), *[None] * (not density.is_whole)]
+
+
+def _typical_rounding(density: Density, nodes: Nodes, stack: Dataset) -> float:
+    """The mean rounding error of the log density, at quantiles of its nodes."""
+    chosen = np.searchsorted(np.exp(nodes.log_mass[0]).cumsum(), (np.arange(16) + 0.382) / 16.7)
+    return float(density.errors(nodes.values[:, chosen], stack).mean())
 
 
 def _no_curve() -> tuple[float, ...]:
@@ -186,7 +192,13 @@ class _Confirmation:
         if trouble := next(filter(None, (each.accounts[0].trouble for each in nodes)), None):
             self._give_up(f"on the worst pair found, {trouble}", diagnostics=self._diagnostics)
             return None
-        return paired(self._runner, self._stacks, *nodes, job.rng)  # type: ignore[call-arg, arg-type]
+        both = paired(self._runner, self._stacks, nodes[0], nodes[1], job.rng)
+        if both.laws is None:
+            return both
+        rounding = sum(
+            map(_typical_rounding, (each.density for each in integrators), nodes, self._stacks)
+        )
+        return both._replace(laws=both.laws._replace(slack=both.laws.slack + rounding))
 
     def _give_up(self, reason: str, **more: Any) -> None:
         job = self._job

@@ -79,6 +79,12 @@ class Climber:
         back = centre + _RETREATS[:, None] * (end - centre)
         points = np.concatenate([end, back, start], axis=1)
         peak = self._best(points, a, b, certifies)
+        if (
+            certifies
+            and (heights.max(axis=1) - peak.ratio > 0.01 * np.abs(peak.ratio) + 1e-3).any()
+        ):
+            # The climb went after rounding noise, so a point that it passed over may be better.
+            peak = self._best(np.concatenate([points, pool], axis=1), a, b, certifies)
         is_outside = np.isfinite(on_a) & (on_b == -np.inf)
         return self._with_exclusions(peak, pool, values, is_outside, a, b)
 

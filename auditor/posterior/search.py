@@ -17,7 +17,8 @@ from auditor.spec.datasets import Pair, columns, fingerprint, signature
 
 _SEEDS, _BROOD = 96, 32
 # Pairs that climb together, their steps, and the first and last step as a share of each range.
-_ASCENTS = ((8, 30, 0.15, 0.04), (2, 90, 0.04, 0.0005))
+_ASCENTS = ((6, 24, 0.15, 0.04), (1, 50, 0.04, 0.001))
+_MOST_REGROUPINGS, _AFTER_REGROUPING = 6, (0.01, 0.001, 16)
 _FULL_EFFORT_COST = 600
 _KEPT = 16
 # A loss that is past this and still growing needs no better pair.
@@ -115,6 +116,19 @@ class Search:
             rates = np.geomspace(first, last, max(self._scaled(steps), steps // 2))
             field = sorted(self._ascended(field[:count], rates), key=lambda guess: -guess.loss)
             self._keep(field, [])
+        for _ in range(int(_MOST_REGROUPINGS * self._effort**2)):
+            if not self._regroup():
+                break
+
+    def _regroup(self) -> bool:
+        """Records settle in a few groups, and no gradient moves one across. Gives whether it paid."""
+        leader = self._best[0]
+        pairs = self._job.domain._regrouped(self._job.rng, leader.pair)
+        if not pairs or len(pairs) > self._room():
+            return False
+        field = self._moved_to(pairs, [leader] * len(pairs))
+        self._keep(self._ascended(field, np.geomspace(*_AFTER_REGROUPING)), [])
+        return self._best[0].loss > 1.0003 * leader.loss
 
     def _stepped(self, field: list[Guess], sizes: list[float]) -> list[Guess]:
         """At random."""

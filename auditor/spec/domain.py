@@ -67,6 +67,10 @@ class Domain(ABC):
         """The nearest pair, after tied steps that are shares of each value's range."""
         raise NotImplementedError("only a domain that ties gradients can step")
 
+    def _regrouped(self, rng: np.random.Generator, pair: Pair) -> list[Pair]:
+        """Pairs in which a few shared records have become copies of others."""
+        return []
+
     def _count_pairs(self, *, unordered: bool = False) -> float:
         """About how many rows the listing has."""
         return math.inf

@@ -194,6 +194,31 @@ class Records(Domain):
             )
         )
 
+    def _regrouped(self, rng: np.random.Generator, pair: Pair) -> list[Pair]:
+        row, longest = changed_row(pair), max(map(length, pair))
+        shared = without_row(max(pair, key=length), row)
+        size = length(shared)
+        if size < 2:
+            return []
+        points = np.column_stack([column.reshape(size, -1) for column in columns(shared)]).astype(
+            float
+        )
+
+        def by_distance(start: int) -> np.ndarray:
+            return np.argsort(np.abs(points - points[start]).sum(axis=1), kind="stable")
+
+        first = int(rng.integers(size))
+        furthest, pairs = int(by_distance(first)[-1]), []
+        for count, (source, target) in itertools.product(
+            (1, 3), ((first, furthest), (furthest, first))
+        ):
+            rows = np.arange(size)
+            rows[by_distance(target)[: min(count, size - 1)]] = source
+            before, after = take(shared, rows[:row]), take(shared, rows[row:])
+            own = (take(d, slice(row, row + (length(d) == longest))) for d in pair)
+            pairs.append(Pair(*(concatenate(before, each, after) for each in own)))
+        return pairs
+
     def _count_pairs(self, *, unordered: bool = False) -> float:
         kinds = self._record._count
         if kinds > 1e6 or self.n > 1000:
