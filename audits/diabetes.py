@@ -23,7 +23,7 @@ def diabetes_study() -> Study:
     path = Path(folder) / "diabetes.csv"
     np.savetxt(path, np.column_stack([x, y]), delimiter=",", header="x,y", comments="")
     title = "Diabetes progression against body mass index, 100 of 442 patients"
-    return regression_study(title, Table(path), 100, float(np.mean(x**2)), (0.1, 0.3, 1, 3))
+    return regression_study(title, Table(path), 100, float(np.mean(x**2)), (0.1, 0.5, 2.5))
 
 
 main = command("diabetes", diabetes_study)

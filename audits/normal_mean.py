@@ -25,7 +25,7 @@ def laplace_mean(data: Array, gamma: float = 0.5) -> Array:
 
 main = command(
     "normal_mean",
-    lambda: Study("Normal mean, n = 50", normal_mean, laplace_mean, (0.01, 0.05, 0.2, 1, 5)),
+    lambda: Study("Normal mean, n = 50", normal_mean, laplace_mean, (0.02, 0.1, 0.5, 2.5)),
 )
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ def regression_study(
 main = command(
     "regression",
     lambda: regression_study(
-        "Linear regression, n = 100", point_near_a_line, 100, 4 / 3, (0.03, 0.1, 0.3, 1, 3)
+        "Linear regression, n = 100", point_near_a_line, 100, 4 / 3, (0.1, 0.3, 1, 3)
     ),
 )
 

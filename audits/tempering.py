@@ -51,11 +51,11 @@ def needs(package: str) -> Any:
 def command(name: str, build: Callable[[], Study]) -> click.Command:
     @click.command(help="Print a table and draw a figure of privacy and risk against gamma.")
     @click.option("--figure", default=f"{name}.png", show_default=True, help="The PNG to write.")
-    @click.option("--samples", default=12e6, show_default=True, help="Runs for each row.")
+    @click.option("--samples", type=float, help="Runs for each row.")
     @click.option(
         "--gamma", "gammas", type=float, multiple=True, help="In place of the usual ones."
     )
-    def run(figure: str, samples: float, gammas: Sequence[float]) -> None:
+    def run(figure: str, samples: Any, gammas: Sequence[float]) -> None:
         configure_process()
         needs("matplotlib")
         try:
@@ -64,7 +64,7 @@ def command(name: str, build: Callable[[], Study]) -> click.Command:
             def rows() -> Iterator[list[str]]:
                 for gamma in gammas or study.gammas:
                     pair = study.posterior, study.laplace
-                    report = auditor.compare(*pair, params={"gamma": gamma}, samples=int(samples))
+                    report = auditor.compare(*pair, params={"gamma": gamma}, samples=samples)
                     points.extend(map(Point, [gamma] * 2, _KINDS, report.results))
                     yield from map(_row, points[-2:])
 

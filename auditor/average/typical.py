@@ -19,7 +19,7 @@ from auditor.stats.betting import mean_lower_bound
 from auditor.stats.intervals import Bounds, mean_interval, quantile_lower_bound
 
 _MOST_LISTED_PAIRS = 200_000
-_MOST_QUANTILE_PAIRS = 3000
+_MOST_QUANTILE_PAIRS = 2048
 _LEAST_FOR_A_MEAN = 16
 # With no budget given, a mean is measured to this standard error, as a share of itself.
 PRECISION = 0.005
