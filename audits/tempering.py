@@ -109,7 +109,7 @@ def _row(point: Point) -> list[str]:
 
 
 def _figure(title: str, points: Sequence[Point]) -> bytes:
-    figure = needs("matplotlib.figure").Figure(figsize=(12, 3.4), layout="constrained")
+    figure = needs("matplotlib.figure").Figure(figsize=(12, 3.8), layout="constrained")
     worst, *others = figure.subplots(1, 4, sharex=True)
     names = {
         "on_average_kl": "on-average KL",
@@ -152,8 +152,8 @@ def _figure(title: str, points: Sequence[Point]) -> bytes:
         axes.grid(alpha=0.3)
     for axes in (worst, others[0]):
         axes.set_yscale("log")
-    others[1].set_ylim(bottom=0)
-    others[0].legend()
+    others[1].set_ylim(0, 1.3 * others[1].get_ylim()[1])
+    figure.legend(*others[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.suptitle(title)
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=100, metadata={"Software": None})

@@ -2,6 +2,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpyro import deterministic, factor, handlers, plate, sample
@@ -188,7 +189,9 @@ def test_data_released_beside_the_draw_is_caught(share, verdict):
         factor("fit", -0.1 * jnp.abs(centre - data).sum())
         return centre, centre + share * data.mean()
 
-    assert audit_all(model, PureDP(0.2), Pairs(([0.0], [1.0])))[0].verdict == verdict
+    tight, vast = audit_all(model, [PureDP(0.2), PureDP(50)], Pairs(([0.0], [1.0])))
+    assert tight.verdict == verdict
+    assert vast.verdict == verdict.replace("violated", "inconclusive")
 
 
 def test_each_records_discrete_latent_is_summed_out():
@@ -269,3 +272,22 @@ def test_a_method_that_does_not_apply_is_an_error():
         check(coin_bias, method="counts")
     with pytest.raises(AuditError, match=r"posterior method cannot audit.*observes nothing"):
         audit(lambda data: data.sum(), data=UNIT, method="posterior")
+
+
+def test_a_density_with_steps_is_bounded_and_averaged():
+    def model(data):
+        cut = sample("cut", dist.Uniform(0.0, 1.0))
+        factor("fit", -2.0 * (cut < data).sum())
+
+    def kl(x, y):
+        edges = np.array([0, min(x, y), max(x, y), 1])
+        p, q = (np.diff(edges) * np.exp(-2.0 * (edges[:-1] < z)) for z in (x, y))
+        return stats.entropy(p, q)
+
+    claims = [PureDP(2), OnAverageKL(1)]
+    pure, average = audit_all(
+        model, claims, Records(Real(0, 1), n=1), population=dist.Uniform(0, 1)
+    )
+    assert_tight(pure, 2, 0.02)
+    grid = (np.arange(60) + 0.5) / 60
+    assert average.lower < np.mean([kl(x, y) for x in grid for y in grid]) < average.upper

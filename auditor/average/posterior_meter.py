@@ -169,5 +169,4 @@ class PosteriorMeter(Meter):
             return bounds if request.error_rate else bounds._replace(upper=bounds.estimate)
         assert request.error_rate is not None
         offset = distances.log_normaliser_ratio(both.laws, request.error_rate)
-        estimate = np.maximum(draws * (peaks - offset.estimate), 0.0)
-        return Bounds(draws * (peaks - offset.upper), estimate, np.full(peaks.size, np.inf))
+        return distances.at_peak(peaks, offset, draws)

@@ -29,6 +29,7 @@ _BOUNDS = 8
 _SHARE_FOR_SEARCH = 0.25
 
 _GROWING_WITH_DATA = "the loss was still growing with the size of the records, which have no bound"
+_NO_TAILS = "the chains show no event rarer than about 1 in 100, so a loss in the tails is missed"
 _HIDDEN = (
     "the release does not determine every latent, or it reads the data, so its loss was bounded "
     "through {}; the bound may be loose"
@@ -241,27 +242,24 @@ class _Confirmation:
         for way, peak in zip((both, both.reversed()), peaks, strict=True):
             assert way.laws is not None
             offset = distances.log_normaliser_ratio(way.laws, self._error_rate)
-            losses = [self._draws * (peak.ratio - side) for side in offset[:0:-1]]
-            is_cut = ((way.laws.log_q == -np.inf) & (way.laws.log_p > -np.inf)).any()
-            if is_cut:
-                where = way.laws.values[0][
-                    (way.laws.log_q[0] == -np.inf) & (way.laws.log_p[0] > -np.inf)
-                ][0]
-                self._found(
-                    way,
-                    Bounds(*np.full((3, 1), np.inf)),
-                    witnesses.of_support(self._density, where),
-                )
+            ruled_out = way.laws.values[(way.laws.log_q == -np.inf) & (way.laws.log_p > -np.inf)]
+            if len(ruled_out):
+                evidence = witnesses.of_support(self._density, ruled_out[0])
+                self._found(way, Bounds(*np.full((3, 1), np.inf)), evidence)
             elif np.isfinite(peak.ratio[0]):
                 evidence = witnesses.of_peak(self._density, peak.values[0])
                 notes = (GROWING,) * bool(peak.is_growing[0])
-                self._found(way, Bounds(*losses, np.full(1, np.inf)), evidence, *notes)  # type: ignore[call-arg]
+                self._found(
+                    way, distances.at_peak(peak.ratio, offset, self._draws), evidence, *notes
+                )
 
     def _by_nodes(self, both: Paired) -> None:
         for way in (both, both.reversed()):
             assert way.laws is not None
             bounds = distances.on_nodes(way.laws, self._job.claim, self._draws, self._error_rate)
-            self._found(way, bounds, witnesses.of_ratio(way.laws, self._job.claim, self._draws))
+            is_blind = way.laws.are_draws and bounds.upper[0] == np.inf
+            evidence = witnesses.of_ratio(way.laws, self._job.claim, self._draws)
+            self._found(way, bounds, evidence, *[_NO_TAILS] * bool(is_blind))
 
     def _by_marginals(self, both: Paired) -> None:
         ways = zip(
@@ -272,21 +270,27 @@ class _Confirmation:
             a, b = self._guess.fits[::step]
             if found := highest_marginal_ratio(self._job, pair, (a, b), self._error_rate):
                 offset = distances.log_normaliser_ratio(way.laws, self._error_rate)
-                losses = (
-                    found.lower - offset.upper,
-                    found.estimate - offset.estimate,
-                    np.full(1, np.inf),
-                )
                 evidence = witnesses.of_peak(self._density, found.values)
                 notes = (
                     (GROWING,) if found.is_growing else (_HIDDEN.format("its marginal density"),)
                 )
-                self._found(way, Bounds(*(self._draws * each for each in losses)), evidence, *notes)
+                self._found(
+                    way,
+                    distances.at_peak(np.array([found.lower]), offset, self._draws),
+                    evidence,
+                    *notes,
+                )
 
     def _by_cells(self, both: Paired) -> None:
+        are_apart = False
         for way in (both, both.reversed()):
-            evidence = witnesses.of_cells(
-                way.partition(0), self._job.claim, self._density.model.form
-            )
-            bounds = way.on_cells(self._job.claim, self._error_rate)
+            partition, claim = way.partition(0), self._job.claim
+            evidence = witnesses.of_cells(partition, claim, self._density.model.form)
+            bounds = way.on_cells(claim, self._error_rate)
             self._found(way, bounds, evidence, _HIDDEN.format("a partition of its likely values"))
+            are_apart |= partition.table.is_saturated
+        if are_apart:
+            self._give_up(
+                "some likely outputs on one dataset were never seen on the other, so the loss may "
+                "be far higher than can be shown: look for data that are released beside the draw"
+            )

@@ -56,6 +56,12 @@ class Table(NamedTuple):
     # The mass that a cell could have without its nodes showing it.
     unseen: float
 
+    @property
+    def is_saturated(self) -> bool:
+        """Whether much of a's mass lies where b has next to none."""
+        p, q = self.p.sum(axis=0), self.q.sum(axis=0)
+        return bool(p[q < self.unseen / 100].sum() > 4 * self.unseen)
+
 
 def _tame(releases: np.ndarray) -> np.ndarray:
     return np.nan_to_num(releases).clip(-1e60, 1e60)

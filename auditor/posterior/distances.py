@@ -50,6 +50,14 @@ def log_normaliser_ratio(laws: Laws, error_rate: float) -> Bounds:
     return Bounds(estimate - width, estimate, estimate + width)
 
 
+def at_peak(ratio: np.ndarray, offset: Bounds, draws: int) -> Bounds:
+    """The pure epsilon that a point's log ratio shows. A higher point may exist."""
+    lower, estimate = (
+        np.maximum(draws * (ratio - side), 0.0) for side in (offset.upper, offset.estimate)
+    )
+    return Bounds(lower, estimate, np.full(ratio.size, np.inf))
+
+
 def widened(bounds: Bounds, laws: Laws, draws: int, error_rate: float | None) -> Bounds:
     errors = standard_errors(laws.log_p.shape[1], error_rate) if error_rate else 0.0
     with np.errstate(invalid="ignore"):

@@ -38,7 +38,7 @@ class Lattice(NamedTuple):
 
 # By dimension.
 COARSE = {1: Lattice(64, 0.5), 2: Lattice(20, 0.8), 3: Lattice(15, 0.9)}
-MEDIUM = {1: Lattice(256, 0.2), 2: Lattice(64, 0.4), 3: Lattice(26, 0.7)}
+MEDIUM = {1: Lattice(768, 0.05), 2: Lattice(64, 0.4), 3: Lattice(26, 0.7)}
 FINE = {1: Lattice(4096, 0.014), 2: Lattice(160, 0.18), 3: Lattice(36, 0.55)}
 
 

@@ -18,7 +18,8 @@ from auditor.spec.datasets import Dataset, length
 _SKETCH_DRAWS = 256
 _STARTS, _CAREFUL_SHIFTS = 12, 8
 _MOST_CAREFUL_WORK = 200_000_000
-_MOST_SPREAD = 0.05
+# Relative errors of a normaliser. Bounds allow for them, and they average out over datasets.
+_WORTH_REFINING, _MOST_SPREAD = 0.05, 0.25
 _QUICK_CHAINS, _QUICK_DRAWS = 4, 150
 _CAREFUL_CHAINS, _CAREFUL_DRAWS = 16, 400
 _MOST_PILOTS, _THINNINGS = 4, (1, 3, 9)
@@ -105,7 +106,8 @@ class Quadrature(Integrator):
         targets, dimension = self.density.targets(stack), self.density.dimension
         fit, tops = self._fitted(targets, rng, like)
         nodes = self._on(targets, fit, tops, grids.COARSE[dimension], self._shifts, rng)
-        if any(account.trouble for account in nodes.accounts):
+        is_rough = _spread(nodes.log_mass, nodes.replicates).max() > _WORTH_REFINING
+        if is_rough or any(account.trouble for account in nodes.accounts):
             fit, tops = self._fitted(targets, rng, None)
             nodes = self._on(targets, fit, tops, grids.MEDIUM[dimension], self._shifts, rng)
         return nodes, fit

@@ -23,7 +23,6 @@ _MOST_TRIED = 3
 class Marginal(NamedTuple):
     # Of log p̃_a − log p̃_b.
     lower: float
-    estimate: float
     values: np.ndarray
     is_growing: bool
 
@@ -81,7 +80,7 @@ def highest_marginal_ratio(
             ]
             is_growing = bool(is_far and estimate > np.median(rest[: rest.size // 2]) + 100)
             if best is None or lower > best.lower:
-                best = Marginal(lower, estimate, found[0][2], is_growing)
+                best = Marginal(lower, found[0][2], is_growing)
     return best
 
 

@@ -37,6 +37,9 @@ class Surrogate:
 
     def both_ways(self, pairs: list[Pair]) -> list[Guess]:
         """For pairs of one shape."""
+        if len({self._runner.model(dataset).form for dataset in pairs[0]}) > 1:
+            nowhere = Gaussians.standard(1, 0)
+            return [Guess(np.inf, pairs[0], (nowhere, nowhere))]
         sketched, fits = self._sketched(pairs, (None, None))
         backwards = [pair.reversed() for pair in pairs]
         return [
