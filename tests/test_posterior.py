@@ -5,9 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpyro import deterministic, factor, handlers, plate, sample
 from numpyro.contrib.control_flow import scan
 from scipy import integrate, stats
+from scipy.special import softmax
 from support import GAUSSIAN_EPSILON_AT, GAUSSIAN_TV, UNIT, audit, audit_all
 
 from auditor import (
@@ -291,3 +294,20 @@ def test_a_density_with_steps_is_bounded_and_averaged():
     assert_tight(pure, 2, 0.02)
     grid = (np.arange(60) + 0.5) / 60
     assert average.lower < np.mean([kl(x, y) for x in grid for y in grid]) < average.upper
+
+
+@settings(max_examples=6)
+@given(st.lists(st.floats(-3, 3), min_size=9, max_size=9))
+def test_any_small_gibbs_posterior_matches_its_own_table(numbers):
+    prior, *fit = np.reshape(numbers, (3, 3))
+
+    def model(bits):
+        choice = sample("choice", dist.Categorical(logits=jnp.array(prior)))
+        factor("fit", jnp.array(fit)[bits, choice])
+        return choice > 0
+
+    posteriors = [softmax(prior + (2 - ones) * fit[0] + ones * fit[1]) for ones in range(3)]
+    laws = np.array([[each[0], 1 - each[0]] for each in posteriors])
+    (result,) = audit_all(model, PureDP(50), Records(Integer(0, 1), n=2))
+    assert result.verdict == "verified"
+    assert result.lower == pytest.approx(np.abs(np.diff(np.log(laws), axis=0)).max(), abs=1e-6)

@@ -8,8 +8,11 @@ import numpy as np
 from auditor.posterior.density import Density
 from auditor.posterior.extremes import Climber
 from auditor.posterior.finite import FinitePosterior
-from auditor.posterior.integrators import Integrator, integrator_for
+from auditor.posterior.grids import MAX_DIMENSION
+from auditor.posterior.integrator import Integrator
 from auditor.posterior.model import Model
+from auditor.posterior.nuts import Nuts
+from auditor.posterior.quadrature import Quadrature
 from auditor.runtime.runner import Runner
 from auditor.runtime.survey import constants_of
 from auditor.runtime.tracing import EmptyPlate
@@ -91,5 +94,5 @@ _climber = lru_cache(maxsize=16)(Climber)
 @lru_cache(maxsize=8)
 def _solver_of(model: Model, float_spacing: float) -> Integrator | FinitePosterior:
     if model.continuous:
-        return integrator_for(Density(model))
+        return (Quadrature if model.dimension <= MAX_DIMENSION else Nuts)(Density(model))
     return FinitePosterior(model, float_spacing)

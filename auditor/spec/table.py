@@ -11,10 +11,10 @@ from auditor.errors import AuditError, location
 from auditor.spec.arguments import one_of
 from auditor.spec.datasets import Dataset
 from auditor.spec.record_types import Columns, RecordType
-from auditor.spec.table_columns import Names, record_fields
-from auditor.spec.table_layout import find_layout
-from auditor.spec.table_text import TableError, read_text
-from auditor.spec.table_values import read_values
+from auditor.spec.tables.columns import Names, record_fields
+from auditor.spec.tables.layout import find_layout
+from auditor.spec.tables.text import TableError, read_text
+from auditor.spec.tables.values import read_values
 
 
 class Rows(NamedTuple):

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from auditor.spec.table_columns import Field, count_named, folded
-from auditor.spec.table_dialect import HEAD_ROWS, Row, usual_width
-from auditor.spec.table_numbers import INFINITE, MISSING, TRUTH_VALUES
-from auditor.spec.table_text import TableError
+from auditor.spec.tables.columns import Field, count_named, folded
+from auditor.spec.tables.dialect import HEAD_ROWS, Row, usual_width
+from auditor.spec.tables.numbers import INFINITE, MISSING, TRUTH_VALUES
+from auditor.spec.tables.text import TableError
 
 
 def split_header(rows: Sequence[Row], fields: Sequence[Field]) -> tuple[Row | None, list[Row]]:

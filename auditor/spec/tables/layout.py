@@ -5,8 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from auditor.spec.table_columns import Field, folded, in_numeric_order, listed, match_columns
-from auditor.spec.table_dialect import (
+from auditor.spec.tables.columns import Field, folded, in_numeric_order, listed, match_columns
+from auditor.spec.tables.dialect import (
     NO_DELIMITER,
     Row,
     find_delimiter,
@@ -14,9 +14,9 @@ from auditor.spec.table_dialect import (
     split_rows,
     usual_width,
 )
-from auditor.spec.table_header import split_header
-from auditor.spec.table_numbers import parse_number
-from auditor.spec.table_text import TableError
+from auditor.spec.tables.header import split_header
+from auditor.spec.tables.numbers import parse_number
+from auditor.spec.tables.text import TableError
 
 
 class Layout(NamedTuple):

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from auditor.spec.table_columns import shortened
-from auditor.spec.table_layout import Layout
-from auditor.spec.table_text import TableError
+from auditor.spec.tables.columns import shortened
+from auditor.spec.tables.layout import Layout
+from auditor.spec.tables.text import TableError
 
 _TOTAL = r"(grand |sub[ -]?)?tota(l|ls|le|al|ux)|sum|summe|gesamt|insgesamt|somme|итого|合计|合計"
 _ANYWHERE = re.compile(rf"({_TOTAL})\W*", re.I)

@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from auditor.spec.table_columns import Field, count_named
-from auditor.spec.table_text import TableError
+from auditor.spec.tables.columns import Field, count_named
+from auditor.spec.tables.text import TableError
 
 # Commas come last: they also turn up inside the numbers of a file that uses another delimiter.
 _DELIMITERS = "\t;|,"

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from auditor.spec.record_types import Ball, Integer, OneOf, Real
-from auditor.spec.table_columns import Field, folded, listed, shortened
-from auditor.spec.table_header import is_value
-from auditor.spec.table_layout import Layout, counted
-from auditor.spec.table_numbers import (
+from auditor.spec.tables.columns import Field, folded, listed, shortened
+from auditor.spec.tables.header import is_value
+from auditor.spec.tables.layout import Layout, counted
+from auditor.spec.tables.numbers import (
     INFINITE,
     MARK_NAMES,
     MISSING,
@@ -20,8 +20,8 @@ from auditor.spec.table_numbers import (
     parse_number,
     parse_numbers,
 )
-from auditor.spec.table_text import TableError
-from auditor.spec.table_totals import refuse_bare_totals, refuse_labelled_totals
+from auditor.spec.tables.text import TableError
+from auditor.spec.tables.totals import refuse_bare_totals, refuse_labelled_totals
 
 _WIDEN = "Correct it, or widen the record's domain."
 

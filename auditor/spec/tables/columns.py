@@ -11,7 +11,7 @@ import numpy as np
 
 from auditor.spec.datasets import format_value
 from auditor.spec.record_types import Columns, OneOf, RecordType
-from auditor.spec.table_text import TableError
+from auditor.spec.tables.text import TableError
 
 Names = tuple[str, ...]
 

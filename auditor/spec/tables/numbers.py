@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from auditor.spec.table_text import TableError
+from auditor.spec.tables.text import TableError
 
 TRUTH_VALUES = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 MISSING = re.compile(r"|[-–—?.]+|n\.?/?a\.?|<na>|[+-]?nan|null|none|missing|#.+[!?]|#n/a", re.I)

@@ -1,0 +1,257 @@
+"""Bounds a posterior's loss on one frozen pair, in each way that its release allows."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from auditor.job import Finding, Job
+from auditor.methods.curve import DELTAS
+from auditor.posterior import distances, witnesses
+from auditor.posterior.density import Density
+from auditor.posterior.extremes import GROWING, Peak
+from auditor.posterior.marginals import highest_marginal_ratio
+from auditor.posterior.nodes import UNSEEN_MODES, Nodes, worst_diagnostics
+from auditor.posterior.pairing import Paired, paired
+from auditor.posterior.runner import PosteriorRunner
+from auditor.posterior.surrogates import Guess
+from auditor.spec.claims import ApproxDP, PureDP
+from auditor.spec.datasets import Dataset, Pair, magnitude, stacked
+from auditor.spec.record_types import FAR
+from auditor.stats.intervals import Bounds
+
+# A pair has at most this many bounds, counting those of its curve as one.
+_BOUNDS = 8
+
+_GROWING_WITH_DATA = "the loss was still growing with the size of the records, which have no bound"
+_NO_TAILS = "the chains show no event rarer than about 1 in 100, so a loss in the tails is missed"
+_HIDDEN = (
+    "the release does not determine every latent, or it reads the data, so its loss was bounded "
+    "through {}; the bound may be loose"
+)
+
+
+def _typical_rounding(density: Density, nodes: Nodes, stack: Dataset) -> float:
+    """The mean rounding error of the log density, at quantiles of its nodes."""
+    chosen = np.searchsorted(np.exp(nodes.log_mass[0]).cumsum(), (np.arange(16) + 0.382) / 16.7)
+    return float(density.errors(nodes.values[:, chosen], stack).mean())
+
+
+def _no_curve() -> tuple[float, ...]:
+    return (0.0,) * len(DELTAS)
+
+
+class Confirmation:
+    """Raises `job.best` to what this pair shows. If a needed pair fails, nothing can pass."""
+
+    def __init__(self, job: Job, guess: Guess, error_rate: float, *, is_needed: bool) -> None:
+        assert isinstance(job.runner, PosteriorRunner)
+        self._job, self._runner, self._guess, self._is_needed = job, job.runner, guess, is_needed
+        self._pair, self._draws = guess.pair, job.runner.setting.draws
+        self._stacks = Pair(*(stacked([dataset]) for dataset in guess.pair))
+        self._density = job.runner.density(guess.pair.a)
+        self._error_rate = error_rate / _BOUNDS
+        self._notes = (_GROWING_WITH_DATA,) * (
+            max(map(magnitude, guess.pair)) >= FAR and guess.loss > 100
+        )
+
+    def run(self) -> None:
+        job, runner, is_pure = self._job, self._runner, isinstance(self._job.claim, PureDP)
+        if runner.model(self._pair.a).form != runner.model(self._pair.b).form:
+            return self._keep(
+                "exact", math.inf, math.inf, self._pair, witnesses.of_form(runner, self._pair)
+            )
+        peaks = None
+        if is_pure and runner.shares_values(self._pair) and self._density.revealed.all():
+            peaks = self._by_range()
+            if job.is_refuted and any(
+                peak.is_growing[0] or peak.ratio[0] == np.inf for peak in peaks
+            ):
+                return None
+        both = self._integrated()
+        if both is None:
+            return None
+        if peaks:
+            self._by_peaks(both, peaks)
+        elif both.reveals_all:
+            self._by_nodes(both)
+        elif is_pure and both.laws:
+            self._by_marginals(both)
+        if not both.is_whole:
+            self._by_cells(both)
+        return None
+
+    def _keep(
+        self,
+        guarantee: str,
+        lower: float,
+        estimate: float,
+        pair: Pair,
+        evidence: dict[str, Any],
+        **more: Any,
+    ) -> None:
+        job, lower = self._job, max(float(lower), 0.0)
+        notes = (
+            more.pop("notes", ())
+            + self._notes * (lower > 100)
+            + (UNSEEN_MODES,) * (guarantee != "exact")
+        )
+        # Half the range says nothing of any δ above 0.
+        zeros = (lower * isinstance(job.claim, PureDP), *[0.0] * (len(DELTAS) - 1))
+        more = {"curve": lambda: zeros, "upper": None} | more
+        finding = Finding(
+            "posterior",
+            guarantee,
+            lower,
+            max(float(estimate), lower),
+            pair=pair,
+            evidence=evidence,
+            notes=notes,
+            **more,
+        )
+        earlier = job.best
+        if earlier is None or (
+            lower > earlier.lower and (earlier.could_refute or job.claim._is_refuted_by(lower))
+        ):
+            job.best = finding
+
+    def _by_range(self) -> list[Peak]:
+        """Normalisers cancel in the range, and one direction's loss is at least half of it."""
+        pairs, stacks = (self._pair, self._pair.reversed()), (self._stacks, self._stacks.reversed())
+        starts = None if self._guess.point is None else self._guess.point[None], None
+        peaks = [
+            self._runner.climber(pair).highest(*stack, fit, self._job.rng, steps=80, earlier=start)
+            for pair, stack, fit, start in zip(pairs, stacks, self._guess.fits, starts, strict=True)
+        ]
+        ratios = [float(peak.ratio[0]) for peak in peaks]
+        if math.inf in ratios:
+            side = ratios.index(math.inf)
+            evidence = witnesses.of_support(self._density, peaks[side].values[0])
+            self._keep("exact", math.inf, math.inf, pairs[side], evidence)
+        elif all(map(math.isfinite, ratios)):
+            half = self._draws * sum(ratios) / 2
+            evidence = witnesses.of_range(self._density, *(peak.values[0] for peak in peaks))
+            notes = (GROWING,) * any(peak.is_growing[0] for peak in peaks)
+            self._keep("exact", half, half, self._pair, evidence, notes=notes)
+        return peaks
+
+    def _integrated(self) -> Paired | None:
+        job, nodes = self._job, list[Nodes]()
+        integrators = [self._runner.integrator(dataset) for dataset in self._pair]
+        most_runs = job.budget.left / (2 if self._density.is_whole else 4)
+        needed = max(integrator.least_careful_runs for integrator in integrators)
+        if job.budget.left < 2 * needed:
+            self._give_up(f"integrating a pair takes {2 * needed:,} runs: raise --samples")
+            return None
+        for integrator, stack in zip(integrators, self._stacks, strict=True):
+            nodes.append(integrator.careful(integrator.density.targets(stack), job.rng, most_runs))
+            job.spend(nodes[-1].runs)
+        self._diagnostics = worst_diagnostics([each.accounts[0] for each in nodes])
+        job.posteriors |= {
+            id(dataset): (dataset, each) for dataset, each in zip(self._pair, nodes, strict=True)
+        }
+        if trouble := next(filter(None, (each.accounts[0].trouble for each in nodes)), None):
+            self._give_up(f"on the worst pair found, {trouble}", diagnostics=self._diagnostics)
+            return None
+        both = paired(self._runner, self._stacks, nodes[0], nodes[1], job.rng)
+        if both.laws is None:
+            return both
+        rounding = sum(
+            map(_typical_rounding, (each.density for each in integrators), nodes, self._stacks)
+        )
+        return both._replace(laws=both.laws._replace(slack=both.laws.slack + rounding))
+
+    def _give_up(self, reason: str, **more: Any) -> None:
+        job = self._job
+        if self._is_needed and not job.is_refuted:
+            if job.best is None:
+                evidence = witnesses.of_nothing()
+                job.best = Finding(
+                    "posterior", "asymptotic", 0.0, None, None, self._pair, evidence, _no_curve
+                )
+            job.best = replace(
+                job.best, could_refute=False, notes=(reason, *job.best.notes), **more
+            )
+
+    def _found(self, both: Paired, bounds: Bounds, evidence: dict[str, Any], *notes: str) -> None:
+        """`both` is in the direction of the loss."""
+        lower, estimate, upper = (float(np.ravel(side)[0]) for side in bounds)
+        if math.isnan(lower):
+            return self._give_up("the two posteriors are too far apart to compare")
+        rate, is_pure = self._error_rate / len(DELTAS), isinstance(self._job.claim, PureDP)
+
+        def curve() -> tuple[float, ...]:
+            laws = both.laws if both.reveals_all else None
+            partition = distances.by_ratio(laws, 0) if laws else both.partition(0)
+            each = [
+                distances.on_cells(partition, ApproxDP(0, delta), self._draws, rate)
+                for delta in DELTAS
+            ]
+            found = Bounds(*map(np.array, zip(*each, strict=True)))
+            lowers = (
+                distances.widened(found, both.laws, self._draws, rate) if both.laws else found
+            ).lower
+            return max(float(lowers[0]), lower * is_pure), *map(float, lowers[1:])
+
+        pair = self._pair if both.stacks.a is self._stacks.a else self._pair.reversed()
+        known = upper if both.is_whole and math.isfinite(upper) else None
+        more = {"upper": known, "curve": curve, "notes": notes, "diagnostics": self._diagnostics}
+        return self._keep("asymptotic", lower, estimate, pair, evidence, **more)
+
+    def _by_peaks(self, both: Paired, peaks: list[Peak]) -> None:
+        for way, peak in zip((both, both.reversed()), peaks, strict=True):
+            assert way.laws is not None
+            offset = distances.log_normaliser_ratio(way.laws, self._error_rate)
+            ruled_out = way.laws.values[(way.laws.log_q == -np.inf) & (way.laws.log_p > -np.inf)]
+            if len(ruled_out):
+                evidence = witnesses.of_support(self._density, ruled_out[0])
+                self._found(way, Bounds(*np.full((3, 1), np.inf)), evidence)
+            elif np.isfinite(peak.ratio[0]):
+                evidence = witnesses.of_peak(self._density, peak.values[0])
+                notes = (GROWING,) * bool(peak.is_growing[0])
+                self._found(
+                    way, distances.at_peak(peak.ratio, offset, self._draws), evidence, *notes
+                )
+
+    def _by_nodes(self, both: Paired) -> None:
+        for way in (both, both.reversed()):
+            assert way.laws is not None
+            bounds = distances.on_nodes(way.laws, self._job.claim, self._draws, self._error_rate)
+            is_blind = way.laws.are_draws and bounds.upper[0] == np.inf
+            evidence = witnesses.of_ratio(way.laws, self._job.claim, self._draws)
+            self._found(way, bounds, evidence, *[_NO_TAILS] * bool(is_blind))
+
+    def _by_marginals(self, both: Paired) -> None:
+        ways = zip(
+            (both, both.reversed()), (self._pair, self._pair.reversed()), (1, -1), strict=True
+        )
+        for way, pair, step in ways:
+            assert way.laws is not None
+            a, b = self._guess.fits[::step]
+            if found := highest_marginal_ratio(self._job, pair, (a, b), self._error_rate):
+                offset = distances.log_normaliser_ratio(way.laws, self._error_rate)
+                evidence = witnesses.of_peak(self._density, found.values)
+                notes = (
+                    (GROWING,) if found.is_growing else (_HIDDEN.format("its marginal density"),)
+                )
+                self._found(
+                    way,
+                    distances.at_peak(np.array([found.lower]), offset, self._draws),
+                    evidence,
+                    *notes,
+                )
+
+    def _by_cells(self, both: Paired) -> None:
+        are_apart = False
+        for way in (both, both.reversed()):
+            partition, claim = way.partition(0), self._job.claim
+            evidence = witnesses.of_cells(partition, claim, self._density.model.form)
+            bounds = way.on_cells(claim, self._error_rate)
+            self._found(way, bounds, evidence, _HIDDEN.format("a partition of its likely values"))
+            are_apart |= partition.table.is_saturated
+        if are_apart:
+            self._give_up(
+                "some likely outputs on one dataset were never seen on the other, so the loss may "
+                "be far higher than can be shown: look for data that are released beside the draw"
+            )

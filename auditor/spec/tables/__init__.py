@@ -1,0 +1,1 @@
+"""The steps of reading a CSV file, for `spec.table`."""
