@@ -121,7 +121,7 @@ class Search:
                 break
 
     def _regroup(self) -> bool:
-        """Records settle in a few groups, and no gradient moves one across. Gives whether it paid."""
+        """Records settle in groups, and no gradient moves one across. True if this paid."""
         leader = self._best[0]
         pairs = self._job.domain._regrouped(self._job.rng, leader.pair)
         if not pairs or len(pairs) > self._room():
