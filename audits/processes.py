@@ -1,4 +1,4 @@
-"""Times `dpaudit check` in a process of its own."""
+"""Times `dpaudit check` or `compare` in a process of its own."""
 
 import json
 import os
@@ -15,8 +15,8 @@ class Measured(NamedTuple):
     peak_megabytes: float
 
 
-def run_check(arguments: str, *, one_core: bool = False) -> Measured:
-    command = [sys.executable, "-m", "auditor", "check", *arguments.split(), "--json", "-"]
+def run_check(arguments: str, *, one_core: bool = False, action: str = "check") -> Measured:
+    command = [sys.executable, "-m", "auditor", action, *arguments.split(), "--json", "-"]
     if one_core:
         command = ["taskset", "-c", str(min(os.sched_getaffinity(0))), *command]
     started = time.perf_counter()

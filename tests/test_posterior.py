@@ -311,3 +311,14 @@ def test_any_small_gibbs_posterior_matches_its_own_table(numbers):
     (result,) = audit_all(model, PureDP(50), Records(Integer(0, 1), n=2))
     assert result.verdict == "verified"
     assert result.lower == pytest.approx(np.abs(np.diff(np.log(laws), axis=0)).max(), abs=1e-6)
+
+
+@pytest.mark.parametrize(("low", "verdict"), [(-1.0, "not_refuted"), (0.0, "violated")])
+def test_a_logarithm_reveals_only_a_positive_latent(low, verdict):
+    def model(data):
+        level = sample("level", dist.Uniform(low, low + 2))
+        # The data only move mass about in the lower half, and keep its total.
+        factor("fit", jnp.where(level < low + 1, (2 * data - 1) * (level - low - 0.5), 0.0))
+        return jnp.log(level)
+
+    assert audit_all(model, PureDP(0.01), Pairs(([0.0], [1.0])))[0].verdict == verdict

@@ -61,6 +61,10 @@ class Meter(ABC):
         """Told how many pairs are wanted, where that is not the meter's choice."""
         return
 
+    def bias(self, mean: float) -> float:
+        """How far the mean of its estimates may be off, however many there are."""
+        return 0.0
+
     def typical(self, bounds: Bounds) -> np.ndarray:
         """The losses whose spread is reported."""
         return bounds.estimate

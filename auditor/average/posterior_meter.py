@@ -14,7 +14,14 @@ from auditor.posterior import distances
 from auditor.posterior.extremes import GROWING
 from auditor.posterior.gaussians import Gaussians
 from auditor.posterior.laws import log_ratios, reweighted
-from auditor.posterior.nodes import UNSEEN_MODES, Account, Nodes, effective_size, worst_diagnostics
+from auditor.posterior.nodes import (
+    UNSEEN_MODES,
+    Account,
+    Nodes,
+    effective_size,
+    typical_rounding,
+    worst_diagnostics,
+)
 from auditor.posterior.pairing import Paired, paired
 from auditor.posterior.runner import PosteriorRunner
 from auditor.spec.claims import PureDP
@@ -70,6 +77,7 @@ class PosteriorMeter(Meter):
         self._runner, self._posteriors = job.runner, Posteriors(job)
         integrator = self._posteriors.integrator
         self.batch, self._nodes = integrator.batch, integrator.quick_runs
+        self._rounding: float | None = None
         self.neighbours = 16 if integrator.name == "nuts" else 4
         self.affordable = self._posteriors.affordable(1.5 * self.neighbours * self._nodes)
         if not integrator.density.is_whole:
@@ -82,6 +90,12 @@ class PosteriorMeter(Meter):
     @property
     def diagnostics(self) -> dict[str, Any] | None:
         return self._posteriors.diagnostics
+
+    def bias(self, mean: float) -> float:
+        """A divergence is convex, so noisy nodes raise it by about their relative variance."""
+        found = self.diagnostics or {}
+        share = 1 / found["ess"] if "ess" in found else 2 * found.get("normaliser_error", 0.0) ** 2
+        return share * abs(mean) + (self._rounding or 0.0)
 
     def runs(self, centres: int, pairs: int) -> int:
         return centres * self._nodes + pairs
@@ -99,6 +113,9 @@ class PosteriorMeter(Meter):
                 return Bounds(half, half, np.full(half.size, np.inf))
         self.notes[UNSEEN_MODES] = None
         nodes, bounds = self._posteriors.of(stars.centres, rng), np.empty((3, stars.owners.size))
+        if self._rounding is None:
+            each_side = typical_rounding(runner.density(example.a), nodes, stars.centres)
+            self._rounding = 2 * runner.setting.draws * each_side
         step = max(1, 2**21 // nodes.values[0].size)
         for rows in np.split(
             np.arange(stars.owners.size), np.arange(step, stars.owners.size, step)
@@ -112,7 +129,9 @@ class PosteriorMeter(Meter):
         if np.isnan(bounds[1]).any():
             raise Inconclusive("the posteriors of two neighbours are too far apart to compare")
         return Bounds(
-            np.fmax(bounds[0], 0.0), bounds[1], np.nan_to_num(bounds[2], nan=np.inf, posinf=np.inf)
+            np.fmax(bounds[0] - self._rounding, 0.0),
+            bounds[1],
+            np.nan_to_num(bounds[2], nan=np.inf, posinf=np.inf),
         )
 
     def _peaks(self, stars: Stars, rng: np.random.Generator) -> tuple[np.ndarray, bool]:

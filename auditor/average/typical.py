@@ -183,9 +183,10 @@ def _mean(meter: Meter, claim: PopulationClaim, population: Population) -> Typic
     lower, estimate, _ = mean_interval(stars[1], error_rate=rate)
     if not is_asymptotic:
         lower = mean_lower_bound(np.minimum(stars[0], 1e100), np.ones(count), error_rate=rate)
-    # One such pair has a positive probability, unless it is a single point of a continuum.
-    lower = math.inf if np.isinf(stars[int(is_asymptotic)]).any() else lower
-    upper = mean_interval(stars[2], error_rate=rate)[2] if stars[2].any() else math.inf
+    bias = meter.bias(estimate) if math.isfinite(estimate) else 0.0
+    # Pairs of a kind that was drawn have a positive probability.
+    lower = math.inf if np.isinf(stars[int(is_asymptotic)]).any() else lower - bias
+    upper = mean_interval(stars[2], error_rate=rate)[2] + bias if stars[2].any() else math.inf
     finding = _finding(
         meter, "asymptotic" if is_asymptotic else "finite_sample", lower, estimate, upper
     )

@@ -60,7 +60,9 @@ class Listed(NamedTuple):
         is_whole = all(np.array_equal(each, each.round(), equal_nan=True) for each in releases)
         # Such integers lose their low bits as floats.
         is_vast = is_whole and any(np.any(np.isfinite(x) & (np.abs(x) >= 2**53)) for x in releases)
-        if is_vast or _is_repeated(claim, self.lister):
+        # A zero that may be an underflow could hide any ratio.
+        is_lost = any(np.any((t.log_mass == -np.inf) & (t.log_mass_high == 0)) for t in self.traces)
+        if is_vast or is_lost or _is_repeated(claim, self.lister):
             return np.full(len(pairs), np.inf)
         if not is_whole:
             laws = laws_of(self.traces, Rounding.strict(self.job.runner.float_spacing))

@@ -9,15 +9,14 @@ import numpy as np
 from auditor.job import Finding, Job
 from auditor.methods.curve import DELTAS
 from auditor.posterior import distances, witnesses
-from auditor.posterior.density import Density
 from auditor.posterior.extremes import GROWING, Peak
 from auditor.posterior.marginals import highest_marginal_ratio
-from auditor.posterior.nodes import UNSEEN_MODES, Nodes, worst_diagnostics
+from auditor.posterior.nodes import UNSEEN_MODES, Nodes, typical_rounding, worst_diagnostics
 from auditor.posterior.pairing import Paired, paired
 from auditor.posterior.runner import PosteriorRunner
 from auditor.posterior.surrogates import Guess
 from auditor.spec.claims import ApproxDP, PureDP
-from auditor.spec.datasets import Dataset, Pair, magnitude, stacked
+from auditor.spec.datasets import Pair, magnitude, stacked
 from auditor.spec.record_types import FAR
 from auditor.stats.intervals import Bounds
 
@@ -30,12 +29,6 @@ _HIDDEN = (
     "the release does not determine every latent, or it reads the data, so its loss was bounded "
     "through {}; the bound may be loose"
 )
-
-
-def _typical_rounding(density: Density, nodes: Nodes, stack: Dataset) -> float:
-    """The mean rounding error of the log density, at quantiles of its nodes."""
-    chosen = np.searchsorted(np.exp(nodes.log_mass[0]).cumsum(), (np.arange(16) + 0.382) / 16.7)
-    return float(density.errors(nodes.values[:, chosen], stack).mean())
 
 
 def _no_curve() -> tuple[float, ...]:
@@ -158,7 +151,7 @@ class Confirmation:
         if both.laws is None:
             return both
         rounding = sum(
-            map(_typical_rounding, (each.density for each in integrators), nodes, self._stacks)
+            map(typical_rounding, (each.density for each in integrators), nodes, self._stacks)
         )
         return both._replace(laws=both.laws._replace(slack=both.laws.slack + rounding))
 

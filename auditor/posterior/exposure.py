@@ -16,7 +16,9 @@ _MOVES = {
     **dict.fromkeys(("slice", "dynamic_slice", "gather", "split", "unstack", "copy"), slice(1)),
     **dict.fromkeys(("concatenate", "stack"), slice(None)),
 }
-_ONE_TO_ONE = ("neg", "exp", "expm1", "log", "log1p", "logistic", "tanh", "sqrt", "atan")
+_ONE_TO_ONE = ("neg", "exp", "expm1", "logistic", "tanh", "atan")
+# These give NaN for every negative number, so they are followed only from a positive latent.
+_ONE_TO_ONE_IF_POSITIVE = ("log", "log1p", "sqrt")
 _LARGEST_CONSTANT = 100_000
 
 
@@ -26,16 +28,18 @@ def revealed_by_release(model: Model) -> np.ndarray:
     # For each entry of a variable, the number that it is a one-to-one function of, or else NaN.
     everything = np.arange(count, dtype=float)
     sources = {program.key: everything[: model.width], program.data[0]: everything[model.width :]}
-    constants = dict(program.constants)
+    constants, altered = dict(program.constants), set[Var]()
+    flags = [each.is_positive for each in model.latents for _ in range(each.size)]
     for op in (step for step in program.steps if isinstance(step, Op)):
-        if any(var in sources for var in op.inputs):
-            sources.update(
-                zip(
-                    op.outputs,
-                    _followed(op, program, sources, constants, model.width),
-                    strict=False,
-                )
-            )
+        if op.name in _ONE_TO_ONE_IF_POSITIVE and op.inputs[0] in sources.keys() - altered:
+            own = sources[op.inputs[0]]
+            sources[op.outputs[0]] = np.where(np.isin(own, np.flatnonzero(flags)), own, np.nan)
+            altered.update(op.outputs)
+        elif any(var in sources for var in op.inputs):
+            followed = _followed(op, program, sources, constants, model.width)
+            sources.update(zip(op.outputs, followed, strict=False))
+            if op.name not in _MOVES or altered.intersection(op.inputs):
+                altered.update(op.outputs)
         elif all(var in constants for var in op.inputs) and all(
             program.size_of(var) <= _LARGEST_CONSTANT for var in op.outputs
         ):

@@ -15,7 +15,6 @@ from auditor.posterior.gaussians import Gaussians, climbed
 
 MAX_DIMENSION = 3
 _MOST_ZOOMS = 40
-_MOST_MASS_AT_EDGE = 1e-4
 
 
 class Lattice(NamedTuple):
@@ -90,14 +89,14 @@ def zoomed(density: Density, targets: Targets, start: Gaussians) -> Gaussians:
     return fit
 
 
-def spills(grid: Grid, lattice: Lattice) -> np.ndarray:
-    """Whether mass reaches the lattice's edge."""
+def beyond_the_edge(grid: Grid, lattice: Lattice) -> np.ndarray:
+    """The share of the mass outside the lattice, if the tails are no heavier than a Cauchy's."""
     count, size, dimension = grid.free.shape
     outer = lattice.is_outermost(dimension)
     at_edge = grid.log_mass.reshape(count, size // outer.size, -1)[..., outer]
     with np.errstate(invalid="ignore"):
         share = logsumexp(at_edge, axis=(1, 2)) - logsumexp(grid.log_mass, axis=1)
-    return share > np.log(_MOST_MASS_AT_EDGE)
+    return np.nan_to_num(np.exp(share)) * 2 / lattice.spacing
 
 
 def peaks(density: Density, targets: Targets, starts: np.ndarray) -> tuple[Gaussians, np.ndarray]:

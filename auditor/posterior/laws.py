@@ -20,7 +20,7 @@ class Laws(NamedTuple):
     values: np.ndarray
     # The log(Z_a / Z_b) that the masses were made with.
     offset: np.ndarray
-    # What replicates cannot show: a standard error in that offset, and rounding error.
+    # What replicates cannot show: a standard error in that offset; rounding and a grid's edge.
     doubt: np.ndarray
     slack: np.ndarray
     are_draws: bool
@@ -124,4 +124,4 @@ def _by_replicate(array: np.ndarray, nodes: Nodes) -> np.ndarray:
 
 def _slack(nodes: Nodes) -> np.ndarray:
     heaviest = np.take_along_axis(nodes.log_density, nodes.log_mass.argmax(axis=1)[:, None], 1)
-    return 1e-10 + 1e-13 * np.abs(heaviest[:, 0])
+    return 1e-10 + 1e-13 * np.abs(heaviest[:, 0]) + nodes.unseen

@@ -8,6 +8,7 @@ from scipy.special import logsumexp
 
 from auditor.posterior.chains import Chains
 from auditor.posterior.density import Density, Targets
+from auditor.spec.datasets import Dataset, take
 
 UNDEFINED = "the model gives the data no probability under any latent value that was tried"
 UNSEEN_MODES = (
@@ -40,6 +41,8 @@ class Nodes(NamedTuple):
     log_density: np.ndarray
     # NaN for chains, which do not give it.
     log_normaliser: np.ndarray
+    # The share of the mass that lies beyond a grid.
+    unseen: np.ndarray
     replicates: int
     accounts: Sequence[Account]
     # How many points each target's density was read at.
@@ -51,6 +54,7 @@ class Nodes(NamedTuple):
             log_mass=self.log_mass[rows],
             log_density=self.log_density[rows],
             log_normaliser=self.log_normaliser[rows],
+            unseen=self.unseen[rows],
             accounts=[self.accounts[row] for row in rows],
         )
 
@@ -84,7 +88,15 @@ def nodes_at(
             log_density = density.at_values(values, targets.data)
     # Far out, values round to their bounds and densities lose their digits.
     log_mass = np.where((log_mass > -70) & np.isfinite(log_density), log_mass, -np.inf)
-    return Nodes(values, log_mass, log_density, log_normaliser, 1, [Account()] * count, size)
+    return Nodes(
+        values, log_mass, log_density, log_normaliser, np.zeros(count), 1, [Account()] * count, size
+    )
+
+
+def typical_rounding(density: Density, nodes: Nodes, stack: Dataset) -> float:
+    """The mean rounding error of the first target's log density, at quantiles of its nodes."""
+    chosen = np.searchsorted(np.exp(nodes.log_mass[0]).cumsum(), (np.arange(16) + 0.382) / 16.7)
+    return float(density.errors(nodes.values[:1, chosen], take(stack, [0])).mean())
 
 
 def effective_size(log_mass: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from auditor.spec.datasets import Dataset
 _STARTS, _CAREFUL_SHIFTS = 12, 8
 _MOST_CAREFUL_WORK = 200_000_000
 # Relative errors of a normaliser. Bounds allow for them, and they average out over datasets.
-_WORTH_REFINING, _MOST_SPREAD = 0.05, 0.25
+_WORTH_REFINING, _MOST_SPREAD, _MOST_BEYOND = 0.05, 0.25, 0.001
 
 
 class Quadrature(Integrator):
@@ -53,7 +53,9 @@ class Quadrature(Integrator):
     def normaliser(
         self, targets: Targets, nodes: Nodes, rng: np.random.Generator
     ) -> tuple[float, float]:
-        return float(nodes.log_normaliser[0]), float(_spread(nodes.log_mass, nodes.replicates)[0])
+        return float(nodes.log_normaliser[0]), float(
+            (_spread(nodes.log_mass, nodes.replicates) + nodes.unseen)[0]
+        )
 
     def _fitted(
         self, targets: Targets, rng: np.random.Generator, like: Gaussians | None
@@ -86,12 +88,12 @@ class Quadrature(Integrator):
             is_missed = grids.misses_a_peak(
                 density, targets, fit, lattice, tops, nodes.log_normaliser
             )
+        beyond = grids.beyond_the_edge(grid, lattice)
         troubles = {
             UNDEFINED: ~np.isfinite(nodes.log_normaliser),
             "the posterior has several modes, too far apart for one grid": is_missed,
-            "the posterior's tails are too heavy to integrate, or it is improper": grids.spills(
-                grid, lattice
-            ),
+            "the posterior's tails are too heavy to integrate, or it is improper": beyond
+            > _MOST_BEYOND,
             "the posterior is too rough for quadrature": ~(spread < _MOST_SPREAD),
         }
         accounts = [
@@ -101,7 +103,7 @@ class Quadrature(Integrator):
             )
             for row in range(count)
         ]
-        return nodes._replace(replicates=replicates, accounts=accounts)
+        return nodes._replace(replicates=replicates, accounts=accounts, unseen=beyond)
 
 
 def _spread(log_mass: np.ndarray, replicates: int) -> np.ndarray:

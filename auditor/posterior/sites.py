@@ -26,6 +26,7 @@ class Latent:
     # Of the unconstrained numbers behind a continuous site.
     free_shape: Shape = (0,)
     is_unconstrained: bool = False
+    is_positive: bool = False
     # Of each entry of a discrete site.
     outcomes: range | None = None
 
@@ -78,9 +79,17 @@ def latents_of(sites: Mapping[str, Site]) -> list[Latent]:
             if support.is_discrete:
                 found.append(Latent(name, shape, outcomes=_outcomes(site)))
             else:
-                is_real = getattr(support, "base_constraint", support) == constraints.real
-                found.append(Latent(name, shape, _transform(site).inverse_shape(shape), is_real))
+                each = getattr(support, "base_constraint", support)
+                free_shape = _transform(site).inverse_shape(shape)
+                found.append(
+                    Latent(name, shape, free_shape, each == constraints.real, _is_positive(each))
+                )
     return sorted(found, key=lambda latent: latent.outcomes is not None)
+
+
+def _is_positive(support: Any) -> bool:
+    bound = getattr(support, "lower_bound", None)
+    return support == constraints.simplex or (isinstance(bound, int | float) and bound >= 0)
 
 
 def constrained(site: Site, free: Array) -> Array:
