@@ -1,3 +1,5 @@
+import gc
+import os
 import subprocess
 import sys
 import textwrap
@@ -19,6 +21,17 @@ IMPORTS = """\
 import jax.numpy as jnp, numpy as np, numpyro, numpyro.distributions as dist
 from auditor import *
 """
+
+
+def pytest_configure(config):
+    """Each worker keeps to one core, since their threads would otherwise fight over all of them."""
+    worker = getattr(config, "workerinput", {}).get("workerid")
+    if worker and hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(
+            0, cores[int(worker[2:]) % len(cores) :: config.workerinput["workercount"]]
+        )
+    gc.set_threshold(50_000)  # Tracing makes many objects, and few cycles.
 
 
 @pytest.fixture(autouse=True)
