@@ -114,6 +114,21 @@ def test_too_few_datasets_are_inconclusive():
     assert {r.verdict for r in check(stated(noisy_sum), samples=10).results} == {"inconclusive"}
 
 
+def test_a_claim_beyond_what_sampling_could_show_is_inconclusive():
+    stated = mechanism(claim=[OnAverageKL(20), RandomDP(20, 0.1)], data=UNIT, population=EVEN)
+    for result in check(
+        stated(lambda data: jnp.tanh(data.sum() + laplace())), samples=20_000
+    ).results:
+        assert result.verdict == "inconclusive"
+        assert "could show a loss of at most" in result.notes[0]
+
+
+def test_a_pass_says_when_its_pairs_are_too_few_for_the_failure_probability():
+    (result,) = audit_all(noisy_sum, RandomDP(1, 1e-6), population=EVEN)
+    assert result.verdict == "not_refuted"
+    assert "of pairs is missed" in result.notes[0]
+
+
 def test_personal_dp_is_the_distance_to_the_furthest_replacement():
     middle, edge = audit_all(noisy_sum, [PersonalDP(0.7, 0.3), PersonalDP(0.7, 0.1)])
     assert (middle.verdict, edge.verdict) == ("not_refuted", "violated")

@@ -1,5 +1,6 @@
 """Measures the loss of many given pairs, in the best way that the mechanism allows."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -60,6 +61,11 @@ class Meter(ABC):
     def expect(self, pairs: int) -> None:
         """Told how many pairs are wanted, where that is not the meter's choice."""
         return
+
+    @property
+    def reach(self) -> float:
+        """The highest loss that the work on one pair could have shown."""
+        return math.inf
 
     def bias(self, mean: float) -> float:
         """How far the mean of its estimates may be off, however many there are."""

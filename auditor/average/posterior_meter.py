@@ -4,6 +4,7 @@ Every pair's loss is computed with its own ratio of normalisers, in one directio
 asked for. The sum of the two directions would cancel them, and be the gap by algebra.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from auditor.average.meters import Meter, Request, Stars
 from auditor.job import Inconclusive, Job
 from auditor.posterior import distances
+from auditor.posterior.cells import LEAST_NODES
 from auditor.posterior.extremes import GROWING
 from auditor.posterior.gaussians import Gaussians
 from auditor.posterior.laws import log_ratios, reweighted
@@ -90,6 +92,14 @@ class PosteriorMeter(Meter):
     @property
     def diagnostics(self) -> dict[str, Any] | None:
         return self._posteriors.diagnostics
+
+    @property
+    def reach(self) -> float:
+        if self._posteriors.integrator.density.is_whole:
+            return math.inf
+        return distances.reach_of_cells(
+            self.job.claim, self._runner.setting.draws, LEAST_NODES / 2 / self._nodes
+        )
 
     def bias(self, mean: float) -> float:
         """A divergence is convex, so noisy nodes raise it by about their relative variance."""

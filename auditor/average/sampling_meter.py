@@ -27,6 +27,7 @@ class SamplingMeter(Meter):
     def __init__(self, job: Job, methods: tuple[str, ...]) -> None:
         super().__init__(job)
         self._methods, self.method = methods, methods[0]
+        self._reaches: list[float] = []
         job.budget.plan_for_speed(job.runner)
         self.is_thread_safe = job.runner.is_thread_safe
         # More pairs narrow the interval, and more runs raise each pair's bound.
@@ -46,6 +47,10 @@ class SamplingMeter(Meter):
 
     def centres_within_budget(self, neighbours: int) -> int:
         return min(self.affordable, super().centres_within_budget(neighbours))
+
+    @property
+    def reach(self) -> float:
+        return max(self._reaches, default=0.0)
 
     def typical(self, bounds: Bounds) -> np.ndarray:
         return bounds.lower  # The highest of many rough estimates would be above the truth.
@@ -88,5 +93,6 @@ class SamplingMeter(Meter):
         trial = SampledTrial(job, proposal, self._methods, error_rate)
         trial.draw(later_seed, int(left / trial.runs_per_unit))()
         finding = trial.look()
+        self._reaches.append(trial.reach())
         estimate = finding.estimate or 0.0
         return finding.lower, estimate if math.isfinite(estimate) else finding.lower

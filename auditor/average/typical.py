@@ -156,6 +156,14 @@ def _too_few(count: int, needed: int) -> Inconclusive:
     )
 
 
+def _require_reach(claim: PopulationClaim, reach: float) -> None:
+    if not claim._is_refuted_by(reach):
+        raise Inconclusive(
+            f"this work could show a loss of at most {reach:.3g}, even for a mechanism with no "
+            "noise: raise --samples or --time, or audit at a smaller claim"
+        )
+
+
 def _mean(meter: Meter, claim: PopulationClaim, population: Population) -> Typical:
     """Guarantee: `lower` is finite-sample if the meter's bounds are; `upper` is asymptotic.
 
@@ -181,8 +189,13 @@ def _mean(meter: Meter, claim: PopulationClaim, population: Population) -> Typic
     if count < _LEAST_FOR_A_MEAN:
         raise _too_few(count, _LEAST_FOR_A_MEAN)
     lower, estimate, _ = mean_interval(stars[1], error_rate=rate)
+    reach = meter.reach
     if not is_asymptotic:
-        lower = mean_lower_bound(np.minimum(stars[0], 1e100), np.ones(count), error_rate=rate)
+        lower, reach = (
+            mean_lower_bound(np.minimum(losses, 1e100), np.ones(count), error_rate=rate)
+            for losses in (stars[0], np.full(count, reach))
+        )
+    _require_reach(claim, max(reach, lower))
     bias = meter.bias(estimate) if math.isfinite(estimate) else 0.0
     # Pairs of a kind that was drawn have a positive probability.
     lower = math.inf if np.isinf(stars[int(is_asymptotic)]).any() else lower - bias
@@ -203,22 +216,20 @@ def _quantile(meter: Meter, claim: PopulationClaim, population: Population) -> T
     rate = job.error_rate / 3
     request = Request(claim._distance, True, rate / max(2 * count, 1))
     bounds: Bounds = meter.measure_all(_drawn(meter, population, count, 1), request)
+    count = bounds.lower.size
     lower = quantile_lower_bound(bounds.lower, level, error_rate=rate)
     if lower == -math.inf:
         raise _too_few(
-            bounds.lower.size,
-            math.ceil(math.log(rate) / math.log1p(-max(level, 1e-9) * (1 - 1e-12))),
+            count, math.ceil(math.log(rate) / math.log1p(-np.clip(level, 1e-9, 1 - 1e-9)))
         )
+    _require_reach(claim, max(meter.reach, lower))
     upper = -quantile_lower_bound(-bounds.upper, 1 - level, error_rate=rate)
     evenly = np.ones(bounds.lower.size)
     guarantee = "asymptotic" if meter.guarantee == "asymptotic" else "finite_sample"
     finding = _finding(meter, guarantee, lower, quantile(bounds.estimate, evenly, level), upper)
-    shown = float(np.mean(bounds.lower <= lower))
-    note = (
-        f"with {evenly.size:,} pairs the bound is only their {shown:.0%} quantile, so a violation "
-        "on few pairs is missed"
-    )
+    beyond = 1 - quantile_lower_bound(np.arange(1, count + 1) / count, level, error_rate=rate)
+    note = f"with {count:,} pairs, a violation on under {beyond + 1 / count:.2g} of pairs is missed"
     notes = (note,) * (
-        1 - shown > 2 * claim.failure_probability and not claim._is_refuted_by(lower)
+        beyond + 1 / count > 2 * claim.failure_probability and not claim._is_refuted_by(lower)
     )
     return Typical(replace(finding, notes=notes), meter.typical(bounds), evenly)

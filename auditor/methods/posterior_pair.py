@@ -248,3 +248,10 @@ class Confirmation:
                 "some likely outputs on one dataset were never seen on the other, so the loss may "
                 "be far higher than can be shown: look for data that are released beside the draw"
             )
+            return
+        has_marginal = isinstance(claim, PureDP) and both.laws and self._density.revealed_free.any()
+        reach = distances.reach_of_cells(claim, self._draws, partition.table.unseen)
+        if not (both.reveals_all or has_marginal or claim._is_refuted_by(reach)):
+            self._give_up(
+                f"this release can show a loss of at most {reach:.2g}: audit at a smaller claim"
+            )

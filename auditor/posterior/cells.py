@@ -14,7 +14,7 @@ from auditor.posterior.nodes import effective_size
 _MOST_ENTRIES = 48
 _MOST_CELLS = 40
 # A cell is judged on at least this many effective nodes.
-_LEAST_NODES = 30
+LEAST_NODES = 30
 
 
 class Side(NamedTuple):
@@ -106,7 +106,7 @@ def tabulated(
     """
     masses = [np.exp(normalised(side.ravel())).reshape(side.shape) for side in log_masses]
     size = efficiency * float(min(effective_size(side.ravel()) for side in log_masses))
-    least = min(0.3, _LEAST_NODES / max(size, 1.0))
+    least = min(0.3, LEAST_NODES / max(size, 1.0))
     values, mass = (np.concatenate([x.ravel() for x in pair]) for pair in (scores, masses))
     order = np.argsort(values, kind="stable")
     levels = [least]

@@ -90,6 +90,11 @@ def cell_logs(p: np.ndarray, q: np.ndarray, unseen: float) -> tuple[np.ndarray, 
         return np.log(p), np.log(np.maximum(q, 1e-300))
 
 
+def reach_of_cells(claim: Claim, draws: int, unseen: float) -> float:
+    """What cells would show if the two datasets never gave the same output."""
+    return float(claim._loss_of_draws(*cell_logs(*np.eye(2), unseen), draws))
+
+
 def on_cells(
     partition: Partition, claim: Claim, draws: int, error_rate: float | None
 ) -> tuple[float, float, float]:
