@@ -141,7 +141,7 @@ class Climber:
             )
             gain, total = ratios[:, 0] - ratios[:, 1], ratios[:, 0] - ratios[:, len(_RETREATS)]
             is_growing = (np.abs(points[:, 0]).max(axis=1) > 99) & (
-                gain > np.maximum(total / 30, 0.1)
+                gain > np.maximum(total / 30, 1e-4)
             )
         best = ratios.argmax(axis=1)
         return Peak(ratios[rows, best], points[rows, best], values[rows, best], is_growing)

@@ -66,7 +66,7 @@ def print_comparison(report: Report[Column], console: Console) -> None:
     if not columns:
         return
     # Columns that do not fit side by side go on in another table.
-    step = max(1, (console.width - 30) // 30)
+    step = max(1, (console.width - 32) // 22)
     for start in range(0, len(columns), step):
         print_trimmed(_table(columns, columns[start : start + step], footnotes), console)
         console.print()
