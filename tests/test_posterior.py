@@ -17,6 +17,7 @@ from auditor import (
     ZCDP,
     ApproxDP,
     AuditError,
+    GaussianDP,
     Integer,
     KLPrivacy,
     OnAverageKL,
@@ -26,6 +27,7 @@ from auditor import (
     Records,
     TVPrivacy,
     check,
+    mechanism,
 )
 from auditor.models.beta_bernoulli import coin_bias
 from auditor.models.broken.beta_bernoulli import coin_bias as untruncated_coin_bias
@@ -322,3 +324,10 @@ def test_a_logarithm_reveals_only_a_positive_latent(low, verdict):
         return jnp.log(level)
 
     assert audit_all(model, PureDP(0.01), Pairs(([0.0], [1.0])))[0].verdict == verdict
+
+
+def test_the_best_of_many_events_on_a_coarse_grid_is_not_taken_for_the_truth():
+    # Every threshold shows this μ, so any luck in choosing one would exceed it.
+    tight = mechanism(claim=GaussianDP(6**-0.5), data=Pairs(([0.0] * 5, [0.0] * 4 + [1.0])))
+    reports = (check(tight(conjugate), seed=seed, samples=3000) for seed in range(20))
+    assert all(0.3 < report.results[0].lower <= 6**-0.5 for report in reports)

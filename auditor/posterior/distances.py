@@ -3,11 +3,16 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import log_expit
 
 from auditor.posterior.cells import Score, Side, Table, fitted_score, tabulated
 from auditor.posterior.laws import Laws, log_total, normalised
-from auditor.spec.claims import Claim, KLPrivacy, TVPrivacy
+from auditor.spec.claims import Claim, EventClaim, KLPrivacy, TVPrivacy
 from auditor.stats.intervals import Bounds, jackknife, standard_errors
+
+_LEAST_TO_SPLIT = 16
+# The log odds, on a, of the events that are tried.
+_LEVELS = np.linspace(-45, 12, 1500)
 
 
 class Partition(NamedTuple):
@@ -29,6 +34,12 @@ def on_nodes(laws: Laws, claim: Claim, draws: int, error_rate: float | None) -> 
         ]
         return widened(Bounds(*map(np.array, zip(*each, strict=True))), laws, draws, error_rate)
 
+    is_one_event = isinstance(claim, EventClaim) and draws == 1 and not is_mean
+    if is_one_event and error_rate and laws.log_p.shape[1] >= _LEAST_TO_SPLIT:
+        assert isinstance(claim, EventClaim)
+        each = [_on_frozen_event(laws, row, claim, error_rate) for row in range(laws.offset.size)]
+        return widened(Bounds(*map(np.array, zip(*each, strict=True))), laws, draws, error_rate)
+
     def loss(log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
         return claim._loss_of_draws(normalised(log_p), normalised(log_q), draws)
 
@@ -36,16 +47,55 @@ def on_nodes(laws: Laws, claim: Claim, draws: int, error_rate: float | None) -> 
         estimate = loss(*laws.flat)
         return Bounds(np.zeros(estimate.shape), estimate, np.full(estimate.shape, np.inf))
     estimate, error = laws.jackknifed(loss)
-    width = standard_errors(laws.log_p.shape[1], error_rate) * error
+    width = laws.standard_errors(error_rate) * error
     with np.errstate(invalid="ignore"):
         bounds = Bounds(estimate - width, estimate, estimate + (width if is_mean else np.inf))
     return widened(bounds, laws, draws, error_rate)
 
 
+def best_threshold(laws: Laws, row: int, claim: EventClaim) -> tuple[float, np.ndarray]:
+    """A log ratio, chosen on a quarter of the replicates, and each one's log masses above it.
+
+    The masses are by side and replicate. A far tail has few nodes, so a threshold is judged by
+    the worst that it does on any of those replicates.
+    """
+    sides = np.array([laws.log_p[row], laws.log_q[row]])
+    with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
+        ratios = np.nan_to_num(sides[0] - sides[1], nan=-np.inf)
+        order = np.argsort(-ratios, axis=1, kind="stable")
+        falling = np.take_along_axis(ratios, order, 1)
+        above = np.logaddexp.accumulate(np.take_along_axis(sides, order[None], 2), axis=2)
+        above = np.concatenate([np.full((*above.shape[:2], 1), -np.inf), above], axis=2)
+        ranks = np.searchsorted(above[0, 0, 1:] - above[0, 0, -1], log_expit(_LEVELS))
+        thresholds = np.nextafter(falling[0, ranks.clip(0, falling.shape[1] - 1)], -np.inf)
+        counts = np.array([np.searchsorted(-each, -thresholds) for each in falling])
+        masses = np.take_along_axis(above, counts[None], 2)
+        shares = (masses - above[..., -1:])[:, : max(1, len(falling) // 4)]
+        best = int(np.fmax(claim._event_loss(*shares), 0.0).min(axis=0).argmax())
+    return float(thresholds[best]), masses[..., best]
+
+
+def _on_frozen_event(
+    laws: Laws, row: int, claim: EventClaim, error_rate: float
+) -> tuple[float, float, float]:
+    """The best of many events on the same nodes would be partly luck, which no jackknife shows."""
+    first = laws.log_p.shape[1] // 4
+    inside = best_threshold(laws, row, claim)[1][:, first:]
+    totals = log_total(np.array([laws.log_p[row], laws.log_q[row]]))[:, first:]
+    count = inside.shape[1]
+    # All the replicates, and then all but each in turn.
+    kept = np.where(np.eye(count + 1, count, -1) > 0, -np.inf, 0.0)
+    with np.errstate(all="ignore"):
+        shares = log_total(inside[:, None] + kept) - log_total(totals[:, None] + kept)
+        losses = np.fmax(claim._event_loss(*shares), 0.0)
+    error = float(jackknife(losses[0], losses[1:])[1])
+    return float(losses[0]) - laws.standard_errors(error_rate) * error, float(losses[0]), np.inf
+
+
 def log_normaliser_ratio(laws: Laws, error_rate: float) -> Bounds:
     """log(Z_a / Z_b). Guarantee: asymptotic, as `on_nodes`."""
     correction, error = laws.jackknifed(lambda log_p, log_q: log_total(log_p) - log_total(log_q))
-    width = standard_errors(laws.log_p.shape[1], error_rate) * (error + laws.doubt) + laws.slack
+    width = laws.standard_errors(error_rate) * (error + laws.doubt) + laws.slack
     estimate = laws.offset + correction
     return Bounds(estimate - width, estimate, estimate + width)
 
@@ -59,7 +109,7 @@ def at_peak(ratio: np.ndarray, offset: Bounds, draws: int) -> Bounds:
 
 
 def widened(bounds: Bounds, laws: Laws, draws: int, error_rate: float | None) -> Bounds:
-    errors = standard_errors(laws.log_p.shape[1], error_rate) if error_rate else 0.0
+    errors = laws.standard_errors(error_rate) if error_rate else 0.0
     with np.errstate(invalid="ignore"):
         width = draws * (errors * laws.doubt + laws.slack)
         return Bounds(np.fmax(bounds.lower - width, 0.0), bounds.estimate, bounds.upper + width)
@@ -92,7 +142,7 @@ def cell_logs(p: np.ndarray, q: np.ndarray, unseen: float) -> tuple[np.ndarray, 
 
 def reach_of_cells(claim: Claim, draws: int, unseen: float) -> float:
     """What cells would show if the two datasets never gave the same output."""
-    return float(claim._loss_of_draws(*cell_logs(*np.eye(2), unseen), draws))
+    return float(claim._loss_of_draws(*cell_logs(np.eye(2)[0], np.eye(2)[1], unseen), draws))
 
 
 def on_cells(

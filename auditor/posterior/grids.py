@@ -37,8 +37,8 @@ class Lattice(NamedTuple):
 
 # By dimension.
 COARSE = {1: Lattice(64, 0.5), 2: Lattice(20, 0.8), 3: Lattice(15, 0.9)}
-MEDIUM = {1: Lattice(768, 0.05), 2: Lattice(64, 0.4), 3: Lattice(26, 0.7)}
-FINE = {1: Lattice(4096, 0.014), 2: Lattice(160, 0.18), 3: Lattice(36, 0.55)}
+MEDIUM = {1: Lattice(768, 0.05), 2: Lattice(64, 0.4), 3: Lattice(22, 0.75)}
+FINE = {1: Lattice(4096, 0.014), 2: Lattice(112, 0.26), 3: Lattice(28, 0.68)}
 
 
 class Grid(NamedTuple):

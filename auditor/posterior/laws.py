@@ -9,7 +9,7 @@ from scipy.special import log_expit, logsumexp
 from auditor.posterior.density import Density
 from auditor.posterior.nodes import Nodes
 from auditor.spec.datasets import Dataset, take
-from auditor.stats.intervals import jackknife
+from auditor.stats.intervals import MOST_ERRORS, jackknife, standard_errors
 
 
 class Laws(NamedTuple):
@@ -34,6 +34,10 @@ class Laws(NamedTuple):
     @property
     def flat(self) -> tuple[np.ndarray, np.ndarray]:
         return self.log_p.reshape(len(self.offset), -1), self.log_q.reshape(len(self.offset), -1)
+
+    def standard_errors(self, error_rate: float) -> float:
+        """A lattice's error is bounded but skewed, so it always gets the widest margin."""
+        return standard_errors(self.log_p.shape[1], error_rate) if self.are_draws else MOST_ERRORS
 
     def jackknifed(
         self, statistic: Callable[[np.ndarray, np.ndarray], np.ndarray]

@@ -11,7 +11,7 @@ from auditor.posterior.integrator import Integrator
 from auditor.posterior.nodes import UNDEFINED, Account, Nodes, nodes_at
 from auditor.spec.datasets import Dataset
 
-_STARTS, _CAREFUL_SHIFTS = 12, 8
+_STARTS, _CAREFUL_SHIFTS = 12, 16
 _MOST_CAREFUL_WORK = 200_000_000
 # Relative errors of a normaliser. Bounds allow for them, and they average out over datasets.
 _WORTH_REFINING, _MOST_SPREAD, _MOST_BEYOND = 0.05, 0.25, 0.001

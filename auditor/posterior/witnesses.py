@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from auditor.posterior.density import Density
-from auditor.posterior.distances import Partition, cell_logs
-from auditor.posterior.laws import Laws, normalised
+from auditor.posterior.distances import Partition, best_threshold, cell_logs
+from auditor.posterior.laws import Laws, log_total
 from auditor.posterior.runner import PosteriorRunner
 from auditor.runtime.releases import Form
 from auditor.spec.claims import Claim, EventClaim
@@ -75,11 +75,9 @@ def of_ratio(laws: Laws, claim: Claim, draws: int) -> Evidence:
         return _event(
             name + ", summed over the draws" * (draws > 1), [{"kind": "log_ratio", "edges": []}]
         )
-    log_p, log_q = (normalised(side)[0] for side in laws.flat)
-    order, losses = claim._nested_losses(log_p, log_q)
-    inside = order[: 1 + losses.argmax()]
-    least = float(np.nan_to_num(log_p[inside[-1]] - log_q[inside[-1]]))
-    p, q = (float(np.exp(side[inside]).sum()) for side in (log_p, log_q))
+    least, inside = best_threshold(laws, 0, claim)
+    p, q = np.exp(log_total(inside) - log_total(np.concatenate(laws.flat))).tolist()
+    least = float(np.nan_to_num(least + np.diff(log_total(np.concatenate(laws.flat)))[0]))
     event = _event(
         f"{name} is above {least:.6g}", [{"kind": "log_ratio", "edges": [least]}], [[2], [3]]
     )

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import bdtr, ndtri, stdtrit
 
-# Few replicates would give a vast Student quantile. They are then lattices, whose differences
-# already overstate the error of their mean.
-_MOST_ERRORS = 12.0
+# A resampled pair has few replicates, whose Student quantile is vast. Its bound is one of many in
+# a quantile or a spread, which a rare miss does not move. A witness has enough not to need this.
+MOST_ERRORS = 12.0
 
 
 class Bounds(NamedTuple):
@@ -62,4 +62,4 @@ def jackknife(whole: np.ndarray, left_out: np.ndarray) -> tuple[np.ndarray, np.n
 def standard_errors(replicates: int, error_rate: float) -> float:
     """How many of them a limit lies from its estimate."""
     student = -float(stdtrit(max(replicates - 1, 1), error_rate))
-    return max(min(student, _MOST_ERRORS), -float(ndtri(error_rate)))
+    return max(min(student, MOST_ERRORS), -float(ndtri(error_rate)))
