@@ -26,6 +26,7 @@ def check(
     params: Mapping[str, Any] | None = None,
     method: str = "auto",
     jobs: int | None = None,
+    scheduler: str | None = None,
 ) -> Report[Result]:
     """Audit a mechanism against its claims. The report has one result per claim and setting.
 
@@ -39,12 +40,13 @@ def check(
         method: "exact", "trace", "posterior" or "counts", to use that one alone; or "one-run",
             for a mechanism that is too costly to repeat.
         jobs: threads to use; by default one for each core. It does not change the numbers.
+        scheduler: the address of a Dask scheduler, to run on its workers.
 
     Raises:
         AuditError: the arguments are wrong, or the mechanism cannot be audited.
     """
     found = _mechanism(mechanism)
-    options = Options.checked(seed, confidence, samples, time, method, jobs)
+    options = Options.checked(seed, confidence, samples, time, method, jobs, scheduler)
 
     # Imported here, so that importing the auditor does not import JAX.
     import jax
@@ -68,6 +70,7 @@ def compare(
     params: Mapping[str, Any] | None = None,
     method: str = "auto",
     jobs: int | None = None,
+    scheduler: str | None = None,
 ) -> Report[Column]:
     """Measure seven variants of privacy, and generalization. Claims are not needed or tested.
 
@@ -86,7 +89,7 @@ def compare(
     if not given:
         raise AuditError("compare needs at least one mechanism.")
     found = [_mechanism(each) for each in given]
-    options = Options.checked(seed, confidence, samples, time, method, jobs)
+    options = Options.checked(seed, confidence, samples, time, method, jobs, scheduler)
     held = probability("delta", delta), probability("failure_probability", failure_probability)
 
     import jax

@@ -189,6 +189,8 @@ class Comparison(Series[Column]):
             variants=variants,
             per_instance=per_instance,
             generalization=generalization,
+            learning=Fields(),
+            information=Fields(),
             samples=int(self._spent[number, 0]),
             seconds=round(float(self._spent[number, 1]), 3),
             notes=list(self._notes[number]),

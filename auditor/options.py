@@ -24,6 +24,8 @@ class Options:
     jobs: int
     # Whether posteriors are kept after their results, to be saved.
     keeps_draws: bool = False
+    # The address of a Dask scheduler, whose workers then run the mechanism.
+    scheduler: str | None = None
 
     @classmethod
     def checked(
@@ -34,6 +36,7 @@ class Options:
         time: float | None,
         method: str,
         jobs: int | None,
+        scheduler: str | None = None,
     ) -> "Options":
         if not 0 < real_number("confidence", confidence) < 1:
             raise AuditError(
@@ -46,6 +49,7 @@ class Options:
             None if time is None else positive_number("time", time),
             one_of("method", method, METHODS),
             _cores() if jobs is None else min(whole_number("jobs", jobs, 1), _MOST_JOBS),
+            scheduler=scheduler,
         )
 
 

@@ -5,7 +5,7 @@ from auditor.job import Finding, Job
 from auditor.methods.curve import DELTAS
 from auditor.report.model import Fields, Result
 from auditor.spec.cases import Case
-from auditor.spec.datasets import as_data
+from auditor.spec.datasets import pair_as_data
 from auditor.spec.relaxations import PopulationClaim
 
 
@@ -68,6 +68,4 @@ def witness_of(case: Case, finding: Finding | None) -> Fields | None:
         return Fields(a=None, b=None, **evidence)
     if not domain._are_neighbours(pair):
         raise RuntimeError("the search gave a witness that is no pair of neighbours in the domain")
-    return Fields(
-        a=as_data(pair.a), b=as_data(pair.b), difference=domain._difference(pair), **evidence
-    )
+    return Fields(pair_as_data(pair), difference=domain._difference(pair), **evidence)

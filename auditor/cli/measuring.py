@@ -45,6 +45,7 @@ _SHARED = (
         "--method", type=click.Choice(METHODS), default="auto", help="Use this method alone."
     ),
     click.option("--jobs", type=int, metavar="N", help="Threads to use.  [default: one per core]"),
+    click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
     click.option(
         "--json", "json_path", metavar="PATH|-", help="Write the report as JSON; - is stdout."
     ),

@@ -56,13 +56,16 @@ class Column:
     variants: Fields
     per_instance: Fields
     generalization: Fields
+    learning: Fields
+    information: Fields
     samples: int
     seconds: float
     notes: list[str]
 
     @property
     def _entries(self) -> dict[str, Fields]:
-        return {**self.variants, **self.per_instance, **self.generalization}
+        groups = self.per_instance, self.generalization, self.learning, self.information
+        return {name: entry for group in (self.variants, *groups) for name, entry in group.items()}
 
 
 Outcome = TypeVar("Outcome")

@@ -18,6 +18,7 @@ _STYLES = {"violated": "red", "inconclusive": "yellow", "not_refuted": "green", 
 _NEIGHBOURS = {
     "replace": "one record is replaced",
     "add_remove": "one record is added or removed",
+    "user": "all of one user's records are added or removed",
     "pairs": "the listed pairs",
 }
 
@@ -63,6 +64,9 @@ def format_parameter(value: object) -> str:
 
 
 def describe_neighbours(relation: str) -> str:
+    single, _, size = relation.partition(":")
+    if size:
+        return f"up to {size} records are " + _NEIGHBOURS[single].removeprefix("one record is ")
     return _NEIGHBOURS.get(relation, f"answers move within the {relation} bound")
 
 

@@ -10,6 +10,10 @@ from auditor.errors import AuditError
 Dataset = np.ndarray | dict[str, np.ndarray]
 
 MAX_DATASET_NUMBERS = 10_000_000
+# A public sample travels in further columns, whose names start with this and so sort last.
+_PUBLIC = "\U0010ffff"
+# The name of an array that has to become a column.
+_BARE = "\0"
 
 
 class Pair(NamedTuple):
@@ -30,6 +34,23 @@ def map_columns(function: Callable[..., Any], *datasets: Any) -> Any:
     if isinstance(datasets[0], dict):
         return {name: function(*(each[name] for each in datasets)) for name in datasets[0]}
     return function(*datasets)
+
+
+def joined(private: Any, public: Any) -> Any:
+    """One dataset, as the engine passes it round. Its `length` is that of the private part."""
+    if public is None:
+        return private
+    own, shared = (part if isinstance(part, dict) else {_BARE: part} for part in (private, public))
+    return own | {_PUBLIC + name: column for name, column in shared.items()}
+
+
+def parted(dataset: Any) -> tuple[Any, Any]:
+    """The private part, and the public sample or None."""
+    if not (isinstance(dataset, dict) and any(name.startswith(_PUBLIC) for name in dataset)):
+        return dataset, None
+    own = {name: column for name, column in dataset.items() if not name.startswith(_PUBLIC)}
+    shared = {name[1:]: column for name, column in dataset.items() if name not in own}
+    return own.get(_BARE, own), shared.get(_BARE, shared)
 
 
 def take(dataset: Dataset, rows: Any) -> Dataset:
@@ -86,6 +107,14 @@ def fingerprint(dataset: Dataset) -> tuple[Any, ...]:
 
 def as_data(dataset: Dataset) -> Any:
     return map_columns(lambda column: column.tolist(), dataset)
+
+
+def pair_as_data(pair: Pair) -> dict[str, Any]:
+    """A witness's `a` and `b`, and its `public` if there is one."""
+    (a, public), (b, _) = map(parted, pair)
+    return {"a": as_data(a), "b": as_data(b)} | (
+        {} if public is None else {"public": as_data(public)}
+    )
 
 
 def require_size(owner: str, numbers: int) -> None:
