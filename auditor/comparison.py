@@ -22,7 +22,6 @@ from auditor.report.model import Column, Fields
 from auditor.spec.cases import NEEDS_POPULATION, NEEDS_RECORDS, Case, Setting, case_of
 from auditor.spec.claims import ApproxDP, KLPrivacy, Promise, PureDP, TVPrivacy
 from auditor.spec.datasets import as_data, stacked, take, unstacked
-from auditor.spec.records import Records
 from auditor.spec.relaxations import OnAverageKL, PersonalDP, PopulationClaim, RandomDP
 
 VARIANTS = ("pure_dp", "approx_dp", "personal_dp", "kl", "tv", "random_dp", "on_average_kl")
@@ -50,6 +49,7 @@ class Comparison(Series[Column]):
         options: Options,
         delta: float,
         failure_probability: float,
+        only: Sequence[str] = (),
     ) -> None:
         if options.method == ONE_RUN:
             raise AuditError(
@@ -94,9 +94,9 @@ class Comparison(Series[Column]):
 
     def _tasks(self, setting: Setting) -> list[_Task]:
         tasks = [self._worst_case(setting, claim, 1.0) for claim in self._worst_cases]
-        if not isinstance(setting.domain, Records):
+        if setting.records is None:
             return tasks
-        record = setting.domain._record
+        record = setting.records._record
         is_listed = record._count <= _MOST_KINDS
         people = unstacked(
             record._all() if is_listed else take(record._landmarks(()), slice(_MOST_CORNERS))
@@ -200,7 +200,7 @@ class Comparison(Series[Column]):
 def _why_not(setting: Setting, name: str) -> str:
     if name in ("pure_dp", "approx_dp", "kl", "tv"):
         return "the run was interrupted"
-    if not isinstance(setting.domain, Records):
+    if setting.records is None:
         return f"it {NEEDS_RECORDS}"
     if name == "worst_replacement" and setting.population is None and setting.dataset is None:
         return 'it needs people. Add dataset=Table("file.csv") or population= to the decorator'

@@ -12,7 +12,7 @@ from auditor.average.typical import PRECISION
 from auditor.job import Inconclusive, Job, NotApplicable
 from auditor.methods.listers import lister_for
 from auditor.runtime.workers import in_order
-from auditor.spec.datasets import length, map_columns
+from auditor.spec.datasets import length, map_columns, parted
 from auditor.stats.intervals import mean_interval
 
 NAMES = ("risk", "empirical_risk", "gap")
@@ -86,7 +86,9 @@ def _exactly(job: Job, population: Population, source: Source) -> Generalization
         np.moveaxis(listed.releases[1:], 0, 2),
         np.exp(listed.log_mass) * every.chances[:, None],
     )
-    own = loss.means(entries, map_columns(lambda column: column[:, None], every.items))[..., 0]
+    own = loss.means(entries, map_columns(lambda column: column[:, None], parted(every.items)[0]))[
+        ..., 0
+    ]
     each_kind = map_columns(lambda column: column[None, :, None], kinds.items)
     fresh = loss.means(entries.reshape(1, chances.size, -1), each_kind)[0] @ kinds.chances
     is_possible = chances.ravel() > 0
@@ -141,7 +143,7 @@ class _Scorer:
             entries = entries[:, [rng.integers(entries.shape[1])]]
         blocks = length(stack) // BLOCK
         by_block = map_columns(
-            lambda column: column.reshape(blocks, BLOCK, *column.shape[1:]), stack
+            lambda column: column.reshape(blocks, BLOCK, *column.shape[1:]), parted(stack)[0]
         )
         means = self._loss.means(entries.reshape(blocks, BLOCK * entries.shape[1], -1), by_block)
         table = _finite(means).reshape(blocks, BLOCK, -1, BLOCK).mean(axis=2)

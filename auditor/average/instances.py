@@ -10,7 +10,7 @@ from auditor.average.choice import with_best_meter
 from auditor.average.meters import Meter, Request, Stars
 from auditor.average.typical import replaced
 from auditor.job import Inconclusive, Job
-from auditor.spec.datasets import Dataset, length, map_columns, take
+from auditor.spec.datasets import Dataset, joined, length, map_columns, parted, take
 from auditor.spec.records import Records
 from auditor.stats.intervals import Bounds
 
@@ -36,7 +36,7 @@ def measure_instances(job: Job, datasets: Dataset, method: str) -> Instances:
     Guarantee: the meter's, for all people together. `upper` is infinite unless every replacement
     was tried.
     """
-    domain = job.domain
+    domain = job.domain._private
     assert isinstance(domain, Records)
     record, size = domain._record, length(take(datasets, (0, ...)))
     is_listed = record._count <= _MOST_KINDS
@@ -52,14 +52,9 @@ def measure_instances(job: Job, datasets: Dataset, method: str) -> Instances:
                 positions, new = np.divmod(np.arange(start, min(start + step, size * each)), each)
                 owners = np.zeros(positions.size, int)
                 if domain._replaces:
-                    yield replaced(centre, owners, positions, take(candidates, new))
+                    yield replaced(centre, owners, positions[:, None], take(candidates, new))
                 else:
-                    kept = np.arange(size - 1) + (np.arange(size - 1) >= positions[:, None])
-                    yield Stars(
-                        centre,
-                        map_columns(lambda column, kept=kept: column[0][kept], centre),
-                        owners,
-                    )
+                    yield Stars(centre, _removed(centre, positions), owners)
 
     def work(meter: Meter) -> Instances:
         meter.expect(people * each)
@@ -82,8 +77,16 @@ def measure_instances(job: Job, datasets: Dataset, method: str) -> Instances:
             bounds, meter.typical(bounds), meter.method, meter.guarantee, notes, meter.diagnostics
         )
 
-    if not (
-        domain._replaces or job.runner.can_run(take(take(datasets, (0, ...)), slice(size - 1)))
-    ):
+    fewer = take(_removed(take(datasets, [0]), np.zeros(1, int)), (0, ...))
+    if not (domain._replaces or job.runner.can_run(fewer)):
         raise Inconclusive("without its one record, the dataset makes a plate empty")
     return with_best_meter(job, method, work)
+
+
+def _removed(centre: Dataset, positions: np.ndarray) -> Dataset:
+    """A stack of one dataset, once without each of these records."""
+    private, public = parted(centre)
+    rows = np.arange(length(take(private, (0, ...))) - 1)
+    kept = rows + (rows >= positions[:, None])
+    repeated = None if public is None else take(public, np.zeros(positions.size, int))
+    return joined(map_columns(lambda column: column[0][kept], private), repeated)

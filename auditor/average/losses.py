@@ -17,7 +17,7 @@ from auditor.spec.datasets import Dataset, columns, map_columns, take
 class Loss:
     def __init__(self, setting: Setting, template: Any) -> None:
         self._setting, self._template = setting, template
-        record = take(setting.domain._typical(), (0, ...))
+        record = take(setting.domain._private._typical(), (0, ...))
         size = sum(
             leaf.size
             for leaf in jax.tree.leaves(template)

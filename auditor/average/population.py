@@ -25,11 +25,13 @@ from auditor.spec.datasets import (
     columns,
     concatenate,
     format_value,
+    joined,
     length,
     map_columns,
     take,
 )
-from auditor.spec.records import Records
+from auditor.spec.parameters import located
+from auditor.spec.public import WithPublic
 from auditor.spec.table import Rows
 
 _MOST_KINDS = 4096
@@ -46,10 +48,11 @@ class Weighted(NamedTuple):
 
 class Population:
     def __init__(self, setting: Setting) -> None:
-        assert isinstance(setting.domain, Records)
+        assert setting.records is not None
         assert setting.population is not None
-        self._record, self.n = setting.domain._record, setting.domain.n
-        self._where, source = setting.mechanism.location, setting.population
+        self._record, self.n = setting.records._record, setting.records.n
+        self._public = setting.domain if isinstance(setting.domain, WithPublic) else None
+        self._mechanism, source = setting.mechanism, setting.population
         self._rows = source.records if isinstance(source, Rows) else None
         if not isinstance(source, Rows):
             self._batch = max(1, _NUMBERS_PER_BATCH // self._record._numbers)
@@ -63,8 +66,20 @@ class Population:
         return self._checked(take(drawn, slice(count)))
 
     def datasets(self, rng: np.random.Generator, count: int) -> Dataset:
-        records = self.records(rng, count * self.n)
-        return map_columns(lambda column: column.reshape(count, self.n, *column.shape[1:]), records)
+        """Each with a public sample of its own, if the mechanism takes one."""
+        private = _in_groups(self.records(rng, count * self.n), self.n)
+        return joined(private, self.public_samples(rng, count))
+
+    def public_samples(self, rng: np.random.Generator, count: int) -> Dataset | None:
+        if self._public is None:
+            return None
+        size = self._public.public.n
+        return _in_groups(self._public_part(self.records(rng, count * size)), size)
+
+    def _public_part(self, records: Dataset) -> Dataset:
+        assert self._public is not None
+        with located(self._mechanism):
+            return self._public.part_of(records)
 
     @cached_property
     def kinds(self) -> Weighted | None:
@@ -81,29 +96,23 @@ class Population:
             )
         else:
             return None
-        codes = [
-            np.unique(column, axis=0, return_inverse=True)[1].ravel() for column in columns(records)
-        ]
-        _, first, kind = np.unique(
-            np.array(codes).T, axis=0, return_index=True, return_inverse=True
-        )
-        return Weighted(take(records, first), np.bincount(kind.ravel(), chances))
+        return _merged(Weighted(records, chances))
 
     def every_dataset(self, most: float, *, unordered: bool) -> Weighted | None:
-        """If there are at most so many. With `unordered`, one order stands for all."""
-        count = self.kinds.chances.size if self.kinds else 0
-        if not self.kinds or self.n > 1000 or count > _MOST_KINDS:
+        """If there are at most so many. With `unordered`, one private order stands for all."""
+        private = self.kinds and _every_sample(self.kinds, self.n, most, unordered=unordered)
+        if not (self.kinds and private and self._public):
+            return private
+        kinds = _merged(self.kinds._replace(items=self._public_part(self.kinds.items)))
+        count = private.chances.size
+        public = _every_sample(kinds, self._public.public.n, most / count, unordered=False)
+        if public is None:
             return None
-        if (math.comb(self.n + count - 1, self.n) if unordered else count**self.n) > most:
-            return None
-        if unordered:
-            rows = np.array(list(itertools.combinations_with_replacement(range(count), self.n)))
-            tallies = (rows[..., None] == np.arange(count)).sum(axis=1)
-            log_orders = gammaln(self.n + 1) - gammaln(tallies + 1).sum(axis=1)
-        else:
-            rows, log_orders = np.array(list(itertools.product(range(count), repeat=self.n))), 0.0
-        chances = np.exp(np.log(self.kinds.chances)[rows].sum(axis=1) + log_orders)
-        return Weighted(take(self.kinds.items, rows), chances)
+        which, own = np.divmod(np.arange(count * public.chances.size), count)
+        return Weighted(
+            joined(take(private.items, own), take(public.items, which)),
+            private.chances[own] * public.chances[which],
+        )
 
     def _compiled(self, setting: Setting, source: Callable[[], Any]) -> tuple[Program, Any]:
         def one_record(_: Any) -> Any:
@@ -124,7 +133,7 @@ class Population:
             raise AuditError(
                 f"the population cannot be sampled, because {cause}. Draw one record with "
                 "numpyro.sample and jax.numpy, or give a Table.",
-                self._where,
+                self._mechanism.location,
             ) from error
         if not isinstance(program, Program):
             assert program.raised is not None
@@ -147,6 +156,39 @@ class Population:
             raise AuditError(
                 f"the population gave the record {shown}, which is not in the domain "
                 f"{self._record!r}. Widen the domain, or keep the population inside it.",
-                self._where,
+                self._mechanism.location,
             )
         return cast
+
+
+def _in_groups(records: Dataset, size: int) -> Dataset:
+    return map_columns(lambda column: column.reshape(-1, size, *column.shape[1:]), records)
+
+
+def _merged(records: Weighted) -> Weighted:
+    first, kind = distinct(records.items)
+    return Weighted(take(records.items, first), np.bincount(kind, records.chances))
+
+
+def distinct(stack: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """The first item of each kind, and each item's kind."""
+    codes = [np.unique(column, axis=0, return_inverse=True)[1].ravel() for column in columns(stack)]
+    _, first, kind = np.unique(np.array(codes).T, axis=0, return_index=True, return_inverse=True)
+    return first, kind.ravel()
+
+
+def _every_sample(kinds: Weighted, n: int, most: float, *, unordered: bool) -> Weighted | None:
+    count = kinds.chances.size
+    if n > 1000 or count > _MOST_KINDS:
+        return None
+    if (math.comb(n + count - 1, n) if unordered else count**n) > most:
+        return None
+    if unordered:
+        rows = np.array(list(itertools.combinations_with_replacement(range(count), n)))
+        tallies = (rows[..., None] == np.arange(count)).sum(axis=1)
+        log_orders = gammaln(n + 1) - gammaln(tallies + 1).sum(axis=1)
+    else:
+        rows, log_orders = np.array(list(itertools.product(range(count), repeat=n))), 0.0
+    return Weighted(
+        take(kinds.items, rows), np.exp(np.log(kinds.chances)[rows].sum(axis=1) + log_orders)
+    )

@@ -1,5 +1,6 @@
 """On-average KL and random DP: the mean and a quantile of the loss over typical pairs."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,7 +14,8 @@ from auditor.average.meters import Meter, Request, Stars
 from auditor.average.population import Population
 from auditor.job import Finding, Inconclusive, Job
 from auditor.spec.claims import RELATIVE_SLACK
-from auditor.spec.datasets import Dataset, length, map_columns, take
+from auditor.spec.datasets import Dataset, joined, length, map_columns, parted, take
+from auditor.spec.records import Records
 from auditor.spec.relaxations import PopulationClaim, RandomDP
 from auditor.stats.betting import mean_lower_bound
 from auditor.stats.intervals import Bounds, mean_interval, quantile_lower_bound
@@ -55,12 +57,21 @@ def measure_typical(
 def replaced(
     centres: Dataset, owners: np.ndarray, positions: np.ndarray, records: Dataset
 ) -> Stars:
+    """`positions` has a row for each pair, and `records` go to them in turn."""
+
     def changed(column: np.ndarray, new: np.ndarray) -> np.ndarray:
-        column = column[owners]
-        column[np.arange(owners.size), positions] = new
+        rows = np.arange(owners.size)[:, None]
+        column[rows, positions] = new.reshape(*positions.shape, *new.shape[1:])
         return column
 
-    return Stars(centres, map_columns(changed, centres, records), owners)
+    private, public = parted(take(centres, owners))
+    return Stars(centres, joined(map_columns(changed, private, records), public), owners)
+
+
+def _changing(job: Job) -> int:
+    records = job.domain._private
+    assert isinstance(records, Records)
+    return records._changing
 
 
 def quantile(values: np.ndarray, chances: np.ndarray, level: float) -> float:
@@ -86,7 +97,10 @@ def _on_every_pair(meter: Meter, claim: PopulationClaim, population: Population)
     job, kinds = meter.job, population.kinds
     if not isinstance(meter, ListingMeter) or kinds is None:
         return None
-    each = population.n * kinds.chances.size
+    changing = _changing(job)
+    each = math.comb(population.n, changing) * kinds.chances.size**changing
+    if each > _MOST_LISTED_PAIRS:
+        return None
     most = min(
         _MOST_LISTED_PAIRS / each,
         5 * meter.affordable / each,
@@ -98,19 +112,23 @@ def _on_every_pair(meter: Meter, claim: PopulationClaim, population: Population)
     if every is None:
         return None
 
+    places = np.array(list(itertools.combinations(range(population.n), changing)))
+    news = np.array(list(itertools.product(range(kinds.chances.size), repeat=changing)))
+
     def batches() -> Iterator[Stars]:
         step = max(1, 8 * meter.batch // each)
         for start in range(0, every.chances.size, step):
             centres = take(every.items, slice(start, start + step))
-            owners, positions, new = np.indices(
-                (length(centres), population.n, kinds.chances.size)
-            ).reshape(3, -1)
-            yield replaced(centres, owners, positions, take(kinds.items, new))
+            owners, place, new = np.indices((length(centres), len(places), len(news))).reshape(
+                3, -1
+            )
+            yield replaced(centres, owners, places[place], take(kinds.items, news[new].ravel()))
 
     bounds = meter.measure_all(
         batches(), Request(claim._distance, isinstance(claim, RandomDP), None)
     )
-    chances = np.outer(every.chances, np.tile(kinds.chances, population.n)).ravel() / population.n
+    of_change = np.tile(kinds.chances[news].prod(axis=1), len(places)) / len(places)
+    chances = np.outer(every.chances, of_change).ravel()
     if bounds.lower.size < chances.size:
         return None
     if isinstance(claim, RandomDP):
@@ -125,8 +143,9 @@ def _on_every_pair(meter: Meter, claim: PopulationClaim, population: Population)
 
 
 def _drawn(meter: Meter, population: Population, count: int, neighbours: int) -> Iterator[Stars]:
-    """A random position is changed, since the mechanism may not treat its records alike."""
-    rng = np.random.default_rng(meter.job.fresh_seed())
+    """Random positions are changed, since the mechanism may not treat its records alike."""
+    rng, changing = np.random.default_rng(meter.job.fresh_seed()), _changing(meter.job)
+    each = neighbours * changing
     step = min(meter.batch, max(count, 1))
     # Small batches are drawn many at a time.
     many = step * max(1, 4096 // (step * population.n))
@@ -134,12 +153,15 @@ def _drawn(meter: Meter, population: Population, count: int, neighbours: int) ->
         size = min(many, count // step * step - start)
         datasets, records = (
             population.datasets(rng, size),
-            population.records(rng, size * neighbours),
+            population.records(rng, size * each),
         )
         owners = np.repeat(np.arange(step), neighbours)
         for at in range(0, size, step):
-            new = take(records, slice(at * neighbours, (at + step) * neighbours))
-            positions = rng.integers(population.n, size=owners.size)
+            new = take(records, slice(at * each, (at + step) * each))
+            if changing == 1:
+                positions = rng.integers(population.n, size=(owners.size, 1))
+            else:
+                positions = rng.random((owners.size, population.n)).argsort(axis=1)[:, :changing]
             yield replaced(take(datasets, slice(at, at + step)), owners, positions, new)
 
 

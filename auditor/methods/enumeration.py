@@ -164,7 +164,7 @@ def _finding(job: Job, listed: Listed, pairs: np.ndarray) -> Finding:
         estimate if believed else lower,
         max(estimate, lower) if is_refuted or not claim._is_refuted_by(estimate) else lower,
         None if is_repeated else upper,
-        Pair(listing.dataset(a), listing.dataset(b)),
+        job.domain._in_order(Pair(listing.dataset(a), listing.dataset(b))),
         exact.evidence(job, laws.axes, laws.cells, laws.log_mass[a], log_q),
         exact.curve(laws.log_mass[a], log_q),
         notes=(_ROUNDING_NOTE,) * is_unsettled,

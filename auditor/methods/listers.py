@@ -69,7 +69,7 @@ class _OfProgram(Lister):
 
     def ignores_record_order(self, dataset: Dataset) -> bool:
         program = self._runner.program(dataset)
-        return not isinstance(program, Program) or ignores_record_order(program)
+        return not isinstance(program, Program) or ignores_record_order(program, dataset)
 
     def _traces(self, stack: Dataset) -> Traces:
         program = self._runner.program(take(stack, (0, ...)))

@@ -20,7 +20,7 @@ from auditor.search.guess_counts import planned_tallies, shortfall
 from auditor.search.membership import guess, room_of, uses_loss
 from auditor.spec.canaries import Canaries, Room
 from auditor.spec.claims import ApproxDP, Claim, GaussianDP, Promise
-from auditor.spec.datasets import Pair, length
+from auditor.spec.datasets import Pair, as_data, length
 from auditor.stats.one_run import Tally, highest
 
 _NO_SIGNAL = "the guesses were no better than chance, so this run says little about the claim"
@@ -141,6 +141,8 @@ def _finding(claim: Claim, tallies: list[Tally], canaries: Canaries, basis: str)
         "lower_by_test": by_test,
         "tallies": [[tally.guesses, tally.correct, tally.error_rate] for tally in tallies],
     }
+    if canaries.public is not None:
+        evidence["public"] = as_data(canaries.public)
 
     def curve() -> tuple[float, ...]:
         return tuple(_lower(ApproxDP(0, delta)._distance, [best]) for delta in DELTAS)

@@ -54,7 +54,8 @@ class FinitePosterior:
     def ignores_record_order(self) -> bool:
         """The log density is the sum of the terms, so their own order does not matter."""
         terms, release = (replace(program, data=program.data[1:]) for program in self._programs)
-        return ignores_record_order(replace(terms, release=())) and ignores_record_order(release)
+        programs = replace(terms, release=()), release
+        return all(ignores_record_order(each, self._model.example) for each in programs)
 
     def listed(self, stack: Dataset) -> Traces:
         points = np.broadcast_to(self.choices.astype(float), (length(stack), *self.choices.shape))

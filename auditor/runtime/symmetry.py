@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from auditor.runtime.program import Op, Program, Var
+from auditor.spec.datasets import Dataset, columns, parted
 
 _ELEMENTWISE = {
     *("add", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "clamp", "select_n"),
@@ -13,10 +14,10 @@ _ELEMENTWISE = {
 _REDUCTIONS = {f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or")}
 
 
-def ignores_record_order(program: Program) -> bool:
-    """True if records are only ever mapped one by one, and then summed, counted or sorted."""
+def ignores_record_order(program: Program, dataset: Dataset) -> bool:
+    """True if private records are only ever mapped one by one, then summed, counted or sorted."""
     # Variables that are permuted with the records, by axis; and axes along which one is constant.
-    permuted: dict[Var, int] = dict.fromkeys(program.data, 0)
+    permuted: dict[Var, int] = dict.fromkeys(program.data[: len(columns(parted(dataset)[0]))], 0)
     flat: dict[Var, set[int]] = defaultdict(set)
 
     def is_flat(var: Var, axis: int) -> bool:

@@ -10,8 +10,9 @@ from auditor.runtime.coupling import NO_DERIVATIVE
 from auditor.runtime.noise import draw_noise
 from auditor.runtime.separation import separator
 from auditor.runtime.survey import cost_of
-from auditor.spec.datasets import Dataset, Pair, columns, length, map_columns
-from auditor.spec.records import Records, changed_row
+from auditor.spec.datasets import Dataset, Pair, columns, length, map_columns, parted
+from auditor.spec.records import Records
+from auditor.spec.rows import changed_rows
 
 _STEPS = 30
 _MOST_RUNS = 32
@@ -27,18 +28,19 @@ def ascended_canary(job: Job, pair: Pair, *, only_rows: np.ndarray | None = None
     Given `only_rows`, it moves the mean of just those rows of the release, and leaves b as it is.
     """
     runner = job.runner
-    if not (isinstance(runner, CompiledRunner) and isinstance(job.domain, Records)):
+    if not (isinstance(runner, CompiledRunner) and isinstance(job.domain._private, Records)):
         return None
     programs = runner.programs_alike(pair)
     if programs is None:
         return None
     on_a, on_b = programs
-    real = sum(np.prod(c.shape[1:]) for c in columns(pair.a) if c.dtype.kind == "f")
+    private = Pair(*(parted(dataset)[0] for dataset in pair))
+    real = sum(np.prod(c.shape[1:]) for c in columns(private.a) if c.dtype.kind == "f")
     cost = cost_of(on_a)
     runs = min(_MOST_RUNS, (_NUMBERS_IN_MEMORY - cost.per_dataset) // cost.per_run)
     if real < _LEAST_NUMBERS or runs < 1 or job.budget.left < 20 * _STEPS * _MOST_RUNS:
         return None
-    seed, row, longest = job.fresh_seed(), changed_row(pair), max(map(length, pair))
+    seed, rows, longest = job.fresh_seed(), changed_rows(private), max(map(length, pair))
     noise = [draw_noise(program, seed, 0, runs) for program in (on_a, on_b)]
     scaling_runs = max(4, min(8 * _MOST_RUNS, _NUMBERS_IN_MEMORY // on_b.form.rows))
     job.spend(scaling_runs)
@@ -52,7 +54,7 @@ def ascended_canary(job: Job, pair: Pair, *, only_rows: np.ndarray | None = None
         is_free = length(pair.a) == longest, length(pair.b) == longest and only_rows is None
         sides = zip(candidate, slopes, is_free, strict=True)
         return float(value), [
-            _uphill(side, own, row if free else None) for side, own, free in sides
+            _uphill(side, own, rows if free else slice(0)) for side, own, free in sides
         ]
 
     try:
@@ -79,11 +81,11 @@ def precisions(releases: np.ndarray) -> np.ndarray:
     return np.where(inverse < 1e200, inverse, 0.0)
 
 
-def _uphill(dataset: Dataset, slopes: list[np.ndarray], row: int | None) -> Dataset:
-    """A step of length 1 in each real column of this row, and none elsewhere."""
+def _uphill(dataset: Dataset, slopes: list[np.ndarray], rows: slice) -> Dataset:
+    """A step of length 1 in each real, private column of these rows, and none elsewhere."""
     steps = [np.zeros(column.shape) for column in columns(dataset)]
-    for step, slope in zip(steps, slopes, strict=True):
-        if row is not None and slope.dtype.kind == "f":
-            own = np.nan_to_num(np.asarray(slope)[row], posinf=0.0, neginf=0.0)
-            step[row] = own / (np.linalg.norm(own) or 1.0)
+    for step, slope, _ in zip(steps, slopes, columns(parted(dataset)[0]), strict=False):
+        if slope.dtype.kind == "f":
+            own = np.nan_to_num(np.asarray(slope)[rows], posinf=0.0, neginf=0.0)
+            step[rows] = own / (np.linalg.norm(own) or 1.0)
     return dict(zip(sorted(dataset), steps, strict=True)) if isinstance(dataset, dict) else steps[0]

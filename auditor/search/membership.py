@@ -14,7 +14,7 @@ from auditor.runtime.single import Release, can_differentiate, pull_back, run_on
 from auditor.search.readings import readings_of
 from auditor.spec.canaries import Canaries, Room
 from auditor.spec.cases import Setting
-from auditor.spec.datasets import columns, concatenate, map_columns
+from auditor.spec.datasets import columns, concatenate, joined, map_columns
 
 _UNREAD = (
     "nothing in the release could be matched with a canary. Give a loss= that is lower for a "
@@ -44,7 +44,7 @@ def room_of(release: Release, rows: int) -> Room:
 
 def uses_loss(setting: Setting, room: Room) -> bool:
     """A loss is not told a record's row, so it cannot find a number that stays in that row."""
-    are_numbers = all(column.ndim == 1 for column in columns(setting.domain._typical()))
+    are_numbers = all(column.ndim == 1 for column in columns(setting.domain._private._typical()))
     return setting.loss is not None and not (room.has_rows and are_numbers)
 
 
@@ -108,7 +108,7 @@ def _by_gradient(
     tails = map_columns(absent, canaries.heads) if canaries.drops_tails else canaries.tails
     # A norm has no gradient at zero, where blank records and the middle of a ball lie.
     rest = map_columns(lambda x: x + 1e-6 if x.dtype.kind == "f" else x, canaries.rest)
-    low, high = concatenate(tails, rest), concatenate(canaries.heads, rest)
+    low, high = (joined(concatenate(x, rest), canaries.public) for x in (tails, canaries.heads))
     step = map_columns(lambda a, b: np.subtract(a, b, dtype=float), high, low)
     slopes = pull_back(job.runner.setting, low, step, 0.501, entries, int(rng.integers(2**62)))
     return None if slopes is None else slopes[:, : canaries.count]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from auditor.spec.datasets import Dataset, concatenate, length, take
+from auditor.spec.datasets import Dataset, concatenate, joined, length, take
 
 
 class Room(NamedTuple):
@@ -31,6 +31,7 @@ class Canaries:
     places: np.ndarray | None = None
     # What these neighbours leave out.
     caveat: str | None = None
+    public: Dataset | None = None
 
     @property
     def count(self) -> int:
@@ -42,7 +43,8 @@ class Canaries:
         return self.count + length(self.rest)
 
     def dataset(self, coins: np.ndarray) -> Dataset:
-        if self.drops_tails:
-            return concatenate(take(self.heads, coins), self.rest)
         rows = np.arange(self.count) + self.count * coins
-        return concatenate(take(concatenate(self.tails, self.heads), rows), self.rest)
+        chosen = take(
+            concatenate(self.tails, self.heads), rows[coins] if self.drops_tails else rows
+        )
+        return joined(concatenate(chosen, self.rest), self.public)

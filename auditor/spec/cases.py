@@ -11,18 +11,20 @@ from typing import Any
 from auditor.errors import AuditError
 from auditor.spec.arguments import whole_number
 from auditor.spec.claims import Promise
-from auditor.spec.datasets import length, map_columns
+from auditor.spec.datasets import length, map_columns, parted
 from auditor.spec.domain import Domain
 from auditor.spec.mechanism import Mechanism
 from auditor.spec.parameters import (
     REQUIRED,
     arguments_of,
+    defaults_of,
     evaluated,
     located,
     require_known,
     wanted_by,
 )
 from auditor.spec.personal import Personal
+from auditor.spec.public import WithPublic
 from auditor.spec.records import Records
 from auditor.spec.relaxations import PersonalDP, PopulationClaim
 from auditor.spec.table import Rows, Table
@@ -32,6 +34,7 @@ NEEDS_POPULATION = (
     'record, a model that returns one, or Table("file.csv")'
 )
 NEEDS_RECORDS = "is about people's records, so it needs data=Records(...)"
+NEEDS_ONE_PERSON = "is about one person, and these neighbours differ in a group"
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,14 +53,24 @@ class Setting:
     population: Rows | Callable[[], Any] | None = None
     loss: Callable[[Any, Any], Any] | None = None
     dataset: Rows | None = None
+    erm: Callable[[Any], Any] | None = None
+
+    @property
+    def records(self) -> Records | None:
+        """The private domain, if it is one of people's records."""
+        private = self.domain._private
+        return private if isinstance(private, Records) else None
 
     def call(self, dataset: Any, rng: Any = None) -> Any:
         """One draw."""
         keywords = {**(self.keywords or {}), **({"rng": rng} if self.takes_rng else {})}
-        if self.column_arguments:
-            return self.mechanism.function(**dataset, **keywords)
         # A dict is copied, so that a model which assigns to a column changes no later run.
-        return self.mechanism.function(map_columns(lambda column: column, dataset), **keywords)
+        private, public = parted(map_columns(lambda column: column, dataset))
+        if public is not None:
+            keywords["public"] = public
+        if self.column_arguments:
+            return self.mechanism.function(**private, **keywords)
+        return self.mechanism.function(private, **keywords)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,18 +105,20 @@ def settings_of(mechanisms: Sequence[Mechanism], overrides: Mapping[str, Any]) -
 
 
 def case_of(setting: Setting, claim: Promise) -> Case:
-    name, domain = type(claim).__name__, setting.domain
+    name, domain, records = type(claim).__name__, setting.domain, setting.records
     with located(setting.mechanism):
         if not isinstance(claim, PersonalDP | PopulationClaim):
             return Case(setting, claim, domain)
-        if not isinstance(domain, Records):
+        if records is None:
             raise AuditError(f"{name} {NEEDS_RECORDS}.")
         if isinstance(claim, PersonalDP):
-            return Case(setting, claim, Personal(domain, claim.record))
+            if records._changing > 1:
+                raise AuditError(f"{name} {NEEDS_ONE_PERSON}.")
+            return Case(setting, claim, domain._around(Personal(records, claim.record)))
         if setting.population is None:
             raise AuditError(f"{name} {NEEDS_POPULATION}.")
         # These notions are defined by replacing a record, whatever the domain's neighbours are.
-        return Case(setting, claim, Records(domain._record, domain.n))
+        return Case(setting, claim, domain._around(records._replacing()))
 
 
 def _cases(setting: Setting) -> Iterator[Case]:
@@ -118,12 +133,7 @@ def _cases(setting: Setting) -> Iterator[Case]:
 
 
 def _settings(mechanism: Mechanism, overrides: Mapping[str, Any]) -> Iterator[Setting]:
-    # The function's own defaults win over those of the decorator's arguments.
-    defaults = arguments_of(mechanism.function)
-    for field in ("claim", "data", "draws", "population", "loss"):
-        for name, default in wanted_by(mechanism, field).items():
-            if defaults.get(name, REQUIRED) is REQUIRED:
-                defaults[name] = default
+    defaults = defaults_of(mechanism)
     given = {name: value for name, value in overrides.items() if name in defaults}
     for name, value in given.items():
         if isinstance(defaults[name], numbers.Number) and isinstance(value, str):
@@ -153,8 +163,15 @@ def _setting(mechanism: Mechanism, values: dict[str, Any]) -> Setting:
         by_column = ()
     takes_rng = mechanism.is_black_box and "rng" in arguments
     supplied = {*(by_column or arguments[:1]), *["rng"] * takes_rng}
+    whole = _with_public(mechanism, domain, values, set(arguments) - supplied)
+    supplied |= {"public"} if mechanism.public is not None else set()
     params = {name: value for name, value in values.items() if name not in supplied}
     missing = [name for name in arguments if name not in supplied and name not in params]
+    if "public" in missing:
+        raise AuditError(
+            f"{mechanism.name} takes a public sample. Say what it may be, as in "
+            "public=Records(Real(0, 1), n=5)."
+        )
     if missing:
         raise AuditError(
             f"{mechanism.name}'s argument {missing[0]} has no value. Give it a default, or name "
@@ -163,7 +180,7 @@ def _setting(mechanism: Mechanism, values: dict[str, Any]) -> Setting:
     return Setting(
         mechanism,
         params,
-        domain,
+        whole,
         by_column,
         {name: value for name, value in params.items() if name in arguments},
         takes_rng,
@@ -171,7 +188,24 @@ def _setting(mechanism: Mechanism, values: dict[str, Any]) -> Setting:
         _population(mechanism, domain, params),
         _bound(mechanism, "loss", params) if mechanism.loss else None,
         _dataset(mechanism, domain),
+        _bound(mechanism, "erm", params) if mechanism.erm else None,
     )
+
+
+def _with_public(
+    mechanism: Mechanism, private: Domain, values: Mapping[str, Any], arguments: set[str]
+) -> Domain:
+    if mechanism.public is None:
+        return private
+    public = evaluated(mechanism, "public", values)
+    if not isinstance(public, Records):
+        raise AuditError(f"public must be Records, as in Records(Real(0, 1), n=5), not {public!r}.")
+    if "public" not in arguments:
+        raise AuditError(
+            f"{mechanism.name} has no argument for its public sample. Add one named public, "
+            "after the private data."
+        )
+    return WithPublic(private, public)
 
 
 def _bound(mechanism: Mechanism, field: str, params: Mapping[str, Any]) -> Callable[..., Any]:

@@ -35,6 +35,15 @@ class Domain(ABC):
     def _relation(self) -> str:
         """The kind of neighbour, as the report names it."""
 
+    @property
+    def _private(self) -> "Domain":
+        """Without any public sample."""
+        return self
+
+    def _around(self, private: "Domain") -> "Domain":
+        """Another private domain, with this one's public sample if it has one."""
+        return private
+
     @abstractmethod
     def _are_neighbours(self, pair: Pair) -> bool:
         """Whether both datasets are in the domain, and are equal or neighbours."""
@@ -83,6 +92,10 @@ class Domain(ABC):
     def _listing(self, *, unordered: bool = False) -> Listing:
         """All of a finite domain. With `unordered`, one order of the records may stand for all."""
         raise NotImplementedError("only a finite domain can be listed")
+
+    def _in_order(self, pair: Pair) -> Pair:
+        """A pair of an unordered listing, with its records in an order that makes neighbours."""
+        return pair
 
     def _canaries(
         self, rng: np.random.Generator, room: Room, others: Dataset | None = None

@@ -34,6 +34,8 @@ class Mechanism:
     draws: int | Callable[..., int] = 1
     release: tuple[str, ...] | None = None
     is_black_box: bool = False
+    public: Domain | Callable[..., Domain] | None = None
+    erm: Callable[..., Any] | None = None
 
     @property
     def location(self) -> str:
@@ -44,9 +46,11 @@ def mechanism(
     *misplaced: Any,
     claim: Claims | Callable[..., Claims] | None = None,
     data: Domain | Callable[..., Domain] | None = None,
+    public: Domain | Callable[..., Domain] | None = None,
     sweep: Mapping[str, Iterable[Any]] | None = None,
     population: Any = None,
     loss: Callable[..., Any] | None = None,
+    erm: Callable[..., Any] | None = None,
     dataset: Table | None = None,
     draws: int | Callable[..., int] = 1,
     release: str | Sequence[str] | None = None,
@@ -58,10 +62,12 @@ def mechanism(
     Args:
         claim: a claim, a list of claims, or a function of parameters (by name) that gives either.
         data: a domain, or a function of parameters that gives one.
+        public: `Records` for a sample that the model gets as `public`, and does not protect.
         sweep: values to try for some parameters; each combination is audited.
         population: where records come from: a NumPyro distribution over one record, a NumPyro
             model that returns one, or a `Table` whose rows are resampled.
         loss: `loss(release, record)`, for risk and generalization.
+        erm: `erm(data)`, a release of least loss on the data, for the excess empirical risk.
         dataset: a `Table` of your own records, for the per-instance epsilon of each.
         draws: how many independent draws are released.
         release: the sites that are released. By default the return value is, or every latent
@@ -73,16 +79,20 @@ def mechanism(
     ):
         raise AuditError(f'release must name sites, as in release=["mean"], but is {release!r}.')
     stated = {"claim": claim, "draws": draws, "release": tuple(names) if names else None}
-    return _decorator(misplaced, data, sweep, population, loss, dataset, **stated)
+    return _decorator(
+        misplaced, data, sweep, population, loss, erm, dataset, public=public, **stated
+    )
 
 
 def black_box(
     *misplaced: Any,
     claim: Claims | Callable[..., Claims] | None = None,
     data: Domain | Callable[..., Domain] | None = None,
+    public: Domain | Callable[..., Domain] | None = None,
     sweep: Mapping[str, Iterable[Any]] | None = None,
     population: Any = None,
     loss: Callable[..., Any] | None = None,
+    erm: Callable[..., Any] | None = None,
     dataset: Table | None = None,
     draws: int | Callable[..., int] = 1,
 ) -> Callable[[Function], Function]:
@@ -92,7 +102,9 @@ def black_box(
     The arguments are those of `mechanism`.
     """
     stated = {"claim": claim, "draws": draws, "is_black_box": True}
-    return _decorator(misplaced, data, sweep, population, loss, dataset, **stated)
+    return _decorator(
+        misplaced, data, sweep, population, loss, erm, dataset, public=public, **stated
+    )
 
 
 def mechanism_of(candidate: Any) -> Mechanism | None:
@@ -106,6 +118,7 @@ def _decorator(
     sweep: Any,
     population: Any,
     loss: Any,
+    erm: Any,
     dataset: Any,
     **stated: Any,
 ) -> Callable[[Function], Function]:
@@ -121,9 +134,11 @@ def _decorator(
         )
     if not (loss is None or callable(loss)):
         raise AuditError(f"loss must be a function, loss(release, record), but is {loss!r}.")
+    if not (erm is None or (callable(erm) and loss)):
+        raise AuditError("erm must be a function, erm(data), and needs loss= beside it.")
     if not (dataset is None or isinstance(dataset, Table)):
         raise AuditError(f'dataset must be Table("file.csv"), but is a {type(dataset).__name__}.')
-    stated |= {"population": population, "loss": loss, "dataset": dataset}
+    stated |= {"population": population, "loss": loss, "erm": erm, "dataset": dataset}
     swept = _sweep_values(sweep)
 
     def decorate(function: Function) -> Function:

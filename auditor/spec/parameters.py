@@ -10,6 +10,7 @@ from auditor.errors import AuditError, blame
 from auditor.spec.mechanism import Mechanism
 
 REQUIRED = inspect.Parameter.empty
+_GIVEN_BY_POSITION = {"loss": 2, "erm": 1}
 
 
 def arguments_of(function: Any) -> dict[str, Any]:
@@ -24,10 +25,20 @@ def arguments_of(function: Any) -> dict[str, Any]:
 
 
 def wanted_by(mechanism: Mechanism, field: str) -> dict[str, Any]:
-    """The parameters that an argument of the decorator asks for. A loss's first two are not."""
+    """The parameters that an argument of the decorator asks for."""
     value = getattr(mechanism, field)
     arguments = {} if hasattr(value, "log_prob") else arguments_of(value)
-    return dict(list(arguments.items())[2 * (field == "loss") :])
+    return dict(list(arguments.items())[_GIVEN_BY_POSITION.get(field, 0) :])
+
+
+def defaults_of(mechanism: Mechanism) -> dict[str, Any]:
+    """The function's own defaults win over those of the decorator's arguments."""
+    defaults = arguments_of(mechanism.function)
+    for field in ("claim", "data", "public", "draws", "population", "loss", "erm"):
+        for name, default in wanted_by(mechanism, field).items():
+            if defaults.get(name, REQUIRED) is REQUIRED:
+                defaults[name] = default
+    return defaults
 
 
 def evaluated(mechanism: Mechanism, field: str, params: Mapping[str, Any]) -> Any:

@@ -8,7 +8,8 @@ import numpy as np
 from auditor.errors import AuditError
 from auditor.spec.datasets import Dataset, Pair, columns, length, map_columns, take
 from auditor.spec.domain import Listing
-from auditor.spec.records import Records, changed_row, with_row
+from auditor.spec.records import Records
+from auditor.spec.rows import changed_rows, with_row
 
 
 class Personal(Records):
@@ -34,7 +35,7 @@ class Personal(Records):
 
     def _holds_person(self, pair: Pair) -> bool:
         """Whether a is the side with the person's record, where the pair differs."""
-        row = changed_row(pair)
+        row = changed_rows(pair).start
         return length(pair.a) >= length(pair.b) and bool(self._is_person(take(pair.a, [row]))[0])
 
     def _are_neighbours(self, pair: Pair) -> bool:
@@ -63,8 +64,8 @@ class Personal(Records):
 
     def _restored(self, pair: Pair, moved: Pair) -> Pair:
         if not self._holds_person(pair):
-            return Pair(moved.a, with_row(moved.b, changed_row(pair), self._person))
-        return Pair(with_row(moved.a, changed_row(pair), self._person), moved.b)
+            return Pair(moved.a, with_row(moved.b, changed_rows(pair).start, self._person))
+        return Pair(with_row(moved.a, changed_rows(pair).start, self._person), moved.b)
 
     def _listing(self, *, unordered: bool = False) -> Listing:
         """The person's record changes where two datasets hold it unequally often."""

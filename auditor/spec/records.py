@@ -24,6 +24,7 @@ from auditor.spec.datasets import (
 )
 from auditor.spec.domain import Domain, Listing
 from auditor.spec.record_types import FAR, RecordType, record_type
+from auditor.spec.rows import changed_rows, cut, differing, inserted, missing_rows, shared_first
 
 _MOST_POSITIONS = 32
 
@@ -34,6 +35,9 @@ class Records(Domain):
     With `neighbours="replace"`, neighbours differ in one record. With `"add_remove"`, datasets
     hold from 0 to `n` records, and neighbours differ by one record's presence.
     """
+
+    # The most records in which neighbours differ.
+    _changing = 1
 
     def __init__(
         self, record: RecordType | Mapping[str, RecordType], n: int, neighbours: str = "replace"
@@ -55,26 +59,29 @@ class Records(Domain):
     def _replaces(self) -> bool:
         return self.neighbours == "replace"
 
+    def _replacing(self) -> "Records":
+        """The same records, with neighbours of one size."""
+        return Records(self._record, self.n)
+
     def _are_neighbours(self, pair: Pair) -> bool:
         if not all(map(self._record._contains, pair)):
             return False
         longer, shorter = sorted(pair, key=length, reverse=True)
+        surplus = length(longer) - length(shorter)
         if self._replaces:
-            return length(longer) == length(shorter) == self.n and _differing(*pair).size <= 1
-        if length(longer) > self.n or length(longer) != length(shorter) + 1:
-            return False
-        return _differing(without_row(longer, changed_row(pair)), shorter).size == 0
+            is_full = length(longer) == length(shorter) == self.n
+            return is_full and differing(*pair).size <= self._changing
+        is_near = length(longer) <= self.n and 0 < surplus <= self._changing
+        return is_near and missing_rows(longer, shorter) is not None
 
     def _pair(self, shared: Dataset, position: int, in_a: Dataset, in_b: Dataset) -> Pair:
-        """Insert a record among the shared ones. Under add/remove, b gets none."""
-        before, after = take(shared, slice(position)), take(shared, slice(position, None))
-        b = concatenate(before, in_b, after) if self._replaces else shared
-        return Pair(concatenate(before, in_a, after), b)
+        """Insert records among the shared ones. Under add/remove, b gets none."""
+        return inserted(shared, position, in_a, in_b if self._replaces else take(in_b, slice(0)))
 
     def _shared_sizes(self) -> list[int]:
         # Each size is compiled apart, so add/remove visits only the sizes 0, 1, 2, n - 1 and n.
-        sizes = [self.n - 1] if self._replaces else [self.n - 1, 0, 1]
-        return [size for size in dict.fromkeys(sizes) if size < self.n]
+        most = self.n - self._changing
+        return [most] if self._replaces else list(dict.fromkeys([most, 0, min(1, most)]))
 
     def _seeds(self, hints: Sequence[float]) -> Iterator[Pair]:
         marks = self._record._landmarks(hints)
@@ -88,13 +95,15 @@ class Records(Domain):
             if distinct not in seen and not (self._replaces and in_a == in_b):
                 seen.add(distinct)
                 shared = take(marks, np.where(np.arange(size) < highs, 1, fill))
-                yield self._pair(shared, position, take(marks, [in_a]), take(marks, [in_b]))
+                owns = (take(marks, [mark] * self._changing) for mark in (in_a, in_b))
+                yield self._pair(shared, position, *owns)
 
     def _isolated_seeds(self, hints: Sequence[float]) -> Iterator[Pair]:
         marks, blank = self._record._landmarks(hints), self._record._blank()
         for mark, size in itertools.product(range(length(marks)), self._shared_sizes()):
             shared = take(blank, np.zeros(size, int))
-            yield self._pair(shared, size, take(marks, [mark]), blank)
+            rows = np.zeros(self._changing, int)
+            yield self._pair(shared, size, take(marks, rows + mark), take(blank, rows))
 
     @staticmethod
     def _plans(size: int, marks: int, hints: Sequence[float]) -> Iterator[tuple[int, ...]]:
@@ -120,69 +129,59 @@ class Records(Domain):
             yield size, in_b, 0, size, in_a, in_b
 
     def _mutated(self, rng: np.random.Generator, pair: Pair, hints: Sequence[float]) -> Pair:
-        a, b = sorted(pair, key=length, reverse=True)
-        position = changed_row(pair)
-        shared, in_a = without_row(a, position), take(a, [position])
-        in_b = take(b, [position]) if self._replaces else in_a
-        size, marks = length(shared), self._record._landmarks(hints)
+        (shared, in_a), (_, in_b) = cut(Pair(*sorted(pair, key=length, reverse=True)))
+        position, size = changed_rows(pair).start, length(shared)
+        in_b = in_b if self._replaces else in_a
 
         def varied(records: Dataset) -> Dataset:
-            count, kind = length(records), rng.integers(4)
-            if kind == 0:
-                return take(marks, np.full(count, rng.integers(length(marks))))
-            if kind == 1:
-                return self._record._random(rng, count)
-            return self._record._nudged(rng, records)
+            return self._varied(rng, records, hints)
 
         move = rng.choice(
             ["a", "b", "shared", "position", "restart"], p=[0.25, 0.2, 0.4, 0.05, 0.1]
         )
         if move == "restart":
-            shared = self._record._random(rng, rng.choice(self._shared_sizes()))
+            sizes = [size] if self._replaces else self._shared_sizes()
+            shared = self._record._random(rng, rng.choice(sizes))
             position, in_a, in_b = length(shared), varied(in_a), varied(in_b)
         elif move == "position":
             position = int(rng.integers(size + 1))
         elif move == "shared" and size:
-            count = min(size, int((2 * size) ** rng.random()))
-            start = rng.integers(size - count + 1)
-            parts = [
-                take(shared, rows) for rows in np.split(np.arange(size), [start, start + count])
-            ]
-            shared = concatenate(parts[0], varied(parts[1]), parts[2])
+            shared = varied(shared)
         elif move == "b" and self._replaces:
             in_b = varied(in_b)
         else:
             in_a = varied(in_a)
         return self._pair(shared, position, in_a, in_b)
 
+    def _varied(self, rng: np.random.Generator, records: Any, hints: Sequence[float]) -> Dataset:
+        """With a run of the records changed: to one landmark, to random ones, or a little."""
+        size = length(records)
+        count = min(size, int((2 * size) ** rng.random()))
+        start, kind = rng.integers(size - count + 1), rng.integers(4)
+        before, run, after = (
+            take(records, rows) for rows in np.split(np.arange(size), [start, start + count])
+        )
+        if kind == 0:
+            marks = self._record._landmarks(hints)
+            run = take(marks, np.full(count, rng.integers(length(marks))))
+        else:
+            run = self._record._random(rng, count) if kind == 1 else self._record._nudged(rng, run)
+        return concatenate(before, run, after)
+
     def _ascended(self, pair: Pair, gradients: Pair) -> Pair:
-        position, longest = changed_row(pair), max(map(length, pair))
-
-        def parts(dataset: Dataset) -> tuple[Dataset, Dataset]:
-            if length(dataset) < longest:
-                return dataset, take(dataset, slice(0))
-            return without_row(dataset, position), take(dataset, [position])
-
-        (shared, in_a), (_, in_b), (rest_a, up_a), (rest_b, up_b) = map(parts, (*pair, *gradients))
+        (shared, in_a), (_, in_b) = cut(pair)
+        (rest_a, up_a), (rest_b, up_b) = cut(gradients, pair)
         shared = self._record._moved(
             shared, stride(map_columns(np.subtract, rest_a, rest_b), rest_b)
         )
         in_a = self._record._moved(in_a, stride(up_a, up_a))
         in_b = self._record._moved(in_b, stride(map_columns(np.negative, up_b), up_b))
-        before, after = take(shared, slice(position)), take(shared, slice(position, None))
-        return Pair(concatenate(before, in_a, after), concatenate(before, in_b, after))
+        return inserted(shared, changed_rows(pair).start, in_a, in_b)
 
     def _tied(self, pair: Pair, gradients: Pair) -> Pair:
-        row, longest = changed_row(pair), max(map(length, pair))
-        rests = [without_row(g, row) if length(g) == longest else g for g in gradients]
-        shared = map_columns(np.add, *rests)
-        before, after = take(shared, slice(row)), take(shared, slice(row, None))
-        return Pair(
-            *(
-                concatenate(before, take(g, [row]), after) if length(g) == longest else shared
-                for g in gradients
-            )
-        )
+        on_a, on_b = cut(gradients, pair)
+        shared = map_columns(np.add, on_a.shared, on_b.shared)
+        return inserted(shared, changed_rows(pair).start, on_a.own, on_b.own)
 
     def _stepped(self, pair: Pair, steps: Pair) -> Pair:
         ends = take(self._record._landmarks(()), slice(2))
@@ -202,8 +201,7 @@ class Records(Domain):
         )
 
     def _regrouped(self, rng: np.random.Generator, pair: Pair) -> list[Pair]:
-        row, longest = changed_row(pair), max(map(length, pair))
-        shared = without_row(max(pair, key=length), row)
+        (shared, in_a), (_, in_b) = cut(pair)
         size = length(shared)
         if size < 2:
             return []
@@ -221,9 +219,7 @@ class Records(Domain):
         ):
             rows = np.arange(size)
             rows[by_distance(target)[: min(count, size - 1)]] = source
-            before, after = take(shared, rows[:row]), take(shared, rows[row:])
-            own = (take(d, slice(row, row + (length(d) == longest))) for d in pair)
-            pairs.append(Pair(*(concatenate(before, each, after) for each in own)))
+            pairs.append(inserted(take(shared, rows), changed_rows(pair).start, in_a, in_b))
         return pairs
 
     def _canaries(
@@ -286,50 +282,29 @@ class Records(Domain):
         stacks = [take(records, np.array(group, dtype=int)) for group in by_size]
         return Listing(stacks, np.unique(np.array(pairs or [(0, 0)]), axis=0))
 
+    def _in_order(self, pair: Pair) -> Pair:
+        return pair if self._are_neighbours(pair) else shared_first(pair)
+
     def _difference(self, pair: Pair) -> str:
-        longer, position = max(pair, key=length), changed_row(pair)
-        others = without_row(longer, position)
+        longer, shorter = sorted(pair, key=length, reverse=True)
+        rows = differing(*pair).tolist() if self._replaces else missing_rows(longer, shorter)
+        rows = rows or [length(longer) - 1]
+        others = take(longer, np.delete(np.arange(length(longer)), rows))
 
-        def shown(dataset: Dataset, row: int = position) -> str:
-            return format_value(as_data(take(dataset, (row, ...))))
+        def shown(dataset: Dataset, chosen: list[int] = rows) -> str:
+            return format_value(as_data(take(dataset, chosen if chosen[1:] else (chosen[0], ...))))
 
+        which = f"records {format_value(rows)} are" if rows[1:] else f"record {rows[0]} is"
         if self._replaces:
-            change = f"record {position} is {shown(pair.a)} in a and {shown(pair.b)} in b"
+            change = f"{which} {shown(pair.a)} in a and {shown(pair.b)} in b"
         else:
             has, lacks = "ab" if longer is pair.a else "ba"
-            change = f"record {position} is {shown(longer)} in {has} and absent from {lacks}"
+            change = f"{which} {shown(longer)} in {has} and absent from {lacks}"
         count = length(others)
         if count == 0:
             return change if self._replaces else f"{change}, which is empty"
         if count == 1:
-            return f"{change}; the other record is {shown(others, 0)}"
-        if _differing(others, take(others, [0] * count)).size == 0:
-            return f"{change}; the other {count:,} are all {shown(others, 0)}"
+            return f"{change}; the other record is {shown(others, [0])}"
+        if differing(others, take(others, [0] * count)).size == 0:
+            return f"{change}; the other {count:,} are all {shown(others, [0])}"
         return f"{change}; the other {count:,} are {format_value(as_data(others))}"
-
-
-def _differing(first: Dataset, second: Dataset) -> np.ndarray:
-    """The rows in which two datasets of one length differ."""
-    unequal: list[Any] = [
-        (x != y).any(axis=tuple(range(1, x.ndim)))
-        for x, y in zip(columns(first), columns(second), strict=True)
-    ]
-    return np.flatnonzero(np.any(unequal, axis=0))
-
-
-def changed_row(pair: Pair) -> int:
-    """The first row in which a pair differs, or its last row."""
-    shorter, longer = sorted(map(length, pair))
-    rows = _differing(*(take(dataset, slice(shorter)) for dataset in pair))
-    return int(rows[0]) if rows.size else longer - 1
-
-
-def without_row(dataset: Dataset, position: int) -> Dataset:
-    return take(dataset, np.arange(length(dataset)) != position)
-
-
-def with_row(dataset: Dataset, position: int, record: Dataset) -> Dataset:
-    """A copy, in which a stack of one record takes this row's place."""
-    return concatenate(
-        take(dataset, slice(position)), record, take(dataset, slice(position + 1, None))
-    )
