@@ -1,6 +1,7 @@
 """dpaudit: holds a mechanism's privacy claim against its measured privacy loss."""
 
 from auditor.api import check, compare
+from auditor.combinators.operations import compose, group, postprocess, subsample
 from auditor.errors import AuditError
 from auditor.spec.claims import ZCDP, ApproxDP, GaussianDP, KLPrivacy, PureDP, RenyiDP, TVPrivacy
 from auditor.spec.mechanism import black_box, mechanism
@@ -36,5 +37,9 @@ __all__ = [
     "black_box",
     "check",
     "compare",
+    "compose",
+    "group",
     "mechanism",
+    "postprocess",
+    "subsample",
 ]

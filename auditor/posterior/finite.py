@@ -1,6 +1,5 @@
 """Lists the posterior of a model whose latents are all discrete."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -10,25 +9,18 @@ import numpy as np
 from jax import Array
 from scipy.special import logsumexp
 
-from auditor.errors import AuditError
 from auditor.posterior.batching import OverPoints
 from auditor.posterior.model import Model
 from auditor.posterior.precision import is_excluded, rounding_error
-from auditor.runtime.enumerating import MAX_TRACES, Traces
+from auditor.posterior.sites import every_choice
+from auditor.runtime.enumerating import Traces
 from auditor.runtime.symmetry import ignores_record_order
 from auditor.spec.datasets import Dataset, length
 
 
 class FinitePosterior:
     def __init__(self, model: Model, float_spacing: float) -> None:
-        ranges = [each.outcomes or range(1) for each in model.discrete for _ in range(each.size)]
-        if sum(math.log2(len(each)) for each in ranges) > math.log2(MAX_TRACES) + 1e-9:
-            raise AuditError(
-                f"its latents are all discrete, with more than {MAX_TRACES:,} outcomes together. "
-                "Audit a smaller instance."
-            )
-        self._model = model
-        self.choices = np.stack(np.meshgrid(*ranges, indexing="ij"), -1).reshape(-1, len(ranges))
+        self._model, self.choices = model, every_choice(model.discrete)
         self.count = len(self.choices)
         exact, high = model.traced_terms(0.0), model.traced_terms(4 * float_spacing)
         self._programs = exact.program, model.release.program

@@ -3,7 +3,6 @@
 Its latents are two flat vectors: the continuous values, and the discrete ones as floats.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -126,9 +125,9 @@ class Model:
 
     def named(self, continuous: Any, discrete: Any) -> dict[str, Any]:
         """By site. Any leading axes are kept."""
-        return _cut(continuous, {each.name: each.shape for each in self.continuous}) | _cut(
-            discrete.astype(int), {each.name: each.shape for each in self.discrete}
-        )
+        return sites.cut(
+            continuous, {each.name: each.shape for each in self.continuous}
+        ) | sites.cut(discrete.astype(int), {each.name: each.shape for each in self.discrete})
 
     def _traced(self, function: Callable[..., Any], size: int) -> Traced:
         return Traced(function, np.zeros(size), self.first_outcomes, self.example)
@@ -154,7 +153,7 @@ class Model:
                     )
 
     def _constrain(self, free: Array, discrete: Array, data: Any) -> tuple[Array, Array]:
-        parts = _cut(free, {each.name: each.free_shape for each in self.continuous})
+        parts = sites.cut(free, {each.name: each.free_shape for each in self.continuous})
         given = self.named(jnp.zeros(self.width), discrete)
 
         def value_of(site: sites.Site) -> Array:
@@ -186,13 +185,3 @@ class Model:
                 form.raised and form.raised.error.location,
             )
         return blame(error, mechanism.file, f"running {mechanism.name}", mechanism.location)
-
-
-def _cut(vector: Any, shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
-    ends = itertools.accumulate(map(math.prod, shapes.values()), initial=0)
-    return {
-        name: vector[..., start:end].reshape(vector.shape[:-1] + shape)
-        for (name, shape), (start, end) in zip(
-            shapes.items(), itertools.pairwise(ends), strict=True
-        )
-    }

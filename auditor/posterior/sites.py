@@ -1,11 +1,13 @@
 """The sample sites of a model that observes data, and their log densities."""
 
+import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from numpyro import handlers
@@ -13,6 +15,7 @@ from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
 from auditor.errors import AuditError
+from auditor.runtime.enumerating import MAX_TRACES
 from auditor.runtime.families import Finite, Shape, recognise
 from auditor.spec.cases import Setting
 
@@ -85,6 +88,27 @@ def latents_of(sites: Mapping[str, Site]) -> list[Latent]:
                     Latent(name, shape, free_shape, each == constraints.real, _is_positive(each))
                 )
     return sorted(found, key=lambda latent: latent.outcomes is not None)
+
+
+def every_choice(latents: Sequence[Latent]) -> np.ndarray:
+    """A row for each outcome of some discrete latents together."""
+    ranges = [each.outcomes or range(1) for each in latents for _ in range(each.size)]
+    if sum(math.log2(len(each)) for each in ranges) > math.log2(MAX_TRACES) + 1e-9:
+        raise AuditError(
+            f"its latents are all discrete, with more than {MAX_TRACES:,} outcomes together. "
+            "Audit a smaller instance."
+        )
+    return np.stack(np.meshgrid(*ranges, indexing="ij"), -1).reshape(-1, len(ranges))
+
+
+def cut(vector: Any, shapes: dict[str, Shape]) -> dict[str, Any]:
+    ends = itertools.accumulate(map(math.prod, shapes.values()), initial=0)
+    return {
+        name: vector[..., start:end].reshape(vector.shape[:-1] + shape)
+        for (name, shape), (start, end) in zip(
+            shapes.items(), itertools.pairwise(ends), strict=True
+        )
+    }
 
 
 def _is_positive(support: Any) -> bool:

@@ -92,7 +92,8 @@ def expand(mechanisms: Sequence[Mechanism], overrides: Mapping[str, Any]) -> lis
                 "it with `dpaudit compare`.",
                 mechanism.location,
             )
-    return [case for setting in settings_of(mechanisms, overrides) for case in _cases(setting)]
+    settings = settings_of(mechanisms, overrides)
+    return [case_of(setting, claim) for setting in settings for claim in claims_of(setting)]
 
 
 def settings_of(mechanisms: Sequence[Mechanism], overrides: Mapping[str, Any]) -> list[Setting]:
@@ -121,7 +122,7 @@ def case_of(setting: Setting, claim: Promise) -> Case:
         return Case(setting, claim, domain._around(records._replacing()))
 
 
-def _cases(setting: Setting) -> Iterator[Case]:
+def claims_of(setting: Setting) -> list[Promise]:
     claims = evaluated(setting.mechanism, "claim", setting.params)
     claims = list(claims) if isinstance(claims, list | tuple) else [claims]
     if not claims or not all(isinstance(claim, Promise) for claim in claims):
@@ -129,7 +130,7 @@ def _cases(setting: Setting) -> Iterator[Case]:
             f"claim must be a claim such as PureDP(1.0), or a list of them, not {claims!r}.",
             setting.mechanism.location,
         )
-    return (case_of(setting, claim) for claim in claims)
+    return claims
 
 
 def _settings(mechanism: Mechanism, overrides: Mapping[str, Any]) -> Iterator[Setting]:
@@ -145,13 +146,15 @@ def _settings(mechanism: Mechanism, overrides: Mapping[str, Any]) -> Iterator[Se
     for combination in itertools.product(*swept.values()):
         values = defaults | dict(zip(swept, combination, strict=True)) | given
         with located(mechanism):
-            setting = _setting(mechanism, {k: v for k, v in values.items() if v is not REQUIRED})
+            setting = setting_with(
+                mechanism, {k: v for k, v in values.items() if v is not REQUIRED}
+            )
         known = setting.params.keys() & defaults.keys()
         require_known(mechanism.sweep, known, "cannot sweep", mechanism.location)
         yield setting
 
 
-def _setting(mechanism: Mechanism, values: dict[str, Any]) -> Setting:
+def setting_with(mechanism: Mechanism, values: dict[str, Any]) -> Setting:
     domain = evaluated(mechanism, "data", values)
     if not isinstance(domain, Domain):
         raise AuditError(

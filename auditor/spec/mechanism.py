@@ -107,6 +107,18 @@ def black_box(
     )
 
 
+def marked(found: Mechanism) -> Callable[..., Any]:
+    """A wrapper, so that one function can be decorated twice with different claims."""
+    function = found.function
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    setattr(wrapper, _ATTRIBUTE, found)
+    return wrapper
+
+
 def mechanism_of(candidate: Any) -> Mechanism | None:
     found = vars(candidate).get(_ATTRIBUTE) if inspect.isfunction(candidate) else None
     return found if isinstance(found, Mechanism) else None
@@ -142,18 +154,12 @@ def _decorator(
     swept = _sweep_values(sweep)
 
     def decorate(function: Function) -> Function:
-        # A wrapper, so that one function can be decorated twice with different claims.
-        @functools.wraps(function)
-        def marked(*args: Any, **kwargs: Any) -> Any:
-            return function(*args, **kwargs)
-
         caller = inspect.stack(0)[1]
         name = getattr(function, "__name__", type(function).__name__)
         found = Mechanism(
             function, name, caller.filename, caller.lineno, data, sweep=swept, **stated
         )
-        setattr(marked, _ATTRIBUTE, found)
-        return cast(Function, marked)
+        return cast(Function, marked(found))
 
     return decorate
 

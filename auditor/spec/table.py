@@ -1,5 +1,6 @@
 """The user's own records, from a CSV file."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -54,6 +55,12 @@ class Table:
 
     def __repr__(self) -> str:
         return f"Table({self.path!r})"
+
+    def _from(self, folder: Path) -> "Table":
+        """The same table, for a mechanism in any other folder."""
+        moved = copy.copy(self)
+        moved.path = os.path.abspath(folder / os.path.expanduser(self.path))
+        return moved
 
     def _read(self, record: RecordType, folder: Path) -> Rows:
         path, assumed_encoding = folder / os.path.expanduser(self.path), False

@@ -1,0 +1,141 @@
+"""Runs a NumPyro model inside another, so that its release keeps the law that it has alone."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro import handlers
+from numpyro.primitives import Messenger
+
+from auditor.errors import AuditError
+from auditor.posterior import sites
+from auditor.runtime.model import IsPosterior, release_of, run_model
+from auditor.spec.cases import Setting
+
+
+class _Sites(Messenger):
+    """Keeps a part's sites under their own names, which a scope further out will change."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[tuple[str, dict[str, Any]]] = []
+        self.observes = False
+        # Whether the sites' densities would not describe how they are drawn.
+        self.is_irregular = False
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] in ("sample", "deterministic"):
+            self.seen.append((msg["name"], msg))
+        if msg["type"] == "sample":
+            self.observes |= msg["is_observed"]
+            has_own_key = msg["kwargs"].get("rng_key") is not None
+            is_weighed = msg["scale"] is not None or isinstance(msg["fn"], dist.MaskedDistribution)
+            self.is_irregular |= has_own_key or is_weighed
+
+    def release(self, setting: Setting, returned: Any) -> Any:
+        values = defaultdict(list)
+        for name, msg in self.seen:
+            values[name].append(msg["value"])
+        latent = [n for n, msg in self.seen if msg["type"] == "sample" and not msg["is_observed"]]
+        return release_of(setting, returned, values, latent)
+
+
+@dataclass
+class Joint:
+    """One run of the whole. If a part stays a posterior sampler, the whole becomes one."""
+
+    has_posterior: bool = False
+    is_irregular: bool = False
+
+    def draw(self, setting: Setting, dataset: Any, scope: str, why_alone: str | None = None) -> Any:
+        """With `why_alone`, the part's observations would wrongly condition the earlier sites."""
+        drawn = []
+        for number in range(setting.draws):
+            with handlers.scope(prefix=scope + f" draw {number}" * (setting.draws > 1)):
+                drawn.append(self._draw_once(setting, dataset, why_alone))
+        return drawn if setting.draws > 1 else drawn[0]
+
+    def apply(self, function: Callable[[], Any], scope: str) -> Any:
+        own = _Sites()
+        with handlers.scope(prefix=scope), own:
+            returned = function()
+        if own.observes:
+            raise AuditError("a post-processing function cannot observe. Remove obs= and factor.")
+        self._note(own, is_posterior=False)
+        return returned
+
+    def _draw_once(self, setting: Setting, dataset: Any, why_alone: str | None) -> Any:
+        is_posterior = _is_posterior(setting, dataset)
+        if is_posterior:
+            with handlers.block():
+                latents = sites.latents_of(sites.run_with(setting, dataset, sites.any_value)[1])
+            if latents and all(latent.outcomes for latent in latents):
+                return _from_listed_posterior(setting, dataset, latents)
+            if why_alone:
+                raise _not_exact(setting, why_alone)
+        own = _Sites()
+        with own:
+            returned = setting.call(dataset)
+        if own.observes and why_alone:
+            raise _not_exact(setting, why_alone)
+        self._note(own, is_posterior=is_posterior or own.observes)
+        return own.release(setting, returned)
+
+    def _note(self, own: _Sites, *, is_posterior: bool) -> None:
+        self.has_posterior |= is_posterior
+        self.is_irregular |= own.is_irregular and not is_posterior
+        if self.has_posterior and self.is_irregular:
+            raise AuditError(
+                "a posterior sampler cannot be combined with noise that has an rng_key, a scale or "
+                "a mask of its own. Draw that noise with a plain numpyro.sample."
+            )
+
+
+def seeded(setting: Setting, dataset: Any, rng: np.random.Generator) -> Any:
+    """A model's release as NumPy arrays, for a whole that is a black box."""
+    with jax.enable_x64(True), handlers.seed(rng_seed=int(rng.integers(2**62))):
+        data = jax.tree.map(jax.numpy.asarray, dataset)
+        return jax.device_get(Joint().draw(setting, data, "part", "composed with a black box"))
+
+
+def _not_exact(setting: Setting, why: str) -> AuditError:
+    return AuditError(
+        f"{setting.mechanism.name} cannot be {why}: its posterior has continuous latents, so it "
+        "could only be sampled approximately. Put its latents on a grid, with a Categorical or "
+        "DiscreteUniform prior."
+    )
+
+
+def _is_posterior(setting: Setting, dataset: Any) -> bool:
+    try:
+        with handlers.block():
+            jax.eval_shape(lambda: (run_model(setting, dataset, jax.random.key(0)), None)[1])
+    except IsPosterior:
+        return True
+    except Exception:  # The run itself will say what is wrong, if anything is.
+        return False
+    return False
+
+
+def _from_listed_posterior(setting: Setting, dataset: Any, latents: list[sites.Latent]) -> Any:
+    """One site that draws the posterior exactly, and observes nothing."""
+    shapes, choices = {latent.name: latent.shape for latent in latents}, sites.every_choice(latents)
+
+    def run(choice: jax.Array) -> tuple[Any, dict[str, sites.Site]]:
+        values = sites.cut(choice, shapes)
+        with handlers.block():
+            return sites.run_with(setting, dataset, lambda site: values[site["name"]])
+
+    def log_mass(choice: Any) -> Any:
+        drawn = (site for site in run(choice)[1].values() if site["type"] == "sample")
+        return sum(sites.log_terms(site, 0.0).sum() for site in drawn)
+
+    number = numpyro.sample("posterior", dist.Categorical(logits=jax.vmap(log_mass)(choices)))
+    returned, found = run(jax.numpy.asarray(choices)[number])
+    values = {name: [site["value"]] for name, site in found.items()}
+    return release_of(setting, returned, values, list(shapes))

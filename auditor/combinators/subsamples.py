@@ -1,0 +1,53 @@
+"""Draws a subsample inside a NumPyro model, in a way that the exact methods can follow."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+from auditor.errors import AuditError
+
+_MOST_LISTED_SUBSAMPLES = 4096
+# Each size of a Poisson subsample is a copy of the model in the compiled program.
+_MOST_COMPILED_SIZES = 24
+
+
+def uniform_rows(n: int, size: int) -> jax.Array:
+    """Without replacement, and in random order."""
+    if size > 12 or math.perm(n, size) > _MOST_LISTED_SUBSAMPLES:
+        return jax.random.permutation(numpyro.prng_key(), n)[:size]
+    subsamples = jnp.array(list(itertools.permutations(range(n), size)))
+    return subsamples[numpyro.sample("subsample", dist.DiscreteUniform(0, len(subsamples) - 1))]
+
+
+def on_poisson_rows(run: Callable[[Any, str], Any], n: int, q: float) -> Any:
+    """`run(rows, scope)` on the rows that are kept, each with probability q, in their order.
+
+    The model gets the true size. A compiled program has fixed shapes, so it runs every size and
+    picks one. Where that cannot be done, reading the mask sends the audit to plain runs.
+    """
+    kept = numpyro.sample("kept", dist.Bernoulli(q), sample_shape=(n,)) if n else np.zeros(0, int)
+    if isinstance(kept, jax.core.Tracer) and n <= _MOST_COMPILED_SIZES:
+        order, size = jnp.argsort(1 - kept, stable=True), kept.sum()
+        try:
+            each = [run(order[:count], f"size {count}") for count in range(n + 1)]
+            return jax.tree.map(lambda *leaves: jnp.stack(leaves)[size], *each)
+        except AuditError:
+            raise
+        except Exception:  # Some size raises, or gives another form. That is an output too.
+            pass
+    try:
+        return run(np.flatnonzero(np.asarray(kept)), "subsampled")
+    except AssertionError as error:
+        if "size of plate should be positive" not in str(error):
+            raise
+        raise AuditError(
+            "a Poisson subsample can be empty, and NumPyro has no plate of size 0. Give the site "
+            "a sample_shape in place of its plate."
+        ) from error
