@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from auditor.average.generalization import NAMES, Generalization
 from auditor.average.instances import Instances
 from auditor.average.typical import Typical, quantile
 from auditor.job import Finding
 from auditor.report.model import Fields
 from auditor.spec.cases import Case, Setting
-from auditor.spec.datasets import as_data, take
+from auditor.spec.datasets import as_data, pair_as_data, take
+from auditor.spec.domain import Domain
+from auditor.spec.public import WithPublic
 from auditor.spec.relaxations import PersonalDP, RandomDP
 from auditor.verdict import scope_of, witness_of
 
@@ -38,18 +39,8 @@ def of_finding(case: Case, finding: Finding | None) -> Fields:
         return Fields(inconclusive("the budget ran out before any bound was confirmed") | held)
     if not finding.could_refute:
         return Fields(inconclusive(finding.notes[0]) | held)
-    return Fields(
-        lower=finding.lower,
-        estimate=finding.estimate,
-        upper=finding.upper,
-        method=finding.method,
-        guarantee=finding.guarantee,
-        scope=scope_of(case, finding),
-        **held,
-        witness=witness_of(case, finding),
-        diagnostics=finding.diagnostics and Fields(finding.diagnostics),
-        notes=list(finding.notes),
-    )
+    entry = of_limits(finding, scope_of(case, finding))
+    return Fields(entry, **held, witness=witness_of(case, finding))
 
 
 def of_random_replacement(entry: Fields, typical: Typical) -> Fields:
@@ -99,20 +90,30 @@ def of_instances(setting: Setting, instances: Instances) -> Fields:
     return entry
 
 
-def of_generalization(found: Generalization) -> Fields:
-    shared = {
-        "method": found.method,
-        "guarantee": found.guarantee,
-        "scope": "population",
-        "diagnostics": found.diagnostics and Fields(found.diagnostics),
-    }
+def of_limits(finding: Finding, scope: str) -> Fields:
     return Fields(
-        (
-            name,
-            Fields(lower=lower, estimate=estimate, upper=upper, **shared, notes=list(found.notes)),
-        )
-        for name, (lower, estimate, upper) in zip(NAMES, found.limits, strict=True)
+        lower=finding.lower,
+        estimate=finding.estimate,
+        upper=finding.upper,
+        method=finding.method,
+        guarantee=finding.guarantee,
+        scope=scope,
+        diagnostics=finding.diagnostics and Fields(finding.diagnostics),
+        notes=list(finding.notes),
     )
+
+
+def of_stability(domain: Domain, finding: Finding) -> Fields:
+    assert finding.pair is not None
+    witness = Fields(pair_as_data(finding.pair), difference=domain._difference(finding.pair))
+    entry = of_limits(finding, "domain" if finding.is_complete else "witness")
+    return Fields(entry, witness=Fields(witness | finding.evidence))
+
+
+def of_exact(information: float, setting: Setting) -> Fields:
+    notes = ("given the public sample",) * isinstance(setting.domain, WithPublic)
+    limits = information, information, information
+    return of_limits(Finding("exact", "exact", *limits, None, {}, tuple, notes=notes), "population")
 
 
 def reconcile(variants: Fields) -> None:

@@ -42,7 +42,7 @@ def generalization(limit, loss=lambda guess, record: jnp.abs(guess - record), bu
 
 
 def test_a_resampled_dataset_with_no_posterior_is_inconclusive():
-    assert generalization(limit=2).limits[0][1] == pytest.approx(0.5)
+    assert generalization(limit=2)[0].estimate == pytest.approx(0.5)
     with pytest.raises(Inconclusive, match="a resampled dataset has no posterior"):
         generalization(limit=1.5)
 
@@ -53,4 +53,4 @@ def test_an_infinite_loss_is_inconclusive():
 
 
 def test_a_budget_of_time_alone_gives_the_risk():
-    assert generalization(limit=2, budget=(None, 2.0)).limits[0][1] == pytest.approx(0.5)
+    assert generalization(limit=2, budget=(None, 2.0))[0].estimate == pytest.approx(0.5)

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from auditor.average.losses import Loss
-from auditor.average.population import Population
+from auditor.average.losses import Loss, finite
+from auditor.average.population import Population, Weighted
 from auditor.average.sources import BLOCK, Source, source_for
 from auditor.average.typical import PRECISION
-from auditor.job import Inconclusive, Job, NotApplicable
+from auditor.job import Finding, Inconclusive, Job, NotApplicable
 from auditor.methods.listers import lister_for
 from auditor.runtime.workers import in_order
 from auditor.spec.datasets import length, map_columns, parted
@@ -17,21 +17,29 @@ from auditor.stats.intervals import mean_interval
 
 NAMES = ("risk", "empirical_risk", "gap")
 _LEAST_BLOCKS = 8
-_MOST_LISTED_LOSSES = 20_000_000
-_MOST_PLAIN_LOSSES = 1_000_000
+_MOST_LISTED_DATASETS = 200_000
 
 
-class Generalization(NamedTuple):
-    # Lower limit, estimate and upper limit, by NAMES.
-    limits: list[tuple[float, float, float]]
-    method: str
-    guarantee: str
-    notes: tuple[str, ...] = ()
-    diagnostics: dict[str, Any] | None = None
+class Listed(NamedTuple):
+    """Every dataset of the population, with every release."""
+
+    datasets: Weighted
+    # By dataset and trace.
+    entries: np.ndarray
+    chances: np.ndarray
+    loss: Loss
+
+    def mean_of(self, losses: np.ndarray) -> float:
+        is_possible = self.chances.ravel() > 0
+        return float(finite(losses.ravel()[is_possible]) @ self.chances.ravel()[is_possible])
+
+    @property
+    def empirical_risk(self) -> float:
+        return self.mean_of(self.loss.on_own(self.entries, parted(self.datasets.items)[0]))
 
 
-def measure_generalization(job: Job, population: Population) -> Generalization:
-    """Guarantee: exact where everything can be listed, and otherwise asymptotic.
+def measure_generalization(job: Job, population: Population) -> list[Finding]:
+    """By NAMES. Guarantee: exact where everything can be listed, and otherwise asymptotic.
 
     Datasets come in blocks. Each release is scored on its own dataset, and on the others of its
     block, which are fresh records to it. So every dataset's luck enters both risks and leaves
@@ -39,7 +47,7 @@ def measure_generalization(job: Job, population: Population) -> Generalization:
     """
     job.stage, source = "measuring risk", source_for(job)
     try:
-        return _exactly(job, population, source)
+        return _exactly(listed_population(job, population, source), population)
     except NotApplicable:
         pass
     most = int(
@@ -63,48 +71,38 @@ def measure_generalization(job: Job, population: Population) -> Generalization:
             f"an interval takes {BLOCK * _LEAST_BLOCKS} datasets: raise --samples or --time"
         )
     limits = [mean_interval(each, error_rate=job.error_rate / (2 * len(NAMES))) for each in blocks]
-    return Generalization(limits, source.method, "asymptotic", source.notes, source.diagnostics)
+    about: Any = {"notes": source.notes, "diagnostics": source.diagnostics}
+    return [
+        Finding(source.method, "asymptotic", *each, None, {}, tuple, **about) for each in limits
+    ]
 
 
-def _exactly(job: Job, population: Population, source: Source) -> Generalization:
+def listed_population(job: Job, population: Population, source: Source) -> Listed:
     lister, typical, kinds = lister_for(job.runner), job.domain._typical(), population.kinds
     traces = lister.count(typical)
     if kinds is None or source.template is None:
         raise NotApplicable
     loss = Loss(job.runner.setting, source.template)
-    losses = _MOST_LISTED_LOSSES if loss.is_compiled else _MOST_PLAIN_LOSSES
-    most = min(losses / (population.n + kinds.chances.size), job.budget.left) / traces
+    most = min(loss.affordable / 10 / (population.n + kinds.chances.size), job.budget.left) / traces
     # A loss is averaged over the records, so their order matters only if it does to the mechanism.
     every = population.every_dataset(
-        min(most, 200_000), unordered=lister.ignores_record_order(typical)
+        min(most, _MOST_LISTED_DATASETS), unordered=lister.ignores_record_order(typical)
     )
     if every is None:
         raise NotApplicable
     listed = lister.listed(every.items)
     job.spend(listed.log_mass.size)
-    entries, chances = (
-        np.moveaxis(listed.releases[1:], 0, 2),
-        np.exp(listed.log_mass) * every.chances[:, None],
-    )
-    own = loss.means(entries, map_columns(lambda column: column[:, None], parted(every.items)[0]))[
-        ..., 0
-    ]
-    each_kind = map_columns(lambda column: column[None, :, None], kinds.items)
-    fresh = loss.means(entries.reshape(1, chances.size, -1), each_kind)[0] @ kinds.chances
-    is_possible = chances.ravel() > 0
-    risk, empirical = (
-        float(_finite(side.ravel()[is_possible]) @ chances.ravel()[is_possible])
-        for side in (fresh, own)
-    )
-    return Generalization(
-        [(value,) * 3 for value in (risk, empirical, risk - empirical)], "exact", "exact"
-    )
+    chances = np.exp(listed.log_mass) * every.chances[:, None]
+    return Listed(every, source.entries_of(listed.releases), chances, loss)
 
 
-def _finite(losses: np.ndarray) -> np.ndarray:
-    if not np.isfinite(losses).all():
-        raise Inconclusive("the loss is infinite or NaN on some releases")
-    return losses
+def _exactly(listed: Listed, population: Population) -> list[Finding]:
+    assert population.kinds is not None
+    every = listed.entries.reshape(listed.chances.size, -1)
+    fresh = listed.loss.on_each(every, population.kinds.items) @ population.kinds.chances
+    risk, empirical = listed.mean_of(fresh), listed.empirical_risk
+    values = risk, empirical, risk - empirical
+    return [Finding("exact", "exact", x, x, x, None, {}, tuple, True) for x in values]
 
 
 class _Scorer:
@@ -117,7 +115,7 @@ class _Scorer:
         """Datasets, given the speed of the loss."""
         if self._loss is None or self._loss.is_compiled or self._job.budget.is_given:
             return np.inf
-        return _MOST_PLAIN_LOSSES / (BLOCK * self._population.n)
+        return self._loss.affordable / (BLOCK * self._population.n)
 
     def blocks(self, datasets: int) -> np.ndarray:
         """By NAMES and block."""
@@ -146,7 +144,7 @@ class _Scorer:
             lambda column: column.reshape(blocks, BLOCK, *column.shape[1:]), parted(stack)[0]
         )
         means = self._loss.means(entries.reshape(blocks, BLOCK * entries.shape[1], -1), by_block)
-        table = _finite(means).reshape(blocks, BLOCK, -1, BLOCK).mean(axis=2)
+        table = finite(means).reshape(blocks, BLOCK, -1, BLOCK).mean(axis=2)
         empirical = np.trace(table, axis1=1, axis2=2) / BLOCK
         risk = (table.sum(axis=(1, 2)) - BLOCK * empirical) / (BLOCK * (BLOCK - 1))
         return np.array([risk, empirical, risk - empirical])

@@ -9,9 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from auditor.errors import AuditError, blame
+from auditor.job import Inconclusive
 from auditor.runtime.releases import rebuilt
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, columns, map_columns, take
+
+_MOST_COMPILED_LOSSES, _MOST_PLAIN_LOSSES = 200_000_000, 1_000_000
+
+
+def finite(losses: np.ndarray) -> np.ndarray:
+    if not np.isfinite(losses).all():
+        raise Inconclusive("the loss is infinite or NaN on some releases")
+    return losses
 
 
 class Loss:
@@ -38,6 +47,19 @@ class Loss:
             jax.vmap(lambda *given: over_records(*given).mean(axis=1), (0, None))
         )
         self._compiled, self._forms = jax.jit(over_blocks), forms
+
+    @property
+    def affordable(self) -> int:
+        """Evaluations, in a few seconds."""
+        return _MOST_COMPILED_LOSSES if self.is_compiled else _MOST_PLAIN_LOSSES
+
+    def on_each(self, entries: np.ndarray, records: Dataset) -> np.ndarray:
+        """By release and record."""
+        return self.means(entries[None], take(records, (np.newaxis, slice(None), np.newaxis)))[0]
+
+    def on_own(self, entries: np.ndarray, datasets: Dataset) -> np.ndarray:
+        """By dataset, the mean loss of each of its releases."""
+        return self.means(entries, take(datasets, (slice(None), np.newaxis)))[..., 0]
 
     def means(self, entries: np.ndarray, datasets: Dataset) -> np.ndarray:
         """By (block, release, dataset). Both arguments have the block as their first axis."""

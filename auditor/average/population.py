@@ -35,6 +35,7 @@ from auditor.spec.public import WithPublic
 from auditor.spec.table import Rows
 
 _MOST_KINDS = 4096
+_MOST_LISTED = 20_000_000
 _NUMBERS_PER_BATCH = 2**15
 _NO_DATA = np.zeros(1)
 
@@ -43,7 +44,11 @@ class Weighted(NamedTuple):
     """Records or datasets, along the first axis, with their probabilities."""
 
     items: Dataset
-    chances: np.ndarray
+    log_chances: np.ndarray
+
+    @property
+    def chances(self) -> np.ndarray:
+        return np.exp(self.log_chances)
 
 
 class Population:
@@ -96,14 +101,14 @@ class Population:
             )
         else:
             return None
-        return _merged(Weighted(records, chances))
+        return _merged(records, chances)
 
     def every_dataset(self, most: float, *, unordered: bool) -> Weighted | None:
         """If there are at most so many. With `unordered`, one private order stands for all."""
         private = self.kinds and _every_sample(self.kinds, self.n, most, unordered=unordered)
         if not (self.kinds and private and self._public):
             return private
-        kinds = _merged(self.kinds._replace(items=self._public_part(self.kinds.items)))
+        kinds = _merged(self._public_part(self.kinds.items), self.kinds.chances)
         count = private.chances.size
         public = _every_sample(kinds, self._public.public.n, most / count, unordered=False)
         if public is None:
@@ -111,7 +116,7 @@ class Population:
         which, own = np.divmod(np.arange(count * public.chances.size), count)
         return Weighted(
             joined(take(private.items, own), take(public.items, which)),
-            private.chances[own] * public.chances[which],
+            private.log_chances[own] + public.log_chances[which],
         )
 
     def _compiled(self, setting: Setting, source: Callable[[], Any]) -> tuple[Program, Any]:
@@ -165,9 +170,9 @@ def _in_groups(records: Dataset, size: int) -> Dataset:
     return map_columns(lambda column: column.reshape(-1, size, *column.shape[1:]), records)
 
 
-def _merged(records: Weighted) -> Weighted:
-    first, kind = distinct(records.items)
-    return Weighted(take(records.items, first), np.bincount(kind, records.chances))
+def _merged(records: Dataset, chances: np.ndarray) -> Weighted:
+    first, kind = distinct(records)
+    return Weighted(take(records, first), np.log(np.bincount(kind, chances)))
 
 
 def distinct(stack: Dataset) -> tuple[np.ndarray, np.ndarray]:
@@ -181,14 +186,12 @@ def _every_sample(kinds: Weighted, n: int, most: float, *, unordered: bool) -> W
     count = kinds.chances.size
     if n > 1000 or count > _MOST_KINDS:
         return None
-    if (math.comb(n + count - 1, n) if unordered else count**n) > most:
+    if (math.comb(n + count - 1, n) if unordered else count**n) > min(most, _MOST_LISTED / n):
         return None
     if unordered:
         rows = np.array(list(itertools.combinations_with_replacement(range(count), n)))
-        tallies = (rows[..., None] == np.arange(count)).sum(axis=1)
+        tallies = np.column_stack([(rows == kind).sum(axis=1) for kind in range(count)])
         log_orders = gammaln(n + 1) - gammaln(tallies + 1).sum(axis=1)
     else:
         rows, log_orders = np.array(list(itertools.product(range(count), repeat=n))), 0.0
-    return Weighted(
-        take(kinds.items, rows), np.exp(np.log(kinds.chances)[rows].sum(axis=1) + log_orders)
-    )
+    return Weighted(take(kinds.items, rows), kinds.log_chances[rows].sum(axis=1) + log_orders)

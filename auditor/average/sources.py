@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from auditor.average.losses import Loss
 from auditor.average.posterior_meter import Posteriors
 from auditor.job import Inconclusive, Job, NotApplicable
 from auditor.methods.listers import lister_for
-from auditor.posterior.nodes import UNSEEN_MODES
+from auditor.posterior.nodes import UNSEEN_MODES, Nodes
 from auditor.posterior.runner import PosteriorRunner
 from auditor.runtime import releases
 from auditor.runtime.compiled import CompiledRunner
@@ -18,10 +19,12 @@ from auditor.runtime.model import run_model
 from auditor.runtime.program import Program
 from auditor.runtime.single import plain_call
 from auditor.runtime.survey import cost_of
-from auditor.spec.datasets import Dataset, length, unstacked
+from auditor.spec.datasets import Dataset, length, stacked, take, unstacked
 
 # Datasets that are each other's fresh records.
 BLOCK = 4
+REPLICATE_DRAWS = 512
+_CHANGES_FORM = "the release changes its shape or its text from run to run, or some runs raise"
 
 
 class Source(ABC):
@@ -34,9 +37,35 @@ class Source(ABC):
     batch: int
     affordable: int
 
+    def __init__(self, job: Job) -> None:
+        self._runner = job.runner
+
     @property
     def diagnostics(self) -> dict[str, Any] | None:
         return None
+
+    def loss(self) -> Loss:
+        return Loss(self._runner.setting, self.template)
+
+    def replicated(self, dataset: Dataset, seed: int, count: int) -> np.ndarray:
+        """Entries by (independent replicate, draw). One seed gives every dataset the same noise."""
+        return self.entries_of(self._runner.run(dataset, seed, count))[:, None]
+
+    def sketched(self, dataset: Dataset, seed: int, count: int) -> np.ndarray:
+        """The same for a search, which needs no guarantee."""
+        return self.replicated(dataset, seed, count)
+
+    def entries_of(self, drawn: np.ndarray) -> np.ndarray:
+        """Of releases by row, moved to the last axis, if they all have the template's form."""
+        example = releases.split(releases.rebuilt(self.template, np.zeros(self._width)))[0]
+        if np.any(drawn[releases.FORM_ROW] != example.code):
+            raise Inconclusive(_CHANGES_FORM)
+        return np.moveaxis(drawn[1 : example.rows], 0, -1)
+
+    @property
+    def _width(self) -> int:
+        leaves = jax.tree.leaves(self.template)
+        return sum(leaf.size for leaf in leaves if isinstance(leaf, jax.ShapeDtypeStruct))
 
     @abstractmethod
     def draw(self, stack: Dataset, rng: np.random.Generator) -> np.ndarray:
@@ -52,11 +81,13 @@ def source_for(job: Job) -> Source:
     return _Plain(job)
 
 
-def _resampled(log_mass: np.ndarray, draws: int, rng: np.random.Generator) -> np.ndarray:
+def _resampled(
+    log_mass: np.ndarray, draws: int, rng: np.random.Generator, block: int = BLOCK
+) -> np.ndarray:
     """Places along the last axis, by systematic resampling (Kitagawa 1996)."""
     totals = np.exp(log_mass).cumsum(axis=1)
     levels = (
-        np.repeat(rng.random(-(-len(totals) // BLOCK)), BLOCK)[: len(totals), None]
+        np.repeat(rng.random(-(-len(totals) // block)), block)[: len(totals), None]
         + np.arange(draws)
     ) / draws
     return np.array(
@@ -71,9 +102,10 @@ class _Integrated(Source):
     method, notes, draws = "posterior", (UNSEEN_MODES,), 32
 
     def __init__(self, job: Job) -> None:
-        self._posteriors = Posteriors(job)
+        super().__init__(job)
+        self._job, self._posteriors = job, Posteriors(job)
         integrator = self._posteriors.integrator
-        self._density, self.template = integrator.density, integrator.density.model.template
+        self.template = integrator.density.model.template
         self.runs, self.batch = integrator.quick_runs, integrator.batch
         self.affordable = self._posteriors.affordable(BLOCK * self.draws)
 
@@ -82,17 +114,35 @@ class _Integrated(Source):
         return self._posteriors.diagnostics
 
     def draw(self, stack: Dataset, rng: np.random.Generator) -> np.ndarray:
-        nodes = self._posteriors.of(stack, rng)
-        values = np.take_along_axis(
-            nodes.values, _resampled(nodes.log_mass, self.draws, rng)[..., None], 1
-        )
-        return self._density.releases(values, stack)
+        return self._drawn(stack, self._posteriors.of(stack, rng), self.draws, rng, BLOCK)
+
+    def replicated(self, dataset: Dataset, seed: int, count: int) -> np.ndarray:
+        """Each replicate is integrated anew, and owes nothing to a fit on another dataset."""
+        stack, rng = stacked([dataset] * count), np.random.default_rng(seed)
+        return self._drawn(stack, Posteriors(self._job).of(stack, rng), REPLICATE_DRAWS, rng, 1)
+
+    def sketched(self, dataset: Dataset, seed: int, count: int) -> np.ndarray:
+        assert isinstance(self._runner, PosteriorRunner)
+        stack, integrator = stacked([dataset]), self._runner.integrator(dataset)
+        nodes, _ = integrator.sketch(integrator.density.targets(stack), np.random.default_rng(seed))
+        if not np.isfinite(nodes.log_mass.max()):
+            raise Inconclusive("the model has no posterior on the datasets that were tried")
+        return self._drawn(stack, nodes, REPLICATE_DRAWS, np.random.default_rng(seed), 1)
+
+    def _drawn(
+        self, stack: Dataset, nodes: Nodes, draws: int, rng: np.random.Generator, block: int
+    ) -> np.ndarray:
+        assert isinstance(self._runner, PosteriorRunner)
+        places = _resampled(nodes.log_mass, draws, rng, block)
+        values = np.take_along_axis(nodes.values, places[..., None], 1)
+        return self._runner.density(take(stack, (0, ...))).releases(values, stack)
 
 
 class _Listed(Source):
     method, draws = "posterior", 32
 
     def __init__(self, job: Job, runner: PosteriorRunner) -> None:
+        super().__init__(job)
         model, self._lister = runner.model(job.domain._typical()), lister_for(runner)
         self.template, self.runs = model.template, self._lister.count(job.domain._typical())
         self.batch = int(np.clip(2**16 // self.runs, BLOCK, 512))
@@ -115,6 +165,7 @@ class _Compiled(Source):
     draws = runs = 4
 
     def __init__(self, job: Job, program: Program) -> None:
+        super().__init__(job)
         setting, cost = job.runner.setting, cost_of(program)
         work = cost.per_dataset + self.draws * (
             cost.per_run + BLOCK * length(job.domain._typical())
@@ -142,6 +193,7 @@ class _Plain(Source):
     batch = 16 * BLOCK
 
     def __init__(self, job: Job) -> None:
+        super().__init__(job)
         job.budget.plan_for_speed(job.runner)
         self._setting, self.template = job.runner.setting, None
         self.affordable = (
@@ -160,6 +212,11 @@ class _Plain(Source):
             ]
         )
 
+    def loss(self) -> Loss:
+        if self._form is None:
+            self._one(self._setting.domain._typical(), 0)
+        return super().loss()
+
     def _one(self, dataset: Dataset, seed: int) -> np.ndarray:
         try:
             release = plain_call(self._setting, dataset, seed)
@@ -171,5 +228,5 @@ class _Plain(Source):
         if self._form is None:
             self._form, self.template = form, releases.template_of(release)
         if form != self._form:
-            raise Inconclusive("the release changes its shape or its text from run to run")
+            raise Inconclusive(_CHANGES_FORM)
         return np.concatenate([[], *(np.ravel(np.asarray(array)) for array in arrays)])

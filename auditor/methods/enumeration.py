@@ -121,7 +121,8 @@ def audit_by_enumeration(job: Job) -> None:
     job.best = _finding(job, listed(pair), both_ways)
 
 
-def _on_every_pair(job: Job, lister: Lister) -> Finding:
+def whole_listing(job: Job, lister: Lister, numbers_each: int = 0) -> tuple[Listing, bool]:
+    """The domain, if affordable with this much more for each trace, and whether unordered."""
     runner, domain = job.runner, job.domain
     unordered = lister.ignores_record_order(domain._typical())
     most = _MOST_REPEATED_PAIRS if _is_repeated(job.claim, lister) else MAX_LISTED_PAIRS
@@ -134,11 +135,16 @@ def _on_every_pair(job: Job, lister: Lister) -> Finding:
     if unordered and not all(map(lister.ignores_record_order, examples)):
         raise NotApplicable
     runs = sum(length(s) * lister.count(e) for s, e in zip(listing.stacks, examples, strict=True))
-    if runs > job.budget.left or runs * runner.widest_form.rows > MOST_NUMBERS:
+    if runs > job.budget.left or runs * (runner.widest_form.rows + numbers_each) > MOST_NUMBERS:
         raise NotApplicable
+    return listing, unordered
+
+
+def _on_every_pair(job: Job, lister: Lister) -> Finding:
+    domain, (listing, unordered) = job.domain, whole_listing(job, lister)
     finding = _finding(job, Listed.of(job, lister, listing.stacks), listing.pairs)
     job.pairs_tried += (len(listing.pairs) + 1) // 2
-    job.sizes_tried.update(map(length, examples))
+    job.sizes_tried.update(length(take(stack, (0, ...))) for stack in listing.stacks)
     is_reduced = domain._count_pairs(unordered=unordered) < domain._count_pairs()
     note = "the model ignores the order of the records, so one order stood for all"
     return replace(finding, is_complete=True, notes=finding.notes + (note,) * is_reduced)

@@ -18,6 +18,7 @@ from auditor.report.text import (
 )
 from auditor.spec.datasets import format_value
 
+NOT_ASKED_FOR = "it was not asked for"
 # The label and the meaning of each entry.
 _ROWS = {
     "pure_dp": (
@@ -50,6 +51,19 @@ _ROWS = {
     "risk": ("risk", "the mean loss of the release on fresh records"),
     "empirical_risk": ("empirical risk", "its mean loss on the records that it came from"),
     "gap": ("gap", "risk less empirical risk: how much it overfits"),
+    "stability": (
+        "stability",
+        "the most that any record can change the expected loss on any other",
+    ),
+    "excess_empirical_risk": (
+        "excess empirical risk",
+        "empirical risk less the least possible; it tends to 0 for an asymptotic ERM",
+    ),
+    "mutual_information": ("mutual information", "between the dataset and the release, in nats"),
+    "max_information": (
+        "max-information",
+        "the most that a dataset raises the log probability of any output",
+    ),
 }
 _SPREAD = {"median": "median", "percentile_95": "95th percentile", "maximum": "maximum"}
 _MOST_ROWS_NAMED = 5
@@ -74,7 +88,7 @@ def print_comparison(report: Report[Column], console: Console) -> None:
         "= is exact, ≥ a lower bound and ≈ an estimate. Bounds and (intervals) hold together with "
         f"{100 * report.confidence:.12g}% confidence; intervals and integration are asymptotic."
     )
-    meanings = [(label, meaning) for label, meaning in _ROWS.values()]
+    meanings = list(_rows_of(columns).values())
     for lines in (meanings, [(f"[{number}]", text) for text, number in footnotes.items()]):
         grid = Table.grid(padding=(0, 2))
         grid.add_column(style="dim", no_wrap=True)
@@ -83,6 +97,11 @@ def print_comparison(report: Report[Column], console: Console) -> None:
         print_trimmed(Padding.indent(grid, 1), console)
         console.print(end="\n" * bool(lines))
     console.print(Text(key))
+
+
+def _rows_of(columns: list[Column]) -> dict[str, tuple[str, str]]:
+    skipped = {k for k, v in columns[0]._entries.items() if v.get("unavailable") == NOT_ASKED_FOR}
+    return {name: row for name, row in _ROWS.items() if name not in skipped}
 
 
 def _table(everything: list[Column], columns: list[Column], footnotes: _Footnotes) -> Table:
@@ -96,7 +115,7 @@ def _table(everything: list[Column], columns: list[Column], footnotes: _Footnote
     def add(label: str, cells: list[str]) -> None:
         table.add_row(Text(label), *map(Text, cells))
 
-    for name, (label, _) in _ROWS.items():
+    for name, (label, _) in _rows_of(columns).items():
         found = [column._entries[name] for column in columns]
         if name.endswith("replacement"):
             add(label, [_people(entry, footnotes) for entry in found])

@@ -1,0 +1,56 @@
+"""What a release tells about a dataset from the population, in nats."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp
+
+from auditor.average.population import Population, distinct
+from auditor.job import Job, NotApplicable
+from auditor.methods.enumeration import Listed
+from auditor.methods.listers import MOST_NUMBERS, lister_for
+from auditor.spec.datasets import parted
+
+NAMES = ("mutual_information", "max_information")
+_MOST_DATASETS = 200_000
+
+
+class Information(NamedTuple):
+    mutual: float
+    most: float
+
+
+def measure_information(job: Job, population: Population) -> Information:
+    """The mean and the largest of log p(release | dataset) / p(release), given any public sample.
+
+    Guarantee: exact, up to rounding. Raises NotApplicable unless all can be listed.
+    Source: max-information is that of Dwork and others (2015), with no slack.
+    """
+    job.stage, lister, typical = (
+        "measuring information",
+        lister_for(job.runner),
+        job.domain._typical(),
+    )
+    traces = lister.count(typical)
+    if lister.draws > 1:
+        raise NotApplicable("it releases several draws from a posterior")
+    if population.kinds is None:
+        raise NotApplicable("the population has too many kinds of record")
+    fitting = min(_MOST_DATASETS, MOST_NUMBERS / (traces * job.runner.widest_form.rows))
+    every = population.every_dataset(fitting, unordered=lister.ignores_record_order(typical))
+    if every is None:
+        raise NotApplicable("there are too many datasets to list")
+    if every.chances.size * traces > job.budget.left:
+        raise NotApplicable(f"listing takes {every.chances.size * traces:,} runs: raise --samples")
+    log_mass, public = Listed.of(job, lister, [every.items]).laws().log_mass, parted(every.items)[1]
+    samples = np.zeros(len(log_mass), int) if public is None else distinct(public)[1]
+    order = np.argsort(samples, kind="stable")
+    mutual = most = 0.0
+    for rows in np.split(order, np.flatnonzero(np.diff(samples[order])) + 1):
+        log_joint = log_mass[rows] + every.log_chances[rows, None]
+        log_marginal = logsumexp(log_joint, axis=0) - logsumexp(every.log_chances[rows])
+        is_possible = log_joint > -np.inf
+        ratios = log_mass[rows][is_possible] - log_marginal[np.nonzero(is_possible)[1]]
+        mutual += float(np.exp(log_joint[is_possible]) @ ratios)
+        most = max(most, float(ratios.max()))
+    return Information(max(mutual, 0.0), most)

@@ -1,0 +1,180 @@
+"""Stability: the most that one record can change the expected loss on any record."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from auditor.average.losses import Loss, finite
+from auditor.average.sources import REPLICATE_DRAWS, Source, source_for
+from auditor.job import Finding, Inconclusive, Job, NotApplicable
+from auditor.methods import exact
+from auditor.methods.enumeration import whole_listing
+from auditor.methods.listers import MOST_NUMBERS, Lister, lister_for
+from auditor.posterior.runner import PosteriorRunner
+from auditor.search.pairs import affordable_pairs, climb
+from auditor.spec.datasets import Dataset, Pair, as_data, concatenate, length, parted, stacked, take
+from auditor.spec.records import Records
+from auditor.spec.rows import cut
+from auditor.stats.intervals import mean_interval
+
+_MOST_KINDS, _SCATTERED = 256, 12
+_MOST_LISTED_PAIRS, _MOST_SAMPLED_PAIRS = 200, 64
+_SHARE_FOR_SEARCH = 0.4
+_LEAST_REPLICATES = 32
+_NUMBERS_IN_CALL = 2**20
+
+
+class _Probes(NamedTuple):
+    """The records on which the expected loss is compared."""
+
+    records: Dataset
+    are_all: bool
+
+    @classmethod
+    def of(cls, job: Job) -> "_Probes":
+        domain = job.domain._private
+        assert isinstance(domain, Records)
+        record = domain._record
+        if record._count <= _MOST_KINDS:
+            return cls(record._all(), True)
+        marks = take(record._landmarks(job.runner.hints), slice(2 * _SCATTERED))
+        return cls(concatenate(marks, record._random(job.rng, _SCATTERED)), False)
+
+    def on(self, pair: Pair) -> Dataset:
+        """A release tends to fit the records that changed, so they are tried as well."""
+        if self.are_all:
+            return self.records
+        own = concatenate(*(side.own for side in cut(Pair(*(parted(d)[0] for d in pair)))))
+        return concatenate(self.records, take(own, [0, -1]))
+
+
+def measure_stability(job: Job) -> Finding:
+    """Guarantee: exact where the traces can be listed, and otherwise an asymptotic lower bound.
+
+    Assumes: a finite variance of the loss. The pair and the record are frozen before their runs.
+    Source: Wang, Lei and Fienberg (2016) define it. The bound is Student's, on paired runs.
+    """
+    job.stage, source, probes = "measuring stability", source_for(job), _Probes.of(job)
+    loss = source.loss()
+    with suppress(NotApplicable):
+        return _by_listing(job, lister_for(job.runner), source, loss, probes)
+    return _by_sampling(job, source, loss, probes)
+
+
+def _by_listing(job: Job, lister: Lister, source: Source, loss: Loss, probes: _Probes) -> Finding:
+    traces = lister.count(job.domain._typical())
+
+    def expected(stack: Dataset, records: Dataset) -> np.ndarray:
+        """By dataset and record."""
+        listed = lister.listed(stack)
+        job.spend(listed.log_mass.size)
+        entries, chances = source.entries_of(listed.releases), np.exp(listed.log_mass)
+        table = loss.on_each(entries.reshape(chances.size, -1), records).reshape(*chances.shape, -1)
+        return np.einsum("dt,dtr->dr", chances, finite(np.where(chances[..., None] > 0, table, 0)))
+
+    with suppress(NotApplicable):
+        each = length(probes.records) * max(1, MOST_NUMBERS // loss.affordable)
+        listing, _ = whole_listing(job, lister, numbers_each=each)
+        means = np.concatenate([expected(stack, probes.records) for stack in listing.stacks])
+        changes = means[listing.pairs[:, 0]] - means[listing.pairs[:, 1]]
+        worst = int(changes.max(axis=1).argmax())
+        pair = job.domain._in_order(Pair(*map(listing.dataset, listing.pairs[worst])))
+        return _exact(pair, probes.records, changes[worst], is_complete=probes.are_all)
+
+    def changes_of(pair: Pair) -> np.ndarray:
+        on_a, on_b = (expected(stacked([dataset]), probes.on(pair))[0] for dataset in pair)
+        return on_a - on_b
+
+    def score(pair: Pair) -> float | None:
+        is_affordable = job.budget.left >= 2 * sum(map(lister.count, pair)) + 2 * traces
+        return float(np.abs(changes_of(pair)).max()) if is_affordable else None
+
+    most = min(
+        _MOST_LISTED_PAIRS, max(16, loss.affordable // (4 * traces * length(probes.records)))
+    )
+    found = exact.worst_pair(job, score, most)
+    if found is None:
+        raise NotApplicable
+    return _exact(found, probes.on(found), changes_of(found), is_complete=False)
+
+
+def _exact(pair: Pair, records: Dataset, changes: np.ndarray, *, is_complete: bool) -> Finding:
+    worst = int(np.abs(changes).argmax())
+    change, ordered = abs(float(changes[worst])), pair if changes[worst] >= 0 else pair.reversed()
+    evidence = {"record": as_data(take(records, (worst, ...)))}
+    limits = exact.rounded_down(change), change, change if is_complete else None
+    return Finding("exact", "exact", *limits, ordered, evidence, tuple, is_complete)
+
+
+class _Plan(NamedTuple):
+    """Replicates, on each side of a pair."""
+
+    pairs: int
+    in_search: int
+    in_call: int
+    calls: int
+    # Runs in one replicate.
+    runs: int
+
+
+def _plan(job: Job, source: Source, loss: Loss, records: int) -> _Plan:
+    budget, pairs = job.budget, affordable_pairs(job, _MOST_SAMPLED_PAIRS)
+    if isinstance(job.runner, PosteriorRunner):
+        if job.runner.is_finite:
+            raise Inconclusive("it could not be listed: raise --samples, or audit a smaller case")
+        pairs = max(2, min(pairs, loss.affordable // (4 * REPLICATE_DRAWS * records)))
+        plan = _Plan(pairs, 1, _LEAST_REPLICATES, 1, source.runs)
+        is_affordable = budget.left >= 2 * (pairs + plan.in_call * plan.runs)
+    else:
+        budget.plan_for_speed(job.runner)
+        each_side = min(budget.planned, loss.affordable // (4 * records)) // 2
+        searched = int(_SHARE_FOR_SEARCH * each_side)
+        pairs, left = min(pairs, searched // _LEAST_REPLICATES), each_side - searched
+        in_call = max(1, min(left, _NUMBERS_IN_CALL // (records + job.runner.widest_form.rows)))
+        plan = _Plan(pairs, min(searched // max(pairs, 1), in_call), in_call, left // in_call, 1)
+        is_affordable = pairs > 0
+    if not is_affordable:
+        raise Inconclusive("the budget is too small to measure it: raise --samples or --time")
+    return plan
+
+
+def _by_sampling(job: Job, source: Source, loss: Loss, probes: _Probes) -> Finding:
+    plan, seed = _plan(job, source, loss, length(probes.records)), job.fresh_seed()
+
+    def changes_of(sides: list[np.ndarray], records: Dataset) -> np.ndarray:
+        """By replicate and record. Both sides had the same noise, which steadies the difference."""
+        on_a, on_b = (loss.on_each(each.reshape(-1, each.shape[-1]), records) for each in sides)
+        with np.errstate(invalid="ignore"):
+            return (on_a - on_b).reshape(len(sides[0]), -1, length(records)).mean(axis=1)
+
+    def sketch(pair: Pair) -> np.ndarray:
+        sides = [source.sketched(dataset, seed, plan.in_search) for dataset in pair]
+        means = changes_of(sides, probes.on(pair)).mean(axis=0)
+        return np.where(np.isfinite(means), means, 0.0)
+
+    def score(pair: Pair) -> float:
+        job.spend(2 * plan.in_search)
+        with suppress(Inconclusive):
+            return float(np.abs(sketch(pair)).max())
+        return -1.0
+
+    with job.runner.repeating(seed):
+        pair = (
+            climb(job, score, max(1, plan.pairs - 1), time_share=0.5, resolution=1e-3).best[0].pair
+        )
+        means = sketch(pair)
+    worst, drawn = int(np.abs(means).argmax()), list[np.ndarray]()
+    record = take(probes.on(pair), [worst])
+    while len(drawn) < plan.calls and not (drawn and job.budget.is_late()):
+        job.spend(2 * plan.in_call * plan.runs)
+        fresh = job.fresh_seed()
+        sides = [source.replicated(dataset, fresh, plan.in_call) for dataset in pair]
+        drawn.append(changes_of(sides, record)[:, 0])
+    sign = 1 if means[worst] >= 0 else -1
+    lower, estimate, _ = mean_interval(sign * finite(np.hstack(drawn)), error_rate=job.error_rate)
+    limits, ordered = (max(lower, 0.0), max(estimate, 0.0), None), pair[::sign]
+    evidence = {"record": as_data(take(record, (0, ...)))}
+    return Finding(
+        source.method, "asymptotic", *limits, Pair(*ordered), evidence, tuple, notes=source.notes
+    )
