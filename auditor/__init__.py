@@ -11,6 +11,7 @@ from auditor.spec.record_types import Ball, Integer, OneOf, Real
 from auditor.spec.records import Records
 from auditor.spec.relaxations import OnAverageKL, PersonalDP, RandomDP
 from auditor.spec.table import Table
+from auditor.spec.users import Users
 from auditor.version import __version__
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "RenyiDP",
     "TVPrivacy",
     "Table",
+    "Users",
     "__version__",
     "black_box",
     "check",

@@ -1,17 +1,19 @@
 """Random domains, each with a neighbour test that is written from the definitions alone."""
 
+import json
 import math
 
 import numpy as np
 from hypothesis import strategies as st
 
-from auditor import Ball, Integer, OneOf, Queries, Real, Records
+from auditor import Ball, Integer, OneOf, Queries, Real, Records, Users
 
 _RECORDS = [
     (Real(0, 1), lambda x: 0 <= x <= 1),
     (Real(-0.3, 0.1, shape=(2,)), lambda x: len(x) == 2 and all(-0.3 <= v <= 0.1 for v in x)),
     (Real(5, math.inf), lambda x: 5 <= x < math.inf),
     (Real(-math.inf, math.inf), math.isfinite),
+    (Real(0, 1, nan=True), lambda x: x == "nan" or 0 <= x <= 1),
     (Real(2, 2), lambda x: x == 2),
     (Integer(-1, 2), lambda x: isinstance(x, int) and -1 <= x <= 2),
     (Integer(0, 10**9), lambda x: isinstance(x, int) and 0 <= x <= 10**9),
@@ -25,6 +27,7 @@ _RECORDS = [
 
 
 def rows(dataset):
+    dataset = json.loads(json.dumps(dataset), parse_constant=str.lower)  # NaN then equals NaN.
     if isinstance(dataset, dict):
         return [dict(zip(dataset, row, strict=True)) for row in zip(*dataset.values(), strict=True)]
     return dataset
@@ -64,4 +67,21 @@ def query_domains(draw):
     return Queries(length, sensitivity, norm, low, high, integer), are_neighbours
 
 
-domains = st.one_of(record_domains(), query_domains())
+@st.composite
+def user_domains(draw):
+    record, contains = draw(st.sampled_from(_RECORDS))
+    n, most = draw(st.sampled_from([1, 2, 4])), draw(st.sampled_from([1, 3]))
+
+    def are_neighbours(a, b):
+        a, b = sorted([rows(a), rows(b)], key=len)
+        users = [row["user"] for row in b]
+        return (
+            all(contains(row.get("value", row)) for row in b)
+            and all(0 <= user < n and users.count(user) <= most for user in users)
+            and any([row for row in b if row["user"] != user] == a for user in users)
+        )
+
+    return Users(record, n, most), are_neighbours
+
+
+domains = st.one_of(record_domains(), query_domains(), user_domains())

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpyro import handlers
+from scipy import stats
 from support import ONE, ONE_BIT, UNIT, coin, laplace
 
 from auditor import (
@@ -36,6 +37,7 @@ from auditor import (
     subsample,
 )
 from auditor.combinators import theorems
+from auditor.combinators.subsamples import uniform_rows
 from auditor.models.finite_gibbs import gibbs_choice
 from auditor.spec.datasets import as_data
 from auditor.spec.group import Group
@@ -102,6 +104,16 @@ def test_a_large_subsample_is_sampled():
     result = only(subsample(total, 0.25), samples=600_000)
     assert result.verdict == "not_refuted"
     assert 0.9 * amplified(1, 0.25) < result.lower < amplified(1, 0.25)
+
+
+def test_an_unlisted_subsample_is_uniform_and_in_random_order():
+    def draw(key):
+        return handlers.seed(uniform_rows, key)(20, 3)
+
+    rows = np.asarray(jax.vmap(draw)(jax.random.split(jax.random.key(0), 200_000)))
+    kinds, counts = np.unique(rows, axis=0, return_counts=True)
+    assert kinds.tolist() == [list(each) for each in itertools.permutations(range(20), 3)]
+    assert stats.chisquare(counts).pvalue > 1e-6
 
 
 def test_a_subsample_does_not_hide_a_broken_part():

@@ -37,7 +37,7 @@ def test_every_pair_tried_has_private_neighbours_and_one_public_sample(private, 
     for pair in pairs + list(filter(domain._are_neighbours, mutated)):
         (a, sample), (b, other) = map(parted, pair)
         assert are_neighbours(as_data(a), as_data(b)), inner
-        assert as_data(sample) == as_data(other)
+        assert fingerprint(sample) == fingerprint(other)
         assert domain._are_neighbours(pair)
 
 

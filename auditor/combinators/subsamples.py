@@ -14,14 +14,23 @@ import numpyro.distributions as dist
 from auditor.errors import AuditError
 
 _MOST_LISTED_SUBSAMPLES = 4096
+# Past this, sorting all rows is quicker.
+_MOST_DRAWN_IN_TURN = 32
 # Each size of a Poisson subsample is a copy of the model in the compiled program.
 _MOST_COMPILED_SIZES = 24
 
 
 def uniform_rows(n: int, size: int) -> jax.Array:
     """Without replacement, and in random order."""
-    if size > 12 or math.perm(n, size) > _MOST_LISTED_SUBSAMPLES:
+    if size > _MOST_DRAWN_IN_TURN:
         return jax.random.permutation(numpyro.prng_key(), n)[:size]
+    if math.perm(n, size) > _MOST_LISTED_SUBSAMPLES:
+        # Each is a place among the rows still left, and steps over those that were drawn earlier.
+        places = np.arange(size)
+        rows = jax.random.randint(numpyro.prng_key(), (size,), 0, n - places)
+        for earlier in places[-2::-1]:
+            rows += (places > earlier) & (rows >= rows[earlier])
+        return rows
     subsamples = jnp.array(list(itertools.permutations(range(n), size)))
     return subsamples[numpyro.sample("subsample", dist.DiscreteUniform(0, len(subsamples) - 1))]
 

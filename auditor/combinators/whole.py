@@ -49,7 +49,9 @@ class Whole:
     """What it does not change, it takes from its first part."""
 
     def __init__(self, operation: str, functions: Sequence[Any]) -> None:
-        self._operation, self._caller = operation, inspect.stack(0)[2]
+        self._operation, caller = operation, inspect.stack(0)[2]
+        self._file, self._line = caller.filename, caller.lineno
+        self._module = caller.frame.f_globals.get("__name__", __name__)
         self.parts = [Part(function, operation) for function in functions]
         self.name = f"{operation}({', '.join(part.mechanism.name for part in self.parts)})"
         self._defaults, self._sweep = shared_parameters(self.parts)
@@ -99,8 +101,8 @@ class Whole:
         whole = replace(
             first,
             name=self.name,
-            file=self._caller.filename,
-            line=self._caller.lineno,
+            file=self._file,
+            line=self._line,
             data=self._of_parameters(domain),
             public=public,
             claim=claim,
@@ -108,8 +110,7 @@ class Whole:
             **tables | changes,
         )
         result = marked(whole)
-        result.__name__ = self.name
-        result.__module__ = self._caller.frame.f_globals.get("__name__", __name__)
+        result.__name__, result.__module__ = self.name, self._module
         return result
 
     def _proven(self, claims: Sequence[Promise | None], advice: str) -> list[Promise]:
@@ -133,6 +134,7 @@ class Whole:
             public = given.pop("public") if "public" in extras else None
             return body(Run(defaults | given, public, rng), data)
 
+        function.__module__ = self._module
         return _signed(function, ["_dataset"], dict.fromkeys(extras) | defaults)
 
 

@@ -1,6 +1,5 @@
 """What a Program's text tells before it runs: its cost, and the constants worth trying."""
 
-import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -70,7 +69,6 @@ def constants_of(program: Program) -> list[float]:
             known = [values[var] for var in op.inputs if var in values]
             scalars = [x for x in known if x.size == 1 and jnp.isdtype(x.dtype, _REAL_KINDS)]
             (tested if op.name in _TESTS else offsets).extend(float(x.item()) for x in scalars)
-    usable = (
-        value for value in (*tested, *offsets) if math.isfinite(value) and 0 < abs(value) < 1e9
-    )
+    # Larger ones stand for infinity, as in a mask.
+    usable = [x for x in tested if 0 < abs(x) < 1e15] + [x for x in offsets if 0 < abs(x) < 1e9]
     return list(dict.fromkeys(usable))[:_MOST_CONSTANTS]

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from auditor.errors import AuditError
-from auditor.spec.datasets import Dataset, Pair, columns, length, map_columns, take
+from auditor.spec.datasets import Dataset, Pair, length, map_columns, take
 from auditor.spec.domain import Listing
 from auditor.spec.records import Records
-from auditor.spec.rows import changed_rows, with_row
+from auditor.spec.rows import changed_rows, differing, with_row
 
 
 class Personal(Records):
@@ -27,11 +27,8 @@ class Personal(Records):
         self._person = person
 
     def _is_person(self, records: Dataset) -> np.ndarray:
-        same = [
-            (column == own).all(axis=tuple(range(1, own.ndim)))
-            for column, own in zip(columns(records), columns(self._person), strict=True)
-        ]
-        return np.all(same, axis=0)
+        rows = np.arange(length(records))
+        return ~np.isin(rows, differing(records, take(self._person, np.zeros_like(rows))))
 
     def _holds_person(self, pair: Pair) -> bool:
         """Whether a is the side with the person's record, where the pair differs."""

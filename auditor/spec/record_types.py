@@ -11,7 +11,7 @@ import numpy as np
 
 from auditor.errors import AuditError
 from auditor.spec.arguments import ordered_bounds, positive_number, real_number, whole_number
-from auditor.spec.datasets import Dataset, Pair, length, map_columns, take
+from auditor.spec.datasets import Dataset, Pair, length, magnitude, map_columns, take
 
 # How far past its other values an unbounded range is tried. Much larger values would round the
 # noise away, and the audit is of the real-number mechanism.
@@ -45,7 +45,9 @@ class RecordType(ABC):
         marks = np.asarray(self._landmarks(()))
         if marks.dtype.kind == "U":
             return marks[:1]
-        return marks[[np.abs(marks.astype(float)).reshape(len(marks), -1).sum(axis=1).argmin()]]
+        return marks[
+            [np.nanargmin(np.abs(marks.astype(float)).reshape(len(marks), -1).sum(axis=1))]
+        ]
 
     def _rivals(self, rng: np.random.Generator, count: int, *, are_pooled: bool) -> Pair:
         """Two stacks, whose records are row by row as easy to tell apart as can be.
@@ -119,13 +121,23 @@ def _step(rng: np.random.Generator, shape: tuple[int, ...], width: float) -> np.
 
 @dataclass(frozen=True)
 class Real(RecordType):
-    """A real number, or an array of them, between bounds that may be infinite."""
+    """A real number, or an array of them, between bounds that may be infinite.
+
+    With `nan`, any of the numbers may also be NaN.
+    """
 
     low: float
     high: float
     shape: tuple[int, ...] = ()
+    nan: bool = False
+
+    def __repr__(self) -> str:
+        shape = f", shape={self.shape}" * bool(self.shape)
+        return f"Real({self.low!r}, {self.high!r}{shape}{', nan=True' * self.nan})"
 
     def __post_init__(self) -> None:
+        if not isinstance(self.nan, bool):
+            raise AuditError(f"Real's nan must be True or False, but is {self.nan!r}.")
         low, high = real_number("Real's low", self.low), real_number("Real's high", self.high)
         ordered_bounds("Real", low, high)
         sizes = self.shape if isinstance(self.shape, Sequence) else (self.shape,)
@@ -145,7 +157,7 @@ class Real(RecordType):
 
     def _landmarks(self, hints: Sequence[float]) -> np.ndarray:
         low, high = self._window(max([FAR, *(10 * abs(hint) for hint in hints)]))
-        near = [*self._window(1.0), *self._window(100.0)]
+        near = [*self._window(1.0), *self._window(100.0), *self._window(FAR)]
         inner = [0.0, low / 2 + high / 2, *hints, *near, 1.0, -1.0]
         levels = _first_two_and_distinct([low, high, *(x for x in inner if low <= x <= high)])
         records = [np.full(self._numbers, level) for level in levels]
@@ -153,6 +165,9 @@ class Real(RecordType):
             index = np.arange(self._numbers)
             for chosen in (index % 2 == 0, index == 0, index == index[-1]):
                 records += [np.where(chosen, high, low), np.where(chosen, low, high)]
+        if self.nan:
+            lone = np.append(np.nan, np.full(self._numbers - 1, high))
+            records[2:2] = [np.full(self._numbers, np.nan), lone][: 1 + (self._numbers > 1)]
         return np.reshape(records, (-1, *self.shape))
 
     def _rivals(self, rng: np.random.Generator, count: int, *, are_pooled: bool) -> Pair:
@@ -175,16 +190,17 @@ class Real(RecordType):
         return np.clip(low * (1 - share) + high * share, low, high)
 
     def _nudged(self, rng: np.random.Generator, records: Any) -> np.ndarray:
-        low, high = self._window(max(1.0, float(np.abs(records).max())))
+        low, high = self._window(max(1.0, magnitude(records)))
         return self._moved(records, _step(rng, records.shape, high - low))
 
     def _moved(self, records: Any, step: Any) -> np.ndarray:
-        return np.clip(records + step, *self._window(max(FAR, np.abs(records).max(initial=0))))
+        return np.clip(records + step, *self._window(max(FAR, magnitude(records))))
 
     def _contains(self, records: Any) -> bool:
-        return _is_stack(records, self.shape) and bool(
-            np.all(np.isfinite(records) & (self.low <= records) & (records <= self.high))
-        )
+        if not _is_stack(records, self.shape):
+            return False
+        is_inside = np.isfinite(records) & (self.low <= records) & (records <= self.high)
+        return bool(np.all(is_inside | (self.nan & np.isnan(records))))
 
 
 @dataclass(frozen=True)

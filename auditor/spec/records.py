@@ -191,7 +191,7 @@ class Records(Domain):
                 return step
             # An unbounded range has no width, so there a value moves by its own size.
             width = float(np.ptp(ends))
-            return step * (width if width < FAR else np.minimum(1 + 3 * np.abs(column), width))
+            return step * (width if width < FAR else np.fmin(1 + 3 * np.abs(column), width))
 
         return Pair(
             *(
