@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from scipy import stats
 from support import ONE, laplace, normal
 
 from auditor import ApproxDP, Ball, Integer, PureDP, Real, Records, Users, check, mechanism
@@ -103,6 +104,43 @@ def test_a_users_rows_are_taken_to_be_together():
         return data["value"] @ ~earlier.any(axis=1) + laplace()
 
     assert_only_the_bug_is_caught(model, 2, samples=1_000_000)
+
+
+def laplace_keys(counts, delta, slip):
+    return (counts > 0) & (counts + laplace(1.0, (4,)) > 1 - math.log(2 * delta) - slip)
+
+
+def gaussian_keys(counts, delta, slip):
+    noisy = jnp.where(counts == 0, -jnp.inf, counts + normal(8.0, (4,)))
+    return jnp.where(noisy > 1 + 8 * stats.norm.isf(delta) - slip, noisy, jnp.nan)
+
+
+def geometric_keys(counts, delta, slip):
+    up, down = numpyro.sample("noise", dist.Geometric(1 - 1 / math.e), sample_shape=(2, 4))
+    # The noise reaches k with probability exp(-k) / (1 + 1/e).
+    least = math.ceil(-math.log(delta * (1 + 1 / math.e)))
+    return (counts + up - down >= 1 + least - slip) * (counts > 0) * (counts + up - down)
+
+
+@pytest.mark.parametrize(
+    ("keys", "delta"), [(laplace_keys, 1e-6), (gaussian_keys, 1e-9), (geometric_keys, 1e-12)]
+)
+def test_a_threshold_is_off_by_one_at_a_delta_too_small_to_count(keys, delta):
+    @twins(ApproxDP(1, delta), Records(Integer(0, 3), 1, "add_remove"))
+    def model(data, fixed=False):
+        return keys(jnp.bincount(data, length=4), delta, 0 if fixed else 1)
+
+    assert_only_the_bug_is_caught(model, samples=500_000)
+
+
+def test_zero_times_nan_does_not_make_an_output_impossible():
+    # Passing the threshold is a 1-DP event, and gives 0 on both sides.
+    @mechanism(claim=ONE, data=Records(Integer(0, 1), 1))
+    def model(data):
+        noisy = data[0] + laplace()
+        return (data[0] > 0) * jnp.where(noisy > 12, jnp.minimum(noisy, 12) - 12, jnp.nan)
+
+    assert check(model, samples=200_000).results[0].verdict == "not_refuted"
 
 
 def test_a_site_is_given_a_fixed_key():

@@ -1,10 +1,12 @@
 """Chooses the methods for a mechanism, and runs them."""
 
+import math
 from dataclasses import replace
 
 from auditor.errors import AuditError
 from auditor.job import Job, NotApplicable
 from auditor.methods.enumeration import audit_by_enumeration
+from auditor.methods.impossible import audit_impossible_outputs, may_have_impossible_outputs
 from auditor.methods.integration import audit_by_integration, known_law
 from auditor.methods.posterior import audit_posterior
 from auditor.methods.sampling import audit_by_sampling
@@ -15,6 +17,7 @@ from auditor.spec.claims import PureDP
 
 # Past this, the events that show a pure epsilon are too rare on b to sample well.
 _LARGEST_SAMPLED_EPSILON = 4.0
+_SHARE_FOR_IMPOSSIBLE = 0.1
 
 
 def apply_methods(job: Job, method: str) -> None:
@@ -30,6 +33,11 @@ def apply_methods(job: Job, method: str) -> None:
         if method != "auto" or isinstance(runner, PosteriorRunner):
             raise refusal(job, method, reason) from reason
         methods = sampling_methods(job, method)
+    if "trace" in methods and may_have_impossible_outputs(job):
+        audit_impossible_outputs(job, _SHARE_FOR_IMPOSSIBLE * job.error_rate)
+        if job.best and job.best.lower == math.inf:
+            return None
+        job.error_rate *= 1 - _SHARE_FOR_IMPOSSIBLE
     return audit_by_sampling(job, methods)
 
 

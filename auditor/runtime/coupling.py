@@ -161,6 +161,8 @@ def _coupled_run(
         )
         shared = shared_a, shared_b
         shifts = _shifts((on_a, on_b), (a, b), shared, key, [*carried.values()], cheapest)
+    else:
+        shifts = {label: _valid(carried[label], shift) for label, shift in shifts.items()}
 
     def draw_on_b(site: Site, params: list[Array], taken: Array, noise: Array) -> Any:
         value = jnp.broadcast_to(site.family.sample(params, noise, site.shape), site.shape)

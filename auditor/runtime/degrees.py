@@ -22,7 +22,10 @@ from auditor.runtime.flow import LINEAR_IN, PRODUCTS
 from auditor.runtime.program import Carry, Draw, Loop, Op, Program, Stacked, Step, Var
 
 FIXED, AFFINE, BENT = 0, 1, 2
-_NUMBER_BY_NUMBER = ("max", "min", "clamp")
+_NUMBER_BY_NUMBER = (
+    *("max", "min", "clamp", "convert_element_type", "round", "floor", "ceil", "abs", "not"),
+    *("eq", "ne", "lt", "le", "gt", "ge"),
+)
 
 
 class _Operand(NamedTuple):
@@ -109,6 +112,9 @@ def _degrees(program: Program, step: Op | Draw, *arrays: Any) -> list[Array]:
         degrees = [_of_product(step, *operands)]
     elif step.name == "select_n":
         degrees = [_of_choice(*operands)]
+    elif step.name in ("and", "or") and program.types[step.outputs[0]].dtype == bool:
+        left, right = ((x.degree == FIXED) & (x.value == (step.name == "or")) for x in operands)
+        degrees = [BENT * ((_highest(operands) > FIXED) & ~left & ~right)]
     elif keeps_degree(program, step):
         degrees = _through(step, operands)
     elif step.name in _NUMBER_BY_NUMBER:

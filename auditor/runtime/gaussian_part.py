@@ -38,7 +38,11 @@ def may_have_gaussian_part(program: Program) -> bool:
 
 def gaussian_rows(program: Program, dataset: Dataset) -> np.ndarray:
     """The rows of the release that are centre + M·z, for the standard normals z of its sites."""
-    return 1 + np.flatnonzero(np.asarray(_degrees(program)(columns(dataset))) == AFFINE)
+    return 1 + np.flatnonzero(degrees_of(program, dataset) == AFFINE)
+
+
+def degrees_of(program: Program, dataset: Dataset) -> np.ndarray:
+    return np.asarray(_degrees(program)(columns(dataset)))
 
 
 def linear_law(

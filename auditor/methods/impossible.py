@@ -1,0 +1,164 @@
+"""Bounds the chance of an output that is too rare to sample on a, and impossible on b.
+
+A key that passes a noisy threshold is one. Its chance must stay under δ, however small that is.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from auditor.job import Finding, Job
+from auditor.methods.curve import curve_of
+from auditor.runtime.compiled import CompiledRunner
+from auditor.runtime.gates import Shift, fixed_entries, has_gate, movable_sites, mover
+from auditor.runtime.program import Program, Site
+from auditor.search.events import Axis, Entry, Event
+from auditor.search.rounding import Tolerance
+from auditor.search.wording import event_as_data
+from auditor.spec.claims import ApproxDP, PureDP
+from auditor.spec.datasets import Dataset, Pair
+from auditor.stats.betting import Histogram, mean_lower_bound
+
+_BATCH, _LEAST_PLANNED = 256, 100_000
+_MOST_SEEDS, _MOST_LEADS = 48, 3
+_SHARE_OF_RUNS, _MOST_RUNS = 0.05, 200_000
+# Commoner outputs are left to counts, which sees them happen. Rarer ones could be overflow.
+_COMMONEST, _RAREST = 1e-3, 1e-30
+_APART = Tolerance(1e-6, 1e-6)
+_LEAST_HITS = 0.35
+
+
+class _Lead(NamedTuple):
+    probability: float
+    pair: Pair
+    event: Event
+    shift: Shift
+
+
+def may_have_impossible_outputs(job: Job) -> bool:
+    program = job.runner.typical if isinstance(job.runner, CompiledRunner) else None
+    return (
+        isinstance(job.claim, PureDP | ApproxDP)
+        and getattr(job.claim, "delta", 0) < _COMMONEST
+        and job.budget.planned >= _LEAST_PLANNED
+        and isinstance(program, Program)
+        and has_gate(program)
+    )
+
+
+def audit_impossible_outputs(job: Job, error_rate: float) -> None:
+    """Sets `job.best` only if it refutes the claim.
+
+    Guarantee: it does so wrongly with probability at most `error_rate`.
+    Assumes: trusted densities. That the event cannot happen on b is proved by `runtime.degrees`.
+    Source: importance sampling by a shift that is frozen first, and a betting bound on the weights.
+    """
+    leads = itertools.islice(_leads(job), _MOST_LEADS)
+    best = max(filter(None, leads), key=lambda lead: lead.probability, default=None)
+    harmless = max(_RAREST, getattr(job.claim, "delta", 0) / 2)
+    if best is None or not harmless < best.probability < _COMMONEST:
+        return
+    # The proof is for real numbers. In floats, zero times NaN is not zero.
+    if _weigher(job, best.pair.b, best.event)(best.shift, job.fresh_seed()).any():
+        return
+    weigh, weights = _weigher(job, best.pair.a, best.event), Histogram()
+    for _ in range(int(min(_SHARE_OF_RUNS * job.budget.planned, _MOST_RUNS)) // (2 * _BATCH)):
+        weights.add(weigh(best.shift, job.fresh_seed()) / best.probability)
+    least = best.probability * mean_lower_bound(
+        weights.values, weights.counts, error_rate=error_rate
+    )
+    if job.claim._is_refuted_by(job.claim._loss_from_means(least, 0.0, np.ones(1))):
+        evidence = {
+            "event": event_as_data(best.event, job.runner),
+            "probability_a": best.probability * weights.mean,
+            "probability_b": 0.0,
+            "shift": {label: move.tolist() for label, move in best.shift.items()},
+        }
+        note = f"the event cannot happen on b, and has probability at least {least:.3g} on a"
+        curve = partial(curve_of, [[(least, 0.0)]])
+        limits = math.inf, math.inf, None
+        job.best = Finding(
+            "trace", "finite_sample", *limits, best.pair, evidence, curve, notes=(note,)
+        )
+
+
+def _leads(job: Job) -> Iterator[_Lead | None]:
+    """One try for each pair in which b fixes an entry that a does not."""
+    runner = job.runner
+    assert isinstance(runner, CompiledRunner)
+    last_run = job.budget.used + _SHARE_OF_RUNS * job.budget.planned
+    for seed in itertools.islice(job.domain._seeds(runner.hints), _MOST_SEEDS):
+        for pair in (seed, seed.reversed()):
+            programs = runner.programs_alike(pair) if job.domain._are_neighbours(pair) else None
+            if job.budget.is_late(0.2) or job.budget.used > last_run:
+                return
+            if programs is None or movable_sites(programs[0]) != movable_sites(programs[1]):
+                continue
+            on_a, on_b = map(fixed_entries, programs, pair)
+            for row in 1 + np.flatnonzero(on_b & ~on_a)[:1]:
+                job.note_pair(pair)
+                job.spend(1)
+                yield _lead(job, pair, _other_than(int(row), runner.run(pair.b, 0, 1)), programs[0])
+
+
+def _other_than(row: int, on_b: np.ndarray) -> Event:
+    """The entry is a finite number, and not the one that it is on b."""
+    value = on_b[row][np.isfinite(on_b[row])]
+    axis = Axis.around(Entry(row), _APART, value, value)
+    cells = np.setdiff1d(np.arange(1, axis.bin_count - 2), axis.bins(on_b))
+    return Event((axis,), cells[:, None], np.ones(cells.size))
+
+
+def _weigher(job: Job, dataset: Dataset, event: Event) -> Callable[..., np.ndarray]:
+    """(shift, seed) → each run's weight if it is in the event, and else 0."""
+    assert isinstance(job.runner, CompiledRunner)
+    program = job.runner.program(dataset)
+    assert isinstance(program, Program)
+    moved = mover(program, dataset, _BATCH)
+
+    def weigh(shift: Shift, seed: int) -> np.ndarray:
+        job.spend(2 * _BATCH)
+        entries, weights = moved(shift, seed)
+        is_inside = event.cell_of(np.vstack([np.zeros(_BATCH), entries])) < len(event.cells)
+        # A run with no weight left still shows the search the event. Rounding adds far more.
+        return np.where(is_inside, np.maximum(weights, 1e-300), 0.0)
+
+    return weigh
+
+
+def _lead(job: Job, pair: Pair, event: Event, program: Program) -> _Lead | None:
+    weigh = partial(_weigher(job, pair.a, event), seed=job.fresh_seed())
+    ways = itertools.product(movable_sites(program), (1, -1))
+    shift = next(filter(None, (_least_shift(weigh, site, sign) for site, sign in ways)), None)
+    return None if shift is None else _Lead(float(weigh(shift).mean()), pair, event, shift)
+
+
+def _least_shift(weigh: Callable[[Shift], np.ndarray], site: Site, sign: int) -> Shift | None:
+    """If moving a site far makes the event common: as few of its draws, as little, as will do."""
+
+    def shift(draws: np.ndarray, power: float) -> Shift:
+        moves = np.isin(np.arange(site.size), draws) * sign * 2.0**power
+        return {site.label: moves.reshape(site.stacked_shape)}
+
+    def happens(draws: np.ndarray, power: float) -> bool:
+        return bool(np.mean(weigh(shift(draws, power)) > 0) > _LEAST_HITS)
+
+    # Draws that are subtracted from each other cancel if all of them move.
+    every, low, high = np.arange(site.size), -24.0, 40.0
+    starts = [every, *np.array_split(every, 2), every[::2], every[1::2]][: 1 + 4 * (site.size > 1)]
+    draws = next((start for start in starts if happens(start, high)), None)
+    if draws is None:
+        return None
+    while draws.size > 1:
+        fewer = next((half for half in np.array_split(draws, 2) if happens(half, high)), None)
+        if fewer is None:
+            break
+        draws = fewer
+    for _ in range(12):
+        middle = (low + high) / 2
+        low, high = (low, middle) if happens(draws, middle) else (middle, high)
+    return shift(draws, high)
