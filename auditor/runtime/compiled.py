@@ -47,7 +47,8 @@ class CompiledRunner(Runner):
         self._last_noise: tuple[Any, np.ndarray] | None = None
         self._kept_seed: int | None = None
         self._kept_noise: dict[Any, np.ndarray] = {}
-        self._shares_hidden = False
+        # Whether a replay draws hidden finite sites from shared noise, or keeps their values.
+        self.shares_hidden = False
         self.batch_size, self.default_runs = 1024, MOST_DEFAULT_RUNS
         self.typical = self.program(setting.domain._typical())
         if isinstance(self.typical, Program):
@@ -139,16 +140,16 @@ class CompiledRunner(Runner):
 
     def tune_coupling(self, pair: Pair, seed: int, runs: int) -> int:
         on_a, on_b = map(self.program, pair)
-        self._shares_hidden = False
+        self.shares_hidden = False
         if not self.can_couple(pair) or carried_sites(on_a, on_b) == carried_sites(
             on_a, on_b, True
         ):
             return 0
         steadiness = []  # The mean of √weight is 1 for a constant, and falls as weights spread.
         for choice in (False, True):
-            self._shares_hidden = choice
+            self.shares_hidden = choice
             steadiness.append(np.sqrt(self.couple(pair, seed, runs).weights).mean())
-        self._shares_hidden = bool(steadiness[1] > steadiness[0])
+        self.shares_hidden = bool(steadiness[1] > steadiness[0])
         return 4 * runs
 
     def couple(self, pair: Pair, seed: int, runs: int) -> CoupledRuns:
@@ -157,11 +158,11 @@ class CompiledRunner(Runner):
         assert isinstance(on_b, Program)
         a, b = (_on_device(dataset) for dataset in pair)
         plain, replayed, weights = _blank(on_b.form, runs), _blank(on_a.form, runs), np.empty(runs)
-        common_shift = common_shifter(on_a, on_b, self._shares_hidden)(a, b)
+        common_shift = common_shifter(on_a, on_b, self.shares_hidden)(a, b)
         for batch, span in self._batches(runs):
             noise_b = self._noise(on_b, seed, batch)
             noise_a = noise_b if on_a == on_b else self._noise(on_a, seed, batch)
-            leaves_b, leaves_a, weighed, shift = coupler(on_a, on_b, self._shares_hidden)(
+            leaves_b, leaves_a, weighed, shift = coupler(on_a, on_b, self.shares_hidden)(
                 noise_a, noise_b, a, b, common_shift
             )
             _fill(plain, on_b.form, span, leaves_b)
