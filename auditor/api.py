@@ -1,6 +1,7 @@
 """Auditing from Python."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from auditor.errors import AuditError
@@ -27,6 +28,7 @@ def check(
     method: str = "auto",
     jobs: int | None = None,
     scheduler: str | None = None,
+    floats: bool = False,
 ) -> Report[Result]:
     """Audit a mechanism against its claims. The report has one result per claim and setting.
 
@@ -41,12 +43,14 @@ def check(
             for a mechanism that is too costly to repeat.
         jobs: threads to use; by default one for each core. It does not change the numbers.
         scheduler: the address of a Dask scheduler, to run on its workers.
+        floats: also look for leaks in the low bits of floats, and report them in `floats`.
 
     Raises:
         AuditError: the arguments are wrong, or the mechanism cannot be audited.
     """
-    found = _mechanism(mechanism)
-    options = Options.checked(seed, confidence, samples, time, method, jobs, scheduler)
+    found = required_mechanism(mechanism)
+    options = Options.checked(seed, confidence, samples, time, method, jobs, scheduler, floats)
+    options = replace(options, overridden=tuple(params or ()))
 
     # Imported here, so that importing the auditor does not import JAX.
     import jax
@@ -63,6 +67,7 @@ def compare(
     *mechanisms: Callable[..., Any],
     delta: float = DEFAULT_DELTA,
     failure_probability: float = DEFAULT_FAILURE_PROBABILITY,
+    only: str | Iterable[str] | None = None,
     seed: int = 0,
     confidence: float = DEFAULT_CONFIDENCE,
     samples: int | None = None,
@@ -80,6 +85,7 @@ def compare(
         mechanisms: one or more, or a list of them.
         delta: for approximate DP.
         failure_probability: for random DP.
+        only: the names of the entries to measure, such as "pure_dp" or "gap"; by default all.
 
     The other arguments, and the errors, are those of `check`.
     """
@@ -88,21 +94,23 @@ def compare(
     ]
     if not given:
         raise AuditError("compare needs at least one mechanism.")
-    found = [_mechanism(each) for each in given]
+    found = [required_mechanism(each) for each in given]
     options = Options.checked(seed, confidence, samples, time, method, jobs, scheduler)
+    options = replace(options, overridden=tuple(params or ()))
     held = probability("delta", delta), probability("failure_probability", failure_probability)
+    names = (only,) if isinstance(only, str) else tuple(only or ())
 
     import jax
 
     from auditor.comparison import Comparison
 
     with jax.enable_x64(True):
-        comparison = Comparison(settings_of(found, params or {}), options, *held)
+        comparison = Comparison(settings_of(found, params or {}), options, *held, names)
     comparison.run(keep_going=False)
     return comparison.report()
 
 
-def _mechanism(function: Any) -> Mechanism:
+def required_mechanism(function: Any) -> Mechanism:
     found = mechanism_of(function)
     if found is None:
         raise AuditError(

@@ -4,6 +4,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Generic
 
@@ -17,6 +18,7 @@ from auditor.methods.choice import apply_methods
 from auditor.methods.one_run import audit_in_one_run
 from auditor.options import ONE_RUN, Options
 from auditor.posterior.runner import PosteriorRunner
+from auditor.regression.targets import target_of
 from auditor.report.model import Fields, Outcome, Report, Result
 from auditor.spec.cases import Case, Setting
 from auditor.spec.relaxations import PopulationClaim
@@ -35,7 +37,7 @@ class Series(ABC, Generic[Outcome]):
         self.settings, self._options, self._workbench = settings, options, Workbench(options)
         self._progress: Progress = lambda *_: None
         self._errors: dict[int, AuditError] = {}
-        self._error_rate = (1 - options.confidence) / len(settings)
+        self._error_rate = options.error_share * (1 - options.confidence) / max(len(settings), 1)
         # By result, a job on a posterior sampler whose draws could be saved.
         self.sampled: dict[int, Job] = {}
 
@@ -53,12 +55,21 @@ class Series(ABC, Generic[Outcome]):
                     raise
                 self._errors[number] = error
 
+    def limit_time(self, seconds: float) -> None:
+        self._options = replace(self._options, time=seconds)
+
     def report(self) -> Report[Outcome]:
         numbers = (number for number in range(len(self.settings)) if number not in self._errors)
         failed = {(self.settings[n].mechanism.name, str(e)) for n, e in self._errors.items()}
         errors = [Fields(mechanism=name, message=message) for name, message in sorted(failed)]
-        options, results = self._options, [self._result(number) for number in numbers]
+        options, results = self._options, [self._traceable(number) for number in numbers]
         return Report(__version__, options.seed, options.confidence, results, errors)
+
+    def _traceable(self, number: int) -> Outcome:
+        setting = self.settings[number]
+        named = {*self._options.overridden, *setting.mechanism.sweep}
+        chosen = [name for name in setting.params if name in named]
+        return replace(self._result(number), target=target_of(setting.mechanism), chosen=chosen)
 
     def _keep_for_saving(self, number: int, job: Job) -> None:
         """The first job that computed a posterior, if one does."""
@@ -78,38 +89,48 @@ class Series(ABC, Generic[Outcome]):
 class Audit(Series[Result]):
     def __init__(self, cases: Sequence[Case], options: Options) -> None:
         super().__init__([case.setting for case in cases], options)
-        self._cases = cases
+        self.cases = cases
         self._results: dict[int, Result] = {}
         self._jobs: dict[int, Job] = {}
 
     def _measure(self, number: int, seconds: float | None) -> None:
-        case, method = self._cases[number], self._options.method
+        case = self.cases[number]
 
         def work(job: Job) -> Result:
             self._jobs[number] = job
-            if method == ONE_RUN:
-                people = partial(self._workbench.population, case.setting)
-                job.best = audit_in_one_run(job, case.claim, people, len(self._cases))
-            elif isinstance(case.claim, PopulationClaim):
-                population = self._workbench.population(case.setting)
-                job.best = measure_typical(job, case.claim, population, method).finding
-            else:
-                apply_methods(job, method)
+            self._audit(number, job, self._options.method)
             self._keep_for_saving(number, job)
             return result_of(case, job, is_finished=True)
 
         self._results[number] = self._workbench.run(
             case,
             work,
-            Budget(self._options.samples, seconds),
-            stream=(number,),
+            self._budget(number, seconds),
+            stream=self._stream(number),
             error_rate=self._error_rate,
             on_progress=lambda job: self._progress(number, job),
         )
         del self._jobs[number]
 
+    def _budget(self, number: int, seconds: float | None) -> Budget:
+        return Budget(self._options.samples, seconds)
+
+    def _stream(self, number: int) -> tuple[int, ...]:
+        return (number,)
+
+    def _audit(self, number: int, job: Job, method: str) -> None:
+        case = self.cases[number]
+        if method == ONE_RUN:
+            people = partial(self._workbench.population, case.setting)
+            job.best = audit_in_one_run(job, case.claim, people, len(self.cases))
+        elif isinstance(case.claim, PopulationClaim):
+            population = self._workbench.population(case.setting)
+            job.best = measure_typical(job, case.claim, population, method).finding
+        else:
+            apply_methods(job, method)
+
     def _result(self, number: int) -> Result:
         with jax.enable_x64(True):
             return self._results.get(number) or result_of(
-                self._cases[number], self._jobs.get(number), is_finished=False
+                self.cases[number], self._jobs.get(number), is_finished=False
             )

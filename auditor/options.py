@@ -26,6 +26,12 @@ class Options:
     keeps_draws: bool = False
     # The address of a Dask scheduler, whose workers then run the mechanism.
     scheduler: str | None = None
+    # Whether to look for leaks in the low bits too.
+    floats: bool = False
+    # The parameters that the user set.
+    overridden: tuple[str, ...] = ()
+    # The share of 1 − confidence that this run may use, where it is one of several.
+    error_share: float = 1.0
 
     @classmethod
     def checked(
@@ -37,7 +43,10 @@ class Options:
         method: str,
         jobs: int | None,
         scheduler: str | None = None,
+        floats: bool = False,
     ) -> "Options":
+        if not isinstance(floats, bool):
+            raise AuditError(f"floats must be true or false, but is {floats!r}.")
         if not 0 < real_number("confidence", confidence) < 1:
             raise AuditError(
                 f"confidence must lie strictly between 0 and 1, as in 0.99, but is {confidence}."
@@ -50,6 +59,7 @@ class Options:
             one_of("method", method, METHODS),
             _cores() if jobs is None else min(whole_number("jobs", jobs, 1), _MOST_JOBS),
             scheduler=scheduler,
+            floats=floats,
         )
 
 

@@ -1,9 +1,13 @@
 """Turns what a job found into a result."""
 
+import math
+from dataclasses import replace
+
 from auditor.errors import display_path
 from auditor.job import Finding, Job
 from auditor.methods.curve import DELTAS
 from auditor.report.model import Fields, Result
+from auditor.report.power import detectable_loss
 from auditor.spec.cases import Case
 from auditor.spec.datasets import pair_as_data
 from auditor.spec.relaxations import PopulationClaim
@@ -17,7 +21,7 @@ def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
         notes.insert(0, "interrupted" + ("" if finding else " before any bound was confirmed"))
     elif finding is None:
         notes.append("the budget ran out before any bound was confirmed: raise --samples or --time")
-    return Result(
+    result = Result(
         mechanism=setting.mechanism.name,
         file=display_path(setting.mechanism.file),
         params=Fields(setting.params),
@@ -42,6 +46,7 @@ def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
         diagnostics=Fields(finding.diagnostics) if finding and finding.diagnostics else None,
         notes=notes + list(finding.notes if finding else ()),
     )
+    return replace(result, detectable=detectable_loss(result))
 
 
 def _verdict(case: Case, finding: Finding | None, is_finished: bool) -> str:
@@ -66,6 +71,19 @@ def witness_of(case: Case, finding: Finding | None) -> Fields | None:
     evidence = finding.evidence | {"event": Fields(finding.evidence["event"])}
     if pair is None:
         return Fields(a=None, b=None, **evidence)
+    evidence["interval"] = interval_of(finding)
     if not domain._are_neighbours(pair):
         raise RuntimeError("the search gave a witness that is no pair of neighbours in the domain")
     return Fields(pair_as_data(pair), difference=domain._difference(pair), **evidence)
+
+
+def interval_of(finding: Finding) -> list[float] | None:
+    """Two-sided limits on what a witness shows, where no luck of a search is in them."""
+    if "interval" in finding.evidence:
+        return finding.evidence["interval"]
+    if finding.lower == math.inf:
+        return [math.inf, math.inf]
+    known = [finding.upper] if finding.upper is not None and math.isfinite(finding.upper) else []
+    if finding.guarantee == "exact":
+        known += [finding.estimate or 0.0]
+    return [finding.lower, max(known)] if known else None

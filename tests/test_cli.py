@@ -43,11 +43,14 @@ def test_a_violation_exits_1_with_its_witness_and_a_report(dpaudit, tmp_path):
         "seed": 0,
         "confidence": 0.999999,
         "errors": [],
+        "directory": ".",
+        "baseline": None,
     }
     assert list(result) == [
-        *("mechanism", "file", "params", "claim", "neighbours", "verdict", "method", "guarantee"),
+        *("mechanism", "file", "target", "params", "chosen"),
+        *("claim", "neighbours", "verdict", "method", "guarantee"),
         *("claimed", "lower", "estimate", "upper", "scope", "samples", "seconds", "pairs", "sizes"),
-        *("witness", "curve", "diagnostics", "notes"),
+        *("witness", "curve", "diagnostics", "notes", "detectable", "floats"),
     ]
     assert result["claim"] == {"notion": "pure_dp", "epsilon": 1.0}
     assert 1.9 < result["lower"] <= result["estimate"] <= result["upper"]
@@ -171,7 +174,6 @@ def test_a_terminal_shows_progress_and_ctrl_c_reports_what_is_known(tmp_path):
     assert (second["verdict"], second["samples"]) == ("inconclusive", 0)
 
 
-def test_the_distribution_has_one_top_level_package():
-    assert importlib.metadata.distribution("dpaudit").read_text("top_level.txt").split() == [
-        "auditor"
-    ]
+def test_the_distribution_has_one_top_level_package_and_its_plugin():
+    names = importlib.metadata.distribution("dpaudit").read_text("top_level.txt").split()
+    assert names == ["auditor", "pytest_dpaudit"]

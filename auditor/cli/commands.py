@@ -11,38 +11,48 @@ from typing import Any, NoReturn
 import click
 
 from auditor.cli.files import OutputFile
+from auditor.cli.flags import run_options, search_options
 from auditor.cli.interrupts import Interrupt
-from auditor.cli.measuring import complain, measure, shared_options
+from auditor.cli.measuring import complain, measure, searching
 from auditor.cli.streams import claim_stdout, console_on
 from auditor.cli.template import STARTER
 from auditor.errors import AuditError, summary
 from auditor.options import DEFAULT_DELTA, DEFAULT_FAILURE_PROBABILITY, Options, probability
-from auditor.report.columns import print_comparison
+from auditor.project import project_defaults
+from auditor.regression.stored import StoredReport
 from auditor.report.listing import print_mechanisms
-from auditor.report.text import print_report
+from auditor.report.status import INTERRUPTED, PASSED, UNUSABLE
 from auditor.spec.cases import expand, settings_of
 from auditor.spec.loading import load
 from auditor.spec.mechanism import Mechanism
 from auditor.version import __version__
 
-PASSED, VIOLATED, UNUSABLE, INCONCLUSIVE, INTERRUPTED = 0, 1, 2, 3, 130
+# A replay takes its method and its budget from the report.
+_NOT_FOR_REPLAY = ("samples", "time")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="dpaudit", message="%(prog)s %(version)s")
-def cli() -> None:
-    """Audit the privacy claims of mechanisms written as NumPyro models."""
+@click.pass_context
+def cli(context: click.Context) -> None:
+    """Audit the privacy claims of mechanisms: NumPyro models, or any Python callables."""
+    command = context.invoked_subcommand
+    if command in ("check", "compare", "replay"):
+        left_out = _NOT_FOR_REPLAY * (command == "replay")
+        defaults = project_defaults(Path.cwd())
+        context.default_map = {command: {k: v for k, v in defaults.items() if k not in left_out}}
 
 
 @cli.command()
-@shared_options
-def check(**given: Any) -> int:
+@search_options
+@click.option("--floats/--no-floats", help="Also look for leaks in the low bits of floats.")
+def check(targets: tuple[str, ...], baseline: str | None, **given: Any) -> int:
     """Audit the mechanisms in files, folders or dotted modules.
 
     \b
     Exit status:
       0    nothing was refuted
-      1    a claim is violated
+      1    a claim is violated, or a loss rose above the baseline's
       2    bad usage, or a mechanism cannot be audited
       3    inconclusive
       130  interrupted
@@ -53,13 +63,7 @@ def check(**given: Any) -> int:
 
         return Audit(expand(mechanisms, overrides), options)
 
-    report = measure(plan, print_report, **given)
-    verdicts = {result.verdict for result in report.results}
-    if report.errors:
-        return UNUSABLE
-    if "violated" in verdicts:
-        return VIOLATED
-    return INCONCLUSIVE if "inconclusive" in verdicts else PASSED
+    return measure(searching(plan, targets, baseline), **given)
 
 
 @cli.command()
@@ -73,24 +77,46 @@ def check(**given: Any) -> int:
     show_default=True,
     help="For random DP.",
 )
-@shared_options
-def compare(delta: float, failure_probability: float, **given: Any) -> int:
+@click.option("--only", multiple=True, metavar="NAME", help="Measure just this entry, as in gap.")
+@search_options
+def compare(
+    delta: float,
+    failure_probability: float,
+    only: tuple[str, ...],
+    targets: tuple[str, ...],
+    baseline: str | None,
+    **given: Any,
+) -> int:
     """Measure seven variants of privacy, and generalization, side by side.
 
-    Claims are not tested. The exit status is that of `check`, but never 1.
+    Claims are not tested. The exit status is that of `check`, but 1 only for a rise.
     """
     held = probability("--delta", delta), probability("--failure-probability", failure_probability)
 
     def plan(mechanisms: list[Mechanism], overrides: dict[str, Any], options: Options) -> Any:
         from auditor.comparison import Comparison
 
-        return Comparison(settings_of(mechanisms, overrides), options, *held)
+        return Comparison(settings_of(mechanisms, overrides), options, *held, only)
 
-    report = measure(plan, print_comparison, **given)
-    entries = [entry for column in report.results for entry in column._entries.values()]
-    if report.errors:
-        return UNUSABLE
-    return INCONCLUSIVE if any("inconclusive" in entry for entry in entries) else PASSED
+    return measure(searching(plan, targets, baseline, only), **given)
+
+
+@cli.command()
+@click.argument("path", metavar="REPORT.json")
+@run_options
+def replay(path: str, **given: Any) -> int:
+    """Run a report's witnesses again, on fresh randomness, against today's code.
+
+    It loads the files that the report names. The exit status is that of `check`.
+    """
+    stored = StoredReport(path)
+
+    def plan(overrides: dict[str, Any], options: Options) -> Any:
+        from auditor.regression.replaying import ReportReplay
+
+        return ReportReplay(stored, overrides, options)
+
+    return measure(plan, method="auto", **given)
 
 
 @cli.command("list")

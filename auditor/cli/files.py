@@ -43,6 +43,11 @@ class OutputFile:
                     shutil.copymode(self._path, scratch)
                 scratch.replace(self._path)
 
+    def route_to(self, folder: str) -> str:
+        """From this file's folder, so that it holds wherever the project is checked out."""
+        is_apart = self._is_stream or self._path.drive != Path(folder).drive
+        return folder if is_apart else Path(os.path.relpath(folder, self._path.parent)).as_posix()
+
     def numbered(self, number: int) -> "OutputFile":
         """The file beside this one, with a number before its suffix."""
         given = Path(self._name) if self._is_stream else self._path

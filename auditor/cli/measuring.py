@@ -1,9 +1,11 @@
-"""What `check` and `compare` share: their options, and a run from its files to its outputs."""
+"""What the measuring commands share: a run, from its options to its outputs."""
 
 import ast
+import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -14,73 +16,70 @@ from auditor.cli.interrupts import Interrupt
 from auditor.cli.process import configure_process
 from auditor.cli.streams import claim_stdout, console_on, progress_display
 from auditor.errors import AuditError
-from auditor.options import DEFAULT_CONFIDENCE, METHODS, Options
-from auditor.report.model import Outcome, Report
+from auditor.options import Options
+from auditor.regression.stored import StoredReport
+from auditor.report.changes import print_changes
+from auditor.report.columns import print_comparison
+from auditor.report.junit import to_junit
+from auditor.report.model import Column, Report
+from auditor.report.results import print_report
+from auditor.report.status import status_of
 from auditor.spec.loading import load
 from auditor.spec.mechanism import Mechanism
 
 if TYPE_CHECKING:
     from auditor.engine import Series
 
-_SHARED = (
-    click.argument("targets", metavar="FILE[::NAME]...", nargs=-1, required=True),
-    click.option(
-        "--seed", default=0, metavar="N", show_default=True, help="Seed of all randomness."
-    ),
-    click.option(
-        "--confidence",
-        default=DEFAULT_CONFIDENCE,
-        metavar="P",
-        show_default=True,
-        help="Chance that all bounds of the run hold together.",
-    ),
-    click.option("--samples", type=float, metavar="N", help="Runs to spend on each result."),
-    click.option(
-        "--time", type=float, metavar="SECONDS", help="Time to spend on all results together."
-    ),
-    click.option(
-        "--set", "assignments", multiple=True, metavar="NAME=VALUE", help="Set a parameter."
-    ),
-    click.option(
-        "--method", type=click.Choice(METHODS), default="auto", help="Use this method alone."
-    ),
-    click.option("--jobs", type=int, metavar="N", help="Threads to use.  [default: one per core]"),
-    click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
-    click.option(
-        "--json", "json_path", metavar="PATH|-", help="Write the report as JSON; - is stdout."
-    ),
-    click.option(
-        "--inference-data", metavar="PATH", help="Save a posterior's chains as NetCDF, for ArviZ."
-    ),
-)
-
-
-def shared_options(command: Callable[..., int]) -> Callable[..., int]:
-    for option in reversed(_SHARED):
-        command = option(command)
-    return command
-
 
 def complain(message: str, kind: str = "error") -> None:
     click.echo(f"{kind}: {message}", file=sys.__stderr__)
 
 
-def measure(
-    plan: Callable[[list[Mechanism], dict[str, Any], Options], "Series[Outcome]"],
-    show: Callable[[Report[Outcome], Console], None],
+# Takes the parameters that were set, and the options.
+Plan = Callable[[dict[str, Any], Options], "Series[Any]"]
+
+
+def searching(
+    plan: Callable[[list[Mechanism], dict[str, Any], Options], "Series[Any]"],
     targets: Sequence[str],
+    baseline: str | None,
+    only: Sequence[str] = (),
+) -> Plan:
+    """A run over the mechanisms in files, after a baseline's witnesses if there is one."""
+    stored = None if baseline is None else StoredReport(baseline)
+
+    def planned(overrides: dict[str, Any], options: Options) -> "Series[Any]":
+        from auditor.regression.changes import AgainstBaseline  # It imports JAX.
+
+        usual = partial(plan, [found for target in targets for found in load(target)], overrides)
+        return AgainstBaseline(usual, stored, options, only) if stored else usual(options)
+
+    return planned
+
+
+def measure(
+    plan: Plan,
     assignments: Sequence[str],
     json_path: str | None,
-    inference_data: str | None,
+    junit_path: str | None,
+    inference_data: str | None = None,
     **how: Any,
-) -> Report[Outcome]:
-    options = replace(Options.checked(**how), keeps_draws=inference_data is not None)
+) -> int:
+    """Gives the exit status."""
     overrides = dict(map(_assignment, assignments))
-    json_file = _output("--json", json_path if json_path != "-" else None)
-    chains_file = _output("--inference-data", inference_data)
+    options = replace(
+        Options.checked(**how), keeps_draws=inference_data is not None, overridden=tuple(overrides)
+    )
+    json_file, junit_file, chains_file = _outputs(
+        {
+            "--json": json_path if json_path != "-" else None,
+            "--junit": junit_path,
+            "--inference-data": inference_data,
+        }
+    )
     stdout = claim_stdout()
     configure_process()
-    series = plan([found for target in targets for found in load(target)], overrides, options)
+    series = plan(overrides, options)
     with progress_display(series.settings) as display:
 
         def progress(*state: Any) -> None:
@@ -97,25 +96,45 @@ def measure(
         complain(error.message)
     try:
         if json_file:
-            json_file.write(report.to_json())
+            json_file.write(
+                replace(report, directory=json_file.route_to(report.directory)).to_json()
+            )
+        if junit_file:
+            junit_file.write(to_junit(report))
     finally:
         if json_path == "-":
             stdout.write(report.to_json())
         else:
-            show(report, console_on(stdout))
+            _show(report, console_on(stdout))
         stdout.flush()
     if chains_file and not Interrupt.happened:
         _save_chains(series, chains_file)
-    return report
+    return status_of(report)
 
 
-def _output(option: str, path: str | None) -> OutputFile | None:
-    if path and path.lower().endswith((".py", ".csv")):
-        kind = "Python" if path.lower().endswith(".py") else "CSV"
-        raise AuditError(
-            f"{option} would overwrite a {kind} file. Give it a path of its own.", path
-        )
-    return None if path is None else OutputFile(path)
+def _show(report: Report[Any], console: Console) -> None:
+    is_comparison = any(isinstance(result, Column) for result in report.results)
+    (print_comparison if is_comparison else print_report)(report, console)
+    if report.baseline is not None:
+        print_changes(report.baseline, console)
+
+
+def _outputs(paths: dict[str, str | None]) -> list[OutputFile | None]:
+    taken: dict[str, str] = {}
+    for option, path in paths.items():
+        if path is None:
+            continue
+        if path.lower().endswith((".py", ".csv")):
+            kind = "Python" if path.lower().endswith(".py") else "CSV"
+            raise AuditError(
+                f"{option} would overwrite a {kind} file. Give it a path of its own.", path
+            )
+        if path == "-":
+            raise AuditError(f"{option} cannot go to stdout. Give it the path of a file.")
+        other = taken.setdefault(os.path.realpath(path), option)
+        if other != option and path != os.devnull:
+            raise AuditError(f"{option} and {other} name one file. Give each its own.", path)
+    return [None if path is None else OutputFile(path) for path in paths.values()]
 
 
 def _save_chains(series: "Series[Any]", file: OutputFile) -> None:

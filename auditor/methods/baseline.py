@@ -5,7 +5,7 @@ a the model may be anything: subsampled, clipped and non-linear.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from auditor.job import Finding, Job
+from auditor.methods.comparable import control, half_space, loss_of_event
 from auditor.methods.curve import curve_of
 from auditor.runtime.affine import is_affine
 from auditor.runtime.compiled import CompiledRunner
@@ -22,10 +23,9 @@ from auditor.runtime.steering import run_on, standard_noise
 from auditor.runtime.survey import worthwhile_runs
 from auditor.runtime.workers import side_by_side
 from auditor.search.baselines import Baseline, fit_baseline
-from auditor.search.events import Axis, Event
 from auditor.search.isolation import isolated_pairs
 from auditor.search.wording import event_as_data
-from auditor.spec.claims import ApproxDP, Claim, EventClaim
+from auditor.spec.claims import ApproxDP
 from auditor.stats.betting import Histogram, margin_in_nats, mean_lower_bound
 from auditor.stats.step_scores import HIGHEST
 from auditor.stats.step_tilting import StepTilt
@@ -39,6 +39,8 @@ _LEAST_HITS = 50
 _SHARE_OF_RUNS = 0.5
 # A bound that is this share of its estimate is not worth more runs.
 _SETTLED = 0.99
+# The control: its share of the runs and of the error rate, and its probability on b.
+_SHARE_FOR_CONTROL, _CONTROL_ON_B = 0.05, 0.02
 
 
 class BaselineEvent(NamedTuple):
@@ -52,6 +54,7 @@ class BaselineEvent(NamedTuple):
     log_probability_b: float
     # A rough one, to keep the weights within the histogram's range.
     probability_a: float
+    control_edge: float
 
 
 class _Pilot(NamedTuple):
@@ -83,7 +86,13 @@ def may_have_baseline(job: Job) -> bool:
     )
 
 
-def audit_against_baseline(job: Job, error_rate: float) -> None:
+def _is_settled(found: Finding) -> bool:
+    return found.lower > _SETTLED * (found.estimate or 0.0)
+
+
+def audit_against_baseline(
+    job: Job, error_rate: float, is_enough: Callable[[Finding], bool] = _is_settled
+) -> None:
     """Leaves its bound in `job.best` after every look, unless a higher one is there.
 
     Guarantee: the bounds of all looks hold together, except with probability `error_rate`.
@@ -103,7 +112,10 @@ def audit_against_baseline(job: Job, error_rate: float) -> None:
     if not event:
         return
     job.stage, payoffs, earlier = "confirming", Histogram(), job.best
-    size = event.baseline.runs_per_batch
+    size, pair = event.baseline.runs_per_batch, event.baseline.pair
+    common = half_space(event.baseline.statistic, event.control_edge, is_above=True)
+    spare = _SHARE_FOR_CONTROL * (end - budget.used)
+    controlled = control(job, pair, common, spare, _SHARE_FOR_CONTROL * error_rate)
 
     def batches() -> Iterator[tuple[int]]:
         """Each look about doubles the runs."""
@@ -119,10 +131,10 @@ def audit_against_baseline(job: Job, error_rate: float) -> None:
 
     while np.any(drawn := sum(side_by_side(tally, batches(), job.jobs))):
         payoffs.counts += drawn
-        found = _finding(job, event, payoffs, error_rate)
+        found = _finding(job, event, payoffs, (1 - _SHARE_FOR_CONTROL) * error_rate)
         if found.lower > (earlier.lower if earlier else 0.0):
-            job.best = found
-        if not budget.is_given and found.lower > _SETTLED * (found.estimate or 0.0):
+            job.best = replace(found, evidence=found.evidence | controlled)
+        if not budget.is_given and is_enough(found):
             return
 
 
@@ -150,17 +162,17 @@ def _propose(job: Job, baseline: Baseline, runs: int, error_rate: float) -> Base
         pilots[tilt] = _Pilot.of(np.hstack(drawn), thresholds)
     # A pilot's luck can outweigh a small epsilon, so the model stands unless one refutes it.
     is_borne_out = not any(pilot.refutes(modelled) for pilot in pilots.values())
-    events = []
+    events, common = [], thresholds[np.argmax(log_tails < math.log(_CONTROL_ON_B))]
     for tilt, pilot in pilots.items():
         with np.errstate(all="ignore"):
             likely = pilot.seen - 2 * pilot.error
             likely = np.where(is_borne_out & (pilot.hits > _LEAST_HITS), modelled, likely)
             later = margin_in_nats(error_rate) * batches * size / (pilot.hits * 0.8 * runs)
             doubted = np.fmax(likely, 0.0) * np.fmax(1 - np.sqrt(2 * later) - later, 0.0)
-        promises = _loss(claim, doubted, np.exp(log_q))
+        promises = loss_of_event(claim, doubted, np.exp(log_q))
         best = int(np.argmax(promises >= 0.998 * promises.max()))  # No rarer than it needs to be.
         if promises[best] > 0:
-            found = thresholds[best], min(log_q[best], 0.0), pilot.seen[best]
+            found = thresholds[best], min(log_q[best], 0.0), pilot.seen[best], common
             events.append(BaselineEvent(float(promises[best]), baseline, tilt, *map(float, found)))
     return max(events, key=lambda event: event.promise, default=None)
 
@@ -180,26 +192,17 @@ def _tilted_runs(baseline: Baseline, tilt: StepTilt, seed: int) -> np.ndarray:
     return np.array([np.nan_to_num(totals, nan=-np.inf), np.exp(log_weights.clip(max=40))])
 
 
-def _loss(claim: Claim, p: np.ndarray, q: np.ndarray) -> np.ndarray:
-    """What events of these probabilities show. It rises with p and falls with q."""
-    with np.errstate(all="ignore"):
-        if isinstance(claim, EventClaim):
-            return np.fmax(claim._event_loss(np.log(p), np.log(q)), 0.0)
-        laws = (np.column_stack([np.log(x), np.log1p(-x)]) for x in (p.clip(max=1), q.clip(max=1)))
-        return np.where(p > q, claim._loss(*laws), 0.0)
-
-
 def _finding(job: Job, event: BaselineEvent, payoffs: Histogram, error_rate: float) -> Finding:
     least = mean_lower_bound(payoffs.values, payoffs.counts, error_rate=error_rate)
     low, p = (min(1.0, mean * event.probability_a) for mean in (least, payoffs.mean))
     q = math.exp(event.log_probability_b)
-    axis = Axis(event.baseline.statistic, np.array([event.threshold]))
+    rare = half_space(event.baseline.statistic, event.threshold, is_above=True)
     evidence = {
-        "event": event_as_data(Event((axis,), np.array([[2]]), np.ones(1)), job.runner),
+        "event": event_as_data(rare, job.runner),
         "probability_a": p,
         "probability_b": q,
         "tilt": event.tilt.tilt,
     }
-    lower, estimate = _loss(job.claim, np.array([low, p]), np.full(2, q)).tolist()
+    lower, estimate = loss_of_event(job.claim, np.array([low, p]), np.full(2, q)).tolist()
     curve, pair = partial(curve_of, [[(low, q)]]), event.baseline.pair
     return Finding("trace", "finite_sample", lower, estimate, None, pair, evidence, curve)

@@ -66,9 +66,11 @@ class Confirmation:
         if both is None:
             return None
         if peaks:
-            self._by_peaks(both, peaks)
+            for way, peak in zip((both, both.reversed()), peaks, strict=True):
+                self._by_peak(way, peak)
         elif both.reveals_all:
-            self._by_nodes(both)
+            for way in (both, both.reversed()):
+                self._by_nodes(way)
         elif is_pure and both.laws:
             self._by_marginals(both)
         if not both.is_whole:
@@ -123,11 +125,21 @@ class Confirmation:
             evidence = witnesses.of_support(self._density, peaks[side].values[0])
             self._keep("exact", math.inf, math.inf, pairs[side], evidence)
         elif all(map(math.isfinite, ratios)):
-            half = self._draws * sum(ratios) / 2
-            evidence = witnesses.of_range(self._density, *(peak.values[0] for peak in peaks))
-            notes = (GROWING,) * any(peak.is_growing[0] for peak in peaks)
-            self._keep("exact", half, half, self._pair, evidence, notes=notes)
+            self._by_ends(peaks)
         return peaks
+
+    def _by_ends(self, peaks: list[Peak]) -> None:
+        half = self._draws * sum(float(peak.ratio[0]) for peak in peaks) / 2
+        top = half + self._draws * sum(map(self._rounding, peaks)) / 2
+        evidence = witnesses.of_range(self._density, *(peak.values[0] for peak in peaks))
+        evidence["interval"] = [max(half, 0.0), max(top, 0.0)]
+        notes = (GROWING,) * any(peak.is_growing[0] for peak in peaks)
+        self._keep("exact", half, half, self._pair, evidence, notes=notes)
+
+    def _rounding(self, peak: Peak) -> float:
+        """How far the true log ratio at a peak may lie above the certified one."""
+        sides = zip(map(self._runner.density, self._pair), self._stacks, strict=True)
+        return 2 * sum(density.errors(peak.values[None], stack).item() for density, stack in sides)
 
     def _integrated(self) -> Paired | None:
         job, nodes = self._job, list[Nodes]()
@@ -192,28 +204,26 @@ class Confirmation:
         more = {"upper": known, "curve": curve, "notes": notes, "diagnostics": self._diagnostics}
         return self._keep("asymptotic", lower, estimate, pair, evidence, **more)
 
-    def _by_peaks(self, both: Paired, peaks: list[Peak]) -> None:
-        for way, peak in zip((both, both.reversed()), peaks, strict=True):
-            assert way.laws is not None
-            offset = distances.log_normaliser_ratio(way.laws, self._error_rate)
-            ruled_out = way.laws.values[(way.laws.log_q == -np.inf) & (way.laws.log_p > -np.inf)]
-            if len(ruled_out):
-                evidence = witnesses.of_support(self._density, ruled_out[0])
-                self._found(way, Bounds(*np.full((3, 1), np.inf)), evidence)
-            elif np.isfinite(peak.ratio[0]):
-                evidence = witnesses.of_peak(self._density, peak.values[0])
-                notes = (GROWING,) * bool(peak.is_growing[0])
-                self._found(
-                    way, distances.at_peak(peak.ratio, offset, self._draws), evidence, *notes
-                )
+    def _by_peak(self, way: Paired, peak: Peak) -> None:
+        assert way.laws is not None
+        offset = distances.log_normaliser_ratio(way.laws, self._error_rate)
+        ruled_out = way.laws.values[(way.laws.log_q == -np.inf) & (way.laws.log_p > -np.inf)]
+        if len(ruled_out):
+            evidence = witnesses.of_support(self._density, ruled_out[0])
+            self._found(way, Bounds(*np.full((3, 1), np.inf)), evidence)
+        elif np.isfinite(peak.ratio[0]):
+            bounds = distances.at_peak(peak.ratio, offset, self._draws)
+            top = self._draws * float(peak.ratio[0] + self._rounding(peak) - offset.lower[0])
+            evidence = witnesses.of_peak(self._density, peak.values[0])
+            evidence["interval"] = [float(bounds.lower[0]), max(top, 0.0)]
+            self._found(way, bounds, evidence, *[GROWING] * bool(peak.is_growing[0]))
 
-    def _by_nodes(self, both: Paired) -> None:
-        for way in (both, both.reversed()):
-            assert way.laws is not None
-            bounds = distances.on_nodes(way.laws, self._job.claim, self._draws, self._error_rate)
-            is_blind = way.laws.are_draws and bounds.upper[0] == np.inf
-            evidence = witnesses.of_ratio(way.laws, self._job.claim, self._draws)
-            self._found(way, bounds, evidence, *[_NO_TAILS] * bool(is_blind))
+    def _by_nodes(self, way: Paired) -> None:
+        assert way.laws is not None
+        bounds = distances.on_nodes(way.laws, self._job.claim, self._draws, self._error_rate)
+        is_blind = way.laws.are_draws and bounds.upper[0] == np.inf
+        evidence = witnesses.of_ratio(way.laws, self._job.claim, self._draws)
+        self._found(way, bounds, evidence, *[_NO_TAILS] * bool(is_blind))
 
     def _by_marginals(self, both: Paired) -> None:
         ways = zip(

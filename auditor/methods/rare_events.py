@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from auditor.job import Finding, Job
+from auditor.methods.comparable import control, half_space
 from auditor.methods.curve import curve_of
 from auditor.methods.trial import chunk_size
 from auditor.runtime.affine import laws_by_draw
-from auditor.search.events import Axis, Event
 from auditor.search.fisher import Projected, project_pair
 from auditor.search.wording import event_as_data
 from auditor.spec.claims import EventClaim
@@ -25,6 +25,7 @@ from auditor.stats.tilting import Tail
 
 _KEPT = np.array([1.0, 0.0])
 _LEAST_LOG_PROBABILITY = -600.0
+_SHARE_FOR_CONTROL = 0.04
 
 
 class RareEvent(NamedTuple):
@@ -74,7 +75,8 @@ def propose_rare_event(job: Job, pair: Pair, error_rate: float) -> RareEvent | N
 class TiltedTrial:
     """Confirms a rare event S. A kept draw is a trace on b given S, and its replay is in S too.
 
-    Guarantee: `lower` fails with probability at most three times `error_rate`, over all looks.
+    Guarantee: `lower` fails with probability at most three times `error_rate`, over all looks, and
+    the control's interval with at most `error_rate`.
     Assumes: trusted densities, and a release that `runtime.affine` showed to be affine in them.
     Source: as `trace`, with P_b(S) known from the share of draws that are kept.
     """
@@ -85,6 +87,10 @@ class TiltedTrial:
         self.runs_per_unit = 1.0
         draws = event.tail.normal.size + event.tail.laplace.size
         self.units_per_chunk = chunk_size(job, 3 * draws)
+        line = event.projected
+        midway = half_space(line.statistic, line.centre + line.gap / 2, is_above=line.gap > 0)
+        runs = _SHARE_FOR_CONTROL * min(job.budget.planned, job.budget.left)
+        self._control = control(job, event.pair, midway, runs, error_rate)
 
     def draw(self, seed: int, runs: int) -> Callable[[], None]:
         tail, gap = self._event.tail, abs(self._event.projected.gap)
@@ -112,14 +118,15 @@ class TiltedTrial:
         mean, share = self._weights.mean, self._kept[0] / self._kept.sum()
         projected, tail = self._event.projected, self._event.tail
         sign = math.copysign(1, projected.gap)
-        axis = Axis(projected.statistic, np.array([projected.centre + sign * tail.threshold]))
-        event = Event((axis,), np.array([[2 if sign > 0 else 1]]), np.ones(1))
+        edge = projected.centre + sign * tail.threshold
+        event = half_space(projected.statistic, edge, is_above=sign > 0)
         p, q = np.exp(self._log_probabilities(mean, share))
         evidence = {
             "event": event_as_data(event, self._job.runner),
             "probability_a": min(1.0, float(p)),
             "probability_b": float(q),
             "tilt": sign * float(tail.tilt),
+            **self._control,
         }
         estimate = max(lower, self._loss(mean, share))
         corners = [tuple(np.exp(self._log_probabilities(least, share))) for share in shares]

@@ -36,6 +36,18 @@ def _revealed(density: Density, values: np.ndarray) -> dict[str, Any]:
     }
 
 
+def values_at(density: Density, point: dict[str, Any]) -> np.ndarray | None:
+    """The values of a stored point, or None unless it gives just the model's latents, in full."""
+    model = density.model
+    latents = [*model.continuous, *model.discrete * density.keeps_discrete]
+    try:
+        parts = [np.array(point[each.name], float).reshape(each.shape) for each in latents]
+    except (KeyError, TypeError, ValueError):
+        return None
+    values = np.concatenate([part.ravel() for part in parts])
+    return values if len(point) == len(latents) and np.isfinite(values).all() else None
+
+
 def _in_words(point: dict[str, Any]) -> str:
     parts = [
         f"{name} = {format_value(value).replace('None', '·')}" for name, value in point.items()

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
@@ -20,11 +21,21 @@ class Fields(dict[str, Any]):
             raise AttributeError(name) from None
 
 
-@dataclass(frozen=True)
-class Result:
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    """What a result is about, and how to find it again."""
+
     mechanism: str
     file: str
+    # What loads it, as FILE::NAME. None if it has no name at the top of a module.
+    target: str | None = None
     params: Fields
+    # The parameters that were set or swept. The others had their defaults.
+    chosen: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Result(Subject):
     claim: Fields
     neighbours: str
     verdict: str
@@ -43,15 +54,20 @@ class Result:
     curve: list[Fields]
     diagnostics: Fields | None
     notes: list[str]
+    # For a pass: about the least loss on its witness that would have been caught.
+    detectable: float | None = None
+    # What the search of the low bits found, if it was asked for.
+    floats: Fields | None = None
+
+    @property
+    def _verdicts(self) -> list[str]:
+        return [self.verdict, *([self.floats.verdict] if self.floats else [])]
 
 
 @dataclass(frozen=True)
-class Column:
+class Column(Subject):
     """A result of `compare`."""
 
-    mechanism: str
-    file: str
-    params: Fields
     neighbours: str
     variants: Fields
     per_instance: Fields
@@ -68,7 +84,7 @@ class Column:
         return {name: entry for group in (self.variants, *groups) for name, entry in group.items()}
 
 
-Outcome = TypeVar("Outcome")
+Outcome = TypeVar("Outcome", bound=Subject)
 
 
 @dataclass(frozen=True)
@@ -79,23 +95,28 @@ class Report(Generic[Outcome]):
     confidence: float
     results: list[Outcome]
     errors: list[Fields]
+    # The working folder, where relative paths start.
+    directory: str = field(default_factory=os.getcwd)
+    # How each result stands against an earlier report, if one was given.
+    baseline: list[Fields] | None = None
 
     def to_json(self) -> str:
         """Strict JSON, in which numbers that are not finite are "inf", "-inf" and "nan"."""
-        return json.dumps(_plain(self), allow_nan=False) + "\n"
+        return json.dumps(plain(self), allow_nan=False) + "\n"
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """As JSON holds it."""
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(float(value))
     if value is None or isinstance(value, int | str):
         return value
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, Mapping):
-        return {str(name): _plain(item) for name, item in value.items()}
-    if isinstance(value, Report | Result | Column):
-        return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        return {str(name): plain(item) for name, item in value.items()}
+    if isinstance(value, Report | Subject):
+        return {f.name: plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
     if hasattr(value, "shape") and hasattr(value, "tolist"):
-        return _plain(value.tolist())
+        return plain(value.tolist())
     return getattr(value, "__name__", None) or repr(value)  # A parameter may be any object.

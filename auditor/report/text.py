@@ -1,43 +1,22 @@
-"""The report as text for a terminal or a log."""
+"""The numbers and settings of a report, in words."""
 
 import math
-from collections import Counter
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 
 from rich.console import Console, RenderableType
-from rich.padding import Padding
-from rich.table import Table
 from rich.text import Text
 
 from auditor.options import ONE_RUN
-from auditor.report.model import Fields, Report, Result
+from auditor.report.model import Fields, Result
 from auditor.spec.datasets import format_value
 from auditor.spec.notions import describe_claim, symbol_of
 
-_STYLES = {"violated": "red", "inconclusive": "yellow", "not_refuted": "green", "verified": "green"}
 _NEIGHBOURS = {
     "replace": "one record is replaced",
     "add_remove": "one record is added or removed",
     "user": "all of one user's records are added or removed",
     "pairs": "the listed pairs",
 }
-
-
-def print_report(report: Report[Result], console: Console) -> None:
-    for result in report.results:
-        console.print(_heading(result))
-        table = Table.grid(padding=(0, 2))
-        table.add_column(style="dim", no_wrap=True)
-        table.add_column(overflow="fold")
-        for label, text in _rows(result, report.confidence):
-            table.add_row(label, Text(text))  # Text, so that a user's brackets are not markup.
-        print_trimmed(Padding.indent(table, 2), console)
-        console.print()
-    if len(report.results) + len(report.errors) > 1:
-        counts = Counter(result.verdict for result in report.results)
-        parts = [f"{counts[v]} {v.replace('_', ' ')}" for v in _STYLES if counts[v]]
-        parts += [f"{len(report.errors)} could not be audited"] * bool(report.errors)
-        console.print(Text(", ".join(parts), "bold"))
 
 
 def print_trimmed(block: RenderableType, console: Console) -> None:
@@ -48,14 +27,9 @@ def print_trimmed(block: RenderableType, console: Console) -> None:
         console.print(shown, soft_wrap=True)
 
 
-def _heading(result: Result) -> Text:
-    params = ", ".join(f"{name}={format_parameter(value)}" for name, value in result.params.items())
-    return Text.assemble(
-        (result.verdict.replace("_", " ").upper(), f"bold {_STYLES[result.verdict]}"),
-        (f"  {result.mechanism}", "bold"),
-        f"({params})" if params else "",
-        (f"  {result.file}", "dim"),
-    )
+def describe_setting(name: str, params: Fields) -> str:
+    listed = ", ".join(f"{key}={format_parameter(value)}" for key, value in params.items())
+    return f"{name}({listed})" if listed else name
 
 
 def format_parameter(value: object) -> str:
@@ -70,7 +44,7 @@ def describe_neighbours(relation: str) -> str:
     return _NEIGHBOURS.get(relation, f"answers move within the {relation} bound")
 
 
-def _rows(result: Result, confidence: float) -> list[tuple[str, str]]:
+def rows_of(result: Result, confidence: float) -> list[tuple[str, str]]:
     rows = [
         (
             "claim",
@@ -97,7 +71,7 @@ def _rows(result: Result, confidence: float) -> list[tuple[str, str]]:
         rows.append(("checked", _checked(result)))
     if result.diagnostics:
         rows.append(("posterior", describe_diagnostics(result.diagnostics)))
-    return rows + [("note", note) for note in result.notes]
+    return rows
 
 
 def describe_diagnostics(found: Fields) -> str:

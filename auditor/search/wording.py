@@ -10,15 +10,17 @@ from auditor.runtime.runner import Runner
 from auditor.search.events import Additive, Axis, Entry, Event, Statistic, Stepwise
 from auditor.spec.datasets import format_value
 
-_MOST_SHOWN = 3
+_MOST_SHOWN, _MOST_FORMS = 3, 16
 
 
 def event_as_data(event: Event, runner: Runner) -> dict[str, Any]:
-    data = {
+    data: dict[str, Any] = {
         "description": _describe(event, runner),
         "axes": [axis.statistic.as_data() | {"edges": axis.edges.tolist()} for axis in event.axes],
         "cells": event.cells.tolist(),
     }
+    if len(runner.forms) <= _MOST_FORMS:  # Entries are numbered within these.
+        data["forms"] = sorted(map(int, runner.forms))
     return data if event.is_set else data | {"scores": event.scores.tolist()}
 
 

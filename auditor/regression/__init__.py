@@ -1,0 +1,1 @@
+"""Stored reports against today's code: replays and baselines."""

@@ -1,0 +1,155 @@
+"""A stored witness's pair and event, from plain data."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from auditor.errors import AuditError
+from auditor.report.model import plain
+from auditor.runtime.releases import FORM_ROW, MAX_RELEASE_NUMBERS
+from auditor.search.events import Additive, Axis, Entry, Event, Linear, Statistic, Stepwise
+from auditor.spec.datasets import Dataset, Pair, as_data, fingerprint, joined, parted
+from auditor.spec.domain import Domain
+from auditor.spec.pairs import Pairs
+from auditor.stats.step_scores import StepScores
+
+# No run is needed to read the others: they are functions of a posterior's nodes.
+_SAMPLED_KINDS = {"form", "entry", "linear", "additive", "stepwise"}
+_HIGHEST_SCORE = 100
+
+
+class OnePair(Domain):
+    """One pair of another domain. It cannot be listed, since it verifies nothing."""
+
+    def __init__(self, whole: Domain, pair: Pair) -> None:
+        self._whole, self.pair = whole, pair
+
+    @property
+    def _relation(self) -> str:
+        return self._whole._relation
+
+    def _are_neighbours(self, pair: Pair) -> bool:
+        return set(map(fingerprint, pair)) == set(map(fingerprint, self.pair))
+
+    def _seeds(self, hints: Sequence[float]) -> Iterator[Pair]:
+        yield self.pair
+
+    def _difference(self, pair: Pair) -> str:
+        return self._whole._difference(pair)
+
+
+def pair_of(witness: Mapping[str, Any], domain: Domain) -> Pair | None:
+    """None, unless the two datasets are neighbours in this domain."""
+    private, public = parted(domain._typical())
+    try:
+        sample = None if public is None else _dataset(witness.get("public"), public)
+        sides = _listed(witness, domain) or [_dataset(witness[side], private) for side in "ab"]
+        pair = Pair(*(joined(side, sample) for side in sides))
+        return pair if domain._are_neighbours(pair) else None
+    except (IndexError, OverflowError, TypeError, ValueError):
+        return None
+
+
+def _listed(witness: Mapping[str, Any], domain: Domain) -> Pair | None:
+    """Each of `Pairs` has a type and a shape of its own."""
+    if not isinstance(domain._private, Pairs):
+        return None
+    wanted = json.dumps([witness["a"], witness["b"]], sort_keys=True)
+    for pair in domain._private._seeds(()):
+        for ordered in (pair, pair.reversed()):
+            if json.dumps(plain([*map(as_data, ordered)]), sort_keys=True) == wanted:
+                return ordered
+    return None
+
+
+def _dataset(values: Any, like: Dataset) -> Any:
+    """Raises ValueError unless the values keep their meaning in the type of `like`."""
+    if isinstance(like, dict):
+        if not (isinstance(values, dict) and values.keys() == like.keys()):
+            raise ValueError("other columns")
+        return {name: _dataset(values[name], column) for name, column in like.items()}
+    if values == []:
+        return like[:0]
+    given = np.array(values)
+    if like.dtype.kind != "U" and given.dtype.kind == "U":  # It holds "nan" or "inf".
+        given = np.array(values, float)
+    with np.errstate(all="ignore"):
+        cast = given.astype(like.dtype)
+    if not np.array_equal(cast, given, equal_nan=like.dtype.kind == "f"):
+        raise ValueError("another type")
+    return cast
+
+
+def event_of(data: Mapping[str, Any]) -> Event | None:
+    """None, if it is not one that runs can be counted in."""
+    try:
+        if not (data.get("axes") and data["cells"]):
+            return None
+        if not {axis["kind"] for axis in data["axes"]} <= _SAMPLED_KINDS:
+            return None
+        axes = tuple(Axis(_statistic(axis), _numbers(axis["edges"])) for axis in data["axes"])
+        cells = _whole(data["cells"], np.array([axis.bin_count for axis in axes]))
+        scores = _numbers(data.get("scores", [1] * len(cells)), len(cells))
+        if cells.shape != (scores.size, len(axes)) or np.abs(scores).max() > _HIGHEST_SCORE:
+            raise ValueError("its cells or scores do not fit its axes")
+        if any(np.any(axis.edges[1:] < axis.edges[:-1]) for axis in axes):
+            raise ValueError("its edges do not rise")
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise AuditError(
+            f"a stored event is damaged: {cause}. Restore it, or write it again with "
+            "`dpaudit check`."
+        ) from error
+    return Event(axes, cells, scores)
+
+
+def _statistic(axis: Mapping[str, Any]) -> Statistic:
+    if axis["kind"] == "form":
+        return Entry(FORM_ROW)
+    if axis["kind"] == "entry":
+        return Entry(int(_rows([axis["entry"]])[0]))
+    if axis["kind"] == "stepwise":
+        return _stepwise(axis)
+    rows = _rows(axis["entries"])
+    if axis["kind"] == "linear":
+        return Linear(rows, _numbers(axis["weights"], rows.size))
+    each = [
+        (_numbers(knots), _numbers(levels, len(knots)))
+        for _, knots, levels in zip(rows, axis["knots"], axis["levels"], strict=True)
+    ]
+    if not all(knots.size for knots, _ in each):
+        raise ValueError("an entry has no knots")
+    return Additive(rows, *zip(*each, strict=True))
+
+
+def _stepwise(axis: Mapping[str, Any]) -> Stepwise:
+    rows = [_rows(step) for step in axis["entries"]]
+    weights = [_numbers(x, step.size) for x, step in zip(axis["weights"], rows, strict=True)]
+    centres, rates, shifts = (_numbers(axis[x], len(rows)) for x in ("centres", "rates", "shifts"))
+    if not (float(axis["unit"]) > 0 and np.all((rates >= 0) & (rates <= 1))):
+        raise ValueError("its unit or its rates are out of range")
+    ends = np.cumsum([0, *map(len, rows)])
+    directions = sparse.csr_array((np.concatenate(weights), np.concatenate(rows), ends))
+    return Stepwise(directions, centres, StepScores(rates, shifts, float(axis["unit"])))
+
+
+def _numbers(values: Any, count: int | None = None) -> np.ndarray:
+    numbers = np.array(values, float)
+    if numbers.ndim != 1 or count not in (None, numbers.size) or np.isnan(numbers).any():
+        raise ValueError("a list of numbers has the wrong length, or holds something else")
+    return numbers
+
+
+def _rows(entries: Any) -> np.ndarray:
+    """Row 0 is the form's, which a few scores read as entry −1."""
+    return _whole(_numbers(entries) + 1, MAX_RELEASE_NUMBERS + 1)
+
+
+def _whole(values: Any, end: Any) -> np.ndarray:
+    numbers = np.array(values, float)
+    if not np.all((numbers >= 0) & (numbers < end) & (numbers == numbers.round())):
+        raise ValueError("a bin or an entry is out of range")
+    return numbers.astype(int)

@@ -1,0 +1,104 @@
+"""Spends fresh runs on a stored witness, until they have said what they can."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from auditor.job import Finding, Job
+from auditor.methods import counts, curve, trace
+from auditor.methods.choice import sampling_methods
+from auditor.methods.comparable import order_of
+from auditor.methods.rare_events import TiltedTrial, propose_rare_event
+from auditor.methods.sampling import _advance
+from auditor.methods.trial import SampledTrial, Trial
+from auditor.regression.stored import Stored
+from auditor.report.model import Fields
+from auditor.runtime.compiled import CompiledRunner
+from auditor.search.events import Event
+from auditor.search.proposals import Proposal
+from auditor.spec.datasets import Pair
+
+_LEAST_RUNS, _FIRST_LOOK = 256, 1 / 64
+# As shares of the stored audit's runs, which include its search: what a stored leak gets before it
+# is called gone, at least and at most; and what any other witness gets.
+_BEFORE_CLEARING, _FOR_A_LEAK, _FOR_OTHERS = 0.25, 2.0, 0.5
+
+
+class Resampling:
+    """Leaves its bound in `job.best` after every look. Each is valid at any stopping time."""
+
+    def __init__(self, job: Job, stored: Stored, pair: Pair, *, is_compared: bool) -> None:
+        self._job, self._stored, self._pair, self._is_compared = job, stored, pair, is_compared
+
+    @cached_property
+    def usual_runs(self) -> int:
+        if self._stored.samples is None:
+            self._job.budget.plan_for_speed(self._job.runner)
+        return max(self._stored.samples or self._job.budget.planned, _LEAST_RUNS)
+
+    @property
+    def _error_rate(self) -> float:
+        return self._job.error_rate / (counts.BOUNDS + trace.BOUNDS + curve.BOUNDS)
+
+    def count(self, event: Event) -> None:
+        job, witness = self._job, self._stored.witness or Fields()
+        if isinstance(job.runner, CompiledRunner):
+            job.runner.shares_hidden = bool(witness.get("shares_hidden"))
+        measures = job.claim._measures()
+        measure = next((m for m in measures if order_of(m) == witness.get("order")), measures[0])
+        methods = sampling_methods(job, "auto")
+        method = "counts" if self._stored.method == "counts" else methods[0]
+        likelier = event.cells[event.scores >= np.median(event.scores)]
+        ladder = Event(event.axes, likelier, np.ones(len(likelier)))
+        proposal = Proposal(0.0, self._pair, event, method, measure, ladder)
+        most = self._plan()
+        self._confirm(SampledTrial(job, proposal, methods, self._error_rate), most)
+
+    def tilt(self) -> None:
+        job, most = self._job, self._plan()
+        rare = propose_rare_event(job, self._pair, self._error_rate)
+        if rare and rare.promise > 0:
+            self._confirm(TiltedTrial(job, rare, self._error_rate), most)
+
+    def _plan(self) -> float:
+        """The most runs to spend."""
+        budget = self._job.budget
+        if budget.is_given:
+            return budget.left
+        share = _FOR_A_LEAK if self._stored.was_violated else _FOR_OTHERS
+        budget.planned = int(min(share * self.usual_runs, budget.left))
+        return budget.planned
+
+    def _confirm(self, trial: Trial, most: float) -> None:
+        job, start = self._job, self._job.budget.used
+        first = max(min(_FIRST_LOOK * job.budget.planned, 100_000), _LEAST_RUNS)
+        while True:
+            spent = job.budget.used - start
+            if not _advance(job, trial, min(max(spent, first), most - spent, job.budget.left)):
+                return
+            spent = job.budget.used - start
+            job.best = self._qualified(trial.look(), trial.reach(), spent)
+            if job.budget.is_late() or self._can_stop(job.best, spent):
+                return
+
+    def _can_stop(self, found: Finding, runs: int) -> bool:
+        if self._is_compared or self._job.budget.is_given:
+            return False
+        is_gone = self._is_gone(found) and runs >= _BEFORE_CLEARING * self.usual_runs
+        return self._job.is_refuted or is_gone
+
+    def _is_gone(self, found: Finding) -> bool:
+        """Whether the event shows nothing, or is known to show no more than the claim allows."""
+        top = found.upper if found.upper is not None else np.inf
+        is_lower = self._stored.was_violated and top < (self._stored.lower or 0.0)
+        return not found.estimate or is_lower or not self._job.claim._is_refuted_by(top)
+
+    def _qualified(self, found: Finding, reach: float, runs: int) -> Finding:
+        """Too few runs must not make a stored leak look mended."""
+        refutes, stored = self._job.claim._is_refuted_by, self._stored
+        is_short = stored.was_violated and runs < _FOR_OTHERS * (stored.samples or 0)
+        if refutes(found.lower) or (refutes(reach) and (self._is_gone(found) or not is_short)):
+            return found
+        note = f"{runs:,} runs neither show a leak nor rule it out: raise --samples or --time"
+        return replace(found, could_refute=False, notes=(note,))

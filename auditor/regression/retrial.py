@@ -1,0 +1,148 @@
+"""Measures a stored witness again, by the method that first confirmed it."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from auditor.job import Finding, Job, NotApplicable
+from auditor.methods.baseline import audit_against_baseline, may_have_baseline
+from auditor.methods.choice import apply_methods
+from auditor.methods.comparable import control
+from auditor.methods.enumeration import audit_by_enumeration
+from auditor.methods.integration import audit_by_integration, known_law
+from auditor.posterior.runner import PosteriorRunner
+from auditor.regression.posteriors import Recheck
+from auditor.regression.rebuilding import event_of
+from auditor.regression.resampling import Resampling
+from auditor.regression.stored import Stored
+from auditor.report.model import Fields
+from auditor.runtime.compiled import CompiledRunner
+from auditor.runtime.releases import FORM_ROW
+from auditor.search.events import Event
+from auditor.spec.claims import EventClaim
+from auditor.spec.datasets import Pair
+from auditor.verdict import interval_of
+
+# Of the error rate: the stored event, its control, and a new search on the pair.
+_STAGES = 3
+_RUNS_FOR_FORM = 16
+_SHARE_FOR_CONTROL = 0.1
+# A training run's bound that is this share of its estimate says enough in a replay.
+_CLOSE = 0.9
+
+_OTHER_FORM = "the release has another form now"
+_OTHER_METHOD = "the stored event cannot be measured on this code"
+_NO_EVENT = "the witness holds no event"
+_SHOWS_NOTHING = "the stored event shows no loss now"
+
+
+class Shown(NamedTuple):
+    """What the stored pair and event show today."""
+
+    interval: list[float] | None = None
+    # Why a new event had to be searched for.
+    obstacle: str | None = None
+
+
+class Retrial:
+    """Leaves its bound in `job.best`. The job's domain is the stored pair.
+
+    Guarantee: that of the methods, which assume nothing of where a pair or an event came from.
+    Assumes: the pair are neighbours, and the job's seeds had no part in choosing the event.
+    """
+
+    def __init__(self, job: Job, stored: Stored, pair: Pair, *, is_compared: bool) -> None:
+        """If it `is_compared`, the interval is made tight even after the verdict is known."""
+        self._job, self._stored, self._pair, self._is_compared = job, stored, pair, is_compared
+        self._witness = stored.witness or Fields()
+        self._resampling = Resampling(job, stored, pair, is_compared=is_compared)
+
+    def run(self) -> Shown:
+        job = self._job
+        job.error_rate, job.stage = job.error_rate / _STAGES, "replaying"
+        shown = self._on_stored_event()
+        if shown.obstacle:
+            earlier, job.best = job.best, None
+            job.budget.plan(job.runner)
+            apply_methods(job, "auto")
+            found = max(filter(None, (job.best, earlier)), key=lambda x: x.lower, default=None)
+            note = f"{shown.obstacle}, so a new event was searched for on the stored pair"
+            job.best = found and replace(found, notes=(*found.notes, note))
+        job.pairs_tried = 0
+        job.note_pair(self._pair)
+        if job.best and job.best.lower == np.inf:
+            return Shown([np.inf, np.inf])
+        return shown
+
+    def _on_stored_event(self) -> Shown:
+        job, data = self._job, self._witness.get("event")
+        if data is None:
+            return Shown(obstacle=_NO_EVENT)
+        if isinstance(job.runner, PosteriorRunner) and not job.runner.is_finite:
+            return self._on_posterior(data)
+        if self._stored.method in ("exact", "posterior") and self._is_computed():
+            assert job.best is not None
+            return Shown(interval_of(job.best) if data.get("axes") else None)
+        event = event_of(data)
+        if event is None or isinstance(job.runner, PosteriorRunner):
+            return Shown(obstacle=_OTHER_METHOD)
+        if self._has_other_form(data.get("forms")):
+            return Shown(obstacle=_OTHER_FORM)
+        if "tilt" in self._witness:
+            return self._on_rare_event(event)
+        if isinstance(job.claim, EventClaim) and not event.is_set:
+            return Shown(obstacle=_OTHER_METHOD)
+        self._resampling.count(event)
+        if job.best is None:
+            return Shown()
+        if "description" in data:  # It names single values, which the edges alone do not.
+            job.best.evidence["event"]["description"] = data["description"]
+        is_stale = job.best.lower == 0 and self._stored.lower != 0
+        return Shown(interval_of(job.best), _SHOWS_NOTHING if is_stale else None)
+
+    def _on_posterior(self, event: Fields) -> Shown:
+        job = self._job
+        if not Recheck(job, self._pair).measure(event):
+            return Shown(obstacle=_OTHER_METHOD)
+        assert job.best is not None
+        is_half = "or_near" in event and not job.is_refuted
+        obstacle = "half the range of the log ratio cannot clear a claim" if is_half else None
+        return Shown(interval_of(job.best), obstacle)
+
+    def _is_computed(self) -> bool:
+        """An exact witness's event attains its pair's loss, so that loss is what is compared."""
+        job = self._job
+        with suppress(NotApplicable):
+            if isinstance(job.runner, CompiledRunner) and known_law(job.runner):
+                audit_by_integration(job)
+            else:
+                audit_by_enumeration(job)
+        return job.best is not None
+
+    def _has_other_form(self, forms: list[int] | None) -> bool:
+        job = self._job
+        if forms is None or job.budget.left < 8 * _RUNS_FOR_FORM:
+            return False
+        job.spend(_RUNS_FOR_FORM)
+        codes = job.runner.run(self._pair.a, job.fresh_seed(), _RUNS_FOR_FORM)[FORM_ROW]
+        return not np.isin(codes, forms).any()
+
+    def _on_rare_event(self, event: Event) -> Shown:
+        """A tilt fits one law of the noise only, so it is made again, with its threshold."""
+        job, interval = self._job, None
+        if self._is_compared and "control_edge" in self._witness:
+            axis = replace(event.axes[0], edges=np.array([float(self._witness.control_edge)]))
+            runs = min(_SHARE_FOR_CONTROL * self._resampling.usual_runs, job.budget.left / 4)
+            common = replace(event, axes=(axis,))
+            interval = control(job, self._pair, common, runs, job.error_rate)["interval"]
+        if may_have_baseline(job):
+            audit_against_baseline(job, job.error_rate, self._says_enough)
+        else:
+            self._resampling.tilt()
+        return Shown(interval, None if job.best else "no rare event can be reached as it was")
+
+    def _says_enough(self, found: Finding) -> bool:
+        refutes, estimate = self._job.claim._is_refuted_by, found.estimate or 0.0
+        return refutes(found.lower) or (found.lower > _CLOSE * estimate and not refutes(estimate))

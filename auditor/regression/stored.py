@@ -1,0 +1,155 @@
+"""What a stored report says was measured, and the same thing in today's code."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Number
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from auditor.errors import AuditError
+from auditor.regression.targets import load_target
+from auditor.report.model import Fields, plain
+from auditor.report.reading import read_report
+from auditor.spec.cases import Case, Setting, case_of, expand, settings_of
+from auditor.spec.claims import ApproxDP, KLPrivacy, Promise, PureDP, TVPrivacy
+from auditor.spec.mechanism import Mechanism
+from auditor.spec.notions import describe_claim
+from auditor.spec.parameters import defaults_of
+from auditor.spec.relaxations import PersonalDP
+
+_VARIANTS = {claim._notion: claim for claim in (PureDP, ApproxDP, PersonalDP, KLPrivacy, TVPrivacy)}
+_NOT_FINITE = {"inf": math.inf, "-inf": -math.inf, "nan": math.nan}
+# About how many measurements share the runs of a result of `compare`.
+_TASKS_OF_COMPARE = 8
+
+
+class Stored(NamedTuple):
+    """One earlier measurement: a result of `check`, or a variant of `compare`."""
+
+    # As JSON holds it.
+    witness: Fields | None
+    method: str = "auto"
+    lower: float | None = None
+    # The runs that it took, where it rests on sampling.
+    samples: int | None = None
+    was_violated: bool = False
+    leaks_in_floats: bool = False
+
+    @classmethod
+    def of(cls, found: Fields, samples: int) -> "Stored":
+        return cls(
+            found.witness,
+            found.method,
+            float(found.lower),
+            samples if found.method in ("trace", "counts") else None,
+            found.get("verdict") == "violated",
+            (found.get("floats") or {}).get("verdict") == "violated",
+        )
+
+    @property
+    def interval(self) -> list[float] | None:
+        ends = (self.witness or Fields()).get("interval")
+        return ends and [float(end) for end in ends]
+
+
+class Task(NamedTuple):
+    case: Case
+    stored: Stored
+
+
+class StoredReport:
+    def __init__(self, name: str) -> None:
+        self.name, self.data = name, read_report(name)
+        self.is_comparison = any("variants" in result for result in self.data.results)
+        beside, directory = Path(os.path.abspath(name)).parent, self.data.get("directory", ".")
+        # A relative directory moves with the project. An absolute one may be a stale copy of it.
+        likeliest = [beside / directory, Path.cwd()][:: -1 if os.path.isabs(directory) else 1]
+        # Where its relative paths may start.
+        self.folders = [*likeliest, beside, *beside.parents]
+        self._mechanisms: dict[str, Mechanism] = {}
+        self._settings: dict[str, Setting] = {}
+
+    def setting(self, result: Fields, overrides: Mapping[str, Any]) -> Setting:
+        """Parameters that were set or swept are as stored. The others have today's defaults."""
+        target, chosen = (
+            result.target,
+            {k: v for k, v in result.params.items() if k in result.chosen},
+        )
+        if target is None:
+            raise AuditError(
+                f"{result.mechanism} was defined inside a function or a notebook, so it cannot be "
+                "loaded. Move it to the top level of a file, and audit it again.",
+                result.file,
+            )
+        if target not in self._mechanisms:
+            self._mechanisms[target] = load_target(target, self.folders, result.file)
+        mechanism, key = self._mechanisms[target], repr((target, chosen))
+        if key not in self._settings:
+            given = {k: v for k, v in overrides.items() if k in defaults_of(mechanism)}
+            values = {k: _restored(mechanism, k, v) for k, v in chosen.items() if k not in given}
+            self._settings[key] = settings_of([mechanism], values | given)[0]
+        return self._settings[key]
+
+
+def _restored(mechanism: Mechanism, name: str, value: Any) -> Any:
+    """JSON holds a tuple as a list, and any other object by its name alone."""
+    default = defaults_of(mechanism).get(name)
+    for known in (*mechanism.sweep.get(name, ()), default):
+        if plain(known) == value:
+            return known
+    if default is None or isinstance(default, str):
+        return value
+    if isinstance(value, str) and not (isinstance(default, Number) and value in _NOT_FINITE):
+        raise AuditError(
+            f"the report holds only the name of its {name}, {value}. Give a value with --set, or "
+            "list that one in the sweep.",
+            mechanism.location,
+        )
+    if isinstance(value, list) and hasattr(default, "shape"):
+        return np.array(revived(value))
+    return revived(value, tuple if isinstance(default, tuple) else list)
+
+
+def revived(value: Any, sequence: type = list) -> Any:
+    if isinstance(value, list):
+        return sequence(revived(item, sequence) for item in value)
+    if isinstance(value, dict):
+        return {name: revived(item, sequence) for name, item in value.items()}
+    return _NOT_FINITE.get(value, value) if isinstance(value, str) else value
+
+
+def kind_of(claim: Mapping[str, Any]) -> dict[str, Any]:
+    """All of a claim but its number."""
+    return {name: value for name, value in claim.items() if name not in ("epsilon", "rho", "mu")}
+
+
+def closest_cases(cases: Sequence[Case], claim: Mapping[str, Any]) -> list[Case]:
+    """Those with this claim; or else of its kind; or else of its notion, as when δ was changed."""
+    for key in (dict, kind_of, lambda data: data.get("notion")):
+        if same := [case for case in cases if key(plain(case.claim._as_data())) == key(claim)]:
+            return same
+    return []
+
+
+def tasks_of_result(result: Fields, setting: Setting) -> list[Task]:
+    cases = [case_of(setting, case.claim) for case in expand([setting.mechanism], setting.params)]
+    same = closest_cases(cases, result.claim)
+    if not same:
+        raise AuditError(
+            f"{result.mechanism} no longer makes a claim like {describe_claim(result.claim)}. "
+            "Write a new report with `dpaudit check --json`.",
+            setting.mechanism.location,
+        )
+    return [Task(case, Stored.of(result, result.samples)) for case in same]
+
+
+def witnessed_variants(column: Fields) -> Iterator[tuple[Promise, Stored]]:
+    """Each is measured against a claim of 0, as `compare` does."""
+    for name, entry in column.variants.items():
+        if name in _VARIANTS and entry.get("witness"):
+            field = {"approx_dp": "delta", "personal_dp": "record"}.get(name)
+            claim = _VARIANTS[name](0, *([revived(entry.get(field))] if field else []))
+            yield claim, Stored.of(entry, column.samples // _TASKS_OF_COMPARE)

@@ -1,0 +1,49 @@
+"""A report's standing against its baseline, as text."""
+
+from decimal import ROUND_CEILING, ROUND_FLOOR
+
+from rich.console import Console
+from rich.text import Text
+
+from auditor.report.model import Fields
+from auditor.report.text import describe_setting, format_bound
+from auditor.spec.notions import describe_claim, symbol_of
+
+_STYLES = {"rose": "red", "fell": "yellow", "unchanged": "green"}
+_MEANINGS = {
+    "rose": "the loss rose beyond statistical error",
+    "fell": "the loss fell a lot, so there may be too much noise",
+    "new": "the baseline has no such result",
+    "gone": "the baseline has this result, and this run does not",
+}
+
+
+def print_changes(changes: list[Fields], console: Console) -> None:
+    console.print(Text("\nAgainst the baseline, on its own pairs and events:", "bold"))
+    for change in changes:
+        label = change.change.replace("_", " ").upper()
+        style = f"bold {_STYLES.get(change.change, 'dim')}"
+        console.print(Text.assemble((f"  {label}", style), f"  {subject_of(change)}"))
+        for line in details_of(change):
+            console.print(Text(f"    {line}"))
+
+
+def subject_of(change: Fields) -> str:
+    claim = change.claim and describe_claim(change.claim)
+    if claim and not any(change.claim.get(name) for name in ("epsilon", "rho", "mu")):
+        claim = change.claim.notion  # What `compare` measures is no claim.
+    parts = describe_setting(change.mechanism, change.params), change.file, claim
+    return "  ".join(filter(None, parts))
+
+
+def details_of(change: Fields) -> list[str]:
+    lines = [_MEANINGS[change.change]] if change.change in _MEANINGS else []
+    if change.before and change.now:
+        symbol = symbol_of(change.claim.notion)
+        lines.append(f"{symbol} was {_range(*change.before)}, and is {_range(*change.now)}")
+    return lines + change.notes
+
+
+def _range(low: float, high: float) -> str:
+    ends = format_bound(low, float("inf"), ROUND_FLOOR), format_bound(high, -1.0, ROUND_CEILING)
+    return " to ".join(dict.fromkeys(ends))

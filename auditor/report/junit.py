@@ -1,0 +1,96 @@
+"""The report as JUnit XML, for a CI server."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
+
+from auditor.report.changes import details_of, subject_of
+from auditor.report.model import Column, Report, Result
+from auditor.report.results import as_text
+from auditor.report.text import describe_setting
+from auditor.spec.notions import describe_claim
+
+# An inconclusive audit is an error and not a skip, because it must not show as a pass.
+_TAGS = {
+    "violated": "failure",
+    "rose": "failure",
+    "inconclusive": "error",
+    "unusable": "error",
+    **dict.fromkeys(("unavailable", "not_compared", "new", "gone"), "skipped"),
+}
+# XML 1.0 has no way to write these.
+_FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+class _Case(NamedTuple):
+    group: str
+    name: str
+    outcome: str
+    message: str
+    text: str = ""
+    seconds: float = 0.0
+
+
+def to_junit(report: Report[Any]) -> bytes:
+    cases = list(_cases(report))
+    tags = Counter(_TAGS.get(case.outcome) for case in cases)
+    totals: dict[str, Any] = {
+        "tests": len(cases),
+        "failures": tags["failure"],
+        "errors": tags["error"],
+        "skipped": tags["skipped"],
+        "time": f"{sum(result.seconds for result in report.results):.3f}",
+    }
+    root = ElementTree.Element("testsuites")
+    suite = _added(root, "testsuite", name="dpaudit", **totals)
+    for case in cases:
+        test = _added(suite, "testcase", classname=case.group, name=case.name, time=case.seconds)
+        if tag := _TAGS.get(case.outcome):
+            _added(test, tag, case.text, message=case.message, type=case.outcome)
+        else:
+            _added(test, "system-out", case.text or case.message)
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True) + b"\n"
+
+
+def _added(
+    parent: ElementTree.Element, tag: str, text: str = "", **attributes: Any
+) -> ElementTree.Element:
+    def legal(value: Any) -> str:
+        return _FORBIDDEN.sub(lambda found: ascii(found[0])[1:-1], str(value))
+
+    element = ElementTree.SubElement(parent, tag, {k: legal(v) for k, v in attributes.items()})
+    element.text = legal(text) or None
+    return element
+
+
+def _cases(report: Report[Any]) -> Iterator[_Case]:
+    for result in report.results:
+        yield from _of_result(result, report) if isinstance(result, Result) else _of_column(result)
+    for change in report.baseline or ():
+        yield _Case("baseline", subject_of(change), change.change, "; ".join(details_of(change)))
+    for error in report.errors:
+        yield _Case("errors", error.mechanism, "unusable", error.message)
+
+
+def _of_result(result: Result, report: Report[Result]) -> Iterator[_Case]:
+    claim, text = describe_claim(result.claim), as_text(result, report.confidence)
+    name = f"{describe_setting(result.mechanism, result.params)}: {claim}"
+    message = f"{result.verdict}: the loss is at least {result.lower:.6g}"
+    yield _Case(result.file, name, result.verdict, message, text, result.seconds)
+    if floats := result.floats:
+        message = f"{floats.verdict}: in the low bits, the loss is at least {floats.lower:.6g}"
+        yield _Case(result.file, f"{name}, in floats", floats.verdict, message, text)
+
+
+def _of_column(column: Column) -> Iterator[_Case]:
+    for key, entry in column._entries.items():
+        name = f"{describe_setting(column.mechanism, column.params)}: {key}"
+        if "unavailable" in entry:
+            outcome = "inconclusive" if "inconclusive" in entry else "unavailable"
+            yield _Case(column.file, name, outcome, entry.unavailable)
+        else:
+            numbers = (f"{k} = {v:.6g}" for k, v in entry.items() if isinstance(v, float))
+            yield _Case(column.file, name, "measured", ", ".join(numbers))

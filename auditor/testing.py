@@ -1,0 +1,126 @@
+"""Privacy claims as assertions, for pytest or any other test runner."""
+
+import inspect
+import shlex
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from auditor.api import required_mechanism
+from auditor.cli.files import OutputFile
+from auditor.errors import AuditError, display_path
+from auditor.options import Options
+from auditor.project import USUAL, project_defaults
+from auditor.regression.stored import Stored, Task, closest_cases
+from auditor.regression.targets import load_target
+from auditor.report.model import Fields, Report, Result, plain
+from auditor.report.reading import flaw_in
+from auditor.report.results import as_text
+from auditor.report.status import PASSED, VIOLATED, status_of
+from auditor.spec.cases import Case, expand
+
+__all__ = ["ClaimViolated", "assert_private"]
+
+
+class ClaimViolated(AssertionError):
+    """An audit refuted a claim. An inconclusive one raises a plain AssertionError."""
+
+
+def assert_private(
+    mechanism: Callable[..., Any] | str,
+    *,
+    params: Mapping[str, Any] | None = None,
+    witness: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    confidence: float | None = None,
+    samples: int | None = None,
+    time: float | None = None,
+    method: str | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    floats: bool | None = None,
+) -> Report[Result]:
+    """Audit a mechanism, and fail unless every claim is verified or not refuted.
+
+    Under pytest, all calls of a run share one false-alarm rate, 1 − confidence.
+
+    Args:
+        mechanism: a decorated function, or "FILE::NAME". A relative path starts in the working
+            folder, or else at the calling file or above it.
+        witness: try only this pair, `{"a": ..., "b": ...}`, and its "event" if it has one. A
+            violation prints one, and a report's witness will do too.
+
+    The other arguments are those of `auditor.check`. They default to [tool.dpaudit].
+
+    Raises:
+        ClaimViolated: an AssertionError that gives the witness, and a test that replays it.
+        AssertionError: the audit was inconclusive.
+        AuditError: the arguments are wrong, or the mechanism cannot be audited.
+    """
+    __tracebackhide__ = True
+    # It is there only if pytest has loaded it.
+    suites = getattr(sys.modules.get("pytest_dpaudit"), "suites", None)
+    suite = suites[-1] if suites else None
+    project = USUAL | project_defaults(suite.root if suite else Path.cwd())
+    values = seed, confidence, samples, time, method, jobs, scheduler, floats
+    given: dict[str, Any] = dict(zip(USUAL, values, strict=True))
+    options = Options.checked(**{k: project[k] if v is None else v for k, v in given.items()})
+    options = replace(options, overridden=tuple(params or ()))
+    if suite:  # One call may be stricter than the suite, but never laxer.
+        strictest = max(options.confidence, project["confidence"])
+        options = replace(options, confidence=strictest, error_share=suite.take_share())
+
+    import jax  # Here, so that collecting tests does not import JAX.
+
+    from auditor.engine import Audit
+    from auditor.regression.replay import Replay
+
+    with jax.enable_x64(True):
+        if isinstance(mechanism, str):
+            caller = Path(inspect.stack(0)[1].filename).absolute()
+            found = load_target(mechanism, [Path.cwd(), *caller.parents])
+        else:
+            found = required_mechanism(mechanism)
+        cases = expand([found], params or {})
+    audit = (
+        Audit(cases, options)
+        if witness is None
+        else Replay(_tasks(cases, witness), options, is_compared=False)
+    )
+    audit.run(keep_going=False)
+    report = audit.report()
+    status, results = status_of(report), report.results
+    failed = [r for r in results if {"violated", "inconclusive"} & {*r._verdicts}]
+    text = "\n".join(as_text(result, report.confidence) for result in failed or results)
+    if status == PASSED:
+        if suite:
+            suite.record(text)
+        return report
+    if status != VIOLATED:
+        raise AssertionError(f"the audit was inconclusive, which is no pass\n{text}")
+    how = _how_to_replay(replace(report, results=failed), suite) if suite else ""
+    raise ClaimViolated(f"{found.name} violates its claim\n{text}{how}")
+
+
+def _tasks(cases: list[Case], witness: Any) -> list[Task]:
+    data = plain(witness)
+    if flaw := flaw_in(data, "witness"):
+        raise AuditError(f"witness must be as a violation prints it, but {flaw}.")
+    stored = Stored(Fields(data), data.get("method", "auto"))
+    return [Task(case, stored) for case in closest_cases(cases, data.get("claim", {})) or cases]
+
+
+def _how_to_replay(report: Report[Result], suite: Any) -> str:
+    if not all(result.target for result in report.results):
+        return (
+            "The mechanism is defined inside a function, where `dpaudit replay` cannot load it. "
+            f"Repeat the audit with:\n  {suite.rerun_command()}"
+        )
+    try:
+        path = suite.report_path()
+        OutputFile(str(path)).write(report.to_json())
+    except (AuditError, OSError) as error:  # It must not hide the violation.
+        return f"No report was saved ({error}). Repeat the audit with:\n  {suite.rerun_command()}"
+    return f"Replay it with:\n  dpaudit replay {shlex.quote(display_path(path))}"
