@@ -39,8 +39,8 @@ _LEAST_HITS = 50
 _SHARE_OF_RUNS = 0.5
 # A bound that is this share of its estimate is not worth more runs.
 _SETTLED = 0.99
-# The control: its share of the runs and of the error rate, and its probability on b.
-_SHARE_FOR_CONTROL, _CONTROL_ON_B = 0.05, 0.02
+# The control: its share of the runs and of the error rate, and the hits that it should get on b.
+_SHARE_FOR_CONTROL, _CONTROL_HITS = 0.05, 2000
 
 
 class BaselineEvent(NamedTuple):
@@ -162,7 +162,8 @@ def _propose(job: Job, baseline: Baseline, runs: int, error_rate: float) -> Base
         pilots[tilt] = _Pilot.of(np.hstack(drawn), thresholds)
     # A pilot's luck can outweigh a small epsilon, so the model stands unless one refutes it.
     is_borne_out = not any(pilot.refutes(modelled) for pilot in pilots.values())
-    events, common = [], thresholds[np.argmax(log_tails < math.log(_CONTROL_ON_B))]
+    on_b = np.clip(2 * _CONTROL_HITS / max(_SHARE_FOR_CONTROL * runs, 1), 0.05, 0.3)
+    events, common = [], thresholds[np.argmax(log_tails < math.log(on_b))]
     for tilt, pilot in pilots.items():
         with np.errstate(all="ignore"):
             likely = pilot.seen - 2 * pilot.error

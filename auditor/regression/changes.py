@@ -22,6 +22,7 @@ _FOR_SEARCH, _FOR_WITNESSES = 1 / 2, 1 / 6
 _SHARE_OF_BUDGET = 0.3
 
 _NO_LIMIT = "its event is fitted anew in each run, or has no upper limit"
+_CONTROL = "the event is too rare to count, so these figures are of a common one beside it"
 _MOVED = "the stored event shows much less, but another one does not, so the release has moved"
 
 
@@ -128,6 +129,7 @@ class AgainstBaseline(Series[Any]):
         notes, change = self._differences(number), "not_compared"
         if before and now and result:
             change = change_between(before, now)
+            notes += [_CONTROL] * ("control_edge" in (task.stored.witness or ()))
             if change == "fell" and result.lower >= FALL * before[0] and shown and shown.obstacle:
                 change, notes = "not_compared", [_MOVED, *notes]
         elif shown is None:

@@ -64,12 +64,11 @@ class Retrial:
         job.error_rate, job.stage = job.error_rate / _STAGES, "replaying"
         shown = self._on_stored_event()
         if shown.obstacle:
-            earlier, job.best = job.best, None
+            job.best = None
             job.budget.plan(job.runner)
             apply_methods(job, "auto")
-            found = max(filter(None, (job.best, earlier)), key=lambda x: x.lower, default=None)
             note = f"{shown.obstacle}, so a new event was searched for on the stored pair"
-            job.best = found and replace(found, notes=(*found.notes, note))
+            job.best = _noted(job.best, note)
         job.pairs_tried = 0
         job.note_pair(self._pair)
         if job.best and job.best.lower == np.inf:
@@ -146,3 +145,7 @@ class Retrial:
     def _says_enough(self, found: Finding) -> bool:
         refutes, estimate = self._job.claim._is_refuted_by, found.estimate or 0.0
         return refutes(found.lower) or (found.lower > _CLOSE * estimate and not refutes(estimate))
+
+
+def _noted(finding: Finding | None, note: str) -> Finding | None:
+    return finding and replace(finding, notes=(*finding.notes, note))
