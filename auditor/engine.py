@@ -55,9 +55,6 @@ class Series(ABC, Generic[Outcome]):
                     raise
                 self._errors[number] = error
 
-    def limit_time(self, seconds: float) -> None:
-        self._options = replace(self._options, time=seconds)
-
     def report(self) -> Report[Outcome]:
         numbers = (number for number in range(len(self.settings)) if number not in self._errors)
         failed = {(self.settings[n].mechanism.name, str(e)) for n, e in self._errors.items()}

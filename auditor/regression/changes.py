@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from auditor.engine import Audit, Progress, Series
+from auditor.engine import Audit, Series
 from auditor.errors import AuditError, display_path
 from auditor.options import Options
 from auditor.regression.matching import matches
 from auditor.regression.replay import Replay, why_no_replay
-from auditor.regression.stored import Stored, StoredReport, Task, witnessed_variants
+from auditor.regression.retrial import Shown
+from auditor.regression.stored import Stored, StoredReport, Task, tasks_of_column
 from auditor.report.model import Fields, Report, Result, plain
 from auditor.report.text import format_parameter
-from auditor.spec.cases import Setting, case_of
 from auditor.stats.changes import FALL, change_between
 
 # Of the error rate. The remaining third is for the stored upper limits, which may fail too.
@@ -34,15 +34,10 @@ class AgainstBaseline(Series[Any]):
         options: Options,
         only: Sequence[str] = (),
     ) -> None:
-        """`plan` makes the usual run. `only` names the variants that a comparison measures."""
-        runs = options.samples and int(_SHARE_OF_BUDGET * options.samples)
-        self._main = plan(
-            replace(
-                options,
-                samples=options.samples and options.samples - (runs or 0),
-                error_share=options.error_share * _FOR_SEARCH,
-            )
-        )
+        """`plan` makes the usual run. `only` names the entries that a comparison measures."""
+        runs = int(_SHARE_OF_BUDGET * (options.samples or 0))
+        rest = options.samples and options.samples - runs
+        self._main = plan(replace(options, samples=rest, error_share=_FOR_SEARCH))
         super().__init__(self._main.settings, options)
         self._stored, self.sampled = stored, self._main.sampled
         self._cases = self._main.cases if isinstance(self._main, Audit) else ()
@@ -52,123 +47,108 @@ class AgainstBaseline(Series[Any]):
                 f"this is a report of `dpaudit {was}`. Give one that `dpaudit {wanted}` wrote.",
                 stored.name,
             )
-        claims = [case.claim._as_data() for case in self._cases] or [{}] * len(self.settings)
-        self._matches = matches([*zip(self.settings, claims, strict=True)], stored)
-        self._tasks = [(n, task) for n in sorted(self._matches) for task in self._tasks_of(n, only)]
-        # For each task that can be replayed, its place among them all.
-        self._places = [k for k, (_, task) in enumerate(self._tasks) if not why_no_replay(task)]
-        first = replace(
-            options,
-            samples=runs
-            and runs * len(self._matches) // max(len(self._places), len(self._matches), 1),
-            time=options.time and _SHARE_OF_BUDGET * options.time,
-            keeps_draws=False,
-            error_share=options.error_share * _FOR_WITNESSES,
-        )
-        self._replay = Replay([self._tasks[k][1] for k in self._places], first, is_compared=True)
+        self._claims = [case.claim._as_data() for case in self._cases] or [{}] * len(self.settings)
+        self._matches = matches([*zip(self.settings, self._claims, strict=True)], stored)
+        # The witnesses that can be replayed, and by result their places in this list.
+        self._tasks: list[Task] = []
+        self._places: dict[int, range] = {}
+        for number in self._matches:
+            own = [task for task in self._tasks_of(number, only) if not why_no_replay(task)]
+            self._places[number] = range(len(self._tasks), len(self._tasks) + len(own))
+            self._tasks += own
+        each = options.samples and runs // max([1, *map(len, self._places.values())])
+        first = replace(options, samples=each, keeps_draws=False, error_share=_FOR_WITNESSES)
+        self._replay = Replay(self._tasks, first, is_compared=True)
+        self._replay._workbench = self._main._workbench  # So that each setting is prepared once.
 
-    def _tasks_of(self, number: int, only: Sequence[str]) -> Iterator[Task]:
-        old = self._stored.data.results[self._matches[number]]
+    def _old(self, number: int) -> Fields:
+        return self._stored.data.results[self._matches[number]]
+
+    def _tasks_of(self, number: int, only: Sequence[str] = ()) -> list[Task]:
+        old = self._old(number)
         if self._cases:
             stored = Stored.of(old, old.samples)._replace(leaks_in_floats=False)
-            yield Task(self._cases[number], stored)
-            return
-        for claim, stored in witnessed_variants(old):
-            if not only or claim._notion in only:
-                yield Task(case_of(self.settings[number], claim), stored)
-
-    def run(self, progress: Progress | None = None, *, keep_going: bool) -> None:
-        shown, started = progress or self._progress, time.monotonic()
-        owners = [self._tasks[place][0] for place in self._places]
-        self._replay.run(lambda k, job: shown(owners[k], job), keep_going=keep_going)
-        if self._options.time:
-            left = self._options.time - (time.monotonic() - started)
-            self._main.limit_time(max(left, _SHARE_OF_BUDGET * self._options.time))
-        self._main.run(progress, keep_going=keep_going)
+            return [Task(self._cases[number], stored)]
+        tasks = tasks_of_column(old, self.settings[number])
+        return [t for t in tasks if not only or {t.case.claim._notion, "variants"} & {*only}]
 
     def _measure(self, number: int, seconds: float | None) -> None:
-        raise NotImplementedError("its two runs measure")
+        self._main._progress = self._progress
+        self._replay._progress = lambda _, job: self._progress(number, job)
+        places, started = self._places.get(number, ()), time.monotonic()
+        for place in places:
+            self._replay._measure(place, seconds and _SHARE_OF_BUDGET * seconds / len(places))
+        left = seconds and max(seconds - (time.monotonic() - started), _SHARE_OF_BUDGET * seconds)
+        self._main._measure(number, left)
 
     def _result(self, number: int) -> Any:
-        """The higher of the search's bound and the stored witness's."""
+        """The search's, unless the stored witness shows a larger violation."""
         found = self._main._result(number)
-        replayed = [r for k, (n, _) in enumerate(self._tasks) if n == number and (r := self._of(k))]
-        if not (replayed and isinstance(found, Result)):
-            return found
-        (old,) = replayed
-        samples, seconds = found.samples + old.samples, round(found.seconds + old.seconds, 3)
-        if old.verdict == "violated" and old.lower > found.lower and found.scope != "domain":
-            notes = [*old.notes, "the baseline's witness shows this"]
-            found = replace(
-                old, pairs=found.pairs + 1, sizes=found.sizes, notes=notes, floats=found.floats
-            )
+        replayed = [self._replay._result(place) for place in self._places.get(number, ())]
+        samples = sum(each.samples for each in (found, *replayed))
+        seconds = round(sum(each.seconds for each in (found, *replayed)), 3)
+        for old in replayed if isinstance(found, Result) else ():
+            if old.verdict == "violated" and old.lower > found.lower and found.scope != "domain":
+                notes = [*old.notes, "the baseline's witness shows this"]
+                found = replace(old, notes=notes, floats=found.floats)
         return replace(found, samples=samples, seconds=seconds)
 
-    def _of(self, place: int) -> Result | None:
-        return self._replay.result(self._places.index(place)) if place in self._places else None
-
     def report(self) -> Report[Any]:
-        self._errors = self._main._errors
-        report, olds = super().report(), self._stored.data.results
-        changes = [self._change(place) for place in range(len(self._tasks))]
-        for number, setting in enumerate(self.settings):
-            if number not in self._matches:
-                claim = self._cases[number].claim._as_data() if self._cases else None
-                changes.append(_entry(_about(setting), claim, "new"))
-        for place, old in enumerate(olds):
+        numbers = (number for number in range(len(self.settings)) if number not in self._errors)
+        changes = [change for number in numbers for change in self._changes(number)]
+        for place, old in enumerate(self._stored.data.results):
             if place not in self._matches.values():
                 about = {name: old[name] for name in ("mechanism", "file", "params")}
-                changes.append(_entry(about, old.get("claim"), "gone"))
-        unseen = [e for e in self._replay.report().errors if e not in report.errors]
-        return replace(report, baseline=changes, errors=[*report.errors, *unseen])
+                changes.append(Fields(about, claim=old.get("claim"), **_change("gone")))
+        return replace(super().report(), baseline=changes)
 
-    def _change(self, place: int) -> Fields:
-        number, task = self._tasks[place]
-        shown = self._replay.shown.get(self._places.index(place)) if place in self._places else None
-        before, now, result = task.stored.interval, shown and shown.interval, self._of(place)
-        notes, change = self._differences(number), "not_compared"
-        if before and now and result:
-            change = change_between(before, now)
-            notes += [_CONTROL] * ("control_edge" in (task.stored.witness or ()))
-            if change == "fell" and result.lower >= FALL * before[0] and shown and shown.obstacle:
-                change, notes = "not_compared", [_MOVED, *notes]
-        elif shown is None:
-            notes.insert(0, why_no_replay(task) or "its witness could not be run")
-        else:
-            is_short = result and result.verdict == "inconclusive" and result.notes
-            notes.insert(
-                0, shown.obstacle or (result.notes[0] if result and is_short else _NO_LIMIT)
-            )
-        about = _about(task.case.setting)
-        return _entry(about, task.case.claim._as_data(), change, before, now or None, notes)
+    def _changes(self, number: int) -> Iterator[Fields]:
+        setting, places = self.settings[number], self._places.get(number, ())
+        name, file = setting.mechanism.name, display_path(setting.mechanism.file)
+        claim = Fields(self._claims[number]) or None
+        about = Fields(mechanism=name, file=file, params=Fields(setting.params), claim=claim)
+        if number not in self._matches:
+            yield Fields(about | _change("new"))
+            return
+        for place in places:
+            case, stored = self._tasks[place]
+            found = _compared(stored, self._replay.shown.get(place), self._replay._result(place))
+            found["notes"] += self._differences(number)
+            yield Fields(about | found, claim=Fields(case.claim._as_data()))
+        if self._cases and not places:
+            yield Fields(about | _change("not_compared", why_no_replay(*self._tasks_of(number))))
+        elif not self._cases:
+            compared = {self._tasks[place].case.claim._notion for place in places}
+            entries = self._main._result(number)._entries
+            rest = [key for key in entries if key not in compared and "method" in entries[key]]
+            note = f"the baseline holds no pair and event for {', '.join(rest)}"
+            yield from [Fields(about | _change("not_compared", note))] * bool(rest)
 
     def _differences(self, number: int) -> list[str]:
-        old, setting = self._stored.data.results[self._matches[number]], self.settings[number]
+        params, confidence = self.settings[number].params, self._stored.data.confidence
         notes = [
             f"{name} was {format_parameter(value)}"
-            for name, value in old.params.items()
-            if plain(setting.params.get(name)) != value
+            for name, value in self._old(number).params.items()
+            if plain(params.get(name)) != value
         ]
-        if self._stored.data.confidence < self._options.confidence:
-            notes.append(
-                f"the baseline holds with a confidence of only {self._stored.data.confidence}"
-            )
-        return notes
+        is_weaker = confidence < self._options.confidence
+        return notes + [f"the baseline's confidence is only {confidence}"] * is_weaker
 
 
-def _about(setting: Setting) -> dict[str, Any]:
-    name, file = setting.mechanism.name, display_path(setting.mechanism.file)
-    return {"mechanism": name, "file": file, "params": Fields(setting.params)}
+def _compared(stored: Stored, shown: Shown | None, result: Result) -> dict[str, Any]:
+    before, (now, obstacle) = stored.interval, shown or Shown()
+    if not (before and now):
+        unfinished = result.notes[:1] if result.verdict == "inconclusive" else []
+        return _change("not_compared", obstacle or [*unfinished, _NO_LIMIT][0])
+    change, note = change_between(before, now), None
+    if change == "fell" and obstacle and result.lower >= FALL * before[0]:
+        change, note = "not_compared", _MOVED
+    elif change == "fell" and stored.was_violated:
+        note = "the baseline violated its claim, so this may be the repair"
+    elif "control_edge" in (stored.witness or ()):
+        note = _CONTROL
+    return _change(change, note) | {"before": before, "now": now}
 
 
-def _entry(
-    about: dict[str, Any],
-    claim: dict[str, Any] | None,
-    change: str,
-    before: list[float] | None = None,
-    now: list[float] | None = None,
-    notes: Sequence[str] = (),
-) -> Fields:
-    return Fields(
-        about, claim=claim and Fields(claim), change=change, before=before, now=now, notes=[*notes]
-    )
+def _change(change: str, note: str | None = None) -> dict[str, Any]:
+    return {"change": change, "before": None, "now": None, "notes": [note] if note else []}

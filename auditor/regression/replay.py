@@ -12,7 +12,6 @@ from auditor.options import ONE_RUN, Options
 from auditor.regression.rebuilding import OnePair, pair_of
 from auditor.regression.retrial import Retrial, Shown
 from auditor.regression.stored import Task
-from auditor.report.model import Result
 from auditor.spec.cases import Case
 from auditor.spec.relaxations import PopulationClaim
 
@@ -82,7 +81,3 @@ class Replay(Audit):
             self.shown[number] = Retrial(
                 job, stored, domain.pair, is_compared=self._is_compared
             ).run()
-
-    def result(self, number: int) -> Result | None:
-        """None if it could not be audited."""
-        return None if number in self._errors else self._traceable(number)

@@ -5,21 +5,22 @@ from dataclasses import replace
 from typing import Any
 
 from auditor.errors import AuditError, display_path
+from auditor.measures import GROUPS
 from auditor.options import Options
 from auditor.regression.replay import Replay, why_no_replay
 from auditor.regression.stored import (
     StoredReport,
     Task,
     kind_of,
+    tasks_of_column,
     tasks_of_result,
-    witnessed_variants,
 )
 from auditor.regression.targets import target_of
+from auditor.report.columns import NOT_ASKED_FOR
 from auditor.report.model import Column, Fields, Report, Result
-from auditor.spec.cases import Setting, case_of
+from auditor.spec.cases import Setting
 from auditor.spec.parameters import require_known
 
-_GROUPS = ("variants", "per_instance", "generalization", "learning", "information")
 _OF_AN_ENTRY = (
     *("lower", "estimate", "upper", "method", "guarantee", "scope"),
     *("witness", "diagnostics", "notes"),
@@ -62,14 +63,13 @@ class ReportReplay(Replay):
     def _tasks_of(self, result: Fields, setting: Setting) -> list[Task]:
         if not self._stored.is_comparison:
             return tasks_of_result(result, setting)
-        tasks = (Task(case_of(setting, claim), old) for claim, old in witnessed_variants(result))
-        return [task for task in tasks if not why_no_replay(task)]
+        return [task for task in tasks_of_column(result, setting) if not why_no_replay(task)]
 
     def report(self) -> Report[Any]:
         results: list[Any] = []
         for old, setting, numbers in self._found:
             chosen = [x for x in setting.params if x in (*old.chosen, *self._options.overridden)]
-            replayed = [result for number in numbers if (result := self.result(number))]
+            replayed = [self._traceable(number) for number in numbers if number not in self._errors]
             own = [_column(old, setting, replayed)] if self._stored.is_comparison else replayed
             results += [replace(each, chosen=chosen) for each in own]
         report = super().report()
@@ -78,8 +78,8 @@ class ReportReplay(Replay):
 
 def _column(old: Fields, setting: Setting, replayed: list[Result]) -> Column:
     groups: dict[str, Any] = {
-        group: Fields({name: _left_out(entry) for name, entry in old.get(group, {}).items()})
-        for group in _GROUPS
+        group: Fields({name: _left_out(old[group].get(name)) for name in names})
+        for group, names in GROUPS.items()
     }
     for result in replayed:
         groups["variants"][result.claim.notion] = _entry(result, old.variants[result.claim.notion])
@@ -96,7 +96,9 @@ def _column(old: Fields, setting: Setting, replayed: list[Result]) -> Column:
     )
 
 
-def _left_out(entry: Fields) -> Fields:
+def _left_out(entry: Fields | None) -> Fields:
+    if entry is None or entry.get("unavailable") == NOT_ASKED_FOR:
+        return Fields(unavailable=NOT_ASKED_FOR)
     if "event" not in (entry.get("witness") or {}):
         return Fields(unavailable=_NOT_REPLAYED.format("it holds no pair and event"))
     why = "its datasets are not neighbours in the domain, or could not be run"

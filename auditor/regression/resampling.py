@@ -18,6 +18,7 @@ from auditor.runtime.compiled import CompiledRunner
 from auditor.search.events import Event
 from auditor.search.proposals import Proposal
 from auditor.spec.datasets import Pair
+from auditor.verdict import interval_of
 
 _LEAST_RUNS, _FIRST_LOOK = 256, 1 / 64
 # As shares of the stored audit's runs, which include its search: what a stored leak gets before it
@@ -85,20 +86,30 @@ class Resampling:
     def _can_stop(self, found: Finding, runs: int) -> bool:
         if self._is_compared or self._job.budget.is_given:
             return False
-        is_gone = self._is_gone(found) and runs >= _BEFORE_CLEARING * self.usual_runs
-        return self._job.is_refuted or is_gone
+        if self._is_cleared(found):
+            return runs >= _BEFORE_CLEARING * self.usual_runs
+        # A leak that has shrunk may still be one, so it gets all the runs that first found it.
+        return self._job.is_refuted or (self._has_shrunk(found) and runs >= self.usual_runs)
 
-    def _is_gone(self, found: Finding) -> bool:
+    def _is_cleared(self, found: Finding) -> bool:
         """Whether the event shows nothing, or is known to show no more than the claim allows."""
-        top = found.upper if found.upper is not None else np.inf
-        is_lower = self._stored.was_violated and top < (self._stored.lower or 0.0)
-        return not found.estimate or is_lower or not self._job.claim._is_refuted_by(top)
+        return not (found.estimate and self._job.claim._is_refuted_by(_top(found)))
+
+    def _has_shrunk(self, found: Finding) -> bool:
+        return self._stored.was_violated and _top(found) < (self._stored.lower or 0.0)
 
     def _qualified(self, found: Finding, reach: float, runs: int) -> Finding:
         """Too few runs must not make a stored leak look mended."""
         refutes, stored = self._job.claim._is_refuted_by, self._stored
         is_short = stored.was_violated and runs < _FOR_OTHERS * (stored.samples or 0)
-        if refutes(found.lower) or (refutes(reach) and (self._is_gone(found) or not is_short)):
+        is_gone = self._is_cleared(found) or self._has_shrunk(found)
+        if refutes(found.lower) or (refutes(reach) and (is_gone or not is_short)):
             return found
         note = f"{runs:,} runs neither show a leak nor rule it out: raise --samples or --time"
         return replace(found, could_refute=False, notes=(note,))
+
+
+def _top(found: Finding) -> float:
+    """Of the event's loss. A tilted one has none: its interval is that of its control."""
+    interval = None if "tilt" in found.evidence else interval_of(found)
+    return interval[1] if interval else np.inf

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from numbers import Number
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from auditor.regression.targets import load_target
 from auditor.report.model import Fields, plain
 from auditor.report.reading import read_report
 from auditor.spec.cases import Case, Setting, case_of, expand, settings_of
-from auditor.spec.claims import ApproxDP, KLPrivacy, Promise, PureDP, TVPrivacy
+from auditor.spec.claims import ApproxDP, KLPrivacy, PureDP, TVPrivacy
 from auditor.spec.mechanism import Mechanism
 from auditor.spec.notions import describe_claim
 from auditor.spec.parameters import defaults_of
@@ -146,10 +147,12 @@ def tasks_of_result(result: Fields, setting: Setting) -> list[Task]:
     return [Task(case, Stored.of(result, result.samples)) for case in same]
 
 
-def witnessed_variants(column: Fields) -> Iterator[tuple[Promise, Stored]]:
-    """Each is measured against a claim of 0, as `compare` does."""
+def tasks_of_column(column: Fields, setting: Setting) -> Iterator[Task]:
+    """Each variant that has a witness is measured against a claim of 0, as `compare` does."""
     for name, entry in column.variants.items():
         if name in _VARIANTS and entry.get("witness"):
             field = {"approx_dp": "delta", "personal_dp": "record"}.get(name)
-            claim = _VARIANTS[name](0, *([revived(entry.get(field))] if field else []))
-            yield claim, Stored.of(entry, column.samples // _TASKS_OF_COMPARE)
+            stored = Stored.of(entry, column.samples // _TASKS_OF_COMPARE)
+            with suppress(AuditError):  # The person's record has left the domain.
+                claim = _VARIANTS[name](0, *([revived(entry.get(field))] if field else []))
+                yield Task(case_of(setting, claim), stored)

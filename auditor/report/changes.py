@@ -13,6 +13,7 @@ _STYLES = {"rose": "red", "fell": "yellow", "unchanged": "green"}
 _MEANINGS = {
     "rose": "the loss rose beyond statistical error",
     "fell": "the loss fell a lot, so there may be too much noise",
+    "unchanged": "no rise and no large fall is beyond statistical error",
     "new": "the baseline has no such result",
     "gone": "the baseline has this result, and this run does not",
 }
