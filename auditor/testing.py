@@ -60,6 +60,8 @@ def assert_private(
         AuditError: the arguments are wrong, or the mechanism cannot be audited.
     """
     __tracebackhide__ = True
+    if witness is not None and (method or floats):
+        raise AuditError("a witness is replayed as it was found. Leave out method and floats.")
     # It is there only if pytest has loaded it.
     suites = getattr(sys.modules.get("pytest_dpaudit"), "suites", None)
     suite = suites[-1] if suites else None
@@ -108,7 +110,7 @@ def _tasks(cases: list[Case], witness: Any) -> list[Task]:
     data = plain(witness)
     if flaw := flaw_in(data, "witness"):
         raise AuditError(f"witness must be as a violation prints it, but {flaw}.")
-    stored = Stored(Fields(data), data.get("method", "auto"))
+    stored = Stored(Fields(data), data.get("method", "auto"), was_violated=True)
     return [Task(case, stored) for case in closest_cases(cases, data.get("claim", {})) or cases]
 
 

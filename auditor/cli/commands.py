@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import click
+from click.core import ParameterSource
 
 from auditor.cli.files import OutputFile
 from auditor.cli.flags import run_options, search_options
@@ -107,9 +108,13 @@ def compare(
 def replay(path: str, **given: Any) -> int:
     """Run a report's witnesses again, on fresh randomness, against today's code.
 
-    It loads the files that the report names. The exit status is that of `check`.
+    It loads the files that the report names. The confidence defaults to the report's, and the exit
+    status is that of `check`.
     """
     stored = StoredReport(path)
+    # A leak that was shown at a lower confidence could look mended at the usual one.
+    if click.get_current_context().get_parameter_source("confidence") is ParameterSource.DEFAULT:
+        given["confidence"] = stored.data.confidence
 
     def plan(overrides: dict[str, Any], options: Options) -> Any:
         from auditor.regression.replaying import ReportReplay
