@@ -89,7 +89,7 @@ class Retrial:
             return Shown(obstacle=_OTHER_METHOD)
         if self._has_other_form(data.get("forms")):
             return Shown(obstacle=_OTHER_FORM)
-        if "tilt" in self._witness:
+        if "tilt" in self._witness and [axis.edges.size for axis in event.axes] == [1]:
             return self._on_rare_event(event)
         if isinstance(job.claim, EventClaim) and not event.is_set:
             return Shown(obstacle=_OTHER_METHOD)
