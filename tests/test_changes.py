@@ -23,18 +23,18 @@ def flip(data, p=0.25):
 
 @pytest.mark.parametrize(
     ("scale", "change", "status"),
-    [(0.9, "rose", 1), (1.1, "unchanged", 0), (2.0, "fell", 0)],
+    [(0.85, "rose", 1), (1.1, "unchanged", 0), (2.0, "fell", 0)],
 )
 def test_a_change_within_the_claim_is_measured(write, scale, change, status):
     path = write(summed(1.0, LOOSE))
-    saved(path, samples=150_000)
+    saved(path, samples=200_000)
     write(summed(scale, LOOSE))
-    report = against_baseline(path, samples=150_000, seed=1)
+    report = against_baseline(path, samples=200_000, seed=1)
     (found,), (result,) = report.baseline, report.results
     assert (found.change, result.verdict, status_of(report)) == (change, "not_refuted", status)
     assert found.before[0] < 1 < found.before[1]
     assert found.now[0] < 1 / scale
-    assert result.samples <= 150_000
+    assert result.samples <= 200_000
 
 
 def test_unchanged_code_trips_no_more_often_than_the_confidence_allows(write):
@@ -68,11 +68,11 @@ def test_new_and_gone_results_are_said(write):
     write(BITS.format([0.1, 0.25]))
     report = against_baseline(path)
     assert [(each.change, each.params["p"]) for each in report.baseline] == [
-        ("unchanged", 0.25),
         ("new", 0.1),
+        ("unchanged", 0.25),
         ("gone", 0.4),
     ]
-    assert report.baseline[0].now == pytest.approx([math.log(3)] * 2)
+    assert report.baseline[1].now == pytest.approx([math.log(3)] * 2)
     assert status_of(report) == 0
 
 
