@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from stored_reports import against_baseline, replayed, saved, summed
 
-from auditor import AuditError, Ball, Integer, OneOf, Pairs, Queries, Real, Records
+from auditor import AuditError, Ball, Integer, OneOf, Pairs, Queries, Real, Records, Users
 from auditor.comparison import Comparison
 from auditor.regression.rebuilding import event_of, pair_of
 from auditor.report.model import plain
@@ -183,6 +183,8 @@ DOMAINS = [
     Records({"x": Ball(1, 2), "y": OneOf("a", "nan", "long")}, 3, "add_remove"),
     Records(Real(-math.inf, math.inf, (2, 2)), 2, "add_remove"),
     Records(OneOf(True, False), 2),
+    Records(Real(0, 1, nan=True), 2),
+    Users({"x": Integer(0, 2)}, 2, 2),
     Queries(3, integer=True),
     Pairs(([], [1]), ([[0.5, math.nan]], [[math.inf, 1]]), ({"k": ["x"]}, {"k": []})),
     WithPublic(Records(Integer(0, 3), 2, "add_remove"), Records(Ball(1, 2), 2, "add_remove")),
