@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -86,7 +87,9 @@ class Comparison(Series[Column]):
                 return entries.unavailable(obstacle(setting, name) or "the run was interrupted")
             return entries.of_people(found[name]) if name == "personal_dp" else found[name][0]
 
-        groups = {key: Fields({name: entry(name) for name in GROUPS[key]}) for key in GROUPS}
+        groups: dict[str, Any] = {
+            key: Fields({name: entry(name) for name in GROUPS[key]}) for key in GROUPS
+        }
         entries.reconcile(groups["variants"])
         return Column(
             mechanism=setting.mechanism.name,

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from auditor.job import Finding, Job
+from auditor.methods.comparable import for_replay
 from auditor.methods.counts import Counts
 from auditor.methods.curve import Ladder, curve_of
 from auditor.methods.trace import Trace
@@ -94,6 +95,7 @@ class SampledTrial:
         upper = None if upper is None else max(upper, lower)
         estimate = max(winner.estimate(), lower)
         evidence: dict[str, Any] = {"event": event_as_data(self._event, self._job.runner)}
+        evidence |= for_replay(counts, lower, self._job.claim, self._job.runner)
         limits = []
         if counts.is_of_event:
             evidence["probability_a"], evidence["probability_b"] = counts.means
