@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from auditor.runtime.runner import Runner
 
@@ -36,6 +38,10 @@ class Budget:
     def elapsed(self) -> float:
         return time.monotonic() - self._started
 
+    @property
+    def seconds_left(self) -> float:
+        return max(0.0, self._seconds - self.elapsed)
+
     def is_late(self, share: float = 1.0) -> bool:
         """Whether this share has passed, of the time that was left at the last `plan`."""
         return self.elapsed - self._planned_at > share * (self._seconds - self._planned_at)
@@ -49,6 +55,17 @@ class Budget:
         if not self.is_given:
             self._most_runs = self.used + runner.default_runs
         self.planned = int(self.left if math.isfinite(self.left) else runner.default_runs)
+
+    @contextmanager
+    def limited_to(self, runs: int) -> Iterator[None]:
+        """For a short audit ahead of the full one, which then has the rest."""
+        most_runs = self._most_runs
+        self._most_runs, self.planned = self.used + runs, runs
+        try:
+            yield
+        finally:
+            self._most_runs = most_runs
+            self.planned = int(self.left)
 
     def set_aside(self, share: float, worthwhile: int) -> int:
         """Runs for a stage of its own: this share of a given number, or all that it can use."""
@@ -79,9 +96,7 @@ class Budget:
             return 1e6
         seconds = []
         for seed in range(4):  # The first also compiles.
-            started = time.perf_counter()
-            runner.run(dataset, seed, runs)
-            seconds.append(time.perf_counter() - started)
+            seconds.append(runner.seconds_for(dataset, seed, runs))
             self.used += runs
             if seed and min(seconds) > 0.2:
                 break

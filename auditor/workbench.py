@@ -1,6 +1,7 @@
 """Prepares each setting once, and makes the jobs that run on it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
@@ -10,6 +11,8 @@ import numpy as np
 from auditor.average.population import Population
 from auditor.budget import Budget
 from auditor.errors import AuditError
+from auditor.execution.dispatch import NoAnswer
+from auditor.execution.placement import Placement
 from auditor.job import Job
 from auditor.options import ONE_RUN, Options
 from auditor.posterior.runner import PosteriorRunner
@@ -31,7 +34,7 @@ class Workbench:
     """It keeps the last setting only, since jobs come setting by setting."""
 
     def __init__(self, options: Options) -> None:
-        self._options = options
+        self._options, self._placement = options, Placement(options)
         self._runner: Runner | None = None
         self._population: tuple[Setting, Population] | None = None
         self._obstacles: list[NotTraceable] = []
@@ -50,12 +53,15 @@ class Workbench:
         options, setting = self._options, case.setting
         if self._runner and self._runner.setting is not setting:
             self._runner, self._obstacles = None, []
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), self._placement.spending(budget):
             while True:
                 try:
                     runner = self._runner = self._runner or self._prepared(setting)
                     if not (isinstance(runner, PosteriorRunner) or options.method == ONE_RUN):
-                        budget.used += require_output(runner, budget.left)
+                        # The runner remembers a hang, and `work` then meets it.
+                        with suppress(NoAnswer):
+                            probes = require_output(runner, budget.left)
+                            budget.used += probes
                     budget.plan(runner)
                     rng = np.random.default_rng([options.seed, *stream])
                     jobs = options.jobs if runner.is_thread_safe else 1
@@ -79,6 +85,8 @@ class Workbench:
                     self._runner = None
                 except IsPosterior:
                     self._runner = PosteriorRunner(setting)
+                except NoAnswer as failure:
+                    raise AuditError(f"{failure}.", setting.mechanism.location) from failure
 
     def population(self, setting: Setting) -> Population:
         if self._population is None or self._population[0].population is not setting.population:
@@ -90,11 +98,11 @@ class Workbench:
             self._prepared_with_one_draw(setting)
         if self._obstacles and self._options.method == ONE_RUN:
             return LoopedRunner(setting)
-        return prepare(setting, self._obstacles)
+        return prepare(setting, self._obstacles, self._placement)
 
     def _prepared_with_one_draw(self, setting: Setting) -> None:
         """Raises IsPosterior, if that is what allows so many draws."""
-        require_output(prepare(replace(setting, draws=1), self._obstacles), 8)
+        require_output(prepare(replace(setting, draws=1), self._obstacles, self._placement), 8)
         raise AuditError(
             f"draws is {setting.draws:,}, and the limit is {_MOST_PLAIN_DRAWS} unless the model is "
             "a posterior sampler. Draw them in the model, inside a plate.",

@@ -2,6 +2,7 @@ import io
 import json
 import math
 import re
+import uuid
 
 import jax
 import jax.numpy as jnp
@@ -145,9 +146,7 @@ def test_dp_sgd_is_audited_with_a_loss_and_without(loss, runs):
     assert [(r.verdict, r.samples) for r in results] == [("not_refuted", runs), ("violated", runs)]
 
 
-def test_with_a_loss_a_black_box_is_called_once_among_records_of_the_population():
-    seen = []
-
+def test_with_a_loss_a_black_box_is_called_once_among_records_of_the_population(tmp_path):
     @black_box(
         claim=ONE,
         data=Records(Real(-1, 1, 100), 200),
@@ -155,24 +154,24 @@ def test_with_a_loss_a_black_box_is_called_once_among_records_of_the_population(
         loss=lambda total, record: -float(total @ record),
     )
     def exact_sum(data):
-        seen.append(data)
+        np.save(tmp_path / f"{uuid.uuid4()}.npy", data)
         return data.sum(axis=0)
 
     (result,) = one_run(exact_sum)
+    seen = [np.load(path) for path in tmp_path.glob("*.npy")]
     assert (result.verdict, result.samples, len(seen)) == ("violated", 1, 1)
     assert np.all((seen[0][100:] > 0) & (seen[0][100:] < 0.01))
 
 
 @pytest.mark.parametrize("samples", [1, 2, 3])
-def test_samples_caps_the_calls(samples):
-    calls = []
-
+def test_samples_caps_the_calls(samples, tmp_path):
     @black_box(claim=ONE, data=BITS)
     def reveal(data):
-        calls.append(None)
+        (tmp_path / f"{uuid.uuid4()}.call").touch()
         return data
 
     (result,) = one_run(reveal, samples=samples)
+    calls = list(tmp_path.glob("*.call"))
     assert (result.verdict, result.samples, len(calls)) == ("violated", samples, samples)
 
 

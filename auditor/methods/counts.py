@@ -1,14 +1,17 @@
 """Bounds a loss from how often a frozen event occurs on each dataset."""
 
+import math
+
 import numpy as np
 
 from auditor.methods.curve import Limits
 from auditor.search.events import Event
 from auditor.spec.claims import Claim, EventClaim
-from auditor.stats.betting import mean_lower_bound, mean_upper_bound
+from auditor.stats.betting import margin_in_nats, mean_lower_bound, mean_upper_bound
 
 # The one-sided bounds that `Counts` may compute: both ends, on both datasets.
 BOUNDS = 4
+_CORNERS = 16
 
 
 class Counts:
@@ -19,7 +22,11 @@ class Counts:
     Source: post-processing cannot raise a divergence, so a partition bounds it from below.
     """
 
-    def __init__(self, claim: Claim, event: Event, error_rate: float) -> None:
+    def __init__(
+        self, claim: Claim, event: Event, error_rate: float, *, is_joint: bool = False
+    ) -> None:
+        """If it `is_joint`, the runs on a must be independent of those on b."""
+        self._is_joint = is_joint
         self.claim, self.scores, self.error_rate = claim, event.all_scores, error_rate
         self.f, self.g = claim._payoffs(self.scores)
         self.on_a, self.on_b = np.zeros((2, self.scores.size))
@@ -51,10 +58,45 @@ class Counts:
         return mean_upper_bound(self.g, self.on_b, error_rate=self.error_rate)
 
     def limits(self) -> Limits:
+        if self._is_joint:
+            return self._joint_limits()
         return [(mean_lower_bound(self.f, self.on_a, error_rate=self.error_rate), self.most_on_b())]
 
+    def _joint_limits(self) -> Limits:
+        """Both means are seldom far off at once, which saves about a quarter of the runs.
+
+        Guarantee: except with probability 2·`error_rate` over all looks, the true means are at
+        least as far apart as one of the corners.
+        Source: the two bettors' wealths V and W are independent martingales at the true means, so
+        (1 + V)(1 + W)/4 is one, and by Ville's inequality log⁺V + log⁺W < log(2 / `error_rate`).
+        A corner covers the values of log⁺V between two steps.
+        """
+        rates = np.exp(-np.linspace(0, math.log(2 / self.error_rate), _CORNERS + 1)[1:])
+        return [
+            (
+                mean_lower_bound(self.f, self.on_a, error_rate=rate_on_a),
+                mean_upper_bound(self.g, self.on_b, error_rate=rate_on_b),
+            )
+            for rate_on_a, rate_on_b in zip(rates, rates[::-1], strict=True)
+        ]
+
     def lower(self) -> float:
-        return self.claim._loss_from_means(*self.limits()[0], self.scores)
+        return min(self.claim._loss_from_means(*corner, self.scores) for corner in self.limits())
+
+    def rough_lower(self) -> float:
+        """About `lower`, at once. No guarantee rests on it."""
+        errors, ends = math.sqrt(margin_in_nats(self.error_rate)), []
+        for sign, payoffs, tally in ((-1, self.f, self.on_a), (1, self.g, self.on_b)):
+            runs = max(tally.sum(), 1)
+            mean = payoffs @ tally / runs
+            width = errors * math.sqrt((payoffs - mean) ** 2 @ tally) / runs
+            ends.append(
+                max(0.0, mean + sign * width + (sign > 0) * errors**2 * payoffs.max() / runs)
+            )
+        # Where nothing can be shown yet, the highest estimate leads.
+        return self.claim._loss_from_means(ends[0], ends[1], self.scores) + 1e-9 * min(
+            self.estimate(), 100
+        )
 
     def estimate(self) -> float:
         return self.claim._loss_from_means(*self.means, self.scores)
@@ -69,8 +111,9 @@ class Counts:
     def reach(self) -> float:
         """The bound that these runs would give if the two datasets never gave the same output."""
         event = np.array([1.0, 0.0])
-        p = mean_lower_bound(event, event * self.on_a.sum(), error_rate=self.error_rate)
-        q = mean_upper_bound(event, event[::-1] * self.on_b.sum(), error_rate=self.error_rate)
+        rate = self.error_rate / (1 + self._is_joint)
+        p = mean_lower_bound(event, event * self.on_a.sum(), error_rate=rate)
+        q = mean_upper_bound(event, event[::-1] * self.on_b.sum(), error_rate=rate)
         if p <= q:
             return 0.0
         return float(self.claim._loss(np.log([p, 1 - p]), np.log([q, 1 - q])))

@@ -6,19 +6,24 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 
+from auditor.execution.dispatch import NoAnswer
 from auditor.job import Finding, Job
 from auditor.methods import counts, curve, trace
 from auditor.methods.baseline import audit_against_baseline, may_have_baseline
+from auditor.methods.bundle import Bundle
 from auditor.methods.rare_events import TiltedTrial, propose_rare_event
 from auditor.methods.trial import SampledTrial, Trial
 from auditor.runtime.workers import side_by_side, single_threaded_blas
 from auditor.search.race import find_witnesses
+from auditor.search.thrift import find_with_few_runs
 from auditor.stats.betting import margin_in_nats
 
 _MOST_WITNESSES = 3
 _BASELINE_SHARE = 0.2
+# A short audit comes first, on this share of the error rate, and ends the search for gross leaks.
+_QUICK_RUNS, _QUICK_SHARE = 4900, 0.25
 _WORTH_A_RARE_EVENT = 1.02
-_LEAST_UNITS = 4
+_LEAST_UNITS, _LEAST_CHUNKS = 4, 8
 # So that a long audit soon has a bound to show, and to keep after Ctrl-C.
 _LATEST_FIRST_LOOK = 1_000_000
 # As shares of the claim or the bound: a gain too small to go on for, and a gap too small to hide
@@ -43,12 +48,28 @@ def audit_by_sampling(job: Job, methods: tuple[str, ...]) -> None:
             if job.is_refuted and not job.budget.is_given:
                 return
             job.budget.plan(job.runner)
-        _search_and_confirm(job, methods, error_rate)
+        try:
+            job.budget.plan_for_speed(job.runner)
+            if _stops_once_refuted(job) and job.budget.planned > 5 * _QUICK_RUNS:
+                with job.budget.limited_to(_QUICK_RUNS):
+                    _search_and_confirm(job, methods, _QUICK_SHARE * error_rate)
+                if job.is_refuted:
+                    return
+                job.best, error_rate = None, (1 - _QUICK_SHARE) * error_rate
+            _search_and_confirm(job, methods, error_rate)
+        except NoAnswer:  # The runner's notes say why. A violation that was shown stands.
+            nothing = Finding("counts", "finite_sample", 0.0, None, None, None, {}, tuple)
+            job.best = replace(job.best or nothing, could_refute=False, notes=())
+
+
+def _stops_once_refuted(job: Job) -> bool:
+    """A black box's runs are costly. But against a claim of 0, the loss is being measured."""
+    is_costly = job.runner.setting.mechanism.is_black_box
+    return is_costly and job.claim._claimed > 0 and not job.budget.is_given
 
 
 def _search_and_confirm(job: Job, methods: tuple[str, ...], error_rate: float) -> None:
     budget, earlier, previous = job.budget, job.best, 0.0
-    budget.plan_for_speed(job.runner)
     job.stage = "searching"
     trials, search_runs = _trials(job, methods, error_rate)
     job.stage, spent_before = "confirming", budget.used
@@ -100,6 +121,9 @@ def _contenders(
 def _trials(job: Job, methods: tuple[str, ...], error_rate: float) -> tuple[list[Trial], int]:
     """The safe witness, and bolder ones if there are any; and the size of their search."""
     error_rate /= _MOST_WITNESSES * (counts.BOUNDS + trace.BOUNDS + curve.BOUNDS)
+    if job.runner.setting.mechanism.is_black_box:
+        by_pair, search_runs = find_with_few_runs(job, margin_in_nats(error_rate))
+        return [Bundle(job, each, error_rate) for each in by_pair[:_MOST_WITNESSES]], search_runs
     proposals, search_runs = find_witnesses(job, methods, margin_in_nats(error_rate))
     trials: list[Trial] = [SampledTrial(job, each, methods, error_rate) for each in proposals]
     if proposals and "trace" in methods:
@@ -113,6 +137,8 @@ def _trials(job: Job, methods: tuple[str, ...], error_rate: float) -> tuple[list
 def _advance(job: Job, trial: Trial, allowance: float) -> bool:
     """Spend up to this many runs. The chunks and their seeds do not depend on the threads."""
     step, units = trial.units_per_chunk, int(allowance / trial.runs_per_unit)
+    if isinstance(trial, Bundle):  # Equal chunks keep a slow box's processes equally busy.
+        step = max(1, -(-units // max(_LEAST_CHUNKS, -(-units // step))))
 
     def chunks() -> Iterator[tuple[int, int]]:
         for start in range(0, units, step):
@@ -124,8 +150,11 @@ def _advance(job: Job, trial: Trial, allowance: float) -> bool:
 
     if units < _LEAST_UNITS:
         return False
-    for record in side_by_side(trial.draw, chunks(), job.jobs):
-        record()
+    if isinstance(trial, SampledTrial | Bundle):
+        trial.advance(chunks())
+    else:
+        for record in side_by_side(trial.draw, chunks(), job.jobs):
+            record()
     return True
 
 
@@ -147,6 +176,8 @@ def _qualified(job: Job, finding: Finding, reach: float, search_runs: int) -> Fi
 
 
 def _can_stop(job: Job, finding: Finding, previous: float, trials: int) -> bool:
+    if job.is_refuted and _stops_once_refuted(job) and job.budget.planned > _QUICK_RUNS:
+        return True
     scale = max(job.claim._claimed, finding.lower)
     is_close = (finding.estimate or 0.0) - finding.lower <= _SETTLED * scale
     if finding.lower - previous > _STALLED * scale or not (finding.lower or is_close):

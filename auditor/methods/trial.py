@@ -1,6 +1,7 @@
 """Confirms one frozen witness on fresh runs, by `counts` and `trace`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,12 +9,11 @@ import numpy as np
 from auditor.job import Finding, Job
 from auditor.methods.counts import Counts
 from auditor.methods.curve import Ladder, curve_of
+from auditor.methods.tallies import SHARE_ON_A, Tallier, Tallies
 from auditor.methods.trace import Trace
 from auditor.search.proposals import Proposal
 from auditor.search.wording import event_as_data
 
-# Beside a trace, counts on a serve mostly for the upper bound, and get this share of the runs.
-_SHARE_ON_A = 0.25
 _NUMBERS_IN_MEMORY = 2**20
 # Runs that repay compiling for longer batches.
 _LONG_AUDIT = 20_000_000
@@ -46,12 +46,14 @@ class SampledTrial:
     ) -> None:
         self._job, self._methods = job, methods
         self._pair, self._event = proposal.pair, proposal.event.simplified()
-        self._counts = Counts(proposal.measure, self._event, error_rate)
+        is_costly = job.runner.setting.mechanism.is_black_box
+        self._counts = Counts(proposal.measure, self._event, error_rate, is_joint=is_costly)
         is_traced = proposal.method == "trace" and job.runner.can_couple(self._pair)
         self._trace = Trace(self._counts) if is_traced else None
         self._ladder = Ladder(proposal.ladder, error_rate)
+        self.tallier = Tallier(self._pair, self._event, self._counts, self._ladder, self._trace)
         self._shift: dict[str, np.ndarray] = {}
-        self.runs_per_unit = 2 + _SHARE_ON_A if is_traced else 2.0
+        self.runs_per_unit = 2 + SHARE_ON_A if is_traced else 2.0
         self._runner, rows = job.runner, job.runner.widest_form.rows
         self.units_per_chunk = chunk_size(job, rows)
         if job.budget.planned >= _LONG_AUDIT:
@@ -59,28 +61,22 @@ class SampledTrial:
             self._runner = job.runner.in_long_batches(_NUMBERS_IN_MEMORY * 3 // 4 // rows)
             if self._runner.batch_size > job.runner.batch_size:
                 # So that the runs on a fill a batch too.
-                self.units_per_chunk = int(self._runner.batch_size / _SHARE_ON_A)
+                self.units_per_chunk = int(self._runner.batch_size / SHARE_ON_A)
 
     def draw(self, seed: int, units: int) -> Callable[[], None]:
-        runner, cell_of = self._runner, self._event.cell_of
-        coupled = runner.couple(self._pair, seed, units) if self._trace else None
-        on_b = coupled.on_b if coupled else runner.run(self._pair.b, seed, units)
-        on_a = runner.run(self._pair.a, seed + 1, int(units * _SHARE_ON_A) if coupled else units)
-        cells_b, rungs = cell_of(on_b), self._ladder.cells(on_a, on_b)
-        tallies = self._counts.tally(cell_of(on_a)), self._counts.tally(cells_b)
-        payoffs, shift = np.zeros(0), {}
-        if coupled and self._trace:
-            payoffs = self._trace.tally(cells_b, cell_of(coupled.replayed), coupled.weights)
-            shift = coupled.shift
+        return partial(self.add, self.tallier(self._runner, seed, units))
 
-        def record() -> None:
-            self._counts.add(*tallies)
-            self._ladder.add(rungs)
-            if self._trace:
-                self._trace.add(payoffs)
-                self._shift = shift
+    def advance(self, chunks: Iterable[tuple[int, int]]) -> None:
+        """As `draw` on each chunk, wherever the runner makes its runs."""
+        for tallies in self._runner.summaries(self.tallier, chunks, self._job.jobs):
+            self.add(tallies)
 
-        return record
+    def add(self, tallies: Tallies) -> None:
+        self._counts.add(*tallies.cells)
+        self._ladder.add(tallies.rungs)
+        if self._trace:
+            self._trace.add(tallies.payoffs)
+            self._shift = tallies.shift
 
     def reach(self) -> float:
         return self._counts.reach()

@@ -1,6 +1,5 @@
 """Runs what cannot be compiled: by vmap on a concrete dataset, or one run at a time."""
 
-import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -109,22 +108,3 @@ class LoopedRunner(_PlainRunner):
             form, arrays = as_output(self.setting, error), []
         self._note_form(form, (array.dtype for array in arrays))
         return np.concatenate([[form.code], *(np.ravel(np.asarray(x)) for x in arrays)])[:, None]
-
-
-class BlackBoxRunner(LoopedRunner):
-    """For any callable. Each call gets a copy of the dataset, which it may change."""
-
-    default_runs = 200_000
-
-    def _try(self, dataset: Dataset) -> None:
-        pass
-
-    def _calls(self, dataset: Dataset, seed: int, runs: int) -> Iterator[Callable[[], Any]]:
-        rng = np.random.default_rng(seed)
-        return itertools.repeat(partial(call_black_box, self.setting, dataset, rng), runs)
-
-
-def call_black_box(setting: Setting, dataset: Dataset, rng: np.random.Generator) -> Any:
-    """Several draws are released as a list."""
-    drawn = [setting.call(map_columns(np.copy, dataset), rng) for _ in range(setting.draws)]
-    return drawn if setting.draws > 1 else drawn[0]

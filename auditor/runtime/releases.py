@@ -1,6 +1,7 @@
 """Any output as a column of numbers: a code for its form, then its entries.
 
-A batch of runs is a matrix with one such column per run.
+A batch of runs is a matrix with one such column per run. JAX is imported only where it is used,
+since the processes that call black boxes start much sooner without it.
 """
 
 import hashlib
@@ -11,14 +12,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
-import jax
 import numpy as np
 
 from auditor.errors import AuditError, summary
 
 MAX_RELEASE_NUMBERS = 1_000_000
 FORM_ROW = 0
+# Raised by a mechanism, these say nothing about the data, and so are no outputs.
+FAULTS = AuditError, SystemExit, ImportError, NameError, MemoryError
 
 
 class Raised(NamedTuple):
@@ -35,6 +38,8 @@ class Form:
     # The name and shape of each array.
     leaves: tuple[tuple[str, tuple[int, ...]], ...] = ()
     raised: Raised | None = field(default=None, compare=False)
+    # What is true of a black box's keys and strings, one by one, as in "release has 'a'".
+    facts: tuple[str, ...] = field(default=(), compare=False)
 
     @cached_property
     def code(self) -> float:
@@ -59,18 +64,24 @@ class Form:
         return f"entry {row - 1} of the release"
 
 
+# A code depends on its form alone, so one table serves every runner that still holds the form.
+FORMS_BY_CODE: WeakValueDictionary[float, Form] = WeakValueDictionary()
+
+
 def raised(error: BaseException, blamed: AuditError) -> Form:
     return Form(f"raises {type(error).__name__}", raised=Raised(summary(error), blamed))
 
 
 def split(release: Any) -> tuple[Form, list[Any]]:
     """A release's form, and its arrays."""
+    import jax
+
     paths, structure = jax.tree.flatten_with_path(release)
     arrays, leaves, texts = [], [], []
     for path, leaf in paths:
         array = _as_array(leaf)
         if array is None:
-            texts.append(_as_text(leaf))
+            texts.append(as_text(leaf))
             continue
         arrays.append(array)
         leaves.append(("release" + jax.tree_util.keystr(path), tuple(array.shape)))
@@ -79,17 +90,21 @@ def split(release: Any) -> tuple[Form, list[Any]]:
     if len(parts) != len(texts) + 1:  # A key holds an asterisk.
         parts = [f"{structure}: ", *[" "] * len(texts)]
     text = "".join(part + leaf for part, leaf in zip(parts, [*texts, ""], strict=True))
-    form = Form(f"returns {text}", tuple(leaves))
+    return require_size(Form(f"returns {text}", tuple(leaves))), arrays
+
+
+def require_size(form: Form) -> Form:
     if form.rows - 1 > MAX_RELEASE_NUMBERS:
         raise AuditError(
             f"the release holds {form.rows - 1:,} numbers, and the limit is "
             f"{MAX_RELEASE_NUMBERS:,}. Audit a smaller instance, or return part of it."
         )
-    return form, arrays
+    return form
 
 
 def template_of(release: Any) -> Any:
     """A release with each array's shape and dtype in its place, for `rebuilt`."""
+    import jax
 
     def described(leaf: Any) -> Any:
         array = _as_array(leaf)
@@ -100,6 +115,8 @@ def template_of(release: Any) -> Any:
 
 def rebuilt(template: Any, entries: Any) -> Any:
     """The release with these entries, along the last axis. Other axes lead each of its arrays."""
+    import jax
+
     start = 0
 
     def filled(leaf: Any) -> Any:
@@ -114,6 +131,8 @@ def rebuilt(template: Any, entries: Any) -> Any:
 
 
 def _as_array(leaf: Any) -> Any:
+    import jax
+
     if isinstance(leaf, jax.Array):
         if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             return jax.random.key_data(leaf)
@@ -124,9 +143,9 @@ def _as_array(leaf: Any) -> Any:
     return array if array.dtype.kind in "biuf" else None
 
 
-def _as_text(leaf: Any) -> str:
+def as_text(leaf: Any) -> str:
     if isinstance(leaf, set | frozenset):
-        return "{" + ", ".join(sorted(map(_as_text, leaf))) + "}"
+        return "{" + ", ".join(sorted(map(as_text, leaf))) + "}"
     if isinstance(leaf, np.ndarray | np.generic):
         leaf = leaf.tolist()
     return re.sub(r" at 0x[0-9a-f]+", "", repr(leaf))  # An address is no output.

@@ -1,16 +1,19 @@
 """What the search and the methods ask of anything that runs a mechanism."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-import jax.numpy as jnp
 import numpy as np
 
-from auditor.runtime.releases import Form
+from auditor.runtime.releases import FORMS_BY_CODE, Form
+from auditor.runtime.workers import side_by_side
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, Pair
+
+Summary = TypeVar("Summary")
 
 
 class CoupledRuns(NamedTuple):
@@ -34,6 +37,8 @@ class Runner(ABC):
     is_slow_to_compile = False
     # NumPyro keeps its handlers in a global stack, so only compiled runs can share a process.
     is_thread_safe = False
+    # Whether one seed gives every dataset the same noise. A black box may bring its own.
+    shares_noise = True
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
@@ -45,6 +50,20 @@ class Runner(ABC):
     @abstractmethod
     def run(self, dataset: Dataset, seed: int, runs: int) -> np.ndarray:
         """Independent releases, one per column. One seed gives every dataset the same noise."""
+
+    def summaries(
+        self,
+        summarise: Callable[["Runner", int, int], Summary],
+        chunks: Iterable[tuple[int, int]],
+        jobs: int,
+    ) -> Iterator[Summary]:
+        """`summarise(runner, seed, units)` for each chunk, in order, wherever the runs are made."""
+        return side_by_side(summarise, ((self, *chunk) for chunk in chunks), jobs)
+
+    def seconds_for(self, dataset: Dataset, seed: int, runs: int) -> float:
+        started = time.perf_counter()
+        self.run(dataset, seed, runs)
+        return time.perf_counter() - started
 
     def in_long_batches(self, most_runs: int) -> "Runner":
         """For a long audit: it may have to compile again, but then returns to Python less often."""
@@ -82,11 +101,12 @@ class Runner(ABC):
 
     def _note_form(self, form: Form, dtypes: Iterable[Any] = ()) -> None:
         if form.code not in self.forms and form.raised:
-            self.notes[f"some runs raise {form.raised.summary} ({form.raised.error.location})"] = (
-                None
-            )
-        self.forms.setdefault(form.code, form)
+            note = f"some runs raise {form.raised.summary} ({form.raised.error.location})"
+            self.notes[note] = None
+        FORMS_BY_CODE[form.code] = self.forms.setdefault(form.code, form)
         for dtype in dtypes:
+            import jax.numpy as jnp  # Not at the top, where a black box's process would wait.
+
             if jnp.issubdtype(dtype, jnp.floating):
                 self.float_spacing = max(self.float_spacing, float(jnp.finfo(dtype).eps))
 

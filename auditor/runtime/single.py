@@ -13,10 +13,10 @@ from numpyro import handlers
 from numpyro.distributions import constraints
 
 from auditor.errors import blame
+from auditor.execution.runners import BlackBoxRunner
 from auditor.runtime import releases
 from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.model import run_model
-from auditor.runtime.plain import call_black_box
 from auditor.runtime.program import Program
 from auditor.runtime.releases import Form
 from auditor.runtime.runner import Runner
@@ -47,9 +47,13 @@ class Release(NamedTuple):
 
 
 def plain_call(setting: Setting, dataset: Dataset, seed: int) -> Any:
+    """A black box must have a runner, whose process then makes the call."""
     if not setting.mechanism.is_black_box:
         return run_model(setting, map_columns(jnp.asarray, dataset), jax.random.key(seed))
-    return call_black_box(setting, dataset, np.random.default_rng(seed))
+    output = BlackBoxRunner.alive[id(setting)].output(dataset, seed, is_one_of_many=True)
+    if isinstance(output, Form):  # The exception itself stays in its process.
+        raise type(output.text.removeprefix("raises "), (Exception,), {})
+    return output
 
 
 def run_once(runner: Runner, dataset: Dataset, seed: int) -> Release:
@@ -62,8 +66,13 @@ def run_once(runner: Runner, dataset: Dataset, seed: int) -> Release:
             single.batch_size = 1
             entries = single.run(dataset, seed, 1)[1:, 0]
             return Release(program.form, entries, _template(setting, dataset))
+    is_box = isinstance(runner, BlackBoxRunner)
+    if isinstance(runner, BlackBoxRunner):
+        release = runner.output(dataset, seed, is_one_of_many=False)
+        if isinstance(release, Form) and release.raised:
+            raise release.raised.error
     try:
-        release = plain_call(setting, dataset, seed)
+        release = release if is_box else plain_call(setting, dataset, seed)
         form, arrays = releases.split(release)
     except (Exception, SystemExit) as error:
         doing = f"running {mechanism.name}"

@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, TypeVar
 
-import jax
 from threadpoolctl import ThreadpoolController
 
 Value = TypeVar("Value")
@@ -32,9 +31,17 @@ def in_order(function: Callable[..., Value], tasks: Iterable[Any], jobs: int) ->
 
 
 def side_by_side(
-    function: Callable[..., Value], tasks: Iterable[Any], jobs: int
+    function: Callable[..., Value],
+    tasks: Iterable[Any],
+    jobs: int,
+    abandon: Callable[[], None] = lambda: None,
 ) -> Iterator[Value]:
-    """`function(*task)` for each task, in their order, with only a few in memory at once."""
+    """`function(*task)` for each task, in their order, with only a few in memory at once.
+
+    `abandon` tells the calls that are still running to return, once nobody waits for them.
+    """
+    import jax  # Not at the top, where a black box's process would wait.
+
     if jobs == 1:
         yield from itertools.starmap(function, tasks)
         return
@@ -53,4 +60,5 @@ def side_by_side(
         while pending:
             yield pending.popleft().result()
     finally:
+        abandon()
         pool.shutdown(cancel_futures=True)

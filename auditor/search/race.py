@@ -59,7 +59,7 @@ def find_witnesses(
             field = list({tuple(map(fingerprint, p)): p for p in field[:3] + favourites}.values())
         # The last round also fits the event, so it gets a double share.
         share = (1 + (size == _FIELD_SIZES[-1])) / (len(sizes) + 1) / max(len(field), 1)
-        runs = max(2, min(int(allowance * share), _most_runs(job.runner.widest_form.rows)))
+        runs = max(2, min(int(allowance * share), most_runs(job.runner.widest_form.rows)))
         seed = job.fresh_seed()
         results = _round(job, field, seed, runs, heat) or results
         field = _survivors(results)
@@ -81,7 +81,7 @@ def _leader(results: list[list[Proposal]]) -> Proposal:
     return max((result[0] for result in results), key=lambda proposal: proposal.promise)
 
 
-def _most_runs(rows: int) -> int:
+def most_runs(rows: int) -> int:
     """The default budget about reaches this, so that a larger one takes no more memory."""
     numbers = min(max(8192 * rows, _NUMBERS_IN_MEMORY // 4), _NUMBERS_IN_MEMORY)
     return max(16, min(numbers // rows, _MOST_RACE_RUNS))

@@ -1,0 +1,155 @@
+"""Shares out a runner's work among processes. How it is shared changes no number."""
+
+import math
+import pickle
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from auditor.execution.calls import MOST_OPENING_CALLS
+from auditor.execution.messages import Died, Hung, NotPortable, Reply, Request
+from auditor.execution.placement import LOADING_SECONDS, PATIENCE_VARIABLE, Placement
+from auditor.execution.places import Place
+from auditor.job import Inconclusive
+from auditor.runtime.runner import Runner
+from auditor.runtime.workers import side_by_side
+
+# The arguments that follow the runner. The last is how many runs, or the like, are asked for.
+Call = tuple[Any, ...]
+
+_SHARED_STREAM = (
+    "two processes began with the same outputs, as if from a seeded generator that cannot be "
+    "reseeded, so one process made all the runs. An rng argument avoids this"
+)
+
+
+class NoAnswer(Inconclusive):
+    """A call hung, or ended its process."""
+
+
+class Dispatcher:
+    def __init__(self, runner: Runner, place: Place, placement: Placement) -> None:
+        self._runner, self.place, self._placement = runner, place, placement
+        self._repeats = runner.setting.takes_rng or not runner.setting.mechanism.is_black_box
+        # What the processes have spent on runs.
+        self.seconds = 0.0
+        self._seconds_per_unit, self._slowest_call = math.inf, 0.0
+        self._openings: dict[bytes, str] = {}
+        self._first_process: str | None = None
+        self._wants_opening = self._is_confined = False
+        self._failure = ""
+
+    @property
+    def threads(self) -> int:
+        return 1 if self._is_confined else self.place.threads
+
+    def greet(self, function: Callable[[Runner], Any]) -> Any:
+        """Raises NotPortable, unless a process there can load the mechanism."""
+        request = self._request(function, [()], {})._replace(patience=LOADING_SECONDS)
+        try:
+            return self.place.ask(request, threading.Event()).values[0]
+        except (Died, Hung) as error:
+            raise NotPortable("loading it there hung, or ended the process") from error
+
+    def once(self, function: Callable[..., Any], *call: Any) -> Any:
+        """With every core, and no other call before it."""
+        request = self._request(function, [call], {})
+        lone = request._replace(wants_opening=False, shares_cores=False)
+        return self._answer(lone, threading.Event()).values[0]
+
+    def map(
+        self, function: Callable[..., Any], calls: Iterable[Call], **tuning: Any
+    ) -> Iterator[Any]:
+        """`function(runner, *call)` for each call, in order, on a runner like ours."""
+        if not (self._repeats or self._first_process):
+            self._wants_opening = self._placement.budget.left >= 20 * MOST_OPENING_CALLS
+            self._is_confined = not self._wants_opening
+        groups, stop = self._groups(calls), threading.Event()
+
+        def ask(group: list[Call]) -> tuple[Reply, int]:
+            units = sum(call[-1] for call in group)
+            return self._answer(self._request(function, group, tuning), stop), units
+
+        while self.seconds <= self.place.seconds_alone and (group := next(groups, None)):
+            yield from self._accepted(*ask(group))
+        width = 1 if self._is_confined else self.place.width
+        for answered in side_by_side(ask, zip(groups), width, stop.set):
+            yield from self._accepted(*answered)
+
+    def _groups(self, calls: Iterable[Call]) -> Iterator[list[Call]]:
+        """Long enough to repay a round trip, and short enough that none is left waiting."""
+        total = sum(call[-1] for call in calls) if isinstance(calls, list) else math.inf
+        longest, threads = self.place.request_seconds, self.threads
+        group: list[Call] = []
+        for call in calls:
+            group.append(call)
+            fair = max(total * self._seconds_per_unit / threads, longest / 20)
+            if sum(each[-1] for each in group) * self._seconds_per_unit >= min(fair, longest):
+                yield group
+                group = []
+        if group:
+            yield group
+
+    def _request(
+        self, function: Callable[..., Any], calls: list[Call], tuning: dict[str, Any]
+    ) -> Request:
+        is_box = self._runner.setting.mechanism.is_black_box
+        return Request(
+            pickle.dumps((function, calls)),
+            self._placement.patience(self._slowest_call) if is_box else math.inf,
+            LOADING_SECONDS,
+            tuning,
+            self._wants_opening,
+            shares_cores=True,
+            process=None,
+        )
+
+    def _answer(self, request: Request, stop: threading.Event, *, is_retry: bool = False) -> Reply:
+        if self._failure:
+            raise NoAnswer(self._failure)
+        process = self._first_process if self._is_confined else None
+        try:
+            reply = self.place.ask(request._replace(process=process), stop)
+        except Died as death:
+            # It may have been killed from outside. But with noise of the box's own, a second try
+            # would keep just the runs that do not crash, which is another law.
+            if self._repeats and not is_retry:
+                return self._answer(request, stop, is_retry=True)
+            how, dataset = death.args
+            raise self._halted(f"ended its process ({how})", dataset) from death
+        except Hung as hang:
+            seconds, dataset = hang.args
+            advice = f"; if it is only slow, set {PATIENCE_VARIABLE} or raise --time"
+            raise self._halted(f"hung for {seconds:.3g} s", dataset, advice) from hang
+        if (
+            reply.opening
+            and self._openings.setdefault(reply.opening, reply.process) != reply.process
+        ):
+            self._is_confined = True
+            self._runner.notes[_SHARED_STREAM] = None
+            again = self._answer(request, stop)
+            return again._replace(extra_calls=again.extra_calls + reply.extra_calls)
+        return reply
+
+    def _halted(self, what: str, dataset: str, advice: str = "") -> NoAnswer:
+        """Later results on this setting do not wait again."""
+        setting = self._runner.setting
+        is_made_up = setting.dataset is None and setting.population is None
+        where = f" on the dataset {dataset}" if dataset and is_made_up else ""
+        failure = f"a call of {setting.mechanism.name}{where} {what}, so the audit stopped{advice}"
+        self._failure = self._failure or failure
+        self._runner.notes[self._failure] = None
+        return NoAnswer(self._failure)
+
+    def _accepted(self, reply: Reply, units: int) -> list[Any]:
+        runner = self._runner
+        self._first_process = self._first_process or reply.process
+        self._placement.budget.used += reply.extra_calls
+        self.seconds += reply.seconds
+        self._seconds_per_unit = reply.seconds / max(units, 1)
+        self._slowest_call = max(self._slowest_call, reply.slowest_call)
+        runner.float_spacing = max(runner.float_spacing, reply.float_spacing)
+        runner.notes |= dict.fromkeys(reply.notes)
+        for form in reply.raised:
+            runner._note_form(form)
+        return reply.values

@@ -1,0 +1,79 @@
+"""Confirms several frozen witnesses on the same runs of one pair."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from auditor.job import Finding, Job
+from auditor.methods.tallies import Tallies, tally_together
+from auditor.methods.trial import SampledTrial
+from auditor.search.proposals import Proposal
+from auditor.spec.datasets import fingerprint
+
+# Events on each side of a proposed one, in its ladder of nested events.
+_NEIGHBOURS = 2
+_MOST_PROPOSALS = 6
+# Each look bounds only the most promising members, since a bound takes longer than many runs.
+_BOUNDED = 2
+_NUMBERS_IN_MEMORY = 2**20
+
+
+class Bundle:
+    """A further event costs a little of the error rate, where a trial of its own would cost runs.
+
+    Guarantee: as one `SampledTrial`, by a union bound over the members.
+    """
+
+    runs_per_unit = 2.0
+
+    def __init__(self, job: Job, proposals: list[Proposal], error_rate: float) -> None:
+        """The proposals are for one pair, in either direction."""
+        members = list({_identity(each): each for each in _widened(proposals)}.values())
+        rate, first = error_rate / len(members), fingerprint(proposals[0].pair.a)
+        self._job, self._members = job, [SampledTrial(job, m, ("counts",), rate) for m in members]
+        are_reversed = [fingerprint(each.pair.a) != first for each in members]
+        talliers = list(zip((m.tallier for m in self._members), are_reversed, strict=True))
+        self._tally = partial(tally_together, proposals[0].pair, talliers)
+        self.units_per_chunk = max(1, min(1024, _NUMBERS_IN_MEMORY // job.runner.widest_form.rows))
+
+    def draw(self, seed: int, units: int) -> Callable[[], None]:
+        return partial(self._add, self._tally(self._job.runner, seed, units))
+
+    def advance(self, chunks: Iterable[tuple[int, int]]) -> None:
+        for tallies in self._job.runner.summaries(self._tally, chunks, self._job.jobs):
+            self._add(tallies)
+
+    def _add(self, tallies: list[Tallies]) -> None:
+        for member, own in zip(self._members, tallies, strict=True):
+            member.add(own)
+
+    def reach(self) -> float:
+        return self._members[0].reach()
+
+    def look(self) -> Finding:
+        likeliest = sorted(self._members, key=lambda member: -member.tallier.counts.rough_lower())
+        findings = [member.look() for member in likeliest[:_BOUNDED]]
+        return max(findings, key=lambda finding: finding.lower)
+
+
+def _widened(proposals: list[Proposal]) -> Iterator[Proposal]:
+    """The search places a cut only roughly, so each way's first proposal brings its neighbours."""
+    yield from proposals[:_MOST_PROPOSALS]
+    firsts = {fingerprint(each.pair.a): each for each in reversed(proposals)}
+    for proposal in firsts.values():
+        event, ladder = proposal.event, proposal.ladder
+        if not (event.is_set and ladder.scores.size):
+            continue
+        sizes = np.unique(np.searchsorted(-ladder.scores, -ladder.scores, "right"))
+        smaller, larger = sizes[sizes < len(event.cells)], sizes[sizes > len(event.cells)]
+        for size in (*smaller[-_NEIGHBOURS:], *larger[:_NEIGHBOURS]):
+            nested = replace(ladder, cells=ladder.cells[:size], scores=np.ones(size))
+            yield proposal._replace(event=nested)
+
+
+def _identity(proposal: Proposal) -> tuple[object, ...]:
+    event = proposal.event
+    cut = [(repr(axis.statistic), axis.edges.tobytes()) for axis in event.axes]
+    return fingerprint(proposal.pair.a), *cut, event.cells.tobytes(), event.scores.tobytes()

@@ -1,0 +1,66 @@
+"""Boils a chunk of fresh runs down to what the bounds need, in the process that made them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from auditor.methods.counts import Counts
+from auditor.methods.curve import Ladder
+from auditor.methods.trace import Trace
+from auditor.runtime.runner import CoupledRuns, Runner
+from auditor.search.events import Event
+from auditor.spec.datasets import Pair
+
+# Beside a trace, counts on a serve mostly for the upper bound, and get this share of the runs.
+SHARE_ON_A = 0.25
+
+
+class Tallies(NamedTuple):
+    # On a and on b.
+    cells: tuple[np.ndarray, np.ndarray]
+    rungs: list[np.ndarray]
+    payoffs: np.ndarray
+    shift: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Tallier:
+    """It changes nothing, so any thread may call it, and any process a copy of it."""
+
+    pair: Pair
+    event: Event
+    counts: Counts
+    ladder: Ladder
+    trace: Trace | None
+
+    def __call__(self, runner: Runner, seed: int, units: int) -> Tallies:
+        if not self.trace:
+            return tally_together(self.pair, [(self, False)], runner, seed, units)[0]
+        coupled = runner.couple(self.pair, seed, units)
+        on_a = runner.run(self.pair.a, seed + 1, int(units * SHARE_ON_A))
+        return self.of(on_a, coupled.on_b, coupled)
+
+    def of(self, on_a: np.ndarray, on_b: np.ndarray, coupled: CoupledRuns | None = None) -> Tallies:
+        cell_of = self.event.cell_of
+        cells_b = cell_of(on_b)
+        cells = self.counts.tally(cell_of(on_a)), self.counts.tally(cells_b)
+        rungs = [
+            side.astype(np.min_scalar_type(side.max(initial=0)))
+            for side in self.ladder.cells(on_a, on_b)
+        ]
+        if not (coupled and self.trace):
+            return Tallies(cells, rungs, np.zeros(0), {})
+        payoffs = self.trace.tally(cells_b, cell_of(coupled.replayed), coupled.weights)
+        return Tallies(cells, rungs, payoffs, coupled.shift)
+
+
+def tally_together(
+    pair: Pair, talliers: list[tuple[Tallier, bool]], runner: Runner, seed: int, units: int
+) -> list[Tallies]:
+    """Each tallier comes with whether it takes the pair in reverse.
+
+    One process runs both datasets, so that a constant which differs by process favours neither.
+    """
+    on_b, on_a = runner.run(pair.b, seed, units), runner.run(pair.a, seed + 1, units)
+    return [each.of(*(on_b, on_a) if swaps else (on_a, on_b)) for each, swaps in talliers]

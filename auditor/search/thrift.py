@@ -1,0 +1,163 @@
+"""Finds witnesses where every run is costly: none is thrown away while its dataset is in the race.
+
+A run serves both directions of every pair that its dataset is in, in this round and all later ones.
+"""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from auditor.job import Job
+from auditor.runtime.releases import FORM_ROW, Form, padded
+from auditor.search.closer_look import closer_look
+from auditor.search.distances import distance
+from auditor.search.forecasts import Outlook
+from auditor.search.pairs import affordable_pairs, climb
+from auditor.search.proposals import Proposal, Sample, propose
+from auditor.search.race import most_runs
+from auditor.search.rounding import Rounding
+from auditor.spec.datasets import Dataset, Pair, fingerprint
+
+_SCREEN_SHARE = 0.05
+# How many pairs each round has, and its share of the budget.
+_ROUNDS = (20, 0.06), (8, 0.04), (3, 0.04), (1, 0.05)
+# With fewer runs, the promise of an event is mostly luck, and a distance ranks pairs better.
+_RUNS_TO_JUDGE_EVENTS = 150
+_MOST_ROUND_RUNS, _NUMBERS_IN_MEMORY = 200_000, 2**23
+_WORTH_A_TRIAL = 1.05
+
+
+class _Runs:
+    """Each dataset's runs, in stretches whose seeds are the same for all datasets."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._stretches = job, list[tuple[int, int]]()
+        self._drawn: dict[Any, list[np.ndarray]] = {}
+        # Events read the forms, which the runner may drop.
+        self._forms: dict[Any, list[Form]] = {}
+
+    @property
+    def each(self) -> int:
+        return sum(runs for _, runs in self._stretches)
+
+    def extend(self, runs: int) -> None:
+        self._stretches.append((self._job.fresh_seed(), runs))
+
+    def keep_only(self, pairs: list[Pair]) -> None:
+        kept = {fingerprint(dataset) for pair in pairs for dataset in pair}
+        for store in (self._drawn, self._forms):
+            for key in store.keys() - kept:
+                del store[key]
+
+    def on(self, pair: Pair) -> Sample | None:
+        """None if the budget does not allow it."""
+        drawn = [self._drawn.get(fingerprint(dataset), []) for dataset in pair]
+        if self._job.budget.left < sum(n for own in drawn for _, n in self._stretches[len(own) :]):
+            return None
+        return Sample(*padded([self._completed(dataset) for dataset in pair]))
+
+    def _completed(self, dataset: Dataset) -> np.ndarray:
+        runner, key = self._job.runner, fingerprint(dataset)
+        drawn, forms = self._drawn.setdefault(key, []), self._forms.setdefault(key, [])
+        for seed, runs in self._stretches[len(drawn) :]:
+            drawn.append(runner.run(dataset, seed, runs))
+            forms += [runner.forms[code] for code in np.unique(drawn[-1][FORM_ROW]).tolist()]
+            self._job.spend(runs)
+        return np.concatenate(padded(drawn), axis=1)
+
+
+def find_with_few_runs(job: Job, margin_in_nats: float) -> tuple[list[list[Proposal]], int]:
+    """Proposals by pair, the safest first; and how many runs every pair in the race had."""
+    budget, runs = job.budget, _Runs(job)
+    outlook = Outlook(job.claim, budget.planned * 0.35, margin_in_nats, ("counts",))
+    field = _screen(job, runs)
+    results: list[list[Proposal]] = []
+    least_runs = 0
+    for size, share in _ROUNDS:
+        if results and budget.is_late(0.5):
+            break
+        field = _field(field, results, size)
+        runs.keep_only(field)
+        datasets = len({fingerprint(dataset) for pair in field for dataset in pair}) or 1
+        rows = max((form.rows for form in job.runner.forms.values()), default=1)
+        affordable = min(share * budget.planned, _MOST_ROUND_RUNS, _NUMBERS_IN_MEMORY // rows)
+        runs.extend(max(2, min(int(affordable / datasets), most_runs(rows) // len(_ROUNDS))))
+        least_runs = least_runs or runs.each
+        if runs.each < _RUNS_TO_JUDGE_EVENTS and size > 1:
+            scores = {id(pair): _distance(job, runs, pair) or 0.0 for pair in field}
+            field.sort(key=lambda pair: -scores[id(pair)])
+        else:
+            results = _judged(job, runs, field, outlook) or results
+    if not results:
+        return [], 0
+    safest = max(results, key=lambda lanes: lanes[0].promise)[0]
+    results += filter(None, [closer_look(job, safest, outlook)])
+    return _by_pair(results), least_runs
+
+
+def _distance(job: Job, runs: _Runs, pair: Pair) -> float | None:
+    if (sample := runs.on(pair)) is None:
+        return None
+    rounding = Rounding.generous(job.runner.float_spacing, *pair)
+    return distance(sample.on_a, sample.on_b, rounding, are_coupled=job.runner.shares_noise)
+
+
+def _screen(job: Job, runs: _Runs) -> list[Pair]:
+    planned, rows = job.budget.planned, max((f.rows for f in job.runner.forms.values()), default=1)
+    runs.extend(int(min(max(math.sqrt(planned) / 6, 2), 1024, max(4, 2**18 // rows))))
+    most = affordable_pairs(job, max(2, min(int(_SCREEN_SHARE * planned / (2 * runs.each)), 1000)))
+    scored: list[tuple[float, Pair]] = []
+
+    def score(pair: Pair) -> float | None:
+        if (found := _distance(job, runs, pair)) is None:
+            return None
+        scored.append((found, pair))
+        del scored[: -2 * _ROUNDS[0][0]]
+        runs.keep_only([pair for _, pair in scored])
+        # Equal scores stand for equivalent pairs, but not if they only say that little was seen.
+        is_telling = found > 0 and job.runner.shares_noise
+        return found if is_telling else (found + 1e-9) * (1 - 0.002 * (job.pairs_tried % 32))
+
+    found = climb(job, score, most, time_share=0.2, resolution=1e-3)
+    merged = itertools.chain.from_iterable(itertools.zip_longest(*found))
+    return list({id(each.pair): each.pair for each in merged if each}.values())
+
+
+def _judged(job: Job, runs: _Runs, field: list[Pair], outlook: Outlook) -> list[list[Proposal]]:
+    results: list[list[Proposal]] = []
+    for pair in field:
+        if (results and job.budget.is_late(0.5)) or (sample := runs.on(pair)) is None:
+            break
+        rounding, form = Rounding.generous(job.runner.float_spacing, *pair), job.runner.widest_form
+        results.append(propose(pair, sample, rounding, form, outlook))
+        results.append(propose(pair.reversed(), Sample(*sample[1::-1]), rounding, form, outlook))
+    return results
+
+
+def _either_way(pair: Pair) -> frozenset[Any]:
+    return frozenset(map(fingerprint, pair))
+
+
+def _field(field: list[Pair], results: list[list[Proposal]], size: int) -> list[Pair]:
+    """The rankings of the lanes, taken in turns. A lane's leader stays while it leads by much."""
+    if not results:
+        return field[:size]
+    rankings = [sorted(lane, key=lambda p: -p.promise) for lane in zip(*results, strict=True)]
+    in_turns = itertools.chain.from_iterable(zip(*rankings, strict=True))
+    pairs = list({_either_way(proposal.pair): proposal.pair for proposal in in_turns}.values())
+    return pairs[: max(size, len(_by_pair(results)))]
+
+
+def _by_pair(results: list[list[Proposal]]) -> list[list[Proposal]]:
+    """The safe lane's best pair, and that of a bolder lane if it promises clearly more."""
+    chosen: dict[frozenset[Any], list[Proposal]] = {}
+    for lane in zip(*results, strict=True):
+        best = max(lane, key=lambda proposal: proposal.promise)
+        rivals = [each.promise for each in lane if _either_way(each.pair) in chosen]
+        if not rivals or best.promise > _WORTH_A_TRIAL * max(rivals):
+            own = [each for lanes in results for each in lanes]
+            own = [each for each in own if _either_way(each.pair) == _either_way(best.pair)]
+            chosen[_either_way(best.pair)] = [best, *(each for each in own if each is not best)]
+    return list(chosen.values())
