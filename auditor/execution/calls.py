@@ -49,7 +49,7 @@ class Caller(Runner):
             reader.entries[ends[-1]] = form.code
             ends.append(len(reader.entries))
             if form.code not in self.forms:
-                self._note_form(form)
+                self._note_form(releases.listed(form))
             if is_new:  # Not sooner, since a first call may build generators, or constants.
                 reseed_generators(spared=rng)
                 self._shapes.add(signature(dataset))

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, ClassVar
@@ -37,6 +38,7 @@ class BlackBoxRunner(Runner):
         self.dataset_work = numbers_in(setting.domain._typical())
         self.shares_noise = setting.takes_rng
         self._placement, self.alive[id(setting)] = placement, self
+        self._recent_forms: deque[list[Form]] = deque(maxlen=2)
         try:
             self._dispatcher = self._greeted(stays_local=False)
         except NotPortable as reason:
@@ -75,7 +77,9 @@ class BlackBoxRunner(Runner):
         drawn = list(self._dispatcher.map(calls.block, blocks))
         if len(self.forms) > _MOST_FORMS:  # The earliest are likely to be the common ones.
             self.forms = dict(itertools.islice(self.forms.items(), _MOST_FORMS // 2))
-        for form in itertools.chain.from_iterable(forms for _, forms in drawn):
+        # An event reads the forms of a pair's two runs, after both are made.
+        self._recent_forms.append([releases.listed(form) for _, forms in drawn for form in forms])
+        for form in self._recent_forms[-1]:
             self._note_form(form)
         return np.concatenate(releases.padded([np.zeros((1, 0)), *(x for x, _ in drawn)]), axis=1)
 

@@ -55,6 +55,10 @@ class Form:
         ends = itertools.accumulate((math.prod(shape) for _, shape in self.leaves), initial=1)
         return [range(*span) for span in itertools.pairwise(ends)]
 
+    @cached_property
+    def spans_by_name(self) -> dict[str, range]:
+        return {name: span for (name, _), span in zip(self.leaves, self.spans, strict=True)}
+
     def label(self, row: int) -> str:
         """How the user would refer to the entry in this row."""
         for (name, shape), span in zip(self.leaves, self.spans, strict=True):
@@ -64,8 +68,18 @@ class Form:
         return f"entry {row - 1} of the release"
 
 
-# A code depends on its form alone, so one table serves every runner that still holds the form.
+# Those of black boxes. A code depends on its form alone, so one table serves all who hold the form.
 FORMS_BY_CODE: WeakValueDictionary[float, Form] = WeakValueDictionary()
+_RAISED: dict[float, Form] = {}
+
+
+def listed(form: Form) -> Form:
+    """An equal form, which keeps its code in `FORMS_BY_CODE` for as long as it is held."""
+    if not form.raised:
+        return FORMS_BY_CODE.setdefault(form.code, form)
+    # Each runner keeps its own, for the place that it blames.
+    FORMS_BY_CODE[form.code] = _RAISED.setdefault(form.code, Form(form.text))
+    return form
 
 
 def raised(error: BaseException, blamed: AuditError) -> Form:

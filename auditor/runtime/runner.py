@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from auditor.runtime.releases import FORMS_BY_CODE, Form
+from auditor.runtime.releases import Form
 from auditor.runtime.workers import side_by_side
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, Pair
@@ -103,7 +103,7 @@ class Runner(ABC):
         if form.code not in self.forms and form.raised:
             note = f"some runs raise {form.raised.summary} ({form.raised.error.location})"
             self.notes[note] = None
-        FORMS_BY_CODE[form.code] = self.forms.setdefault(form.code, form)
+        self.forms.setdefault(form.code, form)
         for dtype in dtypes:
             import jax.numpy as jnp  # Not at the top, where a black box's process would wait.
 
