@@ -11,13 +11,14 @@ from auditor.errors import AuditError
 from auditor.report.model import plain
 from auditor.runtime.releases import FORM_ROW, MAX_RELEASE_NUMBERS
 from auditor.search.events import Additive, Axis, Entry, Event, Linear, Statistic, Stepwise
+from auditor.search.features import Feature
 from auditor.spec.datasets import Dataset, Pair, as_data, fingerprint, joined, parted
 from auditor.spec.domain import Domain
 from auditor.spec.pairs import Pairs
 from auditor.stats.step_scores import StepScores
 
 # No run is needed to read the others: they are functions of a posterior's nodes.
-_SAMPLED_KINDS = {"form", "entry", "linear", "additive", "stepwise"}
+_SAMPLED_KINDS = {"form", "entry", "linear", "additive", "stepwise", "feature"}
 _HIGHEST_SCORE = 100
 
 
@@ -111,6 +112,8 @@ def _statistic(axis: Mapping[str, Any]) -> Statistic:
         return Entry(FORM_ROW)
     if axis["kind"] == "entry":
         return Entry(int(_rows([axis["entry"]])[0]))
+    if axis["kind"] == "feature":
+        return Feature.from_data(axis)
     if axis["kind"] == "stepwise":
         return _stepwise(axis)
     rows = _rows(axis["entries"])

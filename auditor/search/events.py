@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from auditor.runtime.releases import FORM_ROW
+from auditor.search.features import Feature
 from auditor.search.rounding import Tolerance
 from auditor.stats.step_scores import StepScores
 
@@ -114,7 +115,7 @@ class Stepwise:
         }
 
 
-Statistic = Entry | Linear | Additive | Stepwise
+Statistic = Entry | Linear | Additive | Stepwise | Feature
 
 
 @dataclass(frozen=True, eq=False)

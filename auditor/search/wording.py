@@ -8,6 +8,7 @@ import numpy as np
 from auditor.runtime.releases import FORM_ROW, Form
 from auditor.runtime.runner import Runner
 from auditor.search.events import Additive, Axis, Entry, Event, Statistic, Stepwise
+from auditor.search.features import Feature
 from auditor.spec.datasets import format_value
 
 _MOST_SHOWN, _MOST_FORMS = 3, 16
@@ -78,6 +79,12 @@ def _condition(axis: Axis, number: int, runner: Runner) -> str:
         return (
             f"the mechanism {_joined(forms, 'or', _MOST_SHOWN) or 'gives another form of output'}"
         )
+    if isinstance(axis.statistic, Feature) and axis.statistic.reading == "fact":
+        low, high = _ends(axis, number) if 0 < number < axis.bin_count - 2 else (0, 0)
+        is_true, is_false = low < 1 <= high, low < 0 <= high
+        return "" if is_true == is_false else name if is_true else f"not ({name})"
+    if isinstance(axis.statistic, Feature) and atom is not None and np.isnan(atom):
+        return f"{name} is missing or NaN"
     if atom is not None:
         return f"{name} is NaN" if np.isnan(atom) else f"{name} = {format_value(float(atom))}"
     low, high = _ends(axis, number)
@@ -97,6 +104,8 @@ def _form(form: Form) -> str:
 def _name(statistic: Statistic, form: Form) -> str:
     if isinstance(statistic, Entry):
         return "the release's form" if statistic.row == FORM_ROW else form.label(statistic.row)
+    if isinstance(statistic, Feature):
+        return statistic.label
     if isinstance(statistic, Additive):
         labels = [form.label(row) for row in statistic.rows]
         return f"a fitted score of ({_joined(labels, 'and', 4)})"
