@@ -15,6 +15,7 @@ from auditor.budget import Budget
 from auditor.errors import AuditError
 from auditor.job import Job
 from auditor.methods.choice import apply_methods
+from auditor.methods.floats import audit_floats
 from auditor.methods.one_run import audit_in_one_run
 from auditor.options import ONE_RUN, Options
 from auditor.posterior.runner import PosteriorRunner
@@ -28,6 +29,8 @@ from auditor.workbench import Workbench
 
 # Takes a result's number, and its job once there is one.
 Progress = Callable[[int, Job | None], None]
+# Of the budget and of the error rate.
+_SHARE_FOR_FLOATS = 0.25
 
 
 class Series(ABC, Generic[Outcome]):
@@ -99,18 +102,29 @@ class Audit(Series[Result]):
             self._keep_for_saving(number, job)
             return result_of(case, job, is_finished=True)
 
-        self._results[number] = self._workbench.run(
-            case,
+        run = partial(self._workbench.run, case, on_progress=partial(self._progress, number))
+        share = _SHARE_FOR_FLOATS * self._options.floats
+        result = self._results[number] = run(
             work,
-            self._budget(number, seconds),
+            self._budget(1 - share, seconds),
             stream=self._stream(number),
-            error_rate=self._error_rate,
-            on_progress=lambda job: self._progress(number, job),
+            error_rate=(1 - share) * self._error_rate,
         )
-        del self._jobs[number]
+        worst = self._jobs.pop(number).best
+        if share:
+            budget = self._budget(share, seconds)
+            floats = run(
+                partial(audit_floats, claim=case.claim, worst=worst.pair if worst else None),
+                budget,
+                stream=(*self._stream(number), 1),
+                error_rate=share * self._error_rate,
+            )
+            seconds = round(result.seconds + budget.elapsed, 3)
+            self._results[number] = replace(result, floats=floats, seconds=seconds)
 
-    def _budget(self, number: int, seconds: float | None) -> Budget:
-        return Budget(self._options.samples, seconds)
+    def _budget(self, share: float, seconds: float | None) -> Budget:
+        samples = self._options.samples
+        return Budget(samples and int(share * samples), seconds and share * seconds, part=share)
 
     def _stream(self, number: int) -> tuple[int, ...]:
         return (number,)

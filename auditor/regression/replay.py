@@ -67,7 +67,7 @@ class Replay(Audit):
         self._results[number] = replace(result, notes=notes)
         return None
 
-    def _budget(self, number: int, seconds: float | None) -> Budget:
+    def _budget(self, share: float, seconds: float | None) -> Budget:
         return Budget(self._options.samples, seconds, part=_PART_OF_TIME)
 
     def _stream(self, number: int) -> tuple[int, ...]:

@@ -24,6 +24,8 @@ def print_report(report: Report[Result], console: Console) -> None:
     if len(report.results) + len(report.errors) > 1:
         counts = Counter(result.verdict for result in report.results)
         parts = [f"{counts[v]} {v.replace('_', ' ')}" for v in _STYLES if counts[v]]
+        leaks = sum(x.floats.verdict == "violated" for x in report.results if x.floats)
+        parts += [f"{leaks} violated in the low bits"] * bool(leaks)
         parts += [f"{len(report.errors)} could not be audited"] * bool(report.errors)
         console.print(Text(", ".join(parts), "bold"))
 

@@ -110,7 +110,8 @@ def _measured(result: Result, confidence: float) -> str:
         return f"{symbol} {'=' if is_whole else '≥'} {round(result.lower, 12):.7g} (exact)"
     lower = format_bound(result.lower, result.claimed, ROUND_FLOOR)
     how = result.method + ", asymptotic" * (result.guarantee == "asymptotic")
-    text = f"{symbol} ≥ {lower} with {100 * confidence:.12g}% confidence ({how})"
+    sign = "=" if math.isinf(result.lower) else "≥"
+    text = f"{symbol} {sign} {lower} with {100 * confidence:.12g}% confidence ({how})"
     if result.method == ONE_RUN and (result.estimate or 0) > result.lower:
         is_pure = result.claim.notion == "pure_dp" or result.claim.get("delta") == 0
         shape = "" if is_pure else ", if the noise is Gaussian"
