@@ -13,6 +13,8 @@ from support import ONE, laplace, normal
 from auditor import ApproxDP, Ball, Integer, PureDP, Real, Records, Users, check, mechanism
 from auditor.models.bugs import randomness, sensitivity, side_channels
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 BUNDLED = [
     (sensitivity.budget_spent_twice, {"n": 3}, 2),
     (sensitivity.wrong_end_of_bounds, {"low": -2.0, "high": 3.0}, 9 / 4),

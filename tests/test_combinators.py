@@ -43,6 +43,8 @@ from auditor.spec.datasets import as_data
 from auditor.spec.group import Group
 from auditor.spec.loading import load
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 FAIR = dist.Bernoulli(0.5)
 BITS = Records(Integer(0, 1), n=3)
 

@@ -43,7 +43,7 @@ def test_the_finite_gibbs_posterior_is_exact_in_every_variant():
 
 
 def test_the_normal_mean_meets_both_closed_forms_with_no_finite_epsilon():
-    (result,) = compare(normal_mean).results
+    (result,) = compare(normal_mean, only=["pure_dp", "tv", "on_average_kl", "gap"]).results
     sides = result.variants.on_average_kl, result.generalization.gap
     for side, truth in zip(sides, (0.0799840032, 0.159968006), strict=True):
         assert side.estimate == pytest.approx(truth, rel=0.03)
@@ -57,7 +57,7 @@ def test_a_black_box_with_a_plain_python_loss_has_its_gap():
     def box(data, rng):
         return data.mean() + rng.laplace(0, 0.2)
 
-    gap = compare(box, samples=20_000, confidence=0.99).results[0].generalization.gap
+    gap = compare(box, samples=20_000, confidence=0.99, only=["gap"]).results[0].generalization.gap
     # Twice the variance of the mean.
     assert 0.02 < gap.lower < 2 / 12 / 5 < gap.upper < 0.05
 
@@ -85,7 +85,7 @@ def test_what_cannot_be_computed_says_why():
 def test_a_loss_that_cannot_be_evaluated_is_explained(loss, message):
     stated = mechanism(data=UNIT, population=dist.Uniform(0.0, 1.0), loss=loss)
     with pytest.raises(AuditError, match=message):
-        compare(stated(lambda data: data.sum() + laplace()), samples=2000)
+        compare(stated(lambda data: data.sum() + laplace()), samples=2000, only=["gap"])
 
 
 OWN_DATA = """
@@ -123,7 +123,9 @@ def test_a_table_shows_its_values_if_asked_and_must_fit_the_domain(write, tmp_pa
 
     (tmp_path / "people.csv").write_text("score\n0.5\n0.25\n1\n")
     total = load(str(write(OWN_DATA.format(shows=True))))[0].function.__globals__["total"]
-    (result,) = compare(total, params={"scale": 1}, samples=2000).results
+    (result,) = compare(
+        total, params={"scale": 1}, samples=2000, only=["worst_replacement"]
+    ).results
     assert result.per_instance.worst_replacement.rows[1].record == {"score": 0.25}
     (tmp_path / "people.csv").write_text("score\n0.5\n0.25\n")
     with pytest.raises(AuditError, match="holds 2 records, but the domain has n=3"):

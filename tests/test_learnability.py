@@ -11,25 +11,15 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 from support import UNIT, coin, laplace
 
-from auditor import AuditError, Integer, Real, Records, black_box, group, mechanism
-from auditor.comparison import Comparison
-from auditor.options import Options
-from auditor.spec.cases import settings_of
-from auditor.spec.mechanism import mechanism_of
+from auditor import AuditError, Integer, Real, Records, black_box, compare, group, mechanism
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 BIT = Integer(0, 1)
 
 
 def measured(model, *only, samples=None):
-    import jax
-
-    with jax.enable_x64(True):
-        found = settings_of([mechanism_of(model)], {})
-        comparison = Comparison(
-            found, Options.checked(0, 0.999, samples, None, "auto", 1), 0, 0, only
-        )
-    comparison.run(keep_going=False)
-    return comparison.report().results[0]
+    return compare(model, only=only, samples=samples, confidence=0.999).results[0]
 
 
 def squared(release, record):

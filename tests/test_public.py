@@ -24,6 +24,8 @@ from auditor import (
 from auditor.spec.datasets import as_data, fingerprint, parted
 from auditor.spec.public import WithPublic
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 BITS = Records(Integer(0, 1), n=2)
 FOUR = Records(Real(0, 1), n=4)
 
