@@ -8,6 +8,7 @@ import click
 import auditor
 from auditor.audits.study import Tabulated, is_measured, plot_intervals, shown, study
 
+_MEASURED = "variants", "per_instance", "generalization"
 _KINDS = ("posterior", "Laplace")
 _GROWING = "keeps growing"
 _HEADINGS = (
@@ -58,7 +59,9 @@ def command(name: str, build: Callable[[], Study]) -> click.Command:
         def rows() -> Iterator[list[str]]:
             for gamma in gammas or built.gammas:
                 pair = built.posterior, built.laplace
-                report = auditor.compare(*pair, params={"gamma": gamma}, samples=samples)
+                report = auditor.compare(
+                    *pair, params={"gamma": gamma}, samples=samples, only=_MEASURED
+                )
                 points.extend(map(Point, [gamma] * 2, _KINDS, report.results))
                 yield from map(_row, points[-2:])
 

@@ -176,6 +176,11 @@ def test_on_average_kl_adds_only_for_independent_parts():
             check(compose(first, second))
 
 
+@pytest.mark.parametrize(("replaces", "claims"), [(True, [OnAverageKL(3)]), (False, [])])
+def test_a_claim_about_adding_a_record_says_nothing_of_replacing_one(replaces, claims):
+    assert theorems.composed([[OnAverageKL(1)], [KLPrivacy(2)]], replaces=replaces) == claims
+
+
 def test_post_processing_keeps_the_claim_and_may_lower_the_loss():
     assert_tight(only(postprocess(response, lambda bit: {"not": 1 - bit})), 1)
     noisier = only(postprocess(response, lambda bit: flipped(bit, 1.0)))
@@ -307,5 +312,7 @@ def test_the_theorems_hold_on_any_small_laws(notion, p, q, r, s, share):
     step = max(tightest(notion, p, r), tightest(notion, r, q), key=lambda claim: claim._claimed)
     assert holds(theorems.grouped(step, 2), p, q)
     for other in (notion, PureDP(0)):
-        (claim,) = theorems.composed([[tightest(notion, p, q)], [tightest(other, r, s)]])
+        (claim,) = theorems.composed(
+            [[tightest(notion, p, q)], [tightest(other, r, s)]], replaces=True
+        )
         assert holds(claim, np.outer(p, r).ravel(), np.outer(q, s).ravel())

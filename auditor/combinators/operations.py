@@ -110,7 +110,8 @@ def compose(*mechanisms: Function, claim: Stated = None, loss: Function | None =
             is_typical = not is_adaptive(number) and _has_population_of(part, first)
             claims = part.claims(params)
             usable.append([c for c in claims if is_typical or not isinstance(c, PopulationClaim)])
-        return theorems.composed(usable)
+        records = first.setting(params).records
+        return theorems.composed(usable, replaces=bool(records and records._replaces))
 
     def body(run: Run, data: Any) -> tuple[Any, ...]:
         drawn: list[Any] = []

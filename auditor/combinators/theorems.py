@@ -18,7 +18,7 @@ from auditor.spec.claims import (
     RenyiDP,
     TVPrivacy,
 )
-from auditor.spec.relaxations import OnAverageKL, PersonalDP, RandomDP
+from auditor.spec.relaxations import OnAverageKL, PersonalDP, PopulationClaim, RandomDP
 
 _CHANCES = ("delta", "failure_probability")
 
@@ -72,17 +72,21 @@ def grouped(claim: Promise, k: int) -> Promise | None:
     return None
 
 
-def composed(parts: Sequence[Sequence[Promise]]) -> list[Promise]:
+def composed(parts: Sequence[Sequence[Promise]], *, replaces: bool) -> list[Promise]:
     """One claim in each notion that some part states, and that all of them meet.
 
     Assumes: a claim about the population is that of a part which ignores the earlier releases.
+    It is about replacing a record, so other claims imply it only if the domain `replaces` one too.
     Source: the chain rule, and Dong, Roth and Su (2022) for Gaussian DP.
     """
     found: dict[str, Promise] = {}
     for like in (claim for claims in parts for claim in claims):
-        # A part's own claim in the notion comes before one that is implied.
-        ranked = (sorted(claims, key=lambda c: type(c) is not type(like)) for claims in parts)
-        terms = [next(filter(None, (_implied(c, like) for c in claims)), None) for claims in ranked]
+        is_apart = isinstance(like, PopulationClaim) and not replaces
+        terms = []
+        for claims in parts:
+            own = [claim for claim in claims if type(claim) is type(like)]
+            implied = (_implied(claim, like) for claim in (own if is_apart else [*own, *claims]))
+            terms.append(next(filter(None, implied), None))
         if all(terms) and (total := _added(terms)):
             found.setdefault(repr(total), total)
     return list(found.values())
