@@ -1,0 +1,1 @@
+"""Semi-private learners with a planted bug each."""
