@@ -1,12 +1,16 @@
 """What every study shares: its command, and how a measurement goes into a table or a figure."""
 
+import decimal
 import functools
 import importlib
 import io
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import click
+import numpy as np
+from scipy import stats
 
 from auditor import AuditError
 from auditor.audits.tables import print_table
@@ -15,6 +19,8 @@ from auditor.cli.process import configure_process
 
 # Headings, and rows that may be measured as they are read.
 Tabulated = tuple[Sequence[str], Iterable[Sequence[str]]]
+# Of each interval that a study computes from its own trials.
+CONFIDENCE = 0.99
 
 
 class Interval(NamedTuple):
@@ -65,6 +71,49 @@ def study(name: str) -> Callable[[Callable[..., Iterable[Tabulated]]], click.Com
     return decorate
 
 
+def trials_option(default: int) -> Callable[[Any], Any]:
+    return click.option(
+        "--trials",
+        type=click.IntRange(min=2),
+        default=default,
+        show_default=True,
+        help="Independent repeats behind each figure.",
+    )
+
+
+def repeated(model: Callable[..., Any], seed: int = 0) -> Callable[..., Any]:
+    """Runs a model once for each row of its arguments. Every run of every call has fresh noise."""
+    import jax  # Only now, after `configure_process`.
+    import numpyro
+
+    def once(row: tuple[Any, ...]) -> Any:
+        key, *arguments = row
+        return numpyro.handlers.seed(model, key)(*arguments)
+
+    rng, mapped = np.random.default_rng(seed), jax.jit(lambda *rows: jax.lax.map(once, rows))
+
+    def run(*arguments: Any) -> Any:
+        trials = len(jax.tree.leaves(arguments)[0])
+        keys = rng.integers(2**32, size=(trials, 2), dtype=np.uint32)
+        return jax.tree.map(np.asarray, mapped(keys, *arguments))
+
+    return run
+
+
+def mean_of(trials: Any) -> Interval:
+    """Student's interval. Guarantee: asymptotic. Assumes: independent trials."""
+    values = np.asarray(trials, float)
+    margin = stats.t.ppf((1 + CONFIDENCE) / 2, len(values) - 1) * stats.sem(values)
+    return Interval(values.mean() - margin, values.mean(), values.mean() + margin)
+
+
+def share_of(trials: Any) -> Interval:
+    """Clopper and Pearson's interval. Guarantee: finite-sample. Assumes: independent trials."""
+    test = stats.binomtest(int(np.count_nonzero(trials)), len(trials))
+    lower, upper = test.proportion_ci(CONFIDENCE)
+    return Interval(lower, test.statistic, upper)
+
+
 def is_measured(entry: Any) -> bool:
     return "unavailable" not in entry
 
@@ -75,6 +124,31 @@ def shown(entry: Any, factor: float = 1.0, digits: int = 4) -> str:
         return "inconclusive"
     width = "" if entry.upper is None else f" ± {factor * (entry.upper - entry.lower) / 2:.2g}"
     return f"{factor * entry.estimate:.{digits}g}{width}"
+
+
+def spanned(interval: Interval) -> str:
+    """For an interval that is not symmetric."""
+    return f"{interval.estimate:.3g} ({interval.lower:.3g} to {interval.upper:.3g})"
+
+
+def audit_table(audits: Iterable[tuple[str, Any]]) -> Tabulated:
+    """From pairs of a label and a result of `check`."""
+    rows = (
+        [label, result.claim.notion, f"{result.claimed:.4g}", limits(result), result.verdict]
+        for label, result in audits
+    )
+    return ("audited", "notion", "claimed", "measured", "verdict"), rows
+
+
+def limits(entry: Any) -> str:
+    """What a result or an entry proves: one figure if its ends agree, and else a lower bound."""
+    if entry.upper is not None and entry.scope != "witness":
+        return (
+            f"{entry.lower:.4g}"
+            if math.isclose(entry.lower, entry.upper, rel_tol=1e-6)
+            else spanned(entry)
+        )
+    return f"≥ {decimal.Context(4, decimal.ROUND_FLOOR).create_decimal(entry.lower):g}"
 
 
 def plot_intervals(axes: Any, points: Iterable[tuple[float, Any]], **style: Any) -> None:
