@@ -4,12 +4,13 @@ from auditor import check
 from auditor.models import gaussian
 from auditor.spec.loading import load
 
-# The learners, and the posterior samplers, which all have a population, have tests of their own.
+# These folders, and the models with a population or a public sample, have tests of their own.
 BUNDLED = [
     found
     for found in load("auditor.models")
-    if not {"benchmark", "learners"} & set(found.function.__module__.split("."))
+    if not {"benchmark", "bugs", "learners"} & set(found.function.__module__.split("."))
     and found.population is None
+    and found.public is None
 ]
 KINDS = {
     "laplace",
