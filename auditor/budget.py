@@ -11,6 +11,7 @@ from auditor.runtime.runner import Runner
 # With start-up and a last batch, that is under two minutes.
 _PLANNED_SECONDS, _MOST_SECONDS = 60.0, 105.0
 _LEAST_PLANNED_RUNS = 256
+_OVERTIME = 2
 
 
 class Budget:
@@ -27,7 +28,7 @@ class Budget:
             seconds if seconds is not None else math.inf if self.is_given else _MOST_SECONDS
         )
         self._started = time.monotonic()
-        self._planned_at = 0.0
+        self._planned_at, self._is_in_overtime = 0.0, False
         self.used = self.planned = 0
 
     @property
@@ -66,6 +67,12 @@ class Budget:
         finally:
             self._most_runs = most_runs
             self.planned = int(self.left)
+
+    def allow_overtime(self) -> None:
+        """A few times the planned runs, once, unless the user chose the budget."""
+        if not (self.is_given or self._is_in_overtime):
+            self._most_runs += _OVERTIME * self.planned
+            self._is_in_overtime = True
 
     def set_aside(self, share: float, worthwhile: int) -> int:
         """Runs for a stage of its own: this share of a given number, or all that it can use."""

@@ -31,6 +31,8 @@ _Cached = type(functools.cache(len))
 _LEFT_BEHIND: dict[str, Any] = dict.fromkeys(("population", "loss", "dataset", "erm"))
 # A module, one of its globals, and whether what is meant is the function under its decorator.
 Address = tuple[str, str, bool]
+# In a worker: the globals that the last parcel changed, with their earlier values.
+_PATCHED: list[tuple[dict[str, Any], str, Any]] = []
 
 
 class Parcel(NamedTuple):
@@ -80,10 +82,18 @@ def unpacked(parcel: Parcel) -> Setting:
         os.chdir(parcel.folder)
     modules.installed_finder().sources |= parcel.sources
     values, setting = pickle.loads(parcel.content)
+    while _PATCHED:
+        namespace, key, original = _PATCHED.pop()
+        namespace[key] = original
     for name in parcel.first:
         importlib.import_module(name)
     for name, pickled in values.items():
-        vars(importlib.import_module(name)).update(pickle.loads(pickled))
+        namespace = vars(importlib.import_module(name))
+        for key, value in pickle.loads(pickled).items():
+            original = namespace.get(key)
+            if not (_is_plain(original) and original == value and key in namespace):
+                _PATCHED.append((namespace, key, original))
+                namespace[key] = value
     return pickle.loads(setting)
 
 
@@ -189,11 +199,12 @@ class _Pickler(cloudpickle.Pickler):
             kept = {}
             for key, value in list(vars(by_name[name]).items()):
                 home = self._home_of(value)
-                is_patch = isinstance(value, FunctionType) and home and value.__name__ != key
+                is_foreign = isinstance(value, FunctionType) and home is not by_name[name]
+                is_patch = is_foreign and (home or value.__module__ == "__main__")
                 is_kept = _is_plain(value) or (is_patch and self._can_pickle(value))
                 if is_kept and not key.startswith("__"):
                     kept[key] = value
-                elif home and name_abroad(home) not in (*waiting, *skipped):
+                if home and name_abroad(home) not in (*waiting, *skipped):
                     waiting.append(name_abroad(home))
             found[name] = _Pickler(list(by_name.values()), {}).packing(kept).file.getvalue()
         return found

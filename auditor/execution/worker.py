@@ -9,10 +9,11 @@ import sys
 import threading
 import time
 import uuid
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
-from typing import IO, Any, NoReturn
+from typing import IO, Any, NoReturn, cast
 
 from threadpoolctl import ThreadpoolController
 
@@ -74,6 +75,7 @@ def main() -> NoReturn:
     requests, replies = _claim_streams()
     if sys.platform == "linux":  # A call that holds the GIL would keep `_listen` from acting.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    _show_each_warning_once()
     inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
     host, report = None, partial(send, replies)
@@ -114,6 +116,18 @@ def _claim_streams() -> tuple[IO[bytes], IO[bytes]]:
     os.dup2(2, 1)
     sys.stdout = sys.stderr
     return requests, replies
+
+
+def _show_each_warning_once() -> None:
+    """Python forgets what it has shown whenever a library changes its filters, as many calls do."""
+    show, shown = warnings.showwarning, set[Any]()
+
+    def once(message: Any, category: Any, filename: str, lineno: int, *rest: Any) -> None:
+        if (category, filename, lineno) not in shown:
+            shown.add((category, filename, lineno))
+            show(message, category, filename, lineno, *rest)
+
+    warnings.showwarning = cast(Any, once)
 
 
 def _listen(requests: IO[bytes], inbox: queue.SimpleQueue[bytes]) -> None:

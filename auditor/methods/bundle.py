@@ -14,9 +14,9 @@ from auditor.spec.datasets import fingerprint
 
 # Events on each side of a proposed one, in its ladder of nested events.
 _NEIGHBOURS = 2
-_MOST_PROPOSALS = 6
 # Each look bounds only the most promising members, since a bound takes longer than many runs.
 _BOUNDED = 2
+_GROWTH = 4
 _NUMBERS_IN_MEMORY = 2**20
 
 
@@ -52,6 +52,12 @@ class Bundle:
     def reach(self) -> float:
         return self._members[0].reach()
 
+    @property
+    def is_suspect(self) -> bool:
+        """Whether a few times the runs would refute the claim, if they went on like these."""
+        counts = (member.tallier.counts for member in self._members)
+        return any(self._job.claim._is_refuted_by(each.rough_lower(_GROWTH)) for each in counts)
+
     def look(self) -> Finding:
         likeliest = sorted(self._members, key=lambda member: -member.tallier.counts.rough_lower())
         findings = [member.look() for member in likeliest[:_BOUNDED]]
@@ -60,7 +66,7 @@ class Bundle:
 
 def _widened(proposals: list[Proposal]) -> Iterator[Proposal]:
     """The search places a cut only roughly, so each way's first proposal brings its neighbours."""
-    yield from proposals[:_MOST_PROPOSALS]
+    yield from proposals
     firsts = {fingerprint(each.pair.a): each for each in reversed(proposals)}
     for proposal in firsts.values():
         event, ladder = proposal.event, proposal.ladder

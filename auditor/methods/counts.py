@@ -83,9 +83,9 @@ class Counts:
     def lower(self) -> float:
         return min(self.claim._loss_from_means(*corner, self.scores) for corner in self.limits())
 
-    def rough_lower(self) -> float:
-        """About `lower`, at once. No guarantee rests on it."""
-        errors, ends = math.sqrt(margin_in_nats(self.error_rate)), []
+    def rough_lower(self, growth: float = 1.0) -> float:
+        """About `lower`, once the runs have grown so. No guarantee rests on it."""
+        errors, ends = math.sqrt(margin_in_nats(self.error_rate) / growth), []
         for sign, payoffs, tally in ((-1, self.f, self.on_a), (1, self.g, self.on_b)):
             runs = max(tally.sum(), 1)
             mean = payoffs @ tally / runs

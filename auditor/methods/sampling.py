@@ -96,6 +96,11 @@ def _search_and_confirm(job: Job, methods: tuple[str, ...], error_rate: float) -
         if look > 1 and budget.used - spent_before > budget.planned / 12:
             growths = {trial: max(1.0, budget.planned / runs) for trial, runs in spent.items()}
             trials = _contenders(trials, findings, growths)
+        if job.claim._claimed > 0 and not job.is_refuted:
+            suspects: list[Trial] = [t for t in findings if isinstance(t, Bundle) and t.is_suspect]
+            trials = suspects or trials
+            if suspects and budget.planned != _QUICK_RUNS and budget.left < budget.planned / 5:
+                budget.allow_overtime()
 
 
 def _contenders(

@@ -35,11 +35,15 @@ def movement(on_a: np.ndarray, on_b: np.ndarray, rounding: Rounding) -> np.ndarr
 
 
 def partitions(
-    on_a: np.ndarray, on_b: np.ndarray, rounding: Rounding, form: Form
+    on_a: np.ndarray,
+    on_b: np.ndarray,
+    rounding: Rounding,
+    form: Form,
+    moved: np.ndarray | None = None,
 ) -> Iterator[tuple[Axis, ...]]:
-    """Candidates, the easiest to read first."""
+    """Candidates, the easiest to read first. `moved` may stand in for `movement`."""
     few_a, few_b = on_a[:, :_MOST_FITTED_RUNS], on_b[:, :_MOST_FITTED_RUNS]
-    moved = movement(on_a, on_b, rounding)
+    moved = movement(on_a, on_b, rounding) if moved is None else moved
     varies = (moved > 0) | (few_a != few_a[:, :1]).any(axis=1)
     rows = [row for row in np.argsort(-moved, kind="stable")[:WIDE_ROWS].tolist() if varies[row]]
     rows = rows or [len(on_a) - 1]
@@ -56,7 +60,7 @@ def partitions(
 
     changed = sorted(row for row in rows if moved[row] > 0.01 * moved.max())
     if 1 < len(changed) <= _FEW_ROWS:
-        yield tuple(_halves(row, tolerances[row], few_a, few_b) for row in changed)
+        yield tuple(halves(Entry(row), tolerances[row], few_a, few_b) for row in changed)
     rows.sort()
     outcomes = grid(rows, 1)
     has_atoms = any(axis.atoms for axis in outcomes)
@@ -93,11 +97,12 @@ def fine_axis(
     return _axis(statistic, tolerance, on_a, on_b, shares)
 
 
-def _halves(row: int, tolerance: Tolerance, on_a: np.ndarray, on_b: np.ndarray) -> Axis:
+def halves(statistic: Statistic, tolerance: Tolerance, on_a: np.ndarray, on_b: np.ndarray) -> Axis:
     """Cut at a's median, past which a shifted Laplace's ratio is at its highest."""
-    finite = np.sort(on_a[row][np.isfinite(on_a[row])])
+    values = statistic(on_a)
+    finite = np.sort(values[np.isfinite(values)])
     median, no_atoms = finite[finite.size // 2 :][:1], np.array([])
-    return Axis.around(Entry(row), tolerance, no_atoms, no_atoms, median)
+    return Axis.around(statistic, tolerance, no_atoms, no_atoms, median)
 
 
 def _axis(

@@ -14,6 +14,7 @@ from auditor.runtime.releases import Form, padded
 from auditor.runtime.runner import Runner
 from auditor.search import forecasts
 from auditor.search.events import Axis, Entry, Event, Linear, cell_codes, positions
+from auditor.search.features import Feature
 from auditor.search.forecasts import Outlook
 from auditor.search.partitions import partitions
 from auditor.search.rounding import Rounding
@@ -194,7 +195,7 @@ def _orders(
         # Few numbers were learned for these tails, so every run can judge them.
         statistic = table.axes[0].statistic
         is_small = isinstance(statistic, Linear) and 100 * statistic.rows.size < half
-        first = 0 if isinstance(statistic, Entry) or is_small else half
+        first = 0 if isinstance(statistic, Entry | Feature) or is_small else half
         yield rising[::-1], first
         yield rising, first
     ratio = np.log((hits_a + 0.25) / (hits_b + 1)) - 0.5 / np.sqrt(hits_a + 0.25)

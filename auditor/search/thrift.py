@@ -12,17 +12,19 @@ import numpy as np
 from auditor.job import Job
 from auditor.runtime.releases import FORM_ROW, Form, padded
 from auditor.search.closer_look import closer_look
-from auditor.search.distances import distance
+from auditor.search.distances import distance, novelty
 from auditor.search.forecasts import Outlook
+from auditor.search.keyed import box_partitions
 from auditor.search.pairs import affordable_pairs, climb
-from auditor.search.proposals import Proposal, Sample, propose
+from auditor.search.proposals import Proposal, Sample, best_of
 from auditor.search.race import most_runs
 from auditor.search.rounding import Rounding
 from auditor.spec.datasets import Dataset, Pair, fingerprint
 
 _SCREEN_SHARE = 0.05
-# How many pairs each round has, and its share of the budget.
-_ROUNDS = (20, 0.06), (8, 0.04), (3, 0.04), (1, 0.05)
+# For each round: its pairs, those that stay for their novelty besides, and its share of the budget.
+_ROUNDS = (20, 0, 0.06), (7, 4, 0.04), (3, 2, 0.04), (1, 1, 0.05)
+_LEAST_NOVELTY = 5
 # With fewer runs, the promise of an event is mostly luck, and a distance ranks pairs better.
 _RUNS_TO_JUDGE_EVENTS = 150
 _MOST_ROUND_RUNS, _NUMBERS_IN_MEMORY = 200_000, 2**23
@@ -51,10 +53,12 @@ class _Runs:
             for key in store.keys() - kept:
                 del store[key]
 
-    def on(self, pair: Pair) -> Sample | None:
-        """None if the budget does not allow it."""
+    def on(self, pair: Pair, *, is_free: bool = False) -> Sample | None:
+        """None if the budget does not allow it, or if it `is_free` and would take further runs."""
         drawn = [self._drawn.get(fingerprint(dataset), []) for dataset in pair]
-        if self._job.budget.left < sum(n for own in drawn for _, n in self._stretches[len(own) :]):
+        if (0 if is_free else max(0, self._job.budget.left)) < sum(
+            n for own in drawn for _, n in self._stretches[len(own) :]
+        ):
             return None
         return Sample(*padded([self._completed(dataset) for dataset in pair]))
 
@@ -74,15 +78,19 @@ def find_with_few_runs(job: Job, margin_in_nats: float) -> tuple[list[list[Propo
     outlook = Outlook(job.claim, budget.planned * 0.35, margin_in_nats, ("counts",))
     field = _screen(job, runs)
     results: list[list[Proposal]] = []
-    least_runs = 0
-    for size, share in _ROUNDS:
+    novel: list[tuple[int, Pair]] = []
+    # A leak past a δ is rare, and so takes longer to find.
+    effort, least_runs = 2 if getattr(job.claim, "delta", 0) else 1, 0
+    for size, novel_size, share in _ROUNDS:
         if results and budget.is_late(0.5):
             break
-        field = _field(field, results, size)
+        field = _distinct([*_field(field, results, size), *(p for _, p in novel[:novel_size])])
         runs.keep_only(field)
         datasets = len({fingerprint(dataset) for pair in field for dataset in pair}) or 1
         rows = max((form.rows for form in job.runner.forms.values()), default=1)
-        affordable = min(share * budget.planned, _MOST_ROUND_RUNS, _NUMBERS_IN_MEMORY // rows)
+        affordable = min(
+            effort * share * budget.planned, _MOST_ROUND_RUNS, _NUMBERS_IN_MEMORY // rows
+        )
         runs.extend(max(2, min(int(affordable / datasets), most_runs(rows) // len(_ROUNDS))))
         least_runs = least_runs or runs.each
         if runs.each < _RUNS_TO_JUDGE_EVENTS and size > 1:
@@ -90,11 +98,15 @@ def find_with_few_runs(job: Job, margin_in_nats: float) -> tuple[list[list[Propo
             field.sort(key=lambda pair: -scores[id(pair)])
         else:
             results = _judged(job, runs, field, outlook) or results
+        samples = ((runs.on(pair, is_free=True), pair) for pair in field)
+        novel = [(count, pair) for own, pair in samples if own and (count := novelty(*own[:2]))]
+        novel.sort(key=lambda scored: -scored[0])
     if not results:
         return [], 0
     safest = max(results, key=lambda lanes: lanes[0].promise)[0]
     results += filter(None, [closer_look(job, safest, outlook)])
-    return _by_pair(results), least_runs
+    suspects = [pair for count, pair in novel[:1] if count >= _LEAST_NOVELTY]
+    return _by_pair(results, suspects), least_runs
 
 
 def _distance(job: Job, runs: _Runs, pair: Pair) -> float | None:
@@ -131,8 +143,10 @@ def _judged(job: Job, runs: _Runs, field: list[Pair], outlook: Outlook) -> list[
         if (results and job.budget.is_late(0.5)) or (sample := runs.on(pair)) is None:
             break
         rounding, form = Rounding.generous(job.runner.float_spacing, *pair), job.runner.widest_form
-        results.append(propose(pair, sample, rounding, form, outlook))
-        results.append(propose(pair.reversed(), Sample(*sample[1::-1]), rounding, form, outlook))
+        for way, own in ((pair, sample), (pair.reversed(), Sample(sample.on_b, sample.on_a))):
+            a, b = (side[:, : runs.each // 2] for side in (own.on_a, own.on_b))
+            candidates = box_partitions(a, b, rounding, form, are_coupled=job.runner.shares_noise)
+            results.append(best_of(candidates, way, own, outlook))
     return results
 
 
@@ -146,18 +160,23 @@ def _field(field: list[Pair], results: list[list[Proposal]], size: int) -> list[
         return field[:size]
     rankings = [sorted(lane, key=lambda p: -p.promise) for lane in zip(*results, strict=True)]
     in_turns = itertools.chain.from_iterable(zip(*rankings, strict=True))
-    pairs = list({_either_way(proposal.pair): proposal.pair for proposal in in_turns}.values())
-    return pairs[: max(size, len(_by_pair(results)))]
+    return _distinct([each.pair for each in in_turns])[: max(size, len(_by_pair(results, [])))]
 
 
-def _by_pair(results: list[list[Proposal]]) -> list[list[Proposal]]:
-    """The safe lane's best pair, and that of a bolder lane if it promises clearly more."""
-    chosen: dict[frozenset[Any], list[Proposal]] = {}
-    for lane in zip(*results, strict=True):
+def _distinct(pairs: list[Pair]) -> list[Pair]:
+    return list({_either_way(pair): pair for pair in pairs}.values())
+
+
+def _by_pair(results: list[list[Proposal]], suspects: list[Pair]) -> list[list[Proposal]]:
+    """The safe lane's best pair, the suspects, and a bolder lane's if it promises clearly more."""
+    lanes = list(zip(*results, strict=True))
+    safest = max(lanes[0], key=lambda proposal: proposal.promise)
+    chosen = dict.fromkeys(map(_either_way, [safest.pair, *suspects]))
+    for lane in lanes[1:]:
         best = max(lane, key=lambda proposal: proposal.promise)
         rivals = [each.promise for each in lane if _either_way(each.pair) in chosen]
-        if not rivals or best.promise > _WORTH_A_TRIAL * max(rivals):
-            own = [each for lanes in results for each in lanes]
-            own = [each for each in own if _either_way(each.pair) == _either_way(best.pair)]
-            chosen[_either_way(best.pair)] = [best, *(each for each in own if each is not best)]
-    return list(chosen.values())
+        if best.promise > _WORTH_A_TRIAL * max(rivals):
+            chosen[_either_way(best.pair)] = None
+    ranked = [each for lane in lanes for each in sorted(lane, key=lambda p: -p.promise)]
+    groups = ([each for each in ranked if _either_way(each.pair) == key] for key in chosen)
+    return [group for group in groups if group]

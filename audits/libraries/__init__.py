@@ -1,0 +1,1 @@
+"""Audits of installed DP libraries, each called as its documentation shows."""
