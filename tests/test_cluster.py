@@ -13,7 +13,6 @@ from auditor.models.noisy_max import noisy_max
 from auditor.spec.loading import load
 
 pytest.importorskip("distributed")
-# One test holds the cluster, since each of xdist's workers would start its own.
 box = black_box(claim=PureDP(1), data=Records(Real(0, 1), n=5))
 
 MECHANISM = """\
@@ -42,11 +41,11 @@ def numbers(function, **options):
 
 
 def test_a_cluster_gives_the_local_numbers(tmp_path, monkeypatch):
+    """In one test, since each of xdist's workers would start a cluster of its own."""
     monkeypatch.setattr(sys, "path", list(sys.path))
     with local_cluster(2) as cluster:
         address = cluster.scheduler_address
         _check_a_black_box(cluster, tmp_path)
-        cluster.scale(1)
         local = numbers(noisy_max, samples=40_000)
         # With this, no confirming run can be made here.
         monkeypatch.setattr("auditor.runtime.runner.side_by_side", None)
@@ -64,7 +63,7 @@ def _check_a_black_box(cluster, folder):
         (folder / name).write_text(text)
     (found,) = load(str(folder / "boxes.py"))
     noisy, logs = box(found.function), [folder / name for name in ("local", "whole", "harmed")]
-    local = numbers(noisy, samples=4000, params={"log": str(logs[0])})
+    local = numbers(noisy, samples=4000, params={"log": str(logs[0]), "victim": ""})
     assert local["verdict"] == "violated"
     workers = {str(nanny.pid) for nanny in cluster.workers.values()}
     for log, victim in zip(logs[1:], ("", str(folder / "killed")), strict=True):

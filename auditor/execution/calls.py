@@ -18,7 +18,7 @@ from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, format_value, map_columns, parted, signature
 
 _SECONDS_BETWEEN_REPORTS = 0.2
-MOST_OPENING_CALLS, _ENOUGH_OUTPUTS = 32, 6
+MOST_OPENING_CALLS, _ENOUGH_OUTPUTS, _ENOUGH_REPEATS = 32, 6, 4
 
 
 class Caller(Runner):
@@ -91,13 +91,15 @@ class Caller(Runner):
             self._reported_at = now
 
     def opening(self) -> tuple[bytes | None, int]:
-        """A digest of the first outputs, or None if they never vary; and the calls that it took.
+        """A digest of the first outputs on one seed, or None if they never vary; and their number.
 
         Two processes with one digest share a stream that `reseed_generators` does not know.
         """
         dataset, outputs = self.setting.domain._typical(), list[bytes]()
         while len(outputs) < MOST_OPENING_CALLS and len(set(outputs[1:])) < _ENOUGH_OUTPUTS:
             outputs.append(self.run(dataset, 0, 1).tobytes())
+            if self.setting.takes_rng and outputs[1:] == outputs[-1:] * _ENOUGH_REPEATS:
+                break
         varies = len(set(outputs[1:])) > 1
         return hashlib.sha256(b"".join(outputs[1:])).digest() if varies else None, len(outputs)
 

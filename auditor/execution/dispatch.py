@@ -30,7 +30,6 @@ class NoAnswer(Inconclusive):
 class Dispatcher:
     def __init__(self, runner: Runner, place: Place, placement: Placement) -> None:
         self._runner, self.place, self._placement = runner, place, placement
-        self._repeats = runner.setting.takes_rng or not runner.setting.mechanism.is_black_box
         # What the processes have spent on runs.
         self.seconds = 0.0
         self._seconds_per_unit, self._slowest_call = math.inf, 0.0
@@ -43,9 +42,9 @@ class Dispatcher:
     def threads(self) -> int:
         return 1 if self._is_confined else self.place.threads
 
-    def greet(self, function: Callable[[Runner], Any]) -> Any:
+    def greet(self, function: Callable[[Runner], Any], **tuning: Any) -> Any:
         """Raises NotPortable, unless a process there can load the mechanism."""
-        request = self._request(function, [()], {})._replace(patience=LOADING_SECONDS)
+        request = self._request(function, [()], tuning)._replace(patience=LOADING_SECONDS)
         try:
             return self.place.ask(request, threading.Event()).values[0]
         except (Died, Hung) as error:
@@ -61,9 +60,9 @@ class Dispatcher:
         self, function: Callable[..., Any], calls: Iterable[Call], **tuning: Any
     ) -> Iterator[Any]:
         """`function(runner, *call)` for each call, in order, on a runner like ours."""
-        if not (self._repeats or self._first_process):
+        if self._runner.setting.mechanism.is_black_box and not self._first_process:
             self._wants_opening = self._placement.budget.left >= 20 * MOST_OPENING_CALLS
-            self._is_confined = not self._wants_opening
+            self._is_confined = not (self._wants_opening or self._runner.shares_noise)
         groups, stop = self._groups(calls), threading.Event()
 
         def ask(group: list[Call]) -> tuple[Reply, int]:
@@ -113,7 +112,7 @@ class Dispatcher:
         except Died as death:
             # It may have been killed from outside. But with noise of the box's own, a second try
             # would keep just the runs that do not crash, which is another law.
-            if self._repeats and not is_retry:
+            if self._runner.shares_noise and not is_retry:
                 return self._answer(request, stop, is_retry=True)
             how, dataset = death.args
             raise self._halted(f"ended its process ({how})", dataset) from death
@@ -143,7 +142,11 @@ class Dispatcher:
 
     def _accepted(self, reply: Reply, units: int) -> list[Any]:
         runner = self._runner
-        self._first_process = self._first_process or reply.process
+        if not self._first_process:
+            self._first_process = reply.process
+            # A box may take an rng, and still draw noise of its own.
+            runner.shares_noise &= reply.opening is None
+            self._wants_opening &= not runner.shares_noise
         self._placement.budget.used += reply.extra_calls
         self.seconds += reply.seconds
         self._seconds_per_unit = reply.seconds / max(units, 1)

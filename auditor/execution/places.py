@@ -48,4 +48,4 @@ class Here:
         self._host = Host(setting)
 
     def ask(self, request: Request, stop: threading.Event) -> Reply:
-        return self._host.answer(request._replace(wants_opening=False, shares_cores=False))
+        return self._host.answer(request._replace(shares_cores=False))

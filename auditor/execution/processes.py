@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.1
 
 def environment() -> dict[str, str]:
     """The order of a set of strings, and so a box's use of its noise, follows their hashes."""
-    return {"PYTHONHASHSEED": "0", "JAX_ENABLE_X64": "1"} | dict(os.environ)
+    return os.environ | {"PYTHONHASHSEED": "0", "JAX_ENABLE_X64": "1"}
 
 
 class _Process:

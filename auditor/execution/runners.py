@@ -133,20 +133,24 @@ class ClusterRunner(CompiledRunner):
             self._dispatchers.append(self._greeted())
         if (dispatcher := self._dispatchers[0]) is None:
             return super().summaries(summarise, chunks, jobs)
-        tuning = {name: value for name, value in vars(self).items() if isinstance(value, int)}
-        return dispatcher.map(summarise, chunks, **tuning)
+        return dispatcher.map(summarise, chunks, **self._tuning)
+
+    @property
+    def _tuning(self) -> dict[str, Any]:
+        return {"batch_size": self.batch_size, "shares_hidden": self.shares_hidden}
 
     def _greeted(self) -> Dispatcher | None:
         try:
             place = self._placement.place_for(self.setting)
             dispatcher = Dispatcher(self, place, self._placement)
-            if dispatcher.greet(_digest) != _digest(self):
-                raise NotPortable("it traces to another program there")
+            theirs, ours = dispatcher.greet(_specimen, **self._tuning), _specimen(self)
+            if theirs.shape != ours.shape or not np.allclose(theirs, ours, 1e-9, 0, equal_nan=True):
+                raise NotPortable("it gives other releases there")
         except NotPortable as reason:
             self.notes[f"the model ran here and not on the cluster, because {reason}"] = None
             return None
         return dispatcher
 
 
-def _digest(runner: Any) -> str | None:
-    return getattr(runner.typical, "digest", None)
+def _specimen(runner: Runner) -> np.ndarray:
+    return runner.run(runner.setting.domain._typical(), 0, min(runner.batch_size, 8))
