@@ -10,7 +10,18 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from auditor import ApproxDP, Integer, OneOf, PureDP, Queries, Real, Records, black_box, check
+from auditor import (
+    ApproxDP,
+    AuditError,
+    Integer,
+    OneOf,
+    PureDP,
+    Queries,
+    Real,
+    Records,
+    black_box,
+    check,
+)
 from auditor.methods.counts import Counts
 from auditor.runtime.outputs import Reader
 from auditor.search.events import Axis, Entry, Event
@@ -27,7 +38,12 @@ def read(output):
 @dataclasses.dataclass
 class Fitted:
     weights: list
-    _secret: float = 9.0
+    _size: float = 9.0
+    _secret: float = 7.0
+
+    @property
+    def size(self):
+        return self._size
 
 
 @pytest.mark.parametrize(
@@ -45,7 +61,7 @@ class Fitted:
         ({np.str_("b"), "a"}, "{'a', 'b'}", []),
         ("mean of k2: -1.5e-3", "'mean of k2: #'", [-0.0015]),
         (np.array(["x", "y"]), "['x', 'y']", []),
-        (Fitted([4.0]), "Fitted(weights: an array of shape (1,))", [4]),
+        (Fitted([4.0]), "Fitted(size: a number, weights: an array of shape (1,))", [9, 4]),
     ],
 )
 def test_an_output_is_read_as_a_form_and_numbers(output, text, entries):
@@ -65,6 +81,13 @@ def test_floats_keep_every_bit_and_a_cycle_ends():
     cycle = [values[0], np.array(values[1:3]), np.float32(0.1)]
     cycle.append(cycle)
     assert np.array(read(cycle)[1]).tobytes() == np.array(values).tobytes()
+
+
+def test_an_object_that_shows_nothing_is_no_pass():
+    sealed = type("Sealed", (), {})()
+    sealed._value = 1.0
+    with pytest.raises(AuditError, match="a Sealed, which has no public attribute"):
+        read([sealed])
 
 
 def test_pandas_objects_are_read_by_their_labels():

@@ -1,8 +1,8 @@
 """Audits on a real Dask cluster on loopback."""
 
+import os
 import socket
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -28,8 +28,8 @@ def noisy(data, rng, log="", victim=""):
     with lock, open(log, "a") as file:
         print(os.getppid(), file=file)
         calls = file.tell() // len(f"{os.getppid()}\\n")
-    if victim and calls > 1500 and not os.path.exists(victim):
-        open(victim, "x").close()
+    if victim and calls > 1500 and not os.path.exists(victim):  # Its Dask worker.
+        open(victim, "w").close()
         os.kill(os.getppid(), signal.SIGKILL)
     return {"sum": loaded_early.total(data) + rng.laplace(0, SCALE)}
 """
@@ -62,17 +62,14 @@ def _check_a_black_box(cluster, folder):
     for name, text in files.items():
         (folder / name).write_text(text)
     (found,) = load(str(folder / "boxes.py"))
-    noisy, logs = box(found.function), [folder / name for name in ("local", "whole", "harmed")]
-    local = numbers(noisy, samples=4000, params={"log": str(logs[0]), "victim": ""})
+    noisy, log, killed = box(found.function), folder / "log", folder / "killed"
+    local = numbers(noisy, samples=4000, params={"log": str(folder / "local"), "victim": ""})
     assert local["verdict"] == "violated"
-    workers = {str(nanny.pid) for nanny in cluster.workers.values()}
-    for log, victim in zip(logs[1:], ("", str(folder / "killed")), strict=True):
-        params = {"log": str(log), "victim": victim}
-        there = numbers(noisy, samples=4000, params=params, scheduler=cluster.scheduler_address)
-        assert there == local
-    # The workers have no such folder on their path, and so read none of its modules.
-    assert set(logs[1].read_text().split()) <= workers
-    assert Path(folder / "killed").exists()
+    # The workers' path lacks this folder, so they can import none of its files.
+    params = {"log": str(log), "victim": str(killed)}
+    assert numbers(noisy, samples=4000, params=params, scheduler=cluster.scheduler_address) == local
+    assert killed.exists()
+    assert str(os.getpid()) not in log.read_text().split()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """A Dask cluster as a place to run. Each of its threads drives a worker process of ours."""
 
+import asyncio
+import logging
 import pickle
 import re
 import threading
@@ -18,6 +20,11 @@ from auditor.version import __version__
 _ADDRESS = re.compile(r"((tcp|tls|ws|wss)://)?(\[[0-9a-fA-F:.]+\]|[\w.-]+):(?P<port>\d{1,5})/?")
 _SECONDS_TO_CONNECT, _SECONDS_FOR_A_FIRST_WORKER, _SECONDS_FOR_A_NEW_WORKER = 3, 3, 30
 _POLL_SECONDS = 0.25
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Dask logs a traceback when it is closed while trying to reconnect. Our error says enough."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 
 class Cluster:
@@ -47,12 +54,14 @@ class Cluster:
             client = Client(self._address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
         except Exception as error:
             raise self.unreachable(error) from error
-        self.client = client
+        self.client, log = client, logging.getLogger("distributed.client")
+        log.addFilter(_is_news)
         try:
             yield
         finally:
             with suppress(OSError):  # The scheduler may be gone.
                 client.close()
+            log.removeFilter(_is_news)
 
     def unreachable(self, error: BaseException) -> AuditError:
         return AuditError(

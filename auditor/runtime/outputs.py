@@ -3,20 +3,23 @@
 Reading is post-processing, so what it merges or leaves out can cost power, but never soundness.
 """
 
-import dataclasses
+import datetime
 import enum
+import inspect
 import itertools
 import numbers
 import re
 import sys
 from array import array
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from auditor.errors import AuditError
 from auditor.runtime.releases import MAX_RELEASE_NUMBERS, Form, as_text, require_size
 
 # A hashable sketch of an output: a kind, and what sets it apart from others of that kind.
@@ -25,6 +28,7 @@ Outline = tuple[str, Any]
 _NUMBER: Outline = ("array", ())
 _PLAIN_NUMBERS = {float, int, bool, np.float64, np.int64}
 _NUMBER_IN_TEXT = re.compile(r"(?<![\w.])-?(?:\d+\.\d+(?:e[-+]?\d+)?|\d{1,15}(?:e[-+]\d+)?)(?!\w)")
+_TEXTS = bytes, enum.Enum, type, datetime.date, datetime.timedelta
 _DEEPEST = 32
 
 
@@ -35,9 +39,10 @@ class Reader:
         self.entries = array("d")
         self.float_spacing = 0.0
         self._path: list[int] = []
+        self._owners = 0
 
     def read(self, output: Any) -> Form:
-        self._path.clear()
+        self._path, self._owners = [], 0
         return _form_of(self._outline(output))
 
     def _outline(self, value: Any) -> Outline:
@@ -45,7 +50,7 @@ class Reader:
             return self._number(value)
         if isinstance(value, np.ndarray | np.generic):
             return self._array(value)
-        if value is None or isinstance(value, bytes | enum.Enum | type):
+        if value is None or isinstance(value, _TEXTS):
             return "text", as_text(value)
         if isinstance(value, str):
             self.entries.extend(map(float, _NUMBER_IN_TEXT.findall(value)))
@@ -104,16 +109,29 @@ class Reader:
             return self._array(value.toarray())
         if hasattr(value, "__array__") or isinstance(value, complex):
             return self._array(np.asarray(value.detach() if hasattr(value, "detach") else value))
-        if hasattr(value, "__iter__") and (hasattr(value, "__next__") or not _attributes(value)):
+        # What an object keeps, such as an accountant, may compute from calls other than this one.
+        is_kept = self._owners > 0
+        fields = (
+            {} if hasattr(value, "__next__") else _attributes(value, with_properties=not is_kept)
+        )
+        if hasattr(value, "__iter__") and (isinstance(value, Sequence) or not fields):
             return self._outline(list(itertools.islice(value, MAX_RELEASE_NUMBERS + 1)))
-        fields = _attributes(value)
-        return self._fields(value, fields) if fields else self._outline(as_text(value))
+        if fields or is_kept:
+            return self._fields(value, fields)
+        if type(value).__repr__ is object.__repr__ and getattr(value, "__dict__", None):
+            raise AuditError(
+                f"the release holds a {type(value).__name__}, which has no public attribute to "
+                "read. Return its numbers."
+            )
+        return self._outline(as_text(value))
 
     def _keyed(self, items: list[tuple[str, Any]]) -> Outline:
         return "dict", tuple((label, self._outline(item)) for label, item in items)
 
     def _fields(self, owner: Any, fields: dict[str, Any]) -> Outline:
+        self._owners += 1
         parts = tuple((name, self._outline(item)) for name, item in fields.items())
+        self._owners -= 1
         return "object", (type(owner).__name__, parts)
 
 
@@ -121,14 +139,20 @@ def _first(pair: tuple[str, Any]) -> str:
     return pair[0]
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def _attributes(value: Any, *, with_properties: bool) -> dict[str, Any]:
     """The public data of an object, such as a fitted model's coefficients."""
-    if dataclasses.is_dataclass(value):
-        names = [field.name for field in dataclasses.fields(value)]
-    else:
-        names = sorted(getattr(value, "__dict__", None) or getattr(value, "__slots__", ()))
-    public = {name: getattr(value, name, None) for name in names if not name.startswith("_")}
-    return {name: item for name, item in public.items() if not callable(item)}
+    names = {*getattr(value, "__dict__", ()), *_described(value.__class__, with_properties)}
+    found = {}
+    for name in sorted(name for name in names if not name.startswith("_")):
+        with suppress(Exception):  # A property need not apply to every instance.
+            found[name] = getattr(value, name)
+    return {name: item for name, item in found.items() if not callable(item)}
+
+
+@lru_cache(maxsize=256)
+def _described(kind: type, with_properties: bool) -> list[str]:
+    test = inspect.isdatadescriptor if with_properties else inspect.ismemberdescriptor
+    return [name for name, _ in inspect.getmembers_static(kind, test)]
 
 
 def _label(key: Any) -> str:

@@ -162,7 +162,8 @@ def as_text(leaf: Any) -> str:
         return "{" + ", ".join(sorted(map(as_text, leaf))) + "}"
     if isinstance(leaf, np.ndarray | np.generic):
         leaf = leaf.tolist()
-    return re.sub(r" at 0x[0-9a-f]+", "", repr(leaf))  # An address is no output.
+    # An address is no output, and nor is the number in the name of a loaded file's module.
+    return re.sub(r" at 0x[0-9a-f]+|_dpaudit_\d+_", "", repr(leaf))
 
 
 def padded(batches: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -73,14 +73,14 @@ class _Runs:
 
 
 def find_with_few_runs(job: Job, margin_in_nats: float) -> tuple[list[list[Proposal]], int]:
-    """Proposals by pair, the safest first; and how many runs every pair in the race had."""
+    """Proposals by pair, the safest first; and how many runs on each side they were chosen from."""
     budget, runs = job.budget, _Runs(job)
     outlook = Outlook(job.claim, budget.planned * 0.35, margin_in_nats, ("counts",))
     field = _screen(job, runs)
     results: list[list[Proposal]] = []
     novel: list[tuple[int, Pair]] = []
     # A leak past a δ is rare, and so takes longer to find.
-    effort, least_runs = 2 if getattr(job.claim, "delta", 0) else 1, 0
+    effort = 2 if getattr(job.claim, "delta", 0) else 1
     for size, novel_size, share in _ROUNDS:
         if results and budget.is_late(0.5):
             break
@@ -92,7 +92,6 @@ def find_with_few_runs(job: Job, margin_in_nats: float) -> tuple[list[list[Propo
             effort * share * budget.planned, _MOST_ROUND_RUNS, _NUMBERS_IN_MEMORY // rows
         )
         runs.extend(max(2, min(int(affordable / datasets), most_runs(rows) // len(_ROUNDS))))
-        least_runs = least_runs or runs.each
         if runs.each < _RUNS_TO_JUDGE_EVENTS and size > 1:
             scores = {id(pair): _distance(job, runs, pair) or 0.0 for pair in field}
             field.sort(key=lambda pair: -scores[id(pair)])
@@ -106,7 +105,7 @@ def find_with_few_runs(job: Job, margin_in_nats: float) -> tuple[list[list[Propo
     safest = max(results, key=lambda lanes: lanes[0].promise)[0]
     results += filter(None, [closer_look(job, safest, outlook)])
     suspects = [pair for count, pair in novel[:1] if count >= _LEAST_NOVELTY]
-    return _by_pair(results, suspects), least_runs
+    return _by_pair(results, suspects), runs.each
 
 
 def _distance(job: Job, runs: _Runs, pair: Pair) -> float | None:
