@@ -21,10 +21,6 @@ class AuditError(ValueError):
         return f"{self.location}: {self.message}" if self.location else self.message
 
 
-def is_own_file(filename: str) -> bool:
-    return _PACKAGE in Path(filename).resolve().parents
-
-
 @cache
 def is_user_file(filename: str) -> bool:
     """Whether a source file belongs to neither the auditor, Python nor an installed library."""
@@ -32,7 +28,7 @@ def is_user_file(filename: str) -> bool:
         return False
     parents = set(Path(filename).resolve().parents)
     in_site_packages = any(parent.name == "site-packages" for parent in parents)
-    return not (in_site_packages or is_own_file(filename) or parents & _INSTALLED)
+    return not (in_site_packages or _PACKAGE in parents or parents & _INSTALLED)
 
 
 def display_path(filename: str | Path) -> str:

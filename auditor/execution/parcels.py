@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from auditor.errors import is_own_file, is_user_file
+from auditor.errors import is_user_file
 from auditor.execution import modules
 from auditor.execution.modules import Source, file_of, name_abroad
 from auditor.spec.cases import Setting
@@ -53,7 +53,7 @@ def packed(setting: Setting, *, for_other_machines: bool) -> Parcel:
         module
         for name, module in list(sys.modules.items())
         if (file := file_of(module)) and module.__name__ == name
-        if is_user_file(file) or (file == own_file and not is_own_file(file))
+        if is_user_file(file) or file == own_file
     ]
     sources = {name_abroad(m): source for m in loaded if (source := modules.source_of(m))}
     homes = [m for m in loaded if file_of(m) == own_file or _states_mechanisms(m)]
