@@ -30,6 +30,7 @@ class Budget:
         self._started = time.monotonic()
         self._planned_at, self._is_in_overtime = 0.0, False
         self.used = self.planned = 0
+        self.is_limited = False
 
     @property
     def left(self) -> float:
@@ -61,16 +62,16 @@ class Budget:
     def limited_to(self, runs: int) -> Iterator[None]:
         """For a short audit ahead of the full one, which then has the rest."""
         most_runs = self._most_runs
-        self._most_runs, self.planned = self.used + runs, runs
+        self._most_runs, self.planned, self.is_limited = self.used + runs, runs, True
         try:
             yield
         finally:
-            self._most_runs = most_runs
+            self._most_runs, self.is_limited = most_runs, False
             self.planned = int(self.left)
 
     def allow_overtime(self) -> None:
         """A few times the planned runs, once, unless the user chose the budget."""
-        if not (self.is_given or self._is_in_overtime):
+        if not (self.is_given or self.is_limited or self._is_in_overtime):
             self._most_runs += _OVERTIME * self.planned
             self._is_in_overtime = True
 

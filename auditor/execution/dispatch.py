@@ -8,7 +8,7 @@ from typing import Any
 
 from auditor.execution.calls import MOST_OPENING_CALLS
 from auditor.execution.messages import Died, Hung, NotPortable, Reply, Request
-from auditor.execution.placement import LOADING_SECONDS, PATIENCE_VARIABLE, Placement
+from auditor.execution.placement import PATIENCE_VARIABLE, Placement
 from auditor.execution.places import Place
 from auditor.job import Inconclusive
 from auditor.runtime.runner import Runner
@@ -44,7 +44,7 @@ class Dispatcher:
 
     def greet(self, function: Callable[[Runner], Any], **tuning: Any) -> Any:
         """Raises NotPortable, unless a process there can load the mechanism."""
-        request = self._request(function, [()], tuning)._replace(patience=LOADING_SECONDS)
+        request = self._request(function, [()], tuning)
         try:
             return self.place.ask(request, threading.Event()).values[0]
         except (Died, Hung) as error:
@@ -93,10 +93,12 @@ class Dispatcher:
         self, function: Callable[..., Any], calls: list[Call], tuning: dict[str, Any]
     ) -> Request:
         is_box = self._runner.setting.mechanism.is_black_box
+        waits = map(self._placement.patience, (0.0, self._slowest_call))
+        first, later = waits if is_box else (math.inf, math.inf)
         return Request(
             pickle.dumps((function, calls)),
-            self._placement.patience(self._slowest_call) if is_box else math.inf,
-            LOADING_SECONDS,
+            later,
+            max(first, later),
             tuning,
             self._wants_opening,
             shares_cores=True,

@@ -7,14 +7,15 @@ from auditor.runtime.releases import Form
 
 # Set in a worker, so that a file which audits as it loads does not start workers of its own.
 IS_WORKER = "DPAUDIT_WORKER"
+LOADING_SECONDS = 300.0
 
 
 class Request(NamedTuple):
     # A function, and for each of its calls the arguments that follow the runner. Pickled.
     work: bytes
-    # Seconds that one call may take, and that loading may.
+    # Seconds that one call may take; and in a new process, which may import its libraries then.
     patience: float
-    loading_patience: float
+    first_patience: float
     # The batch size and the like, for a compiled model.
     tuning: dict[str, Any]
     # Whether a process must first show that its noise is its own.

@@ -14,7 +14,6 @@ from auditor.options import ONE_RUN, Options
 from auditor.spec.cases import Setting
 
 PATIENCE_VARIABLE = "DPAUDIT_CALL_SECONDS"
-LOADING_SECONDS = 300.0
 _FIRST_CALL_SECONDS, _LATER_CALL_SECONDS, _GRACE_SECONDS = 45.0, 15.0, 5.0
 _TIMES_THE_SLOWEST = 20
 

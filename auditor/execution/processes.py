@@ -17,7 +17,16 @@ from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 
 from auditor.errors import AuditError
-from auditor.execution.messages import Died, Hung, NotPortable, Reply, Request, receive, send
+from auditor.execution.messages import (
+    LOADING_SECONDS,
+    Died,
+    Hung,
+    NotPortable,
+    Reply,
+    Request,
+    receive,
+    send,
+)
 from auditor.execution.parcels import Parcel
 
 # The path comes first, since the auditor itself may be found by it.
@@ -77,9 +86,10 @@ class _Process:
         assert self._child.stdin is not None
         with suppress(OSError, ValueError):  # Its end is then in the inbox.
             send(self._child.stdin, (load, request))
-        dataset, patience = "", request.loading_patience if load else request.patience
+        dataset, patience = "", LOADING_SECONDS if load else request.patience
+        for_a_call = request.first_patience if load else request.patience
         while isinstance(message := self._next(patience, dataset, stop), str):
-            dataset, patience, self.parcel_key = message, request.patience, parcel.key
+            dataset, patience, self.parcel_key = message, for_a_call, parcel.key
         if isinstance(message, Exception):
             raise message
         assert isinstance(message, Reply)
@@ -104,15 +114,20 @@ class _Process:
 
     def _how_it_ended(self) -> str:
         time.sleep(_POLL_SECONDS)  # Its pipe closes a moment before it has a status.
-        status = self.kill()
+        self._kill_group()
+        status = self._child.wait()
         return f"exit status {status}" if status >= 0 else signal.strsignal(-status) or "a signal"
 
-    def kill(self) -> int:
+    def kill(self) -> None:
+        if self.is_alive:  # The number of one that ended long ago may be another's by now.
+            self._kill_group()
+            self._child.wait()
+
+    def _kill_group(self) -> None:
         with suppress(OSError):
             if hasattr(os, "killpg"):
                 os.killpg(self._child.pid, signal.SIGKILL)
             self._child.kill()
-        return self._child.wait()
 
 
 class _Pool:

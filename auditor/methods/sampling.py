@@ -97,9 +97,10 @@ def _search_and_confirm(job: Job, methods: tuple[str, ...], error_rate: float) -
             growths = {trial: max(1.0, budget.planned / runs) for trial, runs in spent.items()}
             trials = _contenders(trials, findings, growths)
         if job.claim._claimed > 0 and not job.is_refuted:
+            # A black box's runs go to the witnesses that are about to refute, if any are.
             suspects: list[Trial] = [t for t in findings if isinstance(t, Bundle) and t.is_suspect]
             trials = suspects or trials
-            if suspects and budget.planned != _QUICK_RUNS and budget.left < budget.planned / 5:
+            if suspects and budget.left < budget.planned / 5:
                 budget.allow_overtime()
 
 
@@ -181,7 +182,7 @@ def _qualified(job: Job, finding: Finding, reach: float, search_runs: int) -> Fi
 
 
 def _can_stop(job: Job, finding: Finding, previous: float, trials: int) -> bool:
-    if job.is_refuted and _stops_once_refuted(job) and job.budget.planned > _QUICK_RUNS:
+    if job.is_refuted and _stops_once_refuted(job) and not job.budget.is_limited:
         return True
     scale = max(job.claim._claimed, finding.lower)
     is_close = (finding.estimate or 0.0) - finding.lower <= _SETTLED * scale

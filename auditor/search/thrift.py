@@ -85,9 +85,10 @@ def find_with_few_runs(job: Job, margin_in_nats: float) -> tuple[list[list[Propo
         if results and budget.is_late(0.5):
             break
         field = _distinct([*_field(field, results, size), *(p for _, p in novel[:novel_size])])
+        del field[_fitting(job, runs, len(field)) :]
         runs.keep_only(field)
         datasets = len({fingerprint(dataset) for pair in field for dataset in pair}) or 1
-        rows = max((form.rows for form in job.runner.forms.values()), default=1)
+        rows = _rows(job)
         affordable = min(
             effort * share * budget.planned, _MOST_ROUND_RUNS, _NUMBERS_IN_MEMORY // rows
         )
@@ -108,6 +109,15 @@ def find_with_few_runs(job: Job, margin_in_nats: float) -> tuple[list[list[Propo
     return _by_pair(results, suspects), runs.each
 
 
+def _rows(job: Job) -> int:
+    return job.runner.widest_form.rows if job.runner.forms else 1
+
+
+def _fitting(job: Job, runs: _Runs, pairs: int) -> int:
+    """How many of so many pairs may keep their runs in memory."""
+    return max(1, min(pairs, _NUMBERS_IN_MEMORY // (_rows(job) * runs.each)))
+
+
 def _distance(job: Job, runs: _Runs, pair: Pair) -> float | None:
     if (sample := runs.on(pair)) is None:
         return None
@@ -116,7 +126,7 @@ def _distance(job: Job, runs: _Runs, pair: Pair) -> float | None:
 
 
 def _screen(job: Job, runs: _Runs) -> list[Pair]:
-    planned, rows = job.budget.planned, max((f.rows for f in job.runner.forms.values()), default=1)
+    planned, rows = job.budget.planned, _rows(job)
     runs.extend(int(min(max(math.sqrt(planned) / 6, 2), 1024, max(4, 2**18 // rows))))
     most = affordable_pairs(job, max(2, min(int(_SCREEN_SHARE * planned / (2 * runs.each)), 1000)))
     scored: list[tuple[float, Pair]] = []
@@ -125,7 +135,7 @@ def _screen(job: Job, runs: _Runs) -> list[Pair]:
         if (found := _distance(job, runs, pair)) is None:
             return None
         scored.append((found, pair))
-        del scored[: -2 * _ROUNDS[0][0]]
+        del scored[: -_fitting(job, runs, 2 * _ROUNDS[0][0])]
         runs.keep_only([pair for _, pair in scored])
         # Equal scores stand for equivalent pairs, but not if they only say that little was seen.
         is_telling = found > 0 and job.runner.shares_noise
