@@ -182,6 +182,19 @@ def test_a_worker_sees_a_patched_module_and_then_the_restored_one(source, monkey
     assert runs_of(found, 1)[0][0][1, 0] == 1
 
 
+def test_files_that_are_gone_or_cannot_run_again_travel_by_value(source):
+    neighbour = source("def total(data): return 3", "neighbour_gone.py", head="")
+    text = """
+    import neighbour_gone
+    os.remove(neighbour_gone.__file__)
+    plain = box(lambda data: (os.getpid(), neighbour_gone.total(data)))
+    """
+    (runs,), runner = runs_of(load(source(text))[0], 1)
+    assert not os.path.exists(neighbour)
+    assert (runs[1, 0] != os.getpid(), runs[2, 0]) == (True, 3)
+    assert "again in a worker raised ModuleNotFoundError" in next(iter(runner.notes))
+
+
 def test_what_no_worker_can_run_is_audited_here_with_a_note(monkeypatch):
     lock = threading.Lock()
     monkeypatch.setattr(math, "only_here", 0.0, raising=False)

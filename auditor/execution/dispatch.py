@@ -46,9 +46,11 @@ class Dispatcher:
         """Raises NotPortable, unless a process there can load the mechanism."""
         request = self._request(function, [()], tuning)
         try:
-            return self.place.ask(request, threading.Event()).values[0]
+            reply = self.place.ask(request, threading.Event())
         except (Died, Hung) as error:
             raise NotPortable("loading it there hung, or ended the process") from error
+        self._runner.notes |= dict.fromkeys(reply.notes)
+        return reply.values[0]
 
     def once(self, function: Callable[..., Any], *call: Any) -> Any:
         """With every core, and no other call before it."""

@@ -43,6 +43,10 @@ class NotPortable(Exception):
     """Another process cannot run the mechanism. The message says why, to follow "because"."""
 
 
+class AuditsAsItLoads(Exception):
+    """Stops a worker's import of a file at the audit that it is working for."""
+
+
 class Died(Exception):
     """The arguments are how the process ended, and the dataset that it had, if known."""
 

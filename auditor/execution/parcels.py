@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from auditor.errors import is_user_file
+from auditor.errors import display_path, is_user_file, summary
 from auditor.execution import modules
+from auditor.execution.messages import AuditsAsItLoads
 from auditor.execution.modules import Source, file_of, name_abroad
 from auditor.execution.pickling import Pickler, addresses_of, is_plain
 from auditor.spec.cases import Setting
@@ -49,8 +50,12 @@ def packed(setting: Setting, *, for_other_machines: bool) -> Parcel:
         if is_user_file(file) or file == own_file
     ]
     sources = {name_abroad(m): source for m in loaded if (source := modules.source_of(m))}
-    homes = [m for m in loaded if file_of(m) == own_file or _states_mechanisms(m)]
     portable = [module for module in loaded if name_abroad(module) in sources]
+    homes = [
+        module
+        for module in loaded
+        if file_of(module) == own_file or module not in portable or _states_mechanisms(module)
+    ]
     mechanism = replace(setting.mechanism, claim=None, data=setting.domain, public=None, sweep={})
     bare = replace(setting, mechanism=mechanism, params={})
     with _by_value(homes):
@@ -70,7 +75,8 @@ def packed(setting: Setting, *, for_other_machines: bool) -> Parcel:
     return Parcel(uuid.uuid4().hex, sources, first, content, os.getcwd(), list(map(str, sys.path)))
 
 
-def unpacked(parcel: Parcel) -> Setting:
+def unpacked(parcel: Parcel) -> tuple[Setting, list[str]]:
+    """With notes on set-up that could not be repeated."""
     with suppress(OSError):  # On another machine there may be no such folder.
         os.chdir(parcel.folder)
     modules.installed_finder().sources |= parcel.sources
@@ -78,8 +84,17 @@ def unpacked(parcel: Parcel) -> Setting:
     while _PATCHED:
         namespace, key, original = _PATCHED.pop()
         namespace[key] = original
+    notes = []
     for name in parcel.first:
-        importlib.import_module(name)
+        try:
+            importlib.import_module(name)
+        except Exception as error:  # It may need a data file, whose contents came by value.
+            values.pop(name, None)
+            file = display_path(parcel.sources[name].file)
+            notes += [
+                f"running {file} again in a worker raised {summary(error).rstrip('.')}, so what it "
+                "sets up after that line was missing there"
+            ] * (not isinstance(error, AuditsAsItLoads))
     for name, pickled in values.items():
         namespace = vars(importlib.import_module(name))
         for key, value in pickle.loads(pickled).items():
@@ -87,7 +102,7 @@ def unpacked(parcel: Parcel) -> Setting:
             if not (key in namespace and is_plain(original) and _are_equal(original, value)):
                 _PATCHED.append((namespace, key, original))
                 namespace[key] = value
-    return pickle.loads(setting)
+    return pickle.loads(setting), notes
 
 
 def _states_mechanisms(module: ModuleType) -> bool:

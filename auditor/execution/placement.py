@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from auditor.budget import Budget
 from auditor.errors import AuditError, summary
 from auditor.execution.cluster import Cluster, OnCluster
-from auditor.execution.messages import IS_WORKER, NotPortable
+from auditor.execution.messages import IS_WORKER, AuditsAsItLoads, NotPortable
 from auditor.execution.parcels import packed
 from auditor.execution.places import Place, Processes
 from auditor.options import ONE_RUN, Options
@@ -21,7 +21,7 @@ _TIMES_THE_SLOWEST = 20
 class Placement:
     def __init__(self, options: Options) -> None:
         if os.environ.get(IS_WORKER):
-            raise AuditError("a file that audits as it loads cannot be loaded by a worker.")
+            raise AuditsAsItLoads("a worker cannot start an audit")
         self._options, self._given_patience = options, _given_patience()
         self.cluster = None if options.scheduler is None else Cluster(options.scheduler)
         # That of the result in progress.

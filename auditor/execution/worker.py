@@ -36,7 +36,7 @@ class Host:
         self._runner = (
             Caller(setting, report) if setting.mechanism.is_black_box else _built(setting)
         )
-        self.name = uuid.uuid4().hex
+        self.name, self.notes = uuid.uuid4().hex, list[str]()
         self._opening: tuple[bytes | None, int] | None = None
         self._pools = ThreadpoolController()
 
@@ -54,7 +54,7 @@ class Host:
             values = [function(runner, *arguments) for arguments in calls]
         return Reply(
             values,
-            [] if isinstance(runner, Caller) else list(runner.notes),
+            self.notes + ([] if isinstance(runner, Caller) else list(runner.notes)),
             [form for form in runner.forms.values() if form.raised],
             runner.float_spacing,
             time.perf_counter() - started,
@@ -104,7 +104,10 @@ def _loaded(report: Any, parcel: Parcel, environment: dict[str, str] | None) -> 
         sys.path[:] = parcel.path
     os.environ[IS_WORKER] = "1"
     try:
-        return Host(unpacked(parcel), report)
+        setting, notes = unpacked(parcel)
+        host = Host(setting, report)
+        host.notes = notes
+        return host
     except BaseException as error:
         raise NotPortable(f"loading it there raised {summary(error).rstrip('.')}") from error
 
