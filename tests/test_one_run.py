@@ -36,7 +36,7 @@ from auditor import (
     mechanism,
 )
 from auditor.models.normal_mean import normal_mean
-from auditor.report.text import print_report
+from auditor.report.results import print_report
 from auditor.spec.canaries import Room
 from auditor.spec.datasets import Pair
 

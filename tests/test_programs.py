@@ -7,7 +7,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro.contrib.control_flow import cond, scan
-from support import coin, laplace, runner_of, two_sided_geometric
+from support import UNIT, coin, laplace, runner_of, two_sided_geometric
 
 from auditor.runtime.symmetry import ignores_record_order
 from auditor.spec.datasets import Pair
@@ -178,4 +178,5 @@ def test_a_discrete_site_moves_by_whole_numbers_only():
     ],
 )
 def test_order_is_ignored_only_where_it_cannot_matter(statistic, is_symmetric):
-    assert ignores_record_order(runner_of(lambda data: statistic(data)).typical) == is_symmetric
+    program = runner_of(lambda data: statistic(data)).typical
+    assert ignores_record_order(program, UNIT._typical()) == is_symmetric

@@ -4,7 +4,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from domain_checks import domains
+from domain_checks import query_domains, record_domains
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import audit, coin, laplace, runner_of
@@ -46,7 +46,7 @@ def test_an_irregular_worst_direction_is_read_from_the_gradient():
     assert 0.97 < result.lower <= 1
 
 
-@given(domains, st.integers(0, 1000))
+@given(st.one_of(record_domains(), query_domains()), st.integers(0, 1000))
 def test_a_gradient_step_stays_among_neighbours(case, seed):
     (domain, are_neighbours), rng = case, np.random.default_rng(seed)
     pair = domain._mutated(rng, next(domain._seeds(())), ())
