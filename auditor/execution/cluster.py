@@ -144,9 +144,13 @@ class OnCluster:
 
     def _awaited(self, future: Any, worker: str | None, stop: threading.Event) -> Any:
         """Dask gives a lost worker's tasks to another, and would wait for ever if none is left."""
+        # Not by short timeouts: one that ends a transfer also cancels those of other threads.
+        done = threading.Event()
+        future.add_done_callback(lambda _: done.set())
         while not stop.is_set():
-            with suppress(TimeoutError):
-                return future.result(timeout=_POLL_SECONDS * 4)
+            if done.wait(_POLL_SECONDS * 4):
+                with suppress(TimeoutError):
+                    return future.result(timeout=_SECONDS_FOR_A_NEW_WORKER)
             self._cluster.require_workers(_SECONDS_FOR_A_NEW_WORKER)
             if worker and worker not in self._cluster.threads():
                 raise Died("so did its Dask worker", "")
