@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import pickle
 import re
 import threading
@@ -111,10 +112,14 @@ class OnCluster:
         self._sent: tuple[Any, Any] = None, None
         self._lock = threading.Lock()
         self._workers: dict[str, str] = {}
+        # Their number, and until when it is trusted.
+        self._threads = 1, -math.inf
 
     @property
     def threads(self) -> int:
-        return max(1, sum(self._cluster.threads().values()))
+        if time.monotonic() > self._threads[1]:  # Asking takes a round trip.
+            self._threads = max(1, sum(self._cluster.threads().values())), time.monotonic() + 2
+        return self._threads[0]
 
     @property
     def width(self) -> int:

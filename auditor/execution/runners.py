@@ -3,7 +3,7 @@
 import itertools
 import pickle
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
@@ -12,7 +12,7 @@ import numpy as np
 
 from auditor.errors import AuditError
 from auditor.execution import calls
-from auditor.execution.dispatch import Dispatcher
+from auditor.execution.dispatch import Call, Dispatcher
 from auditor.execution.messages import NotPortable
 from auditor.execution.placement import Placement
 from auditor.execution.places import Here
@@ -72,9 +72,15 @@ class BlackBoxRunner(Runner):
         self.notes, self.forms = {note: None}, {}
 
     def run(self, dataset: Dataset, seed: int, runs: int) -> np.ndarray:
-        size = max(1, min(-(-runs // _LEAST_BLOCKS), _LONGEST_BLOCK))
-        blocks = [(dataset, (seed, at), min(size, runs - at)) for at in range(0, runs, size)]
-        drawn = list(self._dispatcher.map(calls.block, blocks))
+        (drawn,) = self.run_each([(dataset, seed, runs)])
+        return drawn
+
+    def run_each(self, orders: Sequence[tuple[Dataset, int, int]]) -> Iterator[np.ndarray]:
+        blocks = list(itertools.starmap(_blocks, orders))
+        drawn = iter(list(self._dispatcher.map(calls.block, [*itertools.chain(*blocks)])))
+        return (self._joined(list(itertools.islice(drawn, len(own)))) for own in blocks)
+
+    def _joined(self, drawn: list[tuple[np.ndarray, list[Form]]]) -> np.ndarray:
         if len(self.forms) > _MOST_FORMS:  # The earliest are likely to be the common ones.
             self.forms = dict(itertools.islice(self.forms.items(), _MOST_FORMS // 2))
         # An event reads the forms of a pair's two runs, after both are made.
@@ -112,6 +118,11 @@ class BlackBoxRunner(Runner):
     def _nearby(self) -> Dispatcher:
         """A round trip to a cluster takes longer than most calls."""
         return self._greeted(stays_local=True) if self._placement.cluster else self._dispatcher
+
+
+def _blocks(dataset: Dataset, seed: int, runs: int) -> list[Call]:
+    size = max(1, min(-(-runs // _LEAST_BLOCKS), _LONGEST_BLOCK))
+    return [(dataset, (seed, start), min(size, runs - start)) for start in range(0, runs, size)]
 
 
 class ClusterRunner(CompiledRunner):

@@ -23,7 +23,7 @@ _BASELINE_SHARE = 0.2
 # A short audit comes first, on this share of the error rate, and ends the search for gross leaks.
 _QUICK_RUNS, _QUICK_SHARE = 4900, 0.25
 _WORTH_A_RARE_EVENT = 1.02
-_LEAST_UNITS, _LEAST_CHUNKS = 4, 8
+_LEAST_UNITS, _LEAST_CHUNKS = 4, 12
 # So that a long audit soon has a bound to show, and to keep after Ctrl-C.
 _LATEST_FIRST_LOOK = 1_000_000
 # As shares of the claim or the bound: a gain too small to go on for, and a gap too small to hide
@@ -73,12 +73,13 @@ def _search_and_confirm(job: Job, methods: tuple[str, ...], error_rate: float) -
     job.stage = "searching"
     trials, search_runs = _trials(job, methods, error_rate)
     job.stage, spent_before = "confirming", budget.used
+    most_looks = 20 if _stops_once_refuted(job) and budget.planned > 5 * _QUICK_RUNS else 5
     findings: dict[Trial, Finding] = {}
     spent = dict.fromkeys(trials, 0.0)
     for look in itertools.count(1):
         first = min(budget.planned // 20, _LATEST_FIRST_LOOK)
         doubling = max(budget.used - spent_before, first, 64)
-        allowance = min(doubling, max(budget.planned // 5, 64), budget.left)
+        allowance = min(doubling, max(budget.planned // most_looks, 64), budget.left)
         if not (trials and all(_advance(job, trial, allowance / len(trials)) for trial in trials)):
             return
         findings |= {trial: trial.look() for trial in trials}

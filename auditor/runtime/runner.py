@@ -51,6 +51,10 @@ class Runner(ABC):
     def run(self, dataset: Dataset, seed: int, runs: int) -> np.ndarray:
         """Independent releases, one per column. One seed gives every dataset the same noise."""
 
+    def run_each(self, orders: Sequence[tuple[Dataset, int, int]]) -> Iterator[np.ndarray]:
+        """`run(*order)` for each. Other processes can work on all of them at once."""
+        return (self.run(*order) for order in orders)
+
     def summaries(
         self,
         summarise: Callable[["Runner", int, int], Summary],

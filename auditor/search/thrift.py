@@ -19,12 +19,12 @@ from auditor.search.pairs import affordable_pairs, climb
 from auditor.search.proposals import Proposal, Sample, best_of
 from auditor.search.race import most_runs
 from auditor.search.rounding import Rounding
-from auditor.spec.datasets import Dataset, Pair, fingerprint
+from auditor.spec.datasets import Pair, fingerprint
 
 _SCREEN_SHARE = 0.05
 # For each round: its pairs, those that stay for their novelty besides, and its share of the budget.
 _ROUNDS = (20, 0, 0.06), (7, 4, 0.04), (3, 2, 0.04), (1, 1, 0.05)
-_LEAST_NOVELTY = 5
+_LEAST_NOVELTY, _PAIRS_AT_ONCE = 5, 7
 # With fewer runs, the promise of an event is mostly luck, and a distance ranks pairs better.
 _RUNS_TO_JUDGE_EVENTS = 150
 _MOST_ROUND_RUNS, _NUMBERS_IN_MEMORY = 200_000, 2**23
@@ -53,23 +53,29 @@ class _Runs:
             for key in store.keys() - kept:
                 del store[key]
 
-    def on(self, pair: Pair, *, is_free: bool = False) -> Sample | None:
-        """None if the budget does not allow it, or if it `is_free` and would take further runs."""
-        drawn = [self._drawn.get(fingerprint(dataset), []) for dataset in pair]
-        if (0 if is_free else max(0, self._job.budget.left)) < sum(
-            n for own in drawn for _, n in self._stretches[len(own) :]
-        ):
-            return None
-        return Sample(*padded([self._completed(dataset) for dataset in pair]))
+    def complete(self, pairs: list[Pair]) -> None:
+        """Makes the runs that these pairs lack, unless the budget does not allow them all."""
+        job, datasets = self._job, {fingerprint(each): each for pair in pairs for each in pair}
+        lacking = [
+            (key, (dataset, *stretch))
+            for key, dataset in datasets.items()
+            for stretch in self._stretches[len(self._drawn.get(key, [])) :]
+        ]
+        orders = [order for _, order in lacking]
+        if not orders or job.budget.left < sum(order[-1] for order in orders):
+            return
+        for (key, _), drawn in zip(lacking, job.runner.run_each(orders), strict=True):
+            codes = np.unique(drawn[FORM_ROW]).tolist()
+            self._drawn.setdefault(key, []).append(drawn)
+            self._forms.setdefault(key, []).extend(job.runner.forms[code] for code in codes)
+            job.spend(drawn.shape[1])
 
-    def _completed(self, dataset: Dataset) -> np.ndarray:
-        runner, key = self._job.runner, fingerprint(dataset)
-        drawn, forms = self._drawn.setdefault(key, []), self._forms.setdefault(key, [])
-        for seed, runs in self._stretches[len(drawn) :]:
-            drawn.append(runner.run(dataset, seed, runs))
-            forms += [runner.forms[code] for code in np.unique(drawn[-1][FORM_ROW]).tolist()]
-            self._job.spend(runs)
-        return np.concatenate(padded(drawn), axis=1)
+    def on(self, pair: Pair) -> Sample | None:
+        """None unless it is complete."""
+        drawn = [self._drawn.get(fingerprint(dataset), []) for dataset in pair]
+        if min(map(len, drawn)) < len(self._stretches):
+            return None
+        return Sample(*padded([np.concatenate(padded(own), axis=1) for own in drawn]))
 
 
 def find_with_few_runs(job: Job, margin_in_nats: float) -> tuple[list[list[Proposal]], int]:
@@ -93,12 +99,15 @@ def find_with_few_runs(job: Job, margin_in_nats: float) -> tuple[list[list[Propo
             effort * share * budget.planned, _MOST_ROUND_RUNS, _NUMBERS_IN_MEMORY // rows
         )
         runs.extend(max(2, min(int(affordable / datasets), most_runs(rows) // len(_ROUNDS))))
+        for start in range(0, len(field), _PAIRS_AT_ONCE):
+            if not (start and budget.is_late(0.5)):
+                runs.complete(field[start : start + _PAIRS_AT_ONCE])
         if runs.each < _RUNS_TO_JUDGE_EVENTS and size > 1:
             scores = {id(pair): _distance(job, runs, pair) or 0.0 for pair in field}
             field.sort(key=lambda pair: -scores[id(pair)])
         else:
             results = _judged(job, runs, field, outlook) or results
-        samples = ((runs.on(pair, is_free=True), pair) for pair in field)
+        samples = ((runs.on(pair), pair) for pair in field)
         novel = [(count, pair) for own, pair in samples if own and (count := novelty(*own[:2]))]
         novel.sort(key=lambda scored: -scored[0])
     if not results:
@@ -132,6 +141,7 @@ def _screen(job: Job, runs: _Runs) -> list[Pair]:
     scored: list[tuple[float, Pair]] = []
 
     def score(pair: Pair) -> float | None:
+        runs.complete([pair])
         if (found := _distance(job, runs, pair)) is None:
             return None
         scored.append((found, pair))
