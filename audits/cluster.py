@@ -49,7 +49,7 @@ def _rows() -> Iterator[list[str]]:
     with local_cluster(1) as one, local_cluster(2) as two:
         addresses = one.scheduler_address, two.scheduler_address
         for address in addresses:  # Starts the processes, which later audits reuse.
-            check(slow_sum, samples=200, scheduler=address)
+            check(slow_sum, samples=400, scheduler=address)
         for waits in (True, False):
             results = [
                 check(slow_sum, samples=_SAMPLES, params={"waits": waits}, scheduler=a).results[0]

@@ -7,6 +7,7 @@ import pickle
 import re
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
@@ -112,14 +113,15 @@ class OnCluster:
         self._sent: tuple[Any, Any] = None, None
         self._lock = threading.Lock()
         self._workers: dict[str, str] = {}
-        # Their number, and until when it is trusted.
-        self._threads = 1, -math.inf
+        # By worker: its threads, and the requests that it has.
+        self._threads: dict[str, int] = {}
+        self._load, self._asks_again_at = Counter[str | None](), -math.inf
 
     @property
     def threads(self) -> int:
-        if time.monotonic() > self._threads[1]:  # Asking takes a round trip.
-            self._threads = max(1, sum(self._cluster.threads().values())), time.monotonic() + 2
-        return self._threads[0]
+        if time.monotonic() > self._asks_again_at:  # Asking takes a round trip.
+            self._threads, self._asks_again_at = self._cluster.threads(), time.monotonic() + 2
+        return max(1, sum(self._threads.values()))
 
     @property
     def width(self) -> int:
@@ -131,10 +133,13 @@ class OnCluster:
 
         cluster, worker = self._cluster, self._workers.get(request.process or "")
         try:
-            future = cluster.client.submit(
-                _answer, self._parcel_there(), pickle.dumps(request), pure=False, workers=worker
-            )
-            answer, answerer = self._awaited(future, worker, stop)
+            with self._least_busy() as idle:
+                given = self._parcel_there(), pickle.dumps(request)
+                is_free = bool(idle and not worker)
+                future = cluster.client.submit(
+                    _answer, *given, pure=False, workers=worker or idle, allow_other_workers=is_free
+                )
+                answer, answerer = self._awaited(future, worker, stop)
         except KilledWorker as error:
             raise Died("so did its Dask worker", "") from error
         except (AuditError, Died):
@@ -146,6 +151,19 @@ class OnCluster:
             raise reply
         self._workers[reply.process] = answerer
         return reply
+
+    @contextmanager
+    def _least_busy(self) -> Iterator[str | None]:
+        """Left to itself, Dask queues short requests on the worker that holds the parcel."""
+        with self._lock:
+            threads = self._threads
+            worker = min(threads, key=lambda each: self._load[each] / threads[each], default=None)
+            self._load[worker] += 1
+        try:
+            yield worker
+        finally:
+            with self._lock:
+                self._load[worker] -= 1
 
     def _awaited(self, future: Any, worker: str | None, stop: threading.Event) -> Any:
         """Dask gives a lost worker's tasks to another, and would wait for ever if none is left."""

@@ -84,8 +84,11 @@ class Dispatcher:
         group: list[Call] = []
         for call in calls:
             group.append(call)
-            fair = max(total * self._seconds_per_unit / threads, longest / 20)
-            if sum(each[-1] for each in group) * self._seconds_per_unit >= min(fair, longest):
+            seconds = total * self._seconds_per_unit
+            # As many for each thread, where the total is known.
+            turns = math.ceil(seconds / threads / longest) if 0 < seconds < math.inf else 0
+            fair = max(seconds / threads / turns, longest / 20) if turns else longest
+            if sum(each[-1] for each in group) * self._seconds_per_unit >= fair:
                 yield group
                 group = []
         if group:
