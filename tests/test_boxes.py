@@ -72,7 +72,7 @@ def source(tmp_path, monkeypatch):
 def both_workers(monkeypatch):
     """Otherwise a short audit uses one process."""
     monkeypatch.setattr(places.Processes, "seconds_alone", 0.0)
-    monkeypatch.setattr(places.Processes, "request_seconds", 0.0)
+    monkeypatch.setattr(places.Processes, "request_seconds", 1e-6)
 
 
 class Stamper:
