@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import math
 import pickle
 import re
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
@@ -111,10 +113,15 @@ class OnCluster:
         self._sent: tuple[Any, Any] = None, None
         self._lock = threading.Lock()
         self._workers: dict[str, str] = {}
+        # By worker: its threads, and the requests that it has.
+        self._threads: dict[str, int] = {}
+        self._load, self._asks_again_at = Counter[str | None](), -math.inf
 
     @property
     def threads(self) -> int:
-        return max(1, sum(self._cluster.threads().values()))
+        if time.monotonic() > self._asks_again_at:  # Asking takes a round trip.
+            self._threads, self._asks_again_at = self._cluster.threads(), time.monotonic() + 2
+        return max(1, sum(self._threads.values()))
 
     @property
     def width(self) -> int:
@@ -126,10 +133,13 @@ class OnCluster:
 
         cluster, worker = self._cluster, self._workers.get(request.process or "")
         try:
-            future = cluster.client.submit(
-                _answer, self._parcel_there(), pickle.dumps(request), pure=False, workers=worker
-            )
-            answer, answerer = self._awaited(future, worker, stop)
+            with self._least_busy() as idle:
+                given = self._parcel_there(), pickle.dumps(request)
+                is_free = bool(idle and not worker)
+                future = cluster.client.submit(
+                    _answer, *given, pure=False, workers=worker or idle, allow_other_workers=is_free
+                )
+                answer, answerer = self._awaited(future, worker, stop)
         except KilledWorker as error:
             raise Died("so did its Dask worker", "") from error
         except (AuditError, Died):
@@ -142,11 +152,28 @@ class OnCluster:
         self._workers[reply.process] = answerer
         return reply
 
+    @contextmanager
+    def _least_busy(self) -> Iterator[str | None]:
+        """Left to itself, Dask queues short requests on the worker that holds the parcel."""
+        with self._lock:
+            threads = self._threads
+            worker = min(threads, key=lambda each: self._load[each] / threads[each], default=None)
+            self._load[worker] += 1
+        try:
+            yield worker
+        finally:
+            with self._lock:
+                self._load[worker] -= 1
+
     def _awaited(self, future: Any, worker: str | None, stop: threading.Event) -> Any:
         """Dask gives a lost worker's tasks to another, and would wait for ever if none is left."""
+        # Not by short timeouts: one that ends a transfer also cancels those of other threads.
+        done = threading.Event()
+        future.add_done_callback(lambda _: done.set())
         while not stop.is_set():
-            with suppress(TimeoutError):
-                return future.result(timeout=_POLL_SECONDS * 4)
+            if done.wait(_POLL_SECONDS * 4):
+                with suppress(TimeoutError):
+                    return future.result(timeout=_SECONDS_FOR_A_NEW_WORKER)
             self._cluster.require_workers(_SECONDS_FOR_A_NEW_WORKER)
             if worker and worker not in self._cluster.threads():
                 raise Died("so did its Dask worker", "")
