@@ -10,7 +10,18 @@ import pytest
 from scipy import stats
 from support import ONE, laplace, normal
 
-from auditor import ApproxDP, Ball, Integer, PureDP, Real, Records, Users, check, mechanism
+from auditor import (
+    ApproxDP,
+    Ball,
+    Integer,
+    PureDP,
+    Real,
+    Records,
+    Users,
+    black_box,
+    check,
+    mechanism,
+)
 from auditor.models.bugs import randomness, sensitivity, side_channels
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -74,6 +85,14 @@ def test_a_bound_in_the_billions_is_reached():
         return data.clip(0, 3e9).sum() + laplace(3e9 if fixed else 2e9)
 
     assert_only_the_bug_is_caught(model, 1.5)
+
+
+def test_a_black_box_is_given_very_large_values():
+    @black_box(claim=ONE, data=Records(Real(0, math.inf), 3), sweep={"fixed": [False, True]})
+    def box(data, rng, fixed=False):
+        return data.clip(0, 1e11).sum() + rng.laplace(0, 1e11 if fixed else 3e10)
+
+    assert_only_the_bug_is_caught(box, 10 / 3, samples=5000)
 
 
 def test_clipping_after_the_sum():

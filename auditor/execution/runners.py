@@ -30,6 +30,8 @@ _MOST_FORMS = 20_000
 
 class BlackBoxRunner(Runner):
     batch_size, default_runs = 1, 200_000
+    # Its constants cannot be read, so an unbounded range is tried at several magnitudes.
+    hints = 1e9, 1e14
     # By the id of their settings.
     alive: ClassVar[WeakValueDictionary[int, "BlackBoxRunner"]] = WeakValueDictionary()
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from auditor.job import Job
+from auditor.job import Inconclusive, Job
 from auditor.posterior.runner import PosteriorRunner
 from auditor.report.model import Fields
 from auditor.runtime.compiled import CompiledRunner
@@ -41,6 +41,13 @@ def audit_floats(job: Job, claim: Promise, worst: Pair | None) -> Fields:
     if isinstance(job.runner, PosteriorRunner) or isinstance(claim, PopulationClaim):
         why = "they are read only for a worst-case claim, and not from a computed posterior"
         return _finding(job, "inconclusive", 0.0, None, why)
+    try:
+        return _searched_and_counted(job, claim, worst)
+    except Inconclusive as reason:  # A call hung, or ended its process.
+        return _finding(job, "inconclusive", 0.0, None, str(reason))
+
+
+def _searched_and_counted(job: Job, claim: Promise, worst: Pair | None) -> Fields:
     job.stage, budget, runner = "reading low bits", job.budget, job.runner
     if isinstance(runner, CompiledRunner):  # It draws noise in its own way, with other bits.
         runner = BatchedRunner(runner.setting)

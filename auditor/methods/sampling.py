@@ -80,7 +80,7 @@ def _search_and_confirm(job: Job, methods: tuple[str, ...], error_rate: float) -
         first = min(budget.planned // 20, _LATEST_FIRST_LOOK)
         doubling = max(budget.used - spent_before, first, 64)
         allowance = min(doubling, max(budget.planned // most_looks, 64), budget.left)
-        if not (trials and all(_advance(job, trial, allowance / len(trials)) for trial in trials)):
+        if not (trials and all(advance(job, trial, allowance / len(trials)) for trial in trials)):
             return
         findings |= {trial: trial.look() for trial in trials}
         spent |= {trial: spent[trial] + allowance / len(trials) for trial in trials}
@@ -141,7 +141,7 @@ def _trials(job: Job, methods: tuple[str, ...], error_rate: float) -> tuple[list
     return trials[:_MOST_WITNESSES], search_runs
 
 
-def _advance(job: Job, trial: Trial, allowance: float) -> bool:
+def advance(job: Job, trial: Trial, allowance: float) -> bool:
     """Spend up to this many runs. The chunks and their seeds do not depend on the threads."""
     step, units = trial.units_per_chunk, int(allowance / trial.runs_per_unit)
     if isinstance(trial, Bundle):  # Equal chunks keep a slow box's processes equally busy.

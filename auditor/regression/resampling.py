@@ -10,7 +10,7 @@ from auditor.methods import counts, curve, trace
 from auditor.methods.choice import sampling_methods
 from auditor.methods.comparable import order_of
 from auditor.methods.rare_events import TiltedTrial, propose_rare_event
-from auditor.methods.sampling import _advance
+from auditor.methods.sampling import advance
 from auditor.methods.trial import SampledTrial, Trial
 from auditor.regression.stored import Stored
 from auditor.report.model import Fields
@@ -76,7 +76,7 @@ class Resampling:
         first = max(min(_FIRST_LOOK * job.budget.planned, 100_000), _LEAST_RUNS)
         while True:
             spent = job.budget.used - start
-            if not _advance(job, trial, min(max(spent, first), most - spent, job.budget.left)):
+            if not advance(job, trial, min(max(spent, first), most - spent, job.budget.left)):
                 return
             spent = job.budget.used - start
             job.best = self._qualified(trial.look(), trial.reach(), spent)
