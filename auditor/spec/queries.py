@@ -100,7 +100,6 @@ class Queries(Domain):
     def _levels(self, hints: Sequence[float]) -> list[float]:
         """Values for the answers to sit at. Far larger ones would round the noise away."""
         far = 1000 * self.sensitivity
-        # Answers get their noise unclipped, and a vast one would round it away.
         modest = (hint for hint in hints if abs(hint) < 1e9)
         levels = [0.0, self._low, self._high, *modest, far, -far]
         clipped = (min(max(level, self._low), self._high) for level in levels)
