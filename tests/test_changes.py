@@ -105,3 +105,16 @@ SIZES = st.floats(0, math.inf)
 def test_two_intervals_around_one_loss_show_no_change(loss, ends):
     before, now = ([min(loss, low), max(loss, high)] for low, high in (ends[:2], ends[2:]))
     assert change_between(before, now) == "unchanged"
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "change"),
+    [
+        ([0.85, 1.15], [0.3, 0.7], "fell"),
+        ([0.85, 1.15], [0.1, 0.9], "unchanged"),
+        ([0.99, 1.01], [0.89, 0.91], "unchanged"),
+        ([5.0, math.inf], [4.0, 4.5], "unchanged"),
+    ],
+)
+def test_a_fall_must_be_both_sure_and_large(before, now, change):
+    assert change_between(before, now) == change
