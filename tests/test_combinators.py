@@ -103,7 +103,7 @@ def test_poisson_subsampling_attains_it_too():
 
 
 def test_a_large_subsample_is_sampled():
-    result = only(subsample(total, 0.25), samples=600_000)
+    result = only(subsample(total, 0.25), samples=3_000_000)
     assert result.verdict == "not_refuted"
     assert 0.9 * amplified(1, 0.25) < result.lower < amplified(1, 0.25)
 
