@@ -43,6 +43,10 @@ class Part:
         self.names = {name: name for name in self.defaults}
         self._settings: dict[Any, Setting] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The ids that settings are kept by mean nothing in another process."""
+        return vars(self) | {"_settings": {}}
+
     def setting(self, params: Params) -> Setting:
         values = {name: params[whole] for name, whole in self.names.items() if name != PREVIOUS}
         # Each setting holds its values, so their ids stay theirs.
