@@ -19,10 +19,10 @@ from auditor.methods.floats import audit_floats
 from auditor.methods.one_run import audit_in_one_run
 from auditor.options import ONE_RUN, Options
 from auditor.posterior.runner import PosteriorRunner
-from auditor.regression.targets import target_of
 from auditor.report.model import Fields, Outcome, Report, Result
 from auditor.spec.cases import Case, Setting
 from auditor.spec.relaxations import PopulationClaim
+from auditor.spec.targets import target_of
 from auditor.verdict import result_of
 from auditor.version import __version__
 from auditor.workbench import Workbench
@@ -69,7 +69,13 @@ class Series(ABC, Generic[Outcome]):
         setting = self.settings[number]
         named = {*self._options.overridden, *setting.mechanism.sweep}
         chosen = [name for name in setting.params if name in named]
-        return replace(self._result(number), target=target_of(setting.mechanism), chosen=chosen)
+        mechanism = setting.mechanism
+        return replace(
+            self._result(number),
+            target=target_of(mechanism),
+            chosen=chosen,
+            description=mechanism.description,
+        )
 
     def _keep_for_saving(self, number: int, job: Job) -> None:
         """The first job that computed a posterior, if one does."""

@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from auditor.api import required_mechanism
-from auditor.cli.files import OutputFile
 from auditor.errors import AuditError, display_path
 from auditor.options import Options
 from auditor.project import USUAL, project_defaults
 from auditor.regression.stored import Stored, Task, closest_cases
-from auditor.regression.targets import load_target
+from auditor.report.files import OutputFile
 from auditor.report.model import Fields, Report, Result, plain
 from auditor.report.reading import flaw_in
 from auditor.report.results import as_text
 from auditor.report.status import PASSED, VIOLATED, status_of
 from auditor.spec.cases import Case, expand
+from auditor.spec.targets import load_target
 
 __all__ = ["ClaimViolated", "assert_private"]
 

@@ -8,17 +8,17 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from auditor.average.population import Population
 from auditor.budget import Budget
 from auditor.errors import AuditError
 from auditor.execution.dispatch import NoAnswer
 from auditor.execution.placement import Placement
+from auditor.execution.preparation import prepare, require_output
 from auditor.job import Job
 from auditor.options import ONE_RUN, Options
+from auditor.population.drawing import Population
 from auditor.posterior.runner import PosteriorRunner
 from auditor.runtime.model import IsPosterior
 from auditor.runtime.plain import LoopedRunner
-from auditor.runtime.preparation import prepare, require_output
 from auditor.runtime.runner import Runner
 from auditor.runtime.tracing import NotTraceable
 from auditor.runtime.workers import single_threaded_blas

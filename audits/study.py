@@ -14,8 +14,8 @@ from scipy import stats
 
 from auditor import AuditError
 from auditor.audits.tables import print_table
-from auditor.cli.files import OutputFile
 from auditor.cli.process import configure_process
+from auditor.report.files import OutputFile
 
 # Headings, and rows that may be measured as they are read.
 Tabulated = tuple[Sequence[str], Iterable[Sequence[str]]]

@@ -5,11 +5,11 @@ from contextlib import suppress
 import numpy as np
 
 from auditor.average.generalization import Listed, listed_population
-from auditor.average.losses import Loss, finite
-from auditor.average.population import Population
 from auditor.average.sources import BLOCK, Source, source_for
 from auditor.errors import AuditError, blame
 from auditor.job import Finding, Inconclusive, Job, NotApplicable
+from auditor.population.drawing import Population
+from auditor.population.losses import Loss, finite
 from auditor.runtime import releases
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, concatenate, length, map_columns, parted, take, unstacked

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from auditor.average.losses import Loss, finite
-from auditor.average.population import Population, Weighted
 from auditor.average.sources import BLOCK, Source, source_for
 from auditor.average.typical import PRECISION
 from auditor.job import Finding, Inconclusive, Job, NotApplicable
 from auditor.methods.listers import lister_for
+from auditor.population.drawing import Population, Weighted
+from auditor.population.losses import Loss, finite
 from auditor.runtime.workers import in_order
 from auditor.spec.datasets import length, map_columns, parted
 from auditor.stats.intervals import mean_interval

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logsumexp
 
-from auditor.average.population import Population, distinct
 from auditor.job import Job, NotApplicable
 from auditor.methods.enumeration import Listed
 from auditor.methods.listers import MOST_NUMBERS, lister_for
+from auditor.population.drawing import Population, distinct
 from auditor.spec.datasets import parted
 
 NAMES = ("mutual_information", "max_information")

@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from auditor.average.losses import Loss
 from auditor.average.posterior_meter import Posteriors
+from auditor.execution.single import plain_call
 from auditor.job import Inconclusive, Job, NotApplicable
 from auditor.methods.listers import lister_for
+from auditor.population.losses import Loss
 from auditor.posterior.nodes import UNSEEN_MODES, Nodes
 from auditor.posterior.runner import PosteriorRunner
 from auditor.runtime import releases
 from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.model import run_model
 from auditor.runtime.program import Program
-from auditor.runtime.single import plain_call
 from auditor.runtime.survey import cost_of
 from auditor.spec.datasets import Dataset, length, stacked, take, unstacked
 

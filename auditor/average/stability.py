@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from auditor.average.losses import Loss, finite
 from auditor.average.sources import REPLICATE_DRAWS, Source, source_for
 from auditor.job import Finding, Inconclusive, Job, NotApplicable
 from auditor.methods import exact
 from auditor.methods.enumeration import whole_listing
 from auditor.methods.listers import MOST_NUMBERS, Lister, lister_for
+from auditor.population.losses import Loss, finite
 from auditor.posterior.runner import PosteriorRunner
 from auditor.search.pairs import affordable_pairs, climb
 from auditor.spec.datasets import Dataset, Pair, as_data, concatenate, length, parted, stacked, take

@@ -11,8 +11,8 @@ import numpy as np
 from auditor.average.choice import with_best_meter
 from auditor.average.exact_meters import ListingMeter
 from auditor.average.meters import Meter, Request, Stars
-from auditor.average.population import Population
 from auditor.job import Finding, Inconclusive, Job
+from auditor.population.drawing import Population
 from auditor.spec.claims import RELATIVE_SLACK
 from auditor.spec.datasets import Dataset, joined, length, map_columns, parted, take
 from auditor.spec.records import Records

@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 import click
 from click.core import ParameterSource
 
-from auditor.cli.files import OutputFile
 from auditor.cli.flags import run_options, search_options
 from auditor.cli.interrupts import Interrupt
 from auditor.cli.measuring import complain, measure, searching
@@ -21,6 +20,7 @@ from auditor.errors import AuditError, summary
 from auditor.options import DEFAULT_DELTA, DEFAULT_FAILURE_PROBABILITY, Options, probability
 from auditor.project import project_defaults
 from auditor.regression.stored import StoredReport
+from auditor.report.files import OutputFile
 from auditor.report.listing import print_mechanisms
 from auditor.report.status import INTERRUPTED, PASSED, UNUSABLE
 from auditor.spec.cases import expand, settings_of

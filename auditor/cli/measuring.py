@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import click
 from rich.console import Console
 
-from auditor.cli.files import OutputFile
 from auditor.cli.interrupts import Interrupt
 from auditor.cli.process import configure_process
 from auditor.cli.streams import claim_stdout, console_on, progress_display
@@ -20,6 +19,7 @@ from auditor.options import Options
 from auditor.regression.stored import StoredReport
 from auditor.report.changes import print_changes
 from auditor.report.columns import print_comparison
+from auditor.report.files import OutputFile
 from auditor.report.junit import to_junit
 from auditor.report.model import Column, Report
 from auditor.report.results import print_report

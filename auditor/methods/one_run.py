@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from auditor.average.population import Population
+from auditor.execution.single import Release, run_once
 from auditor.job import Finding, Inconclusive, Job, NotApplicable
 from auditor.methods.choice import refusal
 from auditor.methods.curve import DELTAS
 from auditor.options import ONE_RUN
+from auditor.population.drawing import Population
 from auditor.posterior.runner import PosteriorRunner
 from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.program import Program
-from auditor.runtime.single import Release, run_once
 from auditor.search.guess_counts import planned_tallies, shortfall
 from auditor.search.membership import guess, room_of, uses_loss
 from auditor.spec.canaries import Canaries, Room

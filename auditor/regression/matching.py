@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from auditor.regression.stored import StoredReport, kind_of
-from auditor.regression.targets import found_in
 from auditor.report.model import plain
 from auditor.spec.cases import Setting
+from auditor.spec.targets import found_in
 
 
 class Identity(NamedTuple):

@@ -15,11 +15,11 @@ from auditor.regression.stored import (
     tasks_of_column,
     tasks_of_result,
 )
-from auditor.regression.targets import target_of
 from auditor.report.columns import NOT_ASKED_FOR
 from auditor.report.model import Column, Fields, Report, Result
 from auditor.spec.cases import Setting
 from auditor.spec.parameters import require_known
+from auditor.spec.targets import target_of
 
 _OF_AN_ENTRY = (
     *("lower", "estimate", "upper", "method", "guarantee", "scope"),

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from auditor.errors import AuditError
-from auditor.regression.targets import load_target
 from auditor.report.model import Fields, plain
 from auditor.report.reading import read_report
 from auditor.spec.cases import Case, Setting, case_of, expand, settings_of
@@ -20,6 +19,7 @@ from auditor.spec.mechanism import Mechanism
 from auditor.spec.notions import describe_claim
 from auditor.spec.parameters import defaults_of
 from auditor.spec.relaxations import PersonalDP
+from auditor.spec.targets import load_target
 
 _VARIANTS = {claim._notion: claim for claim in (PureDP, ApproxDP, PersonalDP, KLPrivacy, TVPrivacy)}
 _NOT_FINITE = {"inf": math.inf, "-inf": -math.inf, "nan": math.nan}

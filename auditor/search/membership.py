@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from auditor.average.losses import Loss
+from auditor.execution.single import Release, can_differentiate, pull_back, run_once
 from auditor.job import Inconclusive, Job
-from auditor.runtime.single import Release, can_differentiate, pull_back, run_once
+from auditor.population.losses import Loss
 from auditor.search.readings import readings_of
 from auditor.spec.canaries import Canaries, Room
 from auditor.spec.cases import Setting

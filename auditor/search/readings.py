@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from auditor.runtime.single import Release
+from auditor.execution.single import Release
 from auditor.spec.canaries import Canaries
 from auditor.spec.datasets import columns
 
