@@ -32,6 +32,8 @@ class Subject:
     params: Fields
     # The parameters that were set or swept. The others had their defaults.
     chosen: list[str] = field(default_factory=list)
+    # The mechanism's docstring.
+    description: str | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Result(Subject):
     detectable: float | None = None
     # What the search of the low bits found, if it was asked for.
     floats: Fields | None = None
+    # For a violation: the sample sites that carry the loss, where the trace shows them.
+    sites: list[Fields] = field(default_factory=list)
 
     @property
     def _verdicts(self) -> list[str]:

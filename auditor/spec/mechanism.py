@@ -41,6 +41,11 @@ class Mechanism:
     def location(self) -> str:
         return location(self.file, self.line)
 
+    @property
+    def description(self) -> str | None:
+        """Not a class's docstring, which a callable object such as a partial would give."""
+        return inspect.getdoc(self.function) if inspect.isroutine(self.function) else None
+
 
 def mechanism(
     *misplaced: Any,
