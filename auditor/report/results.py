@@ -2,18 +2,15 @@
 
 import io
 from collections import Counter
-from decimal import ROUND_CEILING, ROUND_FLOOR
 
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from auditor.options import ONE_RUN
 from auditor.report.model import Report, Result
 from auditor.report.snippet import pasteable_test
-from auditor.report.text import describe_setting, format_bound, print_trimmed, rows_of
-from auditor.spec.notions import symbol_of
+from auditor.report.text import describe_setting, details_of, print_trimmed
 
 _STYLES = {"violated": "red", "inconclusive": "yellow", "not_refuted": "green", "verified": "green"}
 
@@ -41,9 +38,7 @@ def _print_result(result: Result, confidence: float, console: Console) -> None:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim", no_wrap=True)
     table.add_column(overflow="fold")
-    rows = rows_of(result, confidence)
-    rows += [("power", _power(result))] if result.verdict == "not_refuted" else []
-    for label, text in [*rows, *(("note", note) for note in result.notes), *_float_rows(result)]:
+    for label, text in details_of(result, confidence):
         table.add_row(label, Text(text))  # Text, so that a user's brackets are not markup.
     print_trimmed(Padding.indent(table, 2), console)
     console.print()
@@ -59,29 +54,3 @@ def _heading(result: Result) -> Text:
         describe_setting("", result.params),
         (f"  {result.file}", "dim"),
     )
-
-
-def _power(result: Result) -> str:
-    symbol = symbol_of(result.claim.notion)
-    where = "pairs like these" if result.witness is None else "this pair and event"
-    if result.method == ONE_RUN:
-        where = "these canaries"
-    if result.detectable is None:
-        return f"too little was seen on {where} to say how large a leak would have been caught"
-    if result.detectable == result.claimed:
-        return "any excess over the claim would have been caught on the pairs that were computed"
-    least = format_bound(result.detectable, result.claimed, ROUND_CEILING)
-    return f"on {where}, a true {symbol} of about {least} or more would have been caught"
-
-
-def _float_rows(result: Result) -> list[tuple[str, str]]:
-    """Apart from the verdict, which is about real numbers."""
-    found = result.floats
-    if found is None:
-        return []
-    lower = format_bound(found.lower, result.claimed, ROUND_FLOOR)
-    verdict, symbol = found.verdict.replace("_", " ").upper(), symbol_of(result.claim.notion)
-    lines = [f"{verdict} in the low bits: {symbol} ≥ {lower}, from {found.samples:,} runs"]
-    if found.witness and found.verdict == "violated":
-        lines += [found.witness["difference"], found.witness["event"]["description"]]
-    return [("floats" * (not k), line) for k, line in enumerate([*lines, *found.notes])]

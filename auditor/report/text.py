@@ -44,6 +44,13 @@ def describe_neighbours(relation: str) -> str:
     return _NEIGHBOURS.get(relation, f"answers move within the {relation} bound")
 
 
+def details_of(result: Result, confidence: float) -> list[tuple[str, str]]:
+    """All that is shown under a verdict. A row without a label continues the one before."""
+    rows = rows_of(result, confidence)
+    rows += [("power", _power(result))] if result.verdict == "not_refuted" else []
+    return [*rows, *(("note", note) for note in result.notes), *_float_rows(result)]
+
+
 def rows_of(result: Result, confidence: float) -> list[tuple[str, str]]:
     rows = [
         (
@@ -159,3 +166,29 @@ def _checked(result: Result) -> str:
         upper = format_bound(result.upper, result.claimed, ROUND_CEILING)
         text += f". On this pair and event, {symbol_of(result.claim.notion)} ≤ {upper}"
     return f"{text}. This is a search, not a proof"
+
+
+def _power(result: Result) -> str:
+    symbol = symbol_of(result.claim.notion)
+    where = "pairs like these" if result.witness is None else "this pair and event"
+    if result.method == ONE_RUN:
+        where = "these canaries"
+    if result.detectable is None:
+        return f"too little was seen on {where} to say how large a leak would have been caught"
+    if result.detectable == result.claimed:
+        return "any excess over the claim would have been caught on the pairs that were computed"
+    least = format_bound(result.detectable, result.claimed, ROUND_CEILING)
+    return f"on {where}, a true {symbol} of about {least} or more would have been caught"
+
+
+def _float_rows(result: Result) -> list[tuple[str, str]]:
+    """Apart from the verdict, which is about real numbers."""
+    found = result.floats
+    if found is None:
+        return []
+    lower = format_bound(found.lower, result.claimed, ROUND_FLOOR)
+    verdict, symbol = found.verdict.replace("_", " ").upper(), symbol_of(result.claim.notion)
+    lines = [f"{verdict} in the low bits: {symbol} ≥ {lower}, from {found.samples:,} runs"]
+    if found.witness and found.verdict == "violated":
+        lines += [found.witness["difference"], found.witness["event"]["description"]]
+    return [("floats" * (not k), line) for k, line in enumerate([*lines, *found.notes])]
