@@ -32,6 +32,8 @@ class Guesses(NamedTuple):
     heads: np.ndarray
     # The canaries, the surest first.
     order: np.ndarray
+    # By canary. A higher one speaks for heads.
+    scores: np.ndarray
     # What they were guessed by.
     basis: str
     notes: tuple[str, ...] = ()
@@ -122,7 +124,9 @@ def _standardised(readings: np.ndarray) -> np.ndarray:
     return np.where(spread > 0, centred / spread, 0.0)
 
 
-def _ranked(scores: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def _ranked(
+    scores: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The two ends of the scores take turns, since a leak may show at one end only."""
     scores = np.clip(scores, -1e100, 1e100)
     usable = scores[~np.isnan(scores)]
@@ -135,4 +139,4 @@ def _ranked(scores: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, n
     below = (scores < centre).sum() + (scores == centre).sum() // 2
     heads = places >= below
     depth = np.where(heads, (scores.size - places) / (scores.size - below), (places + 1) / below)
-    return heads, np.argsort(depth, kind="stable")
+    return heads, np.argsort(depth, kind="stable"), scores

@@ -27,10 +27,10 @@ def event_as_data(event: Event, runner: Runner) -> dict[str, Any]:
 
 def _describe(event: Event, runner: Runner) -> str:
     if not event.is_set:
-        names = _name(event.axes[0].statistic, runner.widest_form)
+        names = name_of(event.axes[0].statistic, runner.widest_form)
         names = names if len(event.axes) == 1 else f"{len(event.axes):,} entries of the release"
         return f"the log likelihood ratio of {names}, over {len(event.cells):,} cells"
-    cells = [_cell(event.axes, cell, runner) for cell in event.cells[: _MOST_SHOWN + 1]]
+    cells = [describe_cell(event.axes, cell, runner) for cell in event.cells[: _MOST_SHOWN + 1]]
     if len(event.cells) > len(cells):
         cells[-1] = f"one of {len(event.cells) - _MOST_SHOWN:,} other outcomes"
     return ", or ".join(cells)
@@ -42,10 +42,10 @@ def _joined(parts: Sequence[str], word: str, most: int = 6) -> str:
     return f" {word} ".join(parts)
 
 
-def _cell(axes: Sequence[Axis], bins: np.ndarray, runner: Runner) -> str:
+def describe_cell(axes: Sequence[Axis], bins: np.ndarray, runner: Runner) -> str:
     form = runner.widest_form
     atoms = {
-        axis.statistic.row: _atom(axis, number)
+        axis.statistic.row: atom_in(axis, number)
         for axis, number in zip(axes, bins, strict=True)
         if isinstance(axis.statistic, Entry)
     }
@@ -54,7 +54,7 @@ def _cell(axes: Sequence[Axis], bins: np.ndarray, runner: Runner) -> str:
         return f"{form.leaves[0][0]} = {format_value(values, most=32)}"
     conditions = [_condition(axis, number, runner) for axis, number in zip(axes, bins, strict=True)]
     stated = [text for text in conditions if text]
-    return _joined(stated, "and") or f"{_name(axes[0].statistic, form)} is a finite number"
+    return _joined(stated, "and") or f"{name_of(axes[0].statistic, form)} is a finite number"
 
 
 def _ends(axis: Axis, number: int) -> tuple[float, float]:
@@ -62,7 +62,7 @@ def _ends(axis: Axis, number: int) -> tuple[float, float]:
     return (edges[0], edges[1]) if number == 1 else (edges[1], edges[2])
 
 
-def _atom(axis: Axis, number: int) -> float | None:
+def atom_in(axis: Axis, number: int) -> float | None:
     """The one value that a bin holds."""
     special = {0: -np.inf, axis.bin_count - 2: np.inf, axis.bin_count - 1: np.nan}
     if number in special:
@@ -72,7 +72,7 @@ def _atom(axis: Axis, number: int) -> float | None:
 
 
 def _condition(axis: Axis, number: int, runner: Runner) -> str:
-    name, atom = _name(axis.statistic, runner.widest_form), _atom(axis, number)
+    name, atom = name_of(axis.statistic, runner.widest_form), atom_in(axis, number)
     if axis.statistic == Entry(FORM_ROW):
         low, high = _ends(axis, number) if 0 < number < axis.bin_count - 2 else (0, 0)
         forms = [_form(form) for code, form in runner.forms.items() if low < code <= high]
@@ -101,7 +101,7 @@ def _form(form: Form) -> str:
     return form.text if len(form.text) <= 200 else f"{form.text[:200]}…"
 
 
-def _name(statistic: Statistic, form: Form) -> str:
+def name_of(statistic: Statistic, form: Form) -> str:
     if isinstance(statistic, Entry):
         return "the release's form" if statistic.row == FORM_ROW else form.label(statistic.row)
     if isinstance(statistic, Feature):

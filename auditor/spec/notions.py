@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from auditor.spec.claims import ZCDP, ApproxDP, GaussianDP, KLPrivacy, PureDP, RenyiDP, TVPrivacy
+from auditor.spec.claims import (
+    ZCDP,
+    ApproxDP,
+    GaussianDP,
+    KLPrivacy,
+    Promise,
+    PureDP,
+    RenyiDP,
+    TVPrivacy,
+)
 from auditor.spec.datasets import format_value
 from auditor.spec.relaxations import OnAverageKL, PersonalDP, RandomDP
 
@@ -20,6 +29,10 @@ _HELD = {
     "failure_probability": ", except with probability {}",
     "record": ", for the record {}",
 }
+
+
+def claim_of(data: Mapping[str, Any]) -> Promise:
+    return _BY_NOTION[data["notion"]](**{name: data[name] for name in data if name != "notion"})
 
 
 def symbol_of(notion: str) -> str:
