@@ -12,7 +12,8 @@ from auditor.options import (
     Options,
     probability,
 )
-from auditor.report.model import Column, Report, Result
+from auditor.report.model import Column, Result
+from auditor.report.notebook import ShownReport
 from auditor.spec.cases import expand, settings_of
 from auditor.spec.mechanism import Mechanism, mechanism_of
 
@@ -29,8 +30,10 @@ def check(
     jobs: int | None = None,
     scheduler: str | None = None,
     floats: bool = False,
-) -> Report[Result]:
+) -> ShownReport[Result]:
     """Audit a mechanism against its claims. The report has one result per claim and setting.
+
+    In a notebook the report displays as a table, and its `plot()` gives the figures.
 
     Args:
         mechanism: a function decorated with `@mechanism` or `@black_box`.
@@ -60,7 +63,7 @@ def check(
     with jax.enable_x64(True):
         audit = Audit(expand([found], params or {}), options)
     audit.run(keep_going=False)
-    return audit.report()
+    return ShownReport.of(audit.report())
 
 
 def compare(
@@ -76,7 +79,7 @@ def compare(
     method: str = "auto",
     jobs: int | None = None,
     scheduler: str | None = None,
-) -> Report[Column]:
+) -> ShownReport[Column]:
     """Measure seven variants of privacy, and generalization. Claims are not needed or tested.
 
     The report has one result for each mechanism and setting.
@@ -107,7 +110,7 @@ def compare(
     with jax.enable_x64(True):
         comparison = Comparison(settings_of(found, params or {}), options, *held, names)
     comparison.run(keep_going=False)
-    return comparison.report()
+    return ShownReport.of(comparison.report())
 
 
 def required_mechanism(function: Any) -> Mechanism:

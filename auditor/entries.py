@@ -16,7 +16,7 @@ from auditor.spec.public import WithPublic
 from auditor.spec.relaxations import PersonalDP, RandomDP
 from auditor.verdict import scope_of, witness_of
 
-_SPREAD = {"median": 0.5, "percentile_95": 0.95, "maximum": 1.0}
+_SPREAD = {"percentile_25": 0.25, "median": 0.5, "percentile_75": 0.75, "percentile_95": 0.95}
 
 
 def unavailable(reason: str) -> Fields:
@@ -129,5 +129,5 @@ def reconcile(variants: Fields) -> None:
 
 
 def _spread(losses: np.ndarray, chances: np.ndarray) -> Fields:
-    spread = Fields({name: quantile(losses, chances, level) for name, level in _SPREAD.items()})
-    return Fields(spread | {"maximum": float(losses.max())})
+    spread = {name: quantile(losses, chances, level) for name, level in _SPREAD.items()}
+    return Fields(minimum=float(losses.min()), **spread, maximum=float(losses.max()))

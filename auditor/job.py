@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from auditor.budget import Budget
+from auditor.report.model import Fields
 from auditor.runtime.runner import Runner
 from auditor.spec.claims import Claim
 from auditor.spec.datasets import Dataset, Pair, length
@@ -34,6 +35,16 @@ class Finding:
     could_refute: bool = True
     notes: tuple[str, ...] = ()
     diagnostics: dict[str, Any] | None = None
+    # The release's laws on the two datasets. Only the reported ones are worked out.
+    distributions: Callable[[], Fields | None] = lambda: None
+
+
+class Look(NamedTuple):
+    """The best bound after so many runs."""
+
+    samples: int
+    lower: float
+    estimate: float | None
 
 
 class NotApplicable(Exception):
@@ -58,6 +69,7 @@ class Job:
     effort: float = 1.0
     stage: str = "searching"
     best: Finding | None = None
+    looks: list[Look] = field(default_factory=list)
     pairs_tried: int = 0
     sizes_tried: set[int] = field(default_factory=set)
     # Datasets and their computed posteriors, by the dataset's id, for `--inference-data`.
@@ -65,14 +77,22 @@ class Job:
 
     def apart(self, samples: int | None = None) -> "Job":
         """For work whose runs this job has already counted."""
-        return replace(self, budget=Budget(samples, None), on_progress=lambda _: None)
+        return replace(self, budget=Budget(samples, None), looks=[], on_progress=lambda _: None)
 
     def fresh_seed(self) -> int:
         return int(self.rng.integers(2**62))
 
     def spend(self, runs: int) -> None:
+        self.note_look()
         self.budget.used += runs
         self.on_progress(self)
+
+    def note_look(self) -> None:
+        """A method only sets `best`. Whatever stands there when more runs start is a look."""
+        if self.best is None:  # A bound that was withdrawn is no part of the next one's history.
+            self.looks.clear()
+        elif not self.looks or self.looks[-1][1:] != (self.best.lower, self.best.estimate):
+            self.looks.append(Look(self.budget.used, self.best.lower, self.best.estimate))
 
     def note_pair(self, pair: Pair) -> None:
         self.pairs_tried += 1

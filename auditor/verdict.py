@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from auditor.errors import display_path
 from auditor.job import Finding, Job
 from auditor.methods.curve import DELTAS
@@ -11,6 +13,8 @@ from auditor.report.power import detectable_loss
 from auditor.spec.cases import Case
 from auditor.spec.datasets import pair_as_data
 from auditor.spec.relaxations import PopulationClaim
+
+_MOST_LOOKS = 24
 
 
 def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
@@ -45,6 +49,8 @@ def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
         else [],
         diagnostics=Fields(finding.diagnostics) if finding and finding.diagnostics else None,
         notes=notes + list(finding.notes if finding else ()),
+        distributions=finding.distributions() if finding else None,
+        progress=_progress(job) if job else [],
     )
     return replace(result, detectable=detectable_loss(result))
 
@@ -56,6 +62,18 @@ def _verdict(case: Case, finding: Finding | None, is_finished: bool) -> str:
         return "inconclusive"
     holds = finding.upper is not None and not case.claim._is_refuted_by(finding.upper)
     return "verified" if finding.is_complete and holds else "not_refuted"
+
+
+def _progress(job: Job) -> list[Fields]:
+    """Only a bound on one pair's repeated runs grows with them."""
+    best = job.best
+    if not (best and best.pair and best.guarantee == "finite_sample"):
+        return []
+    job.note_look()
+    last = job.looks[-1]._replace(samples=job.budget.used)
+    looks = list({look.samples: look for look in (*job.looks, last)}.values())
+    kept = np.unique(np.linspace(0, len(looks) - 1, _MOST_LOOKS).round().astype(int))
+    return [Fields(looks[place]._asdict()) for place in kept]
 
 
 def scope_of(case: Case, finding: Finding | None) -> str:

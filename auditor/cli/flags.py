@@ -43,6 +43,7 @@ run_options = _all_of(
         "--json", "json_path", metavar="PATH|-", help="Write the report as JSON; - is stdout."
     ),
     click.option("--junit", "junit_path", metavar="PATH", help="Write it as JUnit XML."),
+    click.option("--html", "html_path", metavar="PATH", help="Write it as one page, with figures."),
 )
 
 search_options = _all_of(

@@ -21,7 +21,7 @@ from auditor.report.changes import print_changes
 from auditor.report.columns import print_comparison
 from auditor.report.files import OutputFile
 from auditor.report.junit import to_junit
-from auditor.report.model import Column, Report
+from auditor.report.model import Report
 from auditor.report.results import print_report
 from auditor.report.status import status_of
 from auditor.spec.loading import load
@@ -62,6 +62,7 @@ def measure(
     assignments: Sequence[str],
     json_path: str | None,
     junit_path: str | None,
+    html_path: str | None,
     inference_data: str | None = None,
     **how: Any,
 ) -> int:
@@ -70,10 +71,11 @@ def measure(
     options = replace(
         Options.checked(**how), keeps_draws=inference_data is not None, overridden=tuple(overrides)
     )
-    json_file, junit_file, chains_file = _outputs(
+    json_file, junit_file, html_file, chains_file = _outputs(
         {
             "--json": json_path if json_path != "-" else None,
             "--junit": junit_path,
+            "--html": html_path,
             "--inference-data": inference_data,
         }
     )
@@ -101,6 +103,10 @@ def measure(
             )
         if junit_file:
             junit_file.write(to_junit(report))
+        if html_file:
+            from auditor.report.page import to_html  # It imports matplotlib, which is slow.
+
+            html_file.write(to_html(report))
     finally:
         if json_path == "-":
             stdout.write(report.to_json())
@@ -113,8 +119,7 @@ def measure(
 
 
 def _show(report: Report[Any], console: Console) -> None:
-    is_comparison = any(isinstance(result, Column) for result in report.results)
-    (print_comparison if is_comparison else print_report)(report, console)
+    (print_comparison if report._is_comparison else print_report)(report, console)
     if report.baseline is not None:
         print_changes(report.baseline, console)
 

@@ -15,6 +15,8 @@ import numpy as np
 from auditor.job import Finding, Job
 from auditor.methods.comparable import control, half_space, loss_of_event
 from auditor.methods.curve import curve_of
+from auditor.methods.histograms import Masses, of_cells
+from auditor.report.model import Fields
 from auditor.runtime.affine import is_affine
 from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.gaussian_part import may_have_gaussian_part
@@ -24,7 +26,7 @@ from auditor.runtime.survey import worthwhile_runs
 from auditor.runtime.workers import side_by_side
 from auditor.search.baselines import Baseline, fit_baseline
 from auditor.search.isolation import isolated_pairs
-from auditor.search.wording import event_as_data
+from auditor.search.wording import event_as_data, name_of
 from auditor.spec.claims import ApproxDP
 from auditor.stats.betting import Histogram, margin_in_nats, mean_lower_bound
 from auditor.stats.step_scores import HIGHEST
@@ -55,6 +57,8 @@ class BaselineEvent(NamedTuple):
     # A rough one, to keep the weights within the histogram's range.
     probability_a: float
     control_edge: float
+    # For the picture: thresholds, and about the chances on a and on b of passing each.
+    tails: np.ndarray
 
 
 class _Pilot(NamedTuple):
@@ -163,6 +167,7 @@ def _propose(job: Job, baseline: Baseline, runs: int, error_rate: float) -> Base
     # A pilot's luck can outweigh a small epsilon, so the model stands unless one refutes it.
     is_borne_out = not any(pilot.refutes(modelled) for pilot in pilots.values())
     on_b = np.clip(2 * _CONTROL_HITS / max(_SHARE_FOR_CONTROL * runs, 1), 0.05, 0.3)
+    tails = np.array([thresholds, _best_seen([*pilots.values()]), np.exp(log_tails)])
     events, common = [], thresholds[np.argmax(log_tails < math.log(on_b))]
     for tilt, pilot in pilots.items():
         with np.errstate(all="ignore"):
@@ -174,8 +179,29 @@ def _propose(job: Job, baseline: Baseline, runs: int, error_rate: float) -> Base
         best = int(np.argmax(promises >= 0.998 * promises.max()))  # No rarer than it needs to be.
         if promises[best] > 0:
             found = thresholds[best], min(log_q[best], 0.0), pilot.seen[best], common
-            events.append(BaselineEvent(float(promises[best]), baseline, tilt, *map(float, found)))
+            promise, (edge, log_b, on_a, usual) = float(promises[best]), map(float, found)
+            events.append(BaselineEvent(promise, baseline, tilt, edge, log_b, on_a, usual, tails))
     return max(events, key=lambda event: event.promise, default=None)
+
+
+def _best_seen(pilots: list[_Pilot]) -> np.ndarray:
+    """By threshold, P_a of passing it. Each stretch is from the pilots that saw most of it."""
+    seen, error = (np.array([getattr(each, name) for each in pilots]) for name in ("seen", "error"))
+    with np.errstate(all="ignore"):
+        trust = np.nan_to_num((seen / error) ** 2) * (seen > 0)
+        masses = (trust * -np.diff(seen, append=0.0)).sum(axis=0) / trust.sum(axis=0)
+    return np.nan_to_num(masses)[::-1].cumsum()[::-1].clip(max=1.0)
+
+
+def _distributions(job: Job, event: BaselineEvent, probability_a: float) -> Fields:
+    """On a, the pilots give the shape, and the confirming runs the event's mass."""
+    thresholds, *tails = event.tails
+    on_a, on_b = (np.maximum(-np.diff(tail, prepend=1.0, append=0.0), 0.0) for tail in tails)
+    inside = np.append(False, thresholds >= event.threshold)
+    for part, mass in ((inside, probability_a), (~inside, 1 - probability_a)):
+        on_a[part] *= mass / (on_a[part].sum() or 1.0)
+    name = name_of(event.baseline.statistic, job.runner.widest_form)
+    return Fields(source="weighted", **of_cells(name, thresholds, Masses(on_a, on_b, inside)))
 
 
 def _tilted_runs(baseline: Baseline, tilt: StepTilt, seed: int) -> np.ndarray:
@@ -205,5 +231,14 @@ def _finding(job: Job, event: BaselineEvent, payoffs: Histogram, error_rate: flo
         "tilt": event.tilt.tilt,
     }
     lower, estimate = loss_of_event(job.claim, np.array([low, p]), np.full(2, q)).tolist()
-    curve, pair = partial(curve_of, [[(low, q)]]), event.baseline.pair
-    return Finding("trace", "finite_sample", lower, estimate, None, pair, evidence, curve)
+    return Finding(
+        "trace",
+        "finite_sample",
+        lower,
+        estimate,
+        None,
+        event.baseline.pair,
+        evidence,
+        partial(curve_of, [[(low, q)]]),
+        distributions=partial(_distributions, job, event, p),
+    )

@@ -10,9 +10,11 @@ from auditor.job import Finding, Job, NotApplicable
 from auditor.methods import exact
 from auditor.methods.listers import MOST_NUMBERS, Lister, lister_for
 from auditor.methods.outcomes import Laws, laws_of
+from auditor.methods.portraits import of_listing
+from auditor.report.model import Fields
 from auditor.runtime.enumerating import Traces
 from auditor.search.rounding import Rounding
-from auditor.spec.claims import Claim
+from auditor.spec.claims import Claim, EventClaim
 from auditor.spec.datasets import Dataset, Pair, length, signature, stacked, take
 from auditor.spec.domain import Listing
 
@@ -163,7 +165,12 @@ def _finding(job: Job, listed: Listed, pairs: np.ndarray) -> Finding:
     is_repeated = _is_repeated(claim, listed.lister)
     is_unsettled = not (is_refuted or is_repeated) and claim._is_refuted_by(upper)
     log_q = laws.log_mass[b] if believed else laws.log_mass_high[b]
-    listing = Listing(list(listed.stacks), pairs)
+    log_p, listing = laws.log_mass[a], Listing(list(listed.stacks), pairs)
+
+    def distributions() -> Fields:
+        masses, is_set = exact.masses(claim, log_p, log_q), isinstance(claim, EventClaim)
+        return of_listing(job.runner, laws.axes, laws.cells, masses, is_set=is_set)
+
     return Finding(
         "exact",
         "exact",
@@ -171,7 +178,8 @@ def _finding(job: Job, listed: Listed, pairs: np.ndarray) -> Finding:
         max(estimate, lower) if is_refuted or not claim._is_refuted_by(estimate) else lower,
         None if is_repeated else upper,
         job.domain._in_order(Pair(listing.dataset(a), listing.dataset(b))),
-        exact.evidence(job, laws.axes, laws.cells, laws.log_mass[a], log_q),
-        exact.curve(laws.log_mass[a], log_q),
+        exact.evidence(job, laws.axes, laws.cells, log_p, log_q),
+        exact.curve(log_p, log_q),
         notes=(_ROUNDING_NOTE,) * is_unsettled,
+        distributions=distributions,
     )

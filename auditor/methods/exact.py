@@ -9,10 +9,11 @@ from scipy.special import logsumexp
 
 from auditor.job import Job
 from auditor.methods.curve import DELTAS
+from auditor.methods.histograms import Masses
 from auditor.search.events import Axis, Event, cell_codes
 from auditor.search.pairs import affordable_pairs, climb
 from auditor.search.wording import event_as_data
-from auditor.spec.claims import ApproxDP, EventClaim
+from auditor.spec.claims import ApproxDP, Claim, EventClaim
 from auditor.spec.datasets import Pair
 
 MOST_PAIRS = 400
@@ -47,15 +48,27 @@ def evidence(
         possible = np.flatnonzero(np.maximum(log_p, log_q) > -_HIGHEST_SCORE)
         scores = (log_p[possible] - log_q[possible]).clip(-_HIGHEST_SCORE, _HIGHEST_SCORE)
         return {"event": event_as_data(Event(axes, cells[possible], scores), job.runner)}
-    order, losses = job.claim._nested_losses(log_p, log_q)
-    # Of the sets that attain it, the likeliest is the easiest to see for oneself.
-    attaining = (losses >= losses.max() * (1 - _ARITHMETIC_ERROR)) & (log_p[order] > -np.inf)
-    chosen = order[: 1 + np.flatnonzero(attaining).max(initial=0)]
+    chosen = _best_set(job.claim, log_p, log_q)
     chosen = chosen[np.argsort(-log_p[chosen], kind="stable")]
     others = np.setdiff1d(np.flatnonzero(np.maximum(log_p, log_q) > -np.inf), chosen)
     event = _on_fewest_axes(axes, cells[chosen], cells[others]).simplified()
     p, q = (min(1.0, math.exp(logsumexp(side[chosen]))) for side in (log_p, log_q))
     return {"event": event_as_data(event, job.runner), "probability_a": p, "probability_b": q}
+
+
+def masses(claim: Claim, log_p: np.ndarray, log_q: np.ndarray) -> Masses:
+    """With the event that `evidence` gives. A score function has none."""
+    inside = np.zeros(log_p.size, bool)
+    if isinstance(claim, EventClaim):
+        inside[_best_set(claim, log_p, log_q)] = True
+    return Masses(np.exp(log_p), np.exp(log_q), inside)
+
+
+def _best_set(claim: EventClaim, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
+    """Of the sets that attain the loss, the likeliest is the easiest to see for oneself."""
+    order, losses = claim._nested_losses(log_p, log_q)
+    attaining = (losses >= losses.max() * (1 - _ARITHMETIC_ERROR)) & (log_p[order] > -np.inf)
+    return order[: 1 + np.flatnonzero(attaining).max(initial=0)]
 
 
 def _on_fewest_axes(axes: tuple[Axis, ...], inside: np.ndarray, outside: np.ndarray) -> Event:

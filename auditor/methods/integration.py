@@ -11,12 +11,15 @@ import numpy as np
 
 from auditor.job import Finding, Job, NotApplicable
 from auditor.methods import exact
+from auditor.methods.histograms import of_cells
+from auditor.report.model import Fields
 from auditor.runtime.affine import standard_law
 from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.program import Program
 from auditor.search.events import Axis, Statistic
 from auditor.search.fisher import project_pair
 from auditor.search.rounding import Rounding
+from auditor.search.wording import name_of
 from auditor.spec.claims import Claim
 from auditor.spec.datasets import Pair
 from auditor.stats.standard_laws import log_cell_masses
@@ -90,6 +93,12 @@ def audit_by_integration(job: Job) -> bool:
     evidence = exact.evidence(job, (axis,), np.arange(1, edges.size + 2)[:, None], log_p, log_q)
     is_far = evidence.get("probability_a", 1.0) < 1e-300 and job.claim._is_refuted_by(value)
     note = "the loss keeps growing in the tails, so no finite claim of this kind is likely to hold"
+
+    def distributions() -> Fields:
+        name = name_of(line.statistic, runner.widest_form)
+        masses = exact.masses(job.claim, log_p, log_q)
+        return Fields(source="computed", **of_cells(name, axis.edges, masses))
+
     job.best = Finding(
         "exact",
         "exact",
@@ -100,6 +109,7 @@ def audit_by_integration(job: Job) -> bool:
         evidence,
         exact.curve(log_p, log_q),
         notes=(note,) * is_far,
+        distributions=distributions,
     )
     return is_complete
 

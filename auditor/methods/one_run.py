@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,16 @@ from auditor.execution.single import Release, run_once
 from auditor.job import Finding, Inconclusive, Job, NotApplicable
 from auditor.methods.choice import refusal
 from auditor.methods.curve import DELTAS
+from auditor.methods.histograms import Masses, of_numbers
 from auditor.options import ONE_RUN
 from auditor.population.drawing import Population
 from auditor.posterior.runner import PosteriorRunner
+from auditor.report.model import Fields
 from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.program import Program
 from auditor.search.guess_counts import planned_tallies, shortfall
-from auditor.search.membership import guess, room_of, uses_loss
+from auditor.search.membership import Guesses, guess, room_of, uses_loss
+from auditor.search.rounding import Tolerance
 from auditor.spec.canaries import Canaries, Room
 from auditor.spec.claims import ApproxDP, Claim, GaussianDP, Promise
 from auditor.spec.datasets import Pair, as_data, length
@@ -58,6 +62,8 @@ def audit_in_one_run(
     tallies = [tally._replace(correct=int(correct[tally.guesses - 1])) for tally in plan]
 
     finding = _finding(job.claim, tallies, canaries, guesses.basis)
+    count = finding.evidence["guesses"]
+    finding = replace(finding, distributions=partial(_distributions, guesses, coins, count))
     if job.claim._is_refuted_by(finding.lower):
         return finding
     notes = why_not, *guesses.notes, None if finding.lower else _NO_SIGNAL, canaries.caveat
@@ -150,6 +156,14 @@ def _finding(claim: Claim, tallies: list[Tally], canaries: Canaries, basis: str)
     return Finding(
         ONE_RUN, "finite_sample", lower, max(lower, estimate), None, None, evidence, curve
     )
+
+
+def _distributions(guesses: Guesses, coins: np.ndarray, count: int) -> Fields:
+    """Of the scores: a stands for heads and b for tails, and the event for the surest guesses."""
+    a, b = (side / max(side.sum(), 1) for side in (coins, ~coins))
+    masses = Masses(a, b, np.isin(np.arange(coins.size), guesses.order[:count]))
+    found = of_numbers("a canary's score", guesses.scores, masses, Tolerance(1e-9, 1e-12))
+    return Fields(source="counted", **found)
 
 
 def _unknown(*reasons: str | None) -> Finding:

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from auditor.job import Finding, Job
 from auditor.methods.curve import DELTAS
+from auditor.methods.posterior_portraits import of_posteriors
 from auditor.posterior import distances, witnesses
 from auditor.posterior.extremes import GROWING, Peak
 from auditor.posterior.marginals import highest_marginal_ratio
@@ -15,6 +17,7 @@ from auditor.posterior.nodes import UNSEEN_MODES, Nodes, typical_rounding, worst
 from auditor.posterior.pairing import Paired, paired
 from auditor.posterior.runner import PosteriorRunner
 from auditor.posterior.surrogates import Guess
+from auditor.report.model import Fields
 from auditor.spec.claims import ApproxDP, PureDP
 from auditor.spec.datasets import Pair, magnitude, stacked
 from auditor.spec.record_types import FAR
@@ -45,6 +48,7 @@ class Confirmation:
         self._stacks = Pair(*(stacked([dataset]) for dataset in guess.pair))
         self._density = job.runner.density(guess.pair.a)
         self._error_rate = error_rate / _BOUNDS
+        self._both: Paired | None = None
         self._notes = (_GROWING_WITH_DATA,) * (
             max(map(magnitude, guess.pair)) >= FAR and guess.loss > 100
         )
@@ -103,6 +107,7 @@ class Confirmation:
             pair=pair,
             evidence=evidence,
             notes=notes,
+            distributions=partial(self._distributions, pair, evidence["event"]),
             **more,
         )
         earlier = job.best
@@ -110,6 +115,12 @@ class Confirmation:
             lower > earlier.lower and (earlier.could_refute or job.claim._is_refuted_by(lower))
         ):
             job.best = finding
+
+    def _distributions(self, pair: Pair, event: dict[str, Any]) -> Fields | None:
+        """A bound from the log ratio alone may have ended the audit before any integration."""
+        if self._both is None:
+            return None
+        return of_posteriors(self._both if pair.a is self._pair.a else self._both.reversed(), event)
 
     def _by_range(self) -> list[Peak]:
         """Normalisers cancel in the range, and one direction's loss is at least half of it."""
@@ -159,7 +170,7 @@ class Confirmation:
         if trouble := next(filter(None, (each.accounts[0].trouble for each in nodes)), None):
             self._give_up(f"on the worst pair found, {trouble}", diagnostics=self._diagnostics)
             return None
-        both = paired(self._runner, self._stacks, nodes[0], nodes[1], job.rng)
+        both = self._both = paired(self._runner, self._stacks, nodes[0], nodes[1], job.rng)
         if both.laws is None:
             return both
         rounding = sum(

@@ -14,18 +14,22 @@ import numpy as np
 from auditor.job import Finding, Job
 from auditor.methods.comparable import control, half_space
 from auditor.methods.curve import curve_of
+from auditor.methods.histograms import Masses, of_cells
 from auditor.methods.trial import chunk_size
+from auditor.report.model import Fields
 from auditor.runtime.affine import laws_by_draw
 from auditor.search.fisher import Projected, project_pair
-from auditor.search.wording import event_as_data
+from auditor.search.wording import event_as_data, name_of
 from auditor.spec.claims import EventClaim
 from auditor.spec.datasets import Pair
 from auditor.stats.betting import Histogram, margin_in_nats, mean_lower_bound, mean_upper_bound
+from auditor.stats.standard_laws import log_cell_masses
 from auditor.stats.tilting import Tail
 
 _KEPT = np.array([1.0, 0.0])
 _LEAST_LOG_PROBABILITY = -600.0
 _SHARE_FOR_CONTROL = 0.04
+_DRAWN_CELLS = 4000
 
 
 class RareEvent(NamedTuple):
@@ -70,6 +74,21 @@ def propose_rare_event(job: Job, pair: Pair, error_rate: float) -> RareEvent | N
     promises[log_q < _LEAST_LOG_PROBABILITY] = 0
     best = int(np.argmax(promises >= 0.997 * promises.max()))  # No rarer than it needs to be.
     return RareEvent(float(promises[best]), pair, projected, tails[best], log_p[best] - log_q[best])
+
+
+def _law_of_sum(tail: Tail, middles: np.ndarray) -> np.ndarray:
+    """About the untilted sum's masses on even cells, with no subtraction to spoil the tails."""
+    from scipy.signal import lfilter  # Here, since it is slow to import and seldom needed.
+
+    step = middles[1] - middles[0]
+    scale = max(math.sqrt(tail.normal @ tail.normal), 1e-6 * step)
+    masses = np.nan_to_num(np.exp(log_cell_masses("normal", 0, scale, middles[1:] - step / 2)[1]))
+    for slope in np.abs(tail.laplace):
+        # A Laplace draw is one exponential less another. Geometric ones keep its variance.
+        stay = 1 - 2 / (1 + math.sqrt(1 + 4 * (slope / step) ** 2))
+        for _ in range(2):
+            masses = lfilter([1 - stay], [1, -stay], masses)[::-1]
+    return masses
 
 
 class TiltedTrial:
@@ -130,10 +149,34 @@ class TiltedTrial:
         }
         estimate = max(lower, self._loss(mean, share))
         corners = [tuple(np.exp(self._log_probabilities(least, share))) for share in shares]
-        curve = partial(curve_of, [corners])
         return Finding(
-            "trace", "finite_sample", lower, estimate, None, self._event.pair, evidence, curve
+            "trace",
+            "finite_sample",
+            lower,
+            estimate,
+            None,
+            self._event.pair,
+            evidence,
+            partial(curve_of, [corners]),
+            distributions=self._distributions,
         )
+
+    def _distributions(self) -> Fields:
+        """From the law of the noise, since the tilted draws show nothing outside the event."""
+        projected, tail = self._event.projected, self._event.tail
+        gap, sign = abs(projected.gap), 1 if projected.gap > 0 else -1
+        spread = math.sqrt(tail.normal @ tail.normal + 2 * tail.laplace @ tail.laplace)
+        step = (tail.threshold + gap + 12 * spread) / _DRAWN_CELLS
+        # The threshold is an edge, and the cells reach equally far to both sides of 0.
+        step = (
+            tail.threshold / (round(tail.threshold / step) + 0.5) if tail.threshold > step else step
+        )
+        middles = step * np.arange(-_DRAWN_CELLS, _DRAWN_CELLS + 1)
+        on_a, on_b = (_law_of_sum(tail, middles - centre) for centre in (gap, 0.0))
+        masses = Masses(on_a[::sign], on_b[::sign], (middles > tail.threshold)[::sign])
+        edges = projected.centre + middles[1:] - step / 2
+        name = name_of(projected.statistic, self._job.runner.widest_form)
+        return Fields(source="computed", **of_cells(name, edges, masses))
 
     def _log_probabilities(self, mean_weight: float, kept_share: float) -> np.ndarray:
         with np.errstate(divide="ignore"):

@@ -7,6 +7,7 @@ import numpy as np
 
 from auditor.methods.counts import Counts
 from auditor.methods.curve import Ladder
+from auditor.methods.portraits import Specimens
 from auditor.methods.trace import Trace
 from auditor.runtime.runner import CoupledRuns, Runner
 from auditor.search.events import Event
@@ -20,6 +21,7 @@ class Tallies(NamedTuple):
     # On a and on b.
     cells: tuple[np.ndarray, np.ndarray]
     rungs: list[np.ndarray]
+    specimens: list[np.ndarray]
     payoffs: np.ndarray
     shift: dict[str, np.ndarray]
 
@@ -32,6 +34,7 @@ class Tallier:
     event: Event
     counts: Counts
     ladder: Ladder
+    specimens: Specimens
     trace: Trace | None
 
     def __call__(self, runner: Runner, seed: int, units: int) -> Tallies:
@@ -43,16 +46,17 @@ class Tallier:
 
     def of(self, on_a: np.ndarray, on_b: np.ndarray, coupled: CoupledRuns | None = None) -> Tallies:
         cell_of = self.event.cell_of
-        cells_b = cell_of(on_b)
-        cells = self.counts.tally(cell_of(on_a)), self.counts.tally(cells_b)
+        cells_a, cells_b = cell_of(on_a), cell_of(on_b)
+        cells = self.counts.tally(cells_a), self.counts.tally(cells_b)
+        specimens = self.specimens.pick((on_a, on_b), (cells_a, cells_b))
         rungs = [
             side.astype(np.min_scalar_type(side.max(initial=0)))
             for side in self.ladder.cells(on_a, on_b)
         ]
         if not (coupled and self.trace):
-            return Tallies(cells, rungs, np.zeros(0), {})
+            return Tallies(cells, rungs, specimens, np.zeros(0), {})
         payoffs = self.trace.tally(cells_b, cell_of(coupled.replayed), coupled.weights)
-        return Tallies(cells, rungs, payoffs, coupled.shift)
+        return Tallies(cells, rungs, specimens, payoffs, coupled.shift)
 
 
 def tally_together(

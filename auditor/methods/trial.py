@@ -10,6 +10,7 @@ from auditor.job import Finding, Job
 from auditor.methods.comparable import for_replay
 from auditor.methods.counts import Counts
 from auditor.methods.curve import Ladder, curve_of
+from auditor.methods.portraits import Specimens
 from auditor.methods.tallies import SHARE_ON_A, Tallier, Tallies
 from auditor.methods.trace import Trace
 from auditor.search.proposals import Proposal
@@ -52,7 +53,10 @@ class SampledTrial:
         is_traced = proposal.method == "trace" and job.runner.can_couple(self._pair)
         self._trace = Trace(self._counts) if is_traced else None
         self._ladder = Ladder(proposal.ladder, error_rate)
-        self.tallier = Tallier(self._pair, self._event, self._counts, self._ladder, self._trace)
+        self._specimens = Specimens(self._event)
+        self.tallier = Tallier(
+            self._pair, self._event, self._counts, self._ladder, self._specimens, self._trace
+        )
         self._shift: dict[str, np.ndarray] = {}
         self.runs_per_unit = 2 + SHARE_ON_A if is_traced else 2.0
         self._runner, rows = job.runner, job.runner.widest_form.rows
@@ -75,6 +79,7 @@ class SampledTrial:
     def add(self, tallies: Tallies) -> None:
         self._counts.add(*tallies.cells)
         self._ladder.add(tallies.rungs)
+        self._specimens.add(tallies.specimens)
         if self._trace:
             self._trace.add(tallies.payoffs)
             self._shift = tallies.shift
@@ -98,6 +103,7 @@ class SampledTrial:
             limits.append(winner.limits())
         if method == "trace":
             evidence["shift"] = {label: shift.tolist() for label, shift in self._shift.items()}
+        tallies = counts.on_a.copy(), counts.on_b.copy()
         return Finding(
             method,
             "finite_sample",
@@ -107,4 +113,5 @@ class SampledTrial:
             self._pair,
             evidence,
             lambda: curve_of(limits + self._ladder.limits()),
+            distributions=partial(self._specimens.distributions, self._job.runner, tallies),
         )

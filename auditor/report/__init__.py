@@ -1,1 +1,1 @@
-"""The report, and its text and JSON forms."""
+"""The report, and its forms: text, JSON, JUnit, HTML and figures."""

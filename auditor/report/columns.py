@@ -2,6 +2,7 @@
 
 import math
 from decimal import ROUND_CEILING, ROUND_FLOOR
+from typing import NamedTuple
 
 from rich import box
 from rich.console import Console
@@ -9,6 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from auditor.report.charts import number
 from auditor.report.model import Column, Fields, Report
 from auditor.report.text import (
     describe_neighbours,
@@ -75,28 +77,70 @@ class _Footnotes(dict[str, int]):
         return f" [{','.join(map(str, numbers))}]" if numbers else ""
 
 
-def print_comparison(report: Report[Column], console: Console) -> None:
+class Grid(NamedTuple):
+    headings: list[str]
+    # Each has a label, and then a cell for each heading.
+    rows: list[list[str]]
+
+
+class Sheet(NamedTuple):
+    """A comparison in words, for any medium."""
+
+    grids: list[Grid]
+    meanings: list[tuple[str, str]]
+    footnotes: list[tuple[str, str]]
+    key: str
+
+
+def sheet_of(report: Report[Column], width: int) -> Sheet:
+    """Columns past this many go on in another grid."""
     columns, footnotes = report.results, _Footnotes()
-    if not columns:
-        return
-    # Columns that do not fit side by side go on in another table.
-    step = max(1, (console.width - 32) // 22)
-    for start in range(0, len(columns), step):
-        print_trimmed(_table(columns, columns[start : start + step], footnotes), console)
-        console.print()
+    starts = range(0, len(columns), width)
+    grids = [_grid(columns, columns[start : start + width], footnotes) for start in starts]
     key = (
         "= is exact, ≥ a lower bound and ≈ an estimate. Bounds and (intervals) hold together with "
         f"{100 * report.confidence:.12g}% confidence; intervals and integration are asymptotic."
     )
-    meanings = list(_rows_of(columns).values())
-    for lines in (meanings, [(f"[{number}]", text) for text, number in footnotes.items()]):
+    notes = [(f"[{mark}]", text) for text, mark in footnotes.items()]
+    return Sheet(grids, list(_rows_of(columns).values()), notes, key)
+
+
+def print_comparison(report: Report[Column], console: Console) -> None:
+    sheet = sheet_of(report, max(1, (console.width - 32) // 22))
+    for headings, rows in sheet.grids:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+        table.add_column(no_wrap=True)
+        for heading in headings:
+            table.add_column(Text(heading), overflow="fold")
+        for row in rows:
+            table.add_row(*map(Text, row))
+        print_trimmed(table, console)
+        console.print()
+    for lines in (sheet.meanings, sheet.footnotes):
         grid = Table.grid(padding=(0, 2))
         grid.add_column(style="dim", no_wrap=True)
         for label, text in lines:
             grid.add_row(Text(label), Text(text))
         print_trimmed(Padding.indent(grid, 1), console)
         console.print(end="\n" * bool(lines))
-    console.print(Text(key))
+    console.print(Text(sheet.key))
+
+
+def label_of(name: str) -> str:
+    return _ROWS[name][0]
+
+
+def is_exact(entry: Fields) -> bool:
+    """Whether the whole loss is known, and not just a bound on it."""
+    if entry.lower == math.inf:
+        return True
+    is_known = entry.guarantee == "exact" and entry.upper is not None and entry.scope != "witness"
+    return is_known and math.isclose(entry.lower, entry.upper, rel_tol=1e-6, abs_tol=1e-9)
+
+
+def is_sampled(spread: Fields) -> bool:
+    """Its figures are then lower bounds."""
+    return spread.method in ("trace", "counts")
 
 
 def _rows_of(columns: list[Column]) -> dict[str, tuple[str, str]]:
@@ -104,16 +148,11 @@ def _rows_of(columns: list[Column]) -> dict[str, tuple[str, str]]:
     return {name: row for name, row in _ROWS.items() if name not in skipped}
 
 
-def _table(everything: list[Column], columns: list[Column], footnotes: _Footnotes) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-    table.add_column(no_wrap=True)
-    for column in columns:
-        table.add_column(
-            Text(_heading(column, everything) + footnotes.marks(*column.notes)), overflow="fold"
-        )
+def _grid(everything: list[Column], columns: list[Column], footnotes: _Footnotes) -> Grid:
+    grid = Grid([heading_of(c, everything) + footnotes.marks(*c.notes) for c in columns], [])
 
     def add(label: str, cells: list[str]) -> None:
-        table.add_row(Text(label), *map(Text, cells))
+        grid.rows.append([label, *cells])
 
     for name, (label, _) in _rows_of(columns).items():
         found = [column._entries[name] for column in columns]
@@ -136,10 +175,10 @@ def _table(everything: list[Column], columns: list[Column], footnotes: _Footnote
     if any(map(_chains, columns)):
         add("NUTS", [_chains(column) for column in columns])
     add("seconds", [f"{column.seconds:.1f}" for column in columns])
-    return table
+    return grid
 
 
-def _heading(column: Column, columns: list[Column]) -> str:
+def heading_of(column: Column, columns: list[Column]) -> str:
     """With the parameters that tell it from the others, or all if it is alone."""
     alike = [
         other
@@ -171,10 +210,6 @@ def _held(found: list[Fields]) -> str:
     return f", {100 * (1 - held['failure_probability']):g}% of pairs" if held else ""
 
 
-def _number(value: float) -> str:
-    return "∞" if math.isinf(value) else f"{value + 0.0:.4g}"
-
-
 def _chains(column: Column) -> str:
     every = (entry.get("diagnostics") for entry in column._entries.values())
     found = [each for each in every if each and each.integrator == "nuts"]
@@ -193,25 +228,24 @@ def _missing(entry: Fields, footnotes: _Footnotes) -> str:
 def _cell(entry: Fields, footnotes: _Footnotes) -> str:
     if "unavailable" in entry:
         return _missing(entry, footnotes)
+    return describe_entry(entry) + footnotes.marks(*entry.notes)
+
+
+def describe_entry(entry: Fields) -> str:
     lower, upper = entry.lower, entry.upper
-    is_known = upper is not None and entry.scope != "witness"
-    if lower == math.inf or (
-        entry.guarantee == "exact"
-        and is_known
-        and math.isclose(lower, upper, rel_tol=1e-6, abs_tol=1e-9)
-    ):
+    if is_exact(entry):
         text = "= ∞" if lower == math.inf else f"= {round(entry.estimate, 12) + 0.0:.7g}"
     elif entry.scope != "population":
         text = f"≥ {format_bound(lower, math.inf, ROUND_FLOOR)}"
-    elif is_known:
+    elif upper is not None:
         ends = (
             format_bound(lower, math.inf, ROUND_FLOOR),
             format_bound(upper, math.inf, ROUND_CEILING),
         )
-        text = f"≈ {_number(entry.estimate)} ({ends[0]} to {ends[1]})"
+        text = f"≈ {number(entry.estimate)} ({ends[0]} to {ends[1]})"
     else:
-        text = f"≈ {_number(entry.estimate)} (≥ {format_bound(lower, math.inf, ROUND_FLOOR)})"
-    return text + footnotes.marks(*entry.notes)
+        text = f"≈ {number(entry.estimate)} (≥ {format_bound(lower, math.inf, ROUND_FLOOR)})"
+    return text
 
 
 def _people(entry: Fields, footnotes: _Footnotes) -> str:
@@ -225,7 +259,7 @@ def _people(entry: Fields, footnotes: _Footnotes) -> str:
 def _part(entry: Fields, field: str) -> str:
     if field not in entry:
         return ""
-    return f"{'≥' if entry.method in ('trace', 'counts') else '≈'} {_number(entry[field])}"
+    return f"{'≥' if is_sampled(entry) else '≈'} {number(entry[field])}"
 
 
 def _highest_rows(entry: Fields) -> str:

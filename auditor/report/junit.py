@@ -1,12 +1,12 @@
 """The report as JUnit XML, for a CI server."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from auditor.report.changes import details_of, subject_of
+from auditor.report.characters import legible
 from auditor.report.model import Column, Report, Result
 from auditor.report.results import as_text
 from auditor.report.text import describe_setting
@@ -20,8 +20,6 @@ _TAGS = {
     "unusable": "error",
     **dict.fromkeys(("unavailable", "not_compared", "new", "gone"), "skipped"),
 }
-# XML 1.0 has no way to write these.
-_FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 class _Case(NamedTuple):
@@ -58,11 +56,10 @@ def to_junit(report: Report[Any]) -> bytes:
 def _added(
     parent: ElementTree.Element, tag: str, text: str = "", **attributes: Any
 ) -> ElementTree.Element:
-    def legal(value: Any) -> str:
-        return _FORBIDDEN.sub(lambda found: ascii(found[0])[1:-1], str(value))
-
-    element = ElementTree.SubElement(parent, tag, {k: legal(v) for k, v in attributes.items()})
-    element.text = legal(text) or None
+    element = ElementTree.SubElement(
+        parent, tag, {k: legible(str(v)) for k, v in attributes.items()}
+    )
+    element.text = legible(text) or None
     return element
 
 

@@ -62,6 +62,10 @@ class Result(Subject):
     floats: Fields | None = None
     # For a violation: the sample sites that carry the loss, where the trace shows them.
     sites: list[Fields] = field(default_factory=list)
+    # The release's laws on the witness's two datasets, where they were counted or computed.
+    distributions: Fields | None = None
+    # For a bound from repeated runs: where it stood at each look.
+    progress: list[Fields] = field(default_factory=list)
 
     @property
     def _verdicts(self) -> list[str]:
@@ -103,6 +107,10 @@ class Report(Generic[Outcome]):
     directory: str = field(default_factory=os.getcwd)
     # How each result stands against an earlier report, if one was given.
     baseline: list[Fields] | None = None
+
+    @property
+    def _is_comparison(self) -> bool:
+        return any(isinstance(result, Column) for result in self.results)
 
     def to_json(self) -> str:
         """Strict JSON, in which numbers that are not finite are "inf", "-inf" and "nan"."""

@@ -1,0 +1,145 @@
+"""The two laws of the release, along the axes of a witness's event."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from auditor.methods.histograms import Masses, of_numbers, of_outcomes
+from auditor.report.model import Fields
+from auditor.runtime.releases import FORM_ROW
+from auditor.runtime.runner import Runner
+from auditor.search.events import Axis, Entry, Event, cell_codes
+from auditor.search.features import Feature
+from auditor.search.rounding import Rounding, Tolerance
+from auditor.search.wording import atom_in, describe_cell, name_of
+
+_MOST_RUNS, _MOST_NUMBERS = 30_000, 2**18
+# With more outcomes than this, a score function's values say more than the likeliest outcomes do.
+_FEW_OUTCOMES = 16
+_LOG_RATIO = "the log likelihood ratio of the release"
+_CODES = Tolerance(0.0, 0.25)
+
+
+class Specimens:
+    """Keeps the axes' numbers for the first runs in the event, and the first outside it.
+
+    Each group is then weighed by its frequency in all runs. So a rare event is drawn in detail, its
+    mass is the witness's own, and no run is made for the picture's sake.
+    """
+
+    def __init__(self, event: Event) -> None:
+        self._event = event
+        self._is_inside = (event.all_scores > 0) & event.is_set
+        most = min(_MOST_RUNS, max(_MOST_NUMBERS // len(event.axes), 16))
+        # On a outside the event and inside it, and then on b.
+        self._room = [most, most * event.is_set] * 2
+        self._kept: list[list[np.ndarray]] = [[], [], [], []]
+
+    def __getstate__(self) -> dict[str, object]:
+        """A worker needs only the room that is left."""
+        return vars(self) | {"_kept": []}
+
+    def pick(self, releases: Sequence[np.ndarray], cells: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Of all runs that `add` may still have room for. Both arguments are by side."""
+        picked = []
+        for group, room in enumerate(self._room):
+            side, is_inside = divmod(group, 2)
+            numbers = np.zeros((len(self._event.axes), 0))
+            if room:
+                runs = np.flatnonzero((self._is_inside == is_inside).take(cells[side]))[:room]
+                own = releases[side][:, runs]
+                if runs.size:
+                    numbers = np.array([axis.statistic(own) for axis in self._event.axes])
+            picked.append(numbers)
+        return picked
+
+    def add(self, picked: Sequence[np.ndarray]) -> None:
+        for group, numbers in enumerate(picked):
+            if count := min(numbers.shape[1], self._room[group]):
+                self._kept[group].append(numbers[:, :count])
+                self._room[group] -= count
+
+    def distributions(self, runner: Runner, tallies: Sequence[np.ndarray]) -> Fields | None:
+        """`tallies` are those of the event's cells, by side."""
+        sizes = [sum(each.shape[1] for each in group) for group in self._kept]
+        if not (any(sizes[:2]) and any(sizes[2:])):
+            return None
+        shares = [
+            tally[self._is_inside == is_inside].sum() / tally.sum()
+            for tally in tallies
+            for is_inside in (False, True)
+        ]
+        groups = np.repeat(np.arange(4), sizes)
+        weights = (shares / np.maximum(sizes, 1))[groups]
+        masses = Masses(weights * (groups < 2), weights * (groups >= 2), groups % 2 == 1)
+        numbers = np.hstack([each for group in self._kept for each in group])
+        return Fields(source="counted", **self._of_numbers(runner, numbers, masses))
+
+    def _of_numbers(self, runner: Runner, numbers: np.ndarray, masses: Masses) -> Fields:
+        event, (axis, *others) = self._event, self._event.axes
+        if not (others or _is_nominal(axis)):
+            cuts = axis.edges if event.is_set else np.zeros(0)
+            return _along(runner, axis, numbers[0], masses, cuts=cuts)
+        axes = event.axes
+        if not others:  # The event's own bins may hold several forms each.
+            codes = np.unique(numbers[0])
+            axes = (Axis.around(axis.statistic, _CODES, codes, codes),)
+        cells = np.array([_on_row(each, k).bins(numbers) for k, each in enumerate(axes)])
+        first, masses = masses.grouped(np.unique(cell_codes(cells), return_inverse=True)[1])
+        scores = None
+        if not event.is_set:
+            by_row = tuple(_on_row(each, k) for k, each in enumerate(event.axes))
+            scores = event.all_scores[replace(event, axes=by_row).cell_of(numbers[:, first])]
+        return _by_outcome(runner, axes, cells.T[first], masses, scores)
+
+
+def of_listing(
+    runner: Runner, axes: Sequence[Axis], cells: np.ndarray, masses: Masses, *, is_set: bool
+) -> Fields:
+    """From every outcome, each of which is a row of bins."""
+    if len(axes) == 1 and not _is_nominal(axes[0]):
+        values = np.array([atom_in(axes[0], number) for number in cells[:, 0].tolist()], float)
+        found = _along(runner, axes[0], values, masses, is_listed=True)
+    else:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            scores = None if is_set else np.log(masses.a) - np.log(masses.b)
+        found = _by_outcome(runner, axes, cells, masses, scores)
+    return Fields(source="computed", **found)
+
+
+def _is_nominal(axis: Axis) -> bool:
+    """Whether its numbers only stand for forms, or for true and false."""
+    statistic = axis.statistic
+    is_fact = isinstance(statistic, Feature) and statistic.reading == "fact"
+    return is_fact or statistic == Entry(FORM_ROW)
+
+
+def _on_row(axis: Axis, row: int) -> Axis:
+    return replace(axis, statistic=Entry(row))
+
+
+def _along(
+    runner: Runner,
+    axis: Axis,
+    values: np.ndarray,
+    masses: Masses,
+    *,
+    cuts: np.ndarray | None = None,
+    is_listed: bool = False,
+) -> Fields:
+    name = name_of(axis.statistic, runner.widest_form)
+    tolerance = Rounding(runner.float_spacing**0.7, 0.0).of(values)
+    return of_numbers(name, values, masses, tolerance, cuts=cuts, is_listed=is_listed)
+
+
+def _by_outcome(
+    runner: Runner,
+    axes: Sequence[Axis],
+    cells: np.ndarray,
+    masses: Masses,
+    scores: np.ndarray | None,
+) -> Fields:
+    if scores is not None and len(cells) > _FEW_OUTCOMES:
+        return of_numbers(_LOG_RATIO, scores, masses, Tolerance(1e-9, 1e-9), is_listed=True)
+    return of_outcomes(masses, lambda k: describe_cell(axes, cells[k], runner))

@@ -1,0 +1,216 @@
+"""A result's bounds against its claim: by δ, by the runs made, or for a population as a range."""
+
+import math
+from collections.abc import Sequence
+from decimal import ROUND_CEILING, ROUND_FLOOR
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from auditor.options import ONE_RUN
+from auditor.report.charts import (
+    BLUE,
+    GREY,
+    INK,
+    Chart,
+    NoChart,
+    add_legend,
+    number,
+    power_of_ten,
+)
+from auditor.report.model import Result
+from auditor.report.text import format_bound
+from auditor.spec.claims import ApproxDP, Claim
+from auditor.spec.notions import claim_of, symbol_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_CURVE, _PROGRESS, _RANGE = "ε(δ) against the claim", "The bound as runs accumulate", "The loss"
+# Where δ = 0 stands on the log scale.
+_ZERO = 1e-14
+_FORBIDDEN = "#fbe9e4"
+
+
+def implied_epsilons(claim: Claim, deltas: Sequence[float]) -> np.ndarray:
+    """By δ, about the highest ε that a mechanism can have and still meet the claim.
+
+    Source: each event lies on or above the claim's trade-off curve (Dong, Roth and Su 2022).
+    """
+    ends = [delta + (1 - delta) * np.geomspace(1e-15, 0.5, 30) for delta in deltas]
+    p = np.unique(np.concatenate([1 / (1 + np.exp(-np.arange(-39, 18, 0.02))), *ends]))
+    with np.errstate(all="ignore"):
+        logs = np.log([p, list(map(claim._trade_off(claim._claimed), p.tolist()))])
+        found = [np.fmax.reduce(ApproxDP(0, d)._event_loss(*logs), initial=0.0) for d in deltas]
+    # A claim that Gaussian noise can meet says nothing at δ = 0, though no grid reaches that far.
+    is_open = claim._claimed > 0 and math.isfinite(claim._of_gaussian(1.0))
+    return np.where(np.equal(deltas, 0) & is_open, np.inf, found)
+
+
+def curve_chart(result: Result) -> Chart | NoChart:
+    if not result.curve:
+        return NoChart(_CURVE, "this bound has no witness to measure at other values of δ")
+    shown = {point.delta: point.lower for point in result.curve}
+    if result.claim.get("delta", 0) > 10 * _ZERO:
+        shown[result.claim.delta] = max(shown.get(result.claim.delta, 0.0), result.lower)
+    deltas, lowers = np.array(sorted(shown.items())).T
+    fine = np.unique([*deltas, *np.geomspace(deltas[1], deltas[-1], 90)])
+    claimed = implied_epsilons(claim_of(result.claim)._distance, fine.tolist())
+
+    def draw(figure: "Figure") -> None:
+        axes = figure.add_subplot()
+        highest = max(lowers[np.isfinite(lowers)], default=0.0)
+        known = claimed[np.isfinite(claimed)]
+        reach = min(known.max(), max(4 * highest, 1.5 * known.min())) if known.size else 0.0
+        top = _vertical(axes, 0.0, 1.18 * (max(highest, reach) or 1.0), lowers)
+        places, line = np.maximum(fine, _ZERO), np.where(np.isfinite(claimed), claimed, np.nan)
+        axes.fill_between(places, line, np.maximum(line, 2 * top), color=_FORBIDDEN, linewidth=0)
+        axes.plot(places, line, "--", color=INK, linewidth=1.3, label="most that the claim allows")
+        axes.plot(
+            np.maximum(deltas, _ZERO),
+            np.minimum(lowers, top),
+            "o-",
+            color=BLUE,
+            linewidth=1,
+            clip_on=False,
+            label="ε is at least",
+        )
+        ticks = [1e-12, 1e-9, 1e-6, 1e-3, 0.1]
+        axes.set(xscale="log", xlim=(_ZERO / 2, 2 * deltas[-1]), xlabel="δ", ylabel="ε")
+        axes.set_xticks([_ZERO, *ticks], ["0", *map(power_of_ten, ticks)])
+        axes.set_xticks([], minor=True)
+        add_legend(figure, 2)
+
+    caption = (
+        "Each point is a lower bound on ε, when outputs of probability δ are set aside. A point "
+        "above the dashed line contradicts the claim. Points under it prove nothing: the true ε "
+        "may be higher."
+    )
+    if not np.isfinite(claimed).any():
+        caption = f"{caption.partition('. ')[0]}. The claim sets no limit on ε at any of these δ."
+    elif np.isinf(claimed).any():
+        caption += " Where there is no line, the claim sets no limit."
+    points = zip(deltas, lowers, claimed[np.searchsorted(fine, deltas)], strict=True)
+    summary = " ".join(
+        f"At δ = {delta:g}, ε is at least {_floor(lower)}, and the claim allows {number(limit)}."
+        for delta, lower, limit in points
+    )
+    return Chart(_CURVE, caption, summary, draw)
+
+
+def progress_chart(result: Result) -> Chart | NoChart:
+    if reason := _why_no_progress(result):
+        return NoChart(_PROGRESS, reason)
+    symbol = symbol_of(result.claim.notion)
+    runs, lowers, estimates = np.array(
+        [[look.samples, look.lower, look.estimate] for look in result.progress], float
+    ).T
+
+    def draw(figure: "Figure") -> None:
+        axes = figure.add_subplot()
+        every = np.array([*lowers, *estimates, result.claimed])
+        low, high = every[np.isfinite(every)].min(), every[np.isfinite(every)].max()
+        margin = 0.15 * (high - low) or 0.1 * high or 0.1
+        top = _vertical(axes, max(low - margin, 0.0), high + margin, every)
+        axes.axhspan(result.claimed, 2 * top, color=_FORBIDDEN, linewidth=0, zorder=0)
+        axes.axhline(result.claimed, linestyle="--", color=INK, linewidth=1.3, label="the claim")
+        axes.plot(
+            runs,
+            lowers.clip(max=top),
+            "o-",
+            color=BLUE,
+            clip_on=False,
+            label=f"{symbol} is at least",
+            zorder=3,
+        )
+        axes.plot(runs, estimates.clip(max=top), "x:", color=GREY, clip_on=False, label="estimate")
+        axes.set(xlim=(0, 1.04 * runs[-1]), xlabel="runs of the mechanism", ylabel=symbol)
+        axes.locator_params("x", nbins=5)
+        axes.xaxis.set_major_formatter(_count)
+        add_legend(figure)
+
+    caption = (
+        "The first runs search for a witness, and the rest test it. The claim is violated once "
+        "the solid line is above the dashed one. The estimate has no guarantee."
+    )
+    if result.verdict != "violated":
+        caption += (
+            f" This audit got as far as {_floor(result.lower, result.claimed)}. More runs, or "
+            "other datasets, could show more."
+        )
+    looks = (
+        f"{_floor(low, result.claimed)} after {n:,.0f} runs"
+        for n, low in zip(runs, lowers, strict=True)
+    )
+    summary = f"The claim is {number(result.claimed)}. {symbol} is at least {', '.join(looks)}."
+    return Chart(_PROGRESS, caption, summary, draw)
+
+
+def range_chart(result: Result) -> Chart:
+    """For a claim about the population, which has no one pair of datasets and so no other chart."""
+    symbol, is_known = symbol_of(result.claim.notion), result.upper is not None
+    every = np.array([result.lower, result.estimate, result.upper if is_known else math.inf])
+
+    def draw(figure: "Figure") -> None:
+        axes = figure.add_subplot()
+        end = 1.25 * max([*every[np.isfinite(every)], result.claimed]) or 1.0
+        lower, estimate, upper = every.clip(max=end)
+        axes.axvspan(result.claimed, end, color=_FORBIDDEN, linewidth=0)
+        axes.axvline(result.claimed, linestyle="--", color=INK, linewidth=1.3, label="the claim")
+        axes.plot([lower, upper], [0, 0], "|-", color=BLUE, markersize=14, label="its limits")
+        axes.plot(estimate, 0, "o", color=BLUE, clip_on=False, label="estimate")
+        if math.isinf(every[2]):
+            text = "∞" if math.isinf(result.lower) else "no upper limit"
+            axes.annotate(text, (end, 0), (-3, 9), textcoords="offset points", ha="right")
+        axes.set(xlim=(0, end), yticks=[], xlabel=symbol)
+        axes.locator_params("x", nbins=5)
+        add_legend(figure)
+
+    caption = (
+        "The claim is violated if the whole bar lies to the right of the dashed line. It speaks of "
+        "many pairs of datasets, drawn from the population and measured together. So there is no "
+        "one pair of distributions, no ε(δ) curve, and no history of the bound to draw."
+    )
+    upper = format_bound(every[2], result.claimed, ROUND_CEILING)
+    summary = (
+        f"{symbol} lies between {_floor(result.lower, result.claimed)} and {upper}. "
+        f"The claim is {number(result.claimed)}."
+    )
+    return Chart(_RANGE, caption, summary, draw, 1.6)
+
+
+def _why_no_progress(result: Result) -> str | None:
+    if result.method == ONE_RUN:
+        return "this bound comes from a single run"
+    if result.guarantee != "finite_sample":
+        return "this bound was computed, and does not grow with repeated runs"
+    return "the runs were judged once, at their end" if len(result.progress) < 2 else None
+
+
+def _vertical(axes: "Axes", low: float, high: float, values: np.ndarray) -> float:
+    """Sets the scale, and gives the height at which ∞ is drawn."""
+    axes.set_ylim(low, high)
+    axes.ticklabel_format(axis="y", useOffset=False)
+    axes.locator_params("y", nbins=6)
+    axes.grid(axis="y")
+    if not np.isinf(values).any():
+        return high
+    top = high + 0.15 * (high - low)
+    ticks = [tick for tick in axes.get_yticks() if low <= tick <= high]
+    axes.set_yticks([*ticks, top], [*(f"{tick:.9g}" for tick in ticks), "∞"])
+    axes.set_ylim(low, top + 0.04 * (high - low))
+    return top
+
+
+def _floor(lower: float, claimed: float = math.inf) -> str:
+    return format_bound(lower, claimed, ROUND_FLOOR)
+
+
+def _count(runs: float, _: object) -> str:
+    size, unit = next(
+        each
+        for each in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (0, ""))
+        if runs >= each[0] or not each[0]
+    )
+    return f"{runs / (size or 1):g}{unit}"

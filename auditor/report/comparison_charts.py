@@ -1,0 +1,277 @@
+"""The charts of a comparison: the variants, the spread over people, and KL against the gap."""
+
+import math
+from collections.abc import Iterable, Sequence
+from decimal import ROUND_FLOOR
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from auditor.report.charts import (
+    BLUE,
+    GREY,
+    INK,
+    ORANGE,
+    Chart,
+    NoChart,
+    add_legend,
+    folded,
+    number,
+    power_of_ten,
+)
+from auditor.report.columns import heading_of, is_exact, is_sampled, label_of
+from auditor.report.model import Column, Fields
+from auditor.report.text import format_bound
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_VARIANTS, _SPREAD, _GAP = "The variants", "ε from person to person", "On-average KL and the gap"
+# One for each result in a chart. Their shapes tell them apart without colour.
+_MARKS = (BLUE, "o"), (ORANGE, "s"), (INK, "^"), ("#00876c", "D")
+_MOST_BOXES, _MOST_DECADES = 8, 8
+_BOX = "minimum", "percentile_25", "median", "percentile_75", "maximum"
+
+
+class _Named(NamedTuple):
+    name: str
+    column: Column
+
+
+class _Scale(NamedTuple):
+    """Powers of ten, with a place of its own at either end for 0 and for ∞."""
+
+    least: int
+    most: int
+
+    @classmethod
+    def of(cls, values: Iterable[float]) -> "_Scale":
+        powers = [math.log10(value) for value in values if 0 < value < math.inf] or [0.0]
+        most = math.floor(max(powers)) + 1
+        return cls(max(math.floor(min(powers)), most - _MOST_DECADES), most)
+
+    @property
+    def step(self) -> float:
+        return (self.most - self.least) / 7
+
+    def place(self, value: float) -> float:
+        if value == math.inf:
+            return self.most + self.step
+        return math.log10(value) if value >= 10.0**self.least else self.least - self.step
+
+    def label(self, axes: "Axes") -> None:
+        powers = range(self.most, self.least - 1, -math.ceil((self.most - self.least) / 4))
+        labels = ["≈0", *(power_of_ten(10.0**power) for power in powers), "∞"]
+        axes.set_xticks([self.place(0), *powers, self.place(math.inf)], labels)
+        axes.set_xlim(self.least - 1.4 * self.step, self.most + 1.4 * self.step)
+        axes.grid(axis="x")
+
+
+def comparison_charts(columns: list[Column]) -> list[Chart | NoChart]:
+    named = [_Named(" ".join(heading_of(each, columns).split("\n")), each) for each in columns]
+    return [*_variant_charts(named), *_spread_charts(named), *_gap_charts(named)]
+
+
+def _in_groups(items: Sequence[Any], size: int) -> list[Sequence[Any]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _why_not(entries: Iterable[Fields]) -> str:
+    return next(entry.unavailable for entry in entries if "unavailable" in entry)
+
+
+def _shown(entry: Fields) -> float:
+    """A search knows only a lower bound, and a sample of the population an estimate."""
+    return entry.lower if _is_floor(entry) or entry.estimate is None else entry.estimate
+
+
+def _is_floor(entry: Fields) -> bool:
+    return entry.scope != "population" and not is_exact(entry)
+
+
+def _in_words(entry: Fields) -> str:
+    if _is_floor(entry):
+        return f"at least {format_bound(entry.lower, math.inf, ROUND_FLOOR)}"
+    return "about " * (not is_exact(entry)) + number(_shown(entry))
+
+
+def _variant_charts(named: list[_Named]) -> list[Chart | NoChart]:
+    entries = [entry for each in named for entry in each.column.variants.values()]
+    if not any("lower" in entry for entry in entries):
+        return [NoChart(_VARIANTS, _why_not(entries))]
+    scale = _Scale.of(_shown(entry) for entry in entries if "lower" in entry)
+    rows = [k for k in named[0].column.variants if any("lower" in c.variants[k] for _, c in named)]
+    return [_variant_chart(group, rows, scale) for group in _in_groups(named, len(_MARKS))]
+
+
+def _variant_chart(named: Sequence[_Named], rows: list[str], scale: _Scale) -> Chart:
+    def draw(figure: "Figure") -> None:
+        axes = figure.add_subplot()
+        for place, ((name, column), (colour, marker)) in enumerate(
+            zip(named, _MARKS, strict=False)
+        ):
+            offset = 0.8 * ((place + 0.5) / len(named) - 0.5)
+            axes.plot([], [], marker, color=colour, label=f"{place + 1}. {folded(name, 50, 1)}")
+            for row, key in enumerate(rows):
+                if "lower" in column.variants[key]:
+                    _draw_variant(axes, column.variants[key], scale, row + offset, colour, marker)
+        for row in range(0, len(rows), 2):
+            axes.axhspan(row - 0.5, row + 0.5, color="#f3f3f3", linewidth=0, zorder=0)
+        axes.set_yticks(range(len(rows)), list(map(label_of, rows)))
+        axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel="privacy loss (log scale)")
+        axes.tick_params(axis="y", length=0)
+        scale.label(axes)
+        add_legend(figure, 1)
+
+    caption = (
+        "Further right is less private. A mark with an arrow is a lower bound, and the true loss "
+        "may lie anywhere to its right. A hollow mark is an estimate, on a line between its "
+        "limits. Any other mark is exact. Each row measures something else, so compare results "
+        "within a row."
+    )
+    summary = " ".join(
+        f"{folded(name, 200, 1)}: "
+        + ", ".join(
+            f"{label_of(k)} {_in_words(v)}" for k, v in column.variants.items() if "lower" in v
+        )
+        + "."
+        for name, column in named
+    )
+    height = 0.7 + len(rows) * (0.2 + 0.07 * len(named)) + 0.19 * len(named)
+    return Chart(_VARIANTS, caption, summary, draw, height)
+
+
+def _draw_variant(
+    axes: "Axes", entry: Fields, scale: _Scale, row: float, colour: str, marker: str
+) -> None:
+    place, is_estimate = scale.place(_shown(entry)), not (_is_floor(entry) or is_exact(entry))
+    if _is_floor(entry):
+        axes.plot([place, place + 0.8 * scale.step], [row, row], color=colour, linewidth=1)
+        axes.plot(place + 0.8 * scale.step, row, "4", color=colour, markersize=7)
+    elif is_estimate:
+        ends = entry.lower, math.inf if entry.upper is None else entry.upper
+        axes.plot(list(map(scale.place, ends)), [row, row], color=colour, linewidth=1)
+    axes.plot(place, row, marker, color=colour, mfc="white" if is_estimate else colour)
+
+
+def _spread_charts(named: list[_Named]) -> list[Chart | NoChart]:
+    boxes = [
+        (f"{name}: {key.replace('_replacement', ' change')}", entry)
+        for name, column in named
+        for key, entry in column.per_instance.items()
+        if "minimum" in entry
+    ]
+    if not boxes:
+        entries = (entry for each in named for entry in each.column.per_instance.values())
+        return [NoChart(_SPREAD, _why_not(entries))]
+    values = [entry[field] for _, entry in boxes for field in _BOX]
+    return [_spread_chart(group, values) for group in _in_groups(boxes, _MOST_BOXES)]
+
+
+def _spread_chart(boxes: Sequence[tuple[str, Fields]], values: list[float]) -> Chart:
+    highest = max(filter(math.isfinite, values), default=0.0) or 1.0
+    end = 1.15 * highest
+
+    def draw(figure: "Figure") -> None:
+        axes = figure.add_subplot()
+        for row, (name, entry) in enumerate(boxes):
+            least, lower, median, upper, most = (min(entry[field], end) for field in _BOX)
+            axes.plot(
+                [least, most],
+                [row, row],
+                "|-",
+                color=INK,
+                linewidth=1,
+                markersize=7,
+                label="all people",
+            )
+            axes.barh(
+                row,
+                upper - lower,
+                0.3,
+                lower,
+                color="#b9d3ea",
+                edgecolor=BLUE,
+                zorder=3,
+                label="middle half",
+            )
+            axes.plot(median, row, "o", color=BLUE, zorder=4, label="median")
+            who, _, change = name.rpartition(": ")
+            text = f"{folded(who, 42, 1)}: {change}" + ", at least" * is_sampled(entry)
+            axes.annotate(
+                text,
+                (0.01, row - 0.24),
+                xycoords=("axes fraction", "data"),
+                fontsize=8.5,
+                in_layout=False,
+            )
+        axes.set(xlim=(-0.02 * end, 1.03 * end), ylim=(len(boxes) - 0.6, -0.65), yticks=[])
+        axes.locator_params("x", nbins=6)
+        if math.inf in values:
+            ticks = [tick for tick in axes.get_xticks() if 0 <= tick <= highest]
+            axes.set_xticks([*ticks, end], [*map(number, ticks), "∞"])
+        axes.set_xlabel("one person's ε")
+        axes.grid(axis="x")
+        add_legend(figure)
+
+    caption = (
+        "How much each person's own record can change the odds of an output: when it gives way to "
+        "a random record from the population, or to the worst one that was tried. A long line to "
+        "the right means that a few people are far more exposed than most."
+    )
+    if any(is_sampled(entry) for _, entry in boxes):
+        caption += " Rows that say “at least” come from runs, and the true values may be higher."
+    summary = " ".join(
+        f"{folded(name, 200, 1)}: from {number(entry.minimum)} to {number(entry.maximum)}, "
+        f"with a median of {number(entry.median)}."
+        for name, entry in boxes
+    )
+    return Chart(_SPREAD, caption, summary, draw, 1.0 + 0.48 * len(boxes))
+
+
+def _gap_charts(named: list[_Named]) -> list[Chart | NoChart]:
+    pairs = [(name, c.variants.on_average_kl, c.generalization.gap) for name, c in named]
+    known = [each for each in pairs if all("lower" in entry for entry in each[1:])]
+    if not known:
+        return [NoChart(_GAP, _why_not(entry for each in pairs for entry in each[:0:-1]))]
+    finite = [each for each in known if all(math.isfinite(_shown(entry)) for entry in each[1:])]
+    if not finite:
+        return [NoChart(_GAP, "on-average KL is infinite, so it says nothing of the gap")]
+    return [
+        _gap_chart(group, len(named) - len(finite)) for group in _in_groups(finite, 2 * len(_MARKS))
+    ]
+
+
+def _gap_chart(points: Sequence[tuple[str, Fields, Fields]], left_out: int) -> Chart:
+    def errors(entry: Fields) -> np.ndarray:
+        upper = entry.upper if entry.upper is not None and entry.upper < math.inf else _shown(entry)
+        return np.array([[_shown(entry) - entry.lower], [upper - _shown(entry)]]).clip(0)
+
+    def draw(figure: "Figure") -> None:
+        axes = figure.add_subplot()
+        axes.axhline(0, color=GREY, linewidth=0.7)
+        axes.axvline(0, color=GREY, linewidth=0.7)
+        for place, (name, kl, gap) in enumerate(points):
+            colour, marker = _MARKS[place % len(_MARKS)]
+            at, face = (_shown(gap), _shown(kl)), colour if place < len(_MARKS) else "white"
+            axes.errorbar(*at, errors(kl), errors(gap), "none", ecolor=colour, elinewidth=0.9)
+            label = f"{place + 1}. {folded(name, 50, 1)}"
+            axes.plot(*at, marker, color=colour, mfc=face, markersize=6, label=label, zorder=3)
+            axes.annotate(str(place + 1), at, (5, 4), textcoords="offset points", fontsize=8)
+        axes.margins(0.12)
+        axes.locator_params(nbins=5)
+        axes.set(xlabel="gap: risk less empirical risk", ylabel="on-average KL")
+        add_legend(figure, 1)
+
+    caption = (
+        "Higher is less private on average, and further right overfits more. Lines reach to each "
+        "figure's limits. For a Gibbs posterior, on-average KL is exactly γ times the gap."
+    )
+    if left_out:
+        caption += f" Results with no finite value for one of the two are left out: {left_out}."
+    summary = " ".join(
+        f"{folded(name, 200, 1)}: on-average KL {_in_words(kl)}, gap {_in_words(gap)}."
+        for name, kl, gap in points
+    )
+    return Chart(_GAP, caption, summary, draw, 2.6 + 0.19 * len(points))
