@@ -45,6 +45,14 @@ _SETTLED = 0.99
 _SHARE_FOR_CONTROL, _CONTROL_HITS = 0.05, 2000
 
 
+class _Laws(NamedTuple):
+    """For the picture: about the statistic's masses below the first threshold, and above each."""
+
+    thresholds: np.ndarray
+    on_a: np.ndarray
+    on_b: np.ndarray
+
+
 class BaselineEvent(NamedTuple):
     """The statistic is above the threshold."""
 
@@ -57,8 +65,7 @@ class BaselineEvent(NamedTuple):
     # A rough one, to keep the weights within the histogram's range.
     probability_a: float
     control_edge: float
-    # For the picture: thresholds, and about the chances on a and on b of passing each.
-    tails: np.ndarray
+    laws: _Laws
 
 
 class _Pilot(NamedTuple):
@@ -67,15 +74,20 @@ class _Pilot(NamedTuple):
     seen: np.ndarray
     error: np.ndarray
     hits: np.ndarray
+    # As in `_Laws`.
+    masses: np.ndarray
 
     @classmethod
     def of(cls, runs: np.ndarray, thresholds: np.ndarray) -> "_Pilot":
         totals, weights = runs[:, np.argsort(-runs[0])]
         passing = np.searchsorted(-totals, -thresholds)
         sums, squares = (np.append(0.0, (weights**k).cumsum())[passing] for k in (1, 2))
+        masses = np.bincount(np.searchsorted(thresholds, totals), weights, thresholds.size + 1)
         with np.errstate(all="ignore"):
             seen, hits = sums / totals.size, sums**2 / squares
-            return cls(seen, seen * np.sqrt(1 / hits - 1 / totals.size + 1e-12), hits)
+            return cls(
+                seen, seen * np.sqrt(1 / hits - 1 / totals.size + 1e-12), hits, masses / totals.size
+            )
 
     def refutes(self, chances: np.ndarray) -> bool:
         is_off = np.abs(self.seen - chances) > 4.5 * self.error + 0.01 * self.seen
@@ -167,7 +179,7 @@ def _propose(job: Job, baseline: Baseline, runs: int, error_rate: float) -> Base
     # A pilot's luck can outweigh a small epsilon, so the model stands unless one refutes it.
     is_borne_out = not any(pilot.refutes(modelled) for pilot in pilots.values())
     on_b = np.clip(2 * _CONTROL_HITS / max(_SHARE_FOR_CONTROL * runs, 1), 0.05, 0.3)
-    tails = np.array([thresholds, _best_seen([*pilots.values()]), np.exp(log_tails)])
+    laws = _laws(thresholds, [*pilots.values()], log_tails)
     events, common = [], thresholds[np.argmax(log_tails < math.log(on_b))]
     for tilt, pilot in pilots.items():
         with np.errstate(all="ignore"):
@@ -180,26 +192,23 @@ def _propose(job: Job, baseline: Baseline, runs: int, error_rate: float) -> Base
         if promises[best] > 0:
             found = thresholds[best], min(log_q[best], 0.0), pilot.seen[best], common
             promise, (edge, log_b, on_a, usual) = float(promises[best]), map(float, found)
-            events.append(BaselineEvent(promise, baseline, tilt, edge, log_b, on_a, usual, tails))
+            events.append(BaselineEvent(promise, baseline, tilt, edge, log_b, on_a, usual, laws))
     return max(events, key=lambda event: event.promise, default=None)
 
 
-def _best_seen(pilots: list[_Pilot]) -> np.ndarray:
-    """By threshold, P_a of passing it. Each stretch is from the pilots that saw most of it."""
-    seen, error = (np.array([getattr(each, name) for each in pilots]) for name in ("seen", "error"))
-    with np.errstate(all="ignore"):
-        trust = np.nan_to_num((seen / error) ** 2) * (seen > 0)
-        masses = (trust * -np.diff(seen, append=0.0)).sum(axis=0) / trust.sum(axis=0)
-    return np.nan_to_num(masses)[::-1].cumsum()[::-1].clip(max=1.0)
+def _laws(thresholds: np.ndarray, pilots: list[_Pilot], log_tails: np.ndarray) -> _Laws:
+    """On a, a pilot counts in each cell for as much as it saw from there on."""
+    trust = np.nan_to_num([np.append(each.hits[0], each.hits) for each in pilots]) + 1e-9
+    on_a = np.average([each.masses for each in pilots], axis=0, weights=trust)
+    return _Laws(thresholds, on_a, -np.diff(np.exp(log_tails), prepend=1.0, append=0.0))
 
 
 def _distributions(job: Job, event: BaselineEvent, probability_a: float) -> Fields:
     """On a, the pilots give the shape, and the confirming runs the event's mass."""
-    thresholds, *tails = event.tails
-    on_a, on_b = (np.maximum(-np.diff(tail, prepend=1.0, append=0.0), 0.0) for tail in tails)
+    thresholds, shape, on_b = event.laws
     inside = np.append(False, thresholds >= event.threshold)
-    for part, mass in ((inside, probability_a), (~inside, 1 - probability_a)):
-        on_a[part] *= mass / (on_a[part].sum() or 1.0)
+    within, without = (shape * part / (shape @ part or 1.0) for part in (inside, ~inside))
+    on_a = probability_a * within + (1 - probability_a) * without
     name = name_of(event.baseline.statistic, job.runner.widest_form)
     return Fields(source="weighted", **of_cells(name, thresholds, Masses(on_a, on_b, inside)))
 

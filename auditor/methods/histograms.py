@@ -77,6 +77,7 @@ def of_numbers(
     """
     is_possible = masses.a + masses.b > 0
     values, masses = values[is_possible], masses.take(is_possible)
+    count = _bin_count(masses)
     distinct, places, times = np.unique(values, return_inverse=True, return_counts=True)
     is_discrete = is_listed or 4 * distinct.size <= values.size
     if is_discrete and distinct.size <= _MOST_MERGED:
@@ -98,7 +99,7 @@ def of_numbers(
     apart, rest = values[is_apart], values[~is_apart]
     found = of_outcomes(masses.take(is_apart), lambda k: _equation(name, float(apart[k])))
     if rest.size:
-        found.update(axis=name, bins=_bins(rest, masses.take(~is_apart), cuts, is_discrete))
+        found.update(axis=name, bins=_bins(rest, masses.take(~is_apart), cuts, count, is_discrete))
     return found
 
 
@@ -108,7 +109,7 @@ def of_cells(name: str, edges: np.ndarray, masses: Masses) -> Fields:
     middles = ends[:-1] / 2 + ends[1:] / 2
     middles[-1] = np.nextafter(edges[-1], np.inf)
     cuts = edges[np.diff(masses.inside)]
-    chosen = _nearest(edges, _edges(*_extent(middles, masses), cuts))
+    chosen = _nearest(edges, _edges(middles, masses, cuts, _BINS))
     return Fields(axis=name, bins=_binned(middles, masses, chosen), outcomes=[])
 
 
@@ -117,23 +118,22 @@ def _equation(name: str, value: float) -> str:
 
 
 def _bins(
-    values: np.ndarray, masses: Masses, cuts: np.ndarray | None, is_discrete: bool
+    values: np.ndarray, masses: Masses, cuts: np.ndarray | None, count: int, is_discrete: bool
 ) -> list[Fields]:
     """The values are finite, and rise."""
-    low, high = _extent(values, masses)
     between = values[:-1] / 2 + values[1:] / 2
     if cuts is None or is_discrete:
         cuts = between[np.diff(masses.inside)]
     if not is_discrete or values.size == 1:
-        return _binned(values, masses, _edges(low, high, cuts))
+        return _binned(values, masses, _edges(values, masses, cuts, count))
+    low, high = _extent(values, masses)
     is_shown = (values >= low) & (values <= high)
     if is_shown.sum() > _MOST_POINTS:  # An edge through a lattice would make the bars uneven.
-        return _binned(values, masses, _nearest(between, _edges(low, high, cuts)))
-    is_shown |= values.size <= _MOST_POINTS
+        return _binned(values, masses, _nearest(between, _edges(values, masses, cuts, _BINS)))
     bins = _binned(values[~is_shown], masses.take(~is_shown), np.array([low, high]))
     bins += [
         Fields(low=float(values[k]), high=float(values[k]), **masses.total(k))
-        for k in np.flatnonzero(is_shown)
+        for k in np.flatnonzero(is_shown).tolist()
     ]
     return sorted(bins, key=lambda each: (each.low, each.high))
 
@@ -150,16 +150,25 @@ def _extent(values: np.ndarray, masses: Masses) -> tuple[float, float]:
     return float(min(ends)), float(max(ends))
 
 
-def _edges(low: float, high: float, cuts: np.ndarray) -> np.ndarray:
+def _bin_count(masses: Masses) -> int:
+    """Rice's rule, on the effective size of the smaller sample."""
+    sizes = (side.sum() ** 2 / (side @ side) for side in (masses.a, masses.b) if side.any())
+    return min(_BINS, round(2 * min(sizes) ** (1 / 3)))
+
+
+def _edges(values: np.ndarray, masses: Masses, cuts: np.ndarray, count: int) -> np.ndarray:
     """About evenly spaced, with an edge at each cut that leaves no sliver."""
-    margin = 0.01 * (high - low) or 0.01 * abs(low) or 0.5
-    stops, high = [low - margin], high + margin
-    width = (high - stops[0]) / _BINS
-    for cut in cuts[cuts < high - width / 4].tolist():
-        if cut > stops[-1] + width / 4 and len(stops) < _BINS // 2:
+    low, high = _extent(values, masses)
+    margin = 0.03 * (high - low)
+    low, high = np.clip([low - margin, high + margin], values[0], values[-1]).tolist()
+    if high - low <= 1e-12 * abs(high) + 1 / _HUGE:  # No density could be read off.
+        return np.array([high])
+    stops, width = [np.nextafter(low, -np.inf)], (high - low) / count
+    for cut in cuts[cuts < high - width / 20].tolist():
+        if cut > stops[-1] + width / 20 and len(stops) < _BINS // 2:
             stops.append(cut)
     parts = (
-        np.linspace(start, end, 1 + max(1, round((end - start) / (width or 1.0))))
+        np.linspace(start, end, 1 + max(1, round((end - start) / width)))
         for start, end in pairwise([*stops, high])
     )
     return np.unique(np.concatenate(list(parts)))

@@ -98,14 +98,22 @@ def of_listing(
     runner: Runner, axes: Sequence[Axis], cells: np.ndarray, masses: Masses, *, is_set: bool
 ) -> Fields:
     """From every outcome, each of which is a row of bins."""
+    is_possible = masses.a + masses.b > 0
+    cells, masses = cells[is_possible], masses.take(is_possible)
     if len(axes) == 1 and not _is_nominal(axes[0]):
-        values = np.array([atom_in(axes[0], number) for number in cells[:, 0].tolist()], float)
+        values = np.array([_value_in(axes[0], number) for number in cells[:, 0].tolist()])
         found = _along(runner, axes[0], values, masses, is_listed=True)
     else:
         with np.errstate(divide="ignore", invalid="ignore"):
             scores = None if is_set else np.log(masses.a) - np.log(masses.b)
         found = _by_outcome(runner, axes, cells, masses, scores)
     return Fields(source="computed", **found)
+
+
+def _value_in(axis: Axis, number: int) -> float:
+    """Among vast numbers, a bin's edges may round to those of its neighbours."""
+    atom = atom_in(axis, number)
+    return float(axis.edges[min(number, axis.edges.size) - 1]) if atom is None else atom
 
 
 def _is_nominal(axis: Axis) -> bool:

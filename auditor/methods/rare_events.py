@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import solve_banded
 
 from auditor.job import Finding, Job
 from auditor.methods.comparable import control, half_space
@@ -29,7 +30,8 @@ from auditor.stats.tilting import Tail
 _KEPT = np.array([1.0, 0.0])
 _LEAST_LOG_PROBABILITY = -600.0
 _SHARE_FOR_CONTROL = 0.04
-_DRAWN_CELLS = 4000
+# For the picture: cells on each side of 0, and the Laplace draws that do not count as Gaussian.
+_DRAWN_CELLS, _MOST_CONVOLVED = 4000, 100
 
 
 class RareEvent(NamedTuple):
@@ -77,17 +79,17 @@ def propose_rare_event(job: Job, pair: Pair, error_rate: float) -> RareEvent | N
 
 
 def _law_of_sum(tail: Tail, middles: np.ndarray) -> np.ndarray:
-    """About the untilted sum's masses on even cells, with no subtraction to spoil the tails."""
-    from scipy.signal import lfilter  # Here, since it is slow to import and seldom needed.
+    """About the untilted sum's masses on even cells, with their digits kept far into the tails.
 
-    step = middles[1] - middles[0]
-    scale = max(math.sqrt(tail.normal @ tail.normal), 1e-6 * step)
-    masses = np.nan_to_num(np.exp(log_cell_masses("normal", 0, scale, middles[1:] - step / 2)[1]))
-    for slope in np.abs(tail.laplace):
-        # A Laplace draw is one exponential less another. Geometric ones keep its variance.
-        stay = 1 - 2 / (1 + math.sqrt(1 + 4 * (slope / step) ** 2))
-        for _ in range(2):
-            masses = lfilter([1 - stay], [1, -stay], masses)[::-1]
+    Adding Laplace noise of scale s turns a density f into the g for which g − s²·g″ = f.
+    """
+    step, scales = middles[1] - middles[0], np.sort(np.abs(tail.laplace))
+    many, largest = scales[:-_MOST_CONVOLVED], scales[-_MOST_CONVOLVED:]
+    spread = max(math.sqrt(tail.normal @ tail.normal + 2 * many @ many), 1e-6 * step)
+    masses = np.nan_to_num(np.exp(log_cell_masses("normal", 0, spread, middles[1:] - step / 2)[1]))
+    for pull in (largest / step) ** 2:
+        bands = np.outer([-pull, 1 + 2 * pull, -pull], np.ones(masses.size))
+        masses = solve_banded((1, 1), bands, masses)
     return masses
 
 

@@ -41,7 +41,7 @@ def implied_epsilons(claim: Claim, deltas: Sequence[float]) -> np.ndarray:
     ends = [delta + (1 - delta) * np.geomspace(1e-15, 0.5, 30) for delta in deltas]
     p = np.unique(np.concatenate([1 / (1 + np.exp(-np.arange(-39, 18, 0.02))), *ends]))
     with np.errstate(all="ignore"):
-        logs = np.log([p, list(map(claim._trade_off(claim._claimed), p.tolist()))])
+        logs = np.log(p), np.log(list(map(claim._trade_off(claim._claimed), p.tolist())))
         found = [np.fmax.reduce(ApproxDP(0, d)._event_loss(*logs), initial=0.0) for d in deltas]
     # A claim that Gaussian noise can meet says nothing at δ = 0, though no grid reaches that far.
     is_open = claim._claimed > 0 and math.isfinite(claim._of_gaussian(1.0))
@@ -55,42 +55,41 @@ def curve_chart(result: Result) -> Chart | NoChart:
     if result.claim.get("delta", 0) > 10 * _ZERO:
         shown[result.claim.delta] = max(shown.get(result.claim.delta, 0.0), result.lower)
     deltas, lowers = np.array(sorted(shown.items())).T
-    fine = np.unique([*deltas, *np.geomspace(deltas[1], deltas[-1], 90)])
+    fine = np.unique([*deltas, *np.geomspace(deltas[1], max(deltas[-1], 0.5), 90)])
     claimed = implied_epsilons(claim_of(result.claim)._distance, fine.tolist())
 
     def draw(figure: "Figure") -> None:
         axes = figure.add_subplot()
-        highest = max(lowers[np.isfinite(lowers)], default=0.0)
-        known = claimed[np.isfinite(claimed)]
-        reach = min(known.max(), max(4 * highest, 1.5 * known.min())) if known.size else 0.0
-        top = _vertical(axes, 0.0, 1.18 * (max(highest, reach) or 1.0), lowers)
-        places, line = np.maximum(fine, _ZERO), np.where(np.isfinite(claimed), claimed, np.nan)
-        axes.fill_between(places, line, np.maximum(line, 2 * top), color=_FORBIDDEN, linewidth=0)
+        high = _height(lowers, claimed)
+        top = _vertical(axes, 0.0, high, lowers)
+        places, line = np.maximum(fine, _ZERO / 2), np.where(np.isinf(claimed), np.nan, claimed)
+        axes.fill_between(places, line.clip(max=high), 2 * top, color=_FORBIDDEN, linewidth=0)
+        line[line > high] = np.nan
         axes.plot(places, line, "--", color=INK, linewidth=1.3, label="most that the claim allows")
         axes.plot(
             np.maximum(deltas, _ZERO),
             np.minimum(lowers, top),
             "o-",
             color=BLUE,
-            linewidth=1,
+            linewidth=0.8,
+            drawstyle="steps-pre",  # A bound at one δ holds at smaller ones, and not at larger.
             clip_on=False,
             label="ε is at least",
         )
         ticks = [1e-12, 1e-9, 1e-6, 1e-3, 0.1]
-        axes.set(xscale="log", xlim=(_ZERO / 2, 2 * deltas[-1]), xlabel="δ", ylabel="ε")
+        axes.set(xscale="log", xlim=(_ZERO / 2, fine[-1]), xlabel="δ", ylabel="ε")
         axes.set_xticks([_ZERO, *ticks], ["0", *map(power_of_ten, ticks)])
         axes.set_xticks([], minor=True)
         add_legend(figure, 2)
 
-    caption = (
-        "Each point is a lower bound on ε, when outputs of probability δ are set aside. A point "
-        "above the dashed line contradicts the claim. Points under it prove nothing: the true ε "
-        "may be higher."
-    )
-    if not np.isfinite(claimed).any():
-        caption = f"{caption.partition('. ')[0]}. The claim sets no limit on ε at any of these δ."
-    elif np.isinf(claimed).any():
-        caption += " Where there is no line, the claim sets no limit."
+    is_limited = np.isfinite(claimed)
+    sentences = {
+        "Each point is a lower bound on ε, when outputs of probability δ are set aside.": True,
+        "One in the tinted area contradicts the claim.": is_limited.any(),
+        "Where there is no dashed line, the claim sets no limit.": not is_limited.all(),
+        "Low points prove nothing, since the true ε may be higher.": result.verdict != "verified",
+    }
+    caption = " ".join(text for text, applies in sentences.items() if applies)
     points = zip(deltas, lowers, claimed[np.searchsorted(fine, deltas)], strict=True)
     summary = " ".join(
         f"At δ = {delta:g}, ε is at least {_floor(lower)}, and the claim allows {number(limit)}."
@@ -132,7 +131,7 @@ def progress_chart(result: Result) -> Chart | NoChart:
 
     caption = (
         "The first runs search for a witness, and the rest test it. The claim is violated once "
-        "the solid line is above the dashed one. The estimate has no guarantee."
+        "the lower bound enters the tinted area. The estimate has no guarantee."
     )
     if result.verdict != "violated":
         caption += (
@@ -158,7 +157,7 @@ def range_chart(result: Result) -> Chart:
         lower, estimate, upper = every.clip(max=end)
         axes.axvspan(result.claimed, end, color=_FORBIDDEN, linewidth=0)
         axes.axvline(result.claimed, linestyle="--", color=INK, linewidth=1.3, label="the claim")
-        axes.plot([lower, upper], [0, 0], "|-", color=BLUE, markersize=14, label="its limits")
+        axes.plot([lower, upper], [0, 0], "|-", color=BLUE, markersize=9, label="its limits")
         axes.plot(estimate, 0, "o", color=BLUE, clip_on=False, label="estimate")
         if math.isinf(every[2]):
             text = "∞" if math.isinf(result.lower) else "no upper limit"
@@ -188,18 +187,40 @@ def _why_no_progress(result: Result) -> str | None:
     return "the runs were judged once, at their end" if len(result.progress) < 2 else None
 
 
+def _height(lowers: np.ndarray, claimed: np.ndarray) -> float:
+    """Under Gaussian noise the bound at δ = 0 is vast, and would flatten all the others."""
+    highest = lowers[1:][np.isfinite(lowers[1:])].max(initial=0.0)
+    if (known := claimed[np.isfinite(claimed)]).size:
+        highest = max(highest, min(known.max(), max(4 * highest, 1.5 * known.min())))
+    if math.isfinite(claimed[0]):
+        highest = max(highest, claimed[0])
+    if lowers[0] <= 3 * highest or (highest == 0 and math.isfinite(lowers[0])):
+        highest = max(highest, lowers[0])
+    return 1.18 * (highest or 1.0)
+
+
 def _vertical(axes: "Axes", low: float, high: float, values: np.ndarray) -> float:
-    """Sets the scale, and gives the height at which ∞ is drawn."""
+    """Sets the scale. Values beyond it get a row of their own, whose height this gives."""
     axes.set_ylim(low, high)
     axes.ticklabel_format(axis="y", useOffset=False)
     axes.locator_params("y", nbins=6)
     axes.grid(axis="y")
-    if not np.isinf(values).any():
+    if not (beyond := values[values > high]).size:
         return high
     top = high + 0.15 * (high - low)
     ticks = [tick for tick in axes.get_yticks() if low <= tick <= high]
-    axes.set_yticks([*ticks, top], [*(f"{tick:.9g}" for tick in ticks), "∞"])
-    axes.set_ylim(low, top + 0.04 * (high - low))
+    axes.set_yticks([*ticks, top], [*(f"{tick:.9g}" for tick in ticks), _floor(beyond.min())])
+    axes.set_ylim(low, top + 0.05 * (high - low))
+    # The usual mark of a broken axis.
+    axes.text(
+        0,
+        (high + top) / 2,
+        "≈",
+        transform=axes.get_yaxis_transform(),
+        size=13,
+        ha="center",
+        va="center",
+    )
     return top
 
 
@@ -208,9 +229,4 @@ def _floor(lower: float, claimed: float = math.inf) -> str:
 
 
 def _count(runs: float, _: object) -> str:
-    size, unit = next(
-        each
-        for each in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (0, ""))
-        if runs >= each[0] or not each[0]
-    )
-    return f"{runs / (size or 1):g}{unit}"
+    return f"{runs / 1e6:g}M" if runs >= 1e6 else f"{runs / 1e3:g}k" if runs >= 1e3 else f"{runs:g}"

@@ -3,7 +3,7 @@
 import math
 import textwrap
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from auditor.report.characters import legible
@@ -62,11 +62,12 @@ def label_powers(axis: "Axis", low: float, high: float) -> None:
     axis.set_ticks([], minor=True)
 
 
-def add_legend(figure: "Figure", columns: int = 3) -> None:
+def add_legend(figure: "Figure", columns: int = 3, first: Sequence[str] = ()) -> None:
     """Below the axes, where it hides nothing. Each label comes once."""
     entries = {
         label: handle
         for axes in figure.axes
         for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
+    entries = {label: entries[label] for label in first if label in entries} | entries
     figure.legend([*entries.values()], [*entries], loc="outside lower center", ncols=columns)

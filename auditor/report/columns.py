@@ -92,7 +92,7 @@ class Sheet(NamedTuple):
     key: str
 
 
-def sheet_of(report: Report[Column], width: int) -> Sheet:
+def sheet_of(report: Report[Column], width: int = 6) -> Sheet:
     """Columns past this many go on in another grid."""
     columns, footnotes = report.results, _Footnotes()
     starts = range(0, len(columns), width)

@@ -28,15 +28,30 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _VARIANTS, _SPREAD, _GAP = "The variants", "ε from person to person", "On-average KL and the gap"
-# One for each result in a chart. Their shapes tell them apart without colour.
-_MARKS = (BLUE, "o"), (ORANGE, "s"), (INK, "^"), ("#00876c", "D")
-_MOST_BOXES, _MOST_DECADES = 8, 8
+# A result has the same one in every chart. The shapes tell them apart without colour.
+_MARKS = (
+    (BLUE, "o"),
+    (ORANGE, "s"),
+    (INK, "^"),
+    ("#00876c", "D"),
+    ("#a23b8c", "v"),
+    ("#4aa3df", "P"),
+)
+_MOST_BOXES, _MOST_DECADES = 12, 8
 _BOX = "minimum", "percentile_25", "median", "percentile_75", "maximum"
 
 
 class _Named(NamedTuple):
     name: str
     column: Column
+
+
+class _Point(NamedTuple):
+    # Among all results.
+    place: int
+    name: str
+    kl: Fields
+    gap: Fields
 
 
 class _Scale(NamedTuple):
@@ -112,7 +127,7 @@ def _variant_chart(named: Sequence[_Named], rows: list[str], scale: _Scale) -> C
             zip(named, _MARKS, strict=False)
         ):
             offset = 0.8 * ((place + 0.5) / len(named) - 0.5)
-            axes.plot([], [], marker, color=colour, label=f"{place + 1}. {folded(name, 50, 1)}")
+            axes.plot([], [], marker, color=colour, label=folded(name, 50, 1))
             for row, key in enumerate(rows):
                 if "lower" in column.variants[key]:
                     _draw_variant(axes, column.variants[key], scale, row + offset, colour, marker)
@@ -138,7 +153,7 @@ def _variant_chart(named: Sequence[_Named], rows: list[str], scale: _Scale) -> C
         + "."
         for name, column in named
     )
-    height = 0.7 + len(rows) * (0.2 + 0.07 * len(named)) + 0.19 * len(named)
+    height = 0.7 + len(rows) * (0.2 + 0.06 * len(named)) + 0.19 * len(named)
     return Chart(_VARIANTS, caption, summary, draw, height)
 
 
@@ -231,19 +246,21 @@ def _spread_chart(boxes: Sequence[tuple[str, Fields]], values: list[float]) -> C
 
 
 def _gap_charts(named: list[_Named]) -> list[Chart | NoChart]:
-    pairs = [(name, c.variants.on_average_kl, c.generalization.gap) for name, c in named]
-    known = [each for each in pairs if all("lower" in entry for entry in each[1:])]
-    if not known:
-        return [NoChart(_GAP, _why_not(entry for each in pairs for entry in each[:0:-1]))]
-    finite = [each for each in known if all(math.isfinite(_shown(entry)) for entry in each[1:])]
-    if not finite:
-        return [NoChart(_GAP, "on-average KL is infinite, so it says nothing of the gap")]
-    return [
-        _gap_chart(group, len(named) - len(finite)) for group in _in_groups(finite, 2 * len(_MARKS))
+    points = [
+        _Point(place, name, column.variants.on_average_kl, column.generalization.gap)
+        for place, (name, column) in enumerate(named)
     ]
+    known = [each for each in points if "lower" in each.kl and "lower" in each.gap]
+    if not known:
+        return [NoChart(_GAP, _why_not([points[0].kl, points[0].gap]))]
+    finite = [each for each in known if math.isfinite(_shown(each.kl) + _shown(each.gap))]
+    if not finite:
+        return [NoChart(_GAP, "one of the two is infinite")]
+    left_out = len(points) - len(finite)
+    return [_gap_chart(group, left_out) for group in _in_groups(finite, 2 * len(_MARKS))]
 
 
-def _gap_chart(points: Sequence[tuple[str, Fields, Fields]], left_out: int) -> Chart:
+def _gap_chart(points: Sequence[_Point], left_out: int) -> Chart:
     def errors(entry: Fields) -> np.ndarray:
         upper = entry.upper if entry.upper is not None and entry.upper < math.inf else _shown(entry)
         return np.array([[_shown(entry) - entry.lower], [upper - _shown(entry)]]).clip(0)
@@ -252,12 +269,12 @@ def _gap_chart(points: Sequence[tuple[str, Fields, Fields]], left_out: int) -> C
         axes = figure.add_subplot()
         axes.axhline(0, color=GREY, linewidth=0.7)
         axes.axvline(0, color=GREY, linewidth=0.7)
-        for place, (name, kl, gap) in enumerate(points):
+        for place, name, kl, gap in points:
             colour, marker = _MARKS[place % len(_MARKS)]
-            at, face = (_shown(gap), _shown(kl)), colour if place < len(_MARKS) else "white"
+            at = _shown(gap), _shown(kl)
             axes.errorbar(*at, errors(kl), errors(gap), "none", ecolor=colour, elinewidth=0.9)
             label = f"{place + 1}. {folded(name, 50, 1)}"
-            axes.plot(*at, marker, color=colour, mfc=face, markersize=6, label=label, zorder=3)
+            axes.plot(*at, marker, color=colour, markersize=6, label=label, zorder=3)
             axes.annotate(str(place + 1), at, (5, 4), textcoords="offset points", fontsize=8)
         axes.margins(0.12)
         axes.locator_params(nbins=5)
@@ -269,9 +286,9 @@ def _gap_chart(points: Sequence[tuple[str, Fields, Fields]], left_out: int) -> C
         "figure's limits. For a Gibbs posterior, on-average KL is exactly γ times the gap."
     )
     if left_out:
-        caption += f" Results with no finite value for one of the two are left out: {left_out}."
+        caption += f" It leaves out {left_out} with no finite value for one of the two."
     summary = " ".join(
         f"{folded(name, 200, 1)}: on-average KL {_in_words(kl)}, gap {_in_words(gap)}."
-        for name, kl, gap in points
+        for _, name, kl, gap in points
     )
     return Chart(_GAP, caption, summary, draw, 2.6 + 0.19 * len(points))

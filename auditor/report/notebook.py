@@ -4,6 +4,7 @@ Matplotlib and Jinja are imported only when they are needed, so that importing t
 """
 
 import dataclasses
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from auditor.report.characters import legible
@@ -12,16 +13,13 @@ from auditor.report.model import Outcome, Report
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_COLUMNS_IN_A_TABLE = 6
-
 
 class Figures(list["Figure"]):
     """A notebook would show a plain list of figures as text."""
 
     def _ipython_display_(self) -> None:
-        from IPython.display import display
-
-        display(*self)
+        # Only IPython calls this, so it is no dependency.
+        import_module("IPython.display").display(*self)
 
 
 class ShownReport(Report[Outcome]):
@@ -50,7 +48,7 @@ class ShownReport(Report[Outcome]):
 
         report: Report[Any] = self
         if self._is_comparison:
-            return render("notebook.html.jinja", sheet=sheet_of(report, _COLUMNS_IN_A_TABLE))
+            return render("notebook.html.jinja", sheet=sheet_of(report))
         lines = [line_of(result, self.confidence) for result in report.results]
         return render("notebook.html.jinja", lines=lines)
 

@@ -28,10 +28,10 @@ if TYPE_CHECKING:
 
 _TITLE = "Outputs on the two datasets"
 _SOURCES = {
-    "counted": "Counted in the runs that confirmed the bound.",
-    "computed": "Computed from the model's densities.",
-    "weighted": "Computed on b, and on a estimated from runs that were steered towards the event.",
-    "chains": "Estimated from the NUTS chains.",
+    "counted": "All of it is counted in the runs that tested the witness.",
+    "computed": "All of it is computed from the model.",
+    "weighted": "On b it is computed, and on a estimated from runs steered to the tail.",
+    "chains": "All of it is estimated from the NUTS chains.",
 }
 _NOT_COMPUTED = "the bound comes from the model's formula alone, and neither law was computed"
 _ABOUT_CANARIES = (
@@ -68,7 +68,7 @@ def outputs_chart(result: Result) -> Chart | NoChart:
     outcomes = [*found.outcomes, *([] if bins else (_named(found.axis, each) for each in ends))]
     on_a, on_b = _mass([each for each in found.bins + found.outcomes if each.in_event])
     is_log = 0 < on_a < _RARE or 0 < on_b < _RARE / 4
-    labels = [folded(each.label, 60, 3) for each in outcomes]
+    labels = [folded(each.label, 54, 3) for each in outcomes]
     heights = [2.5] * bool(bins) + [_height_of(labels) + 0.45] * bool(outcomes)
 
     def draw(figure: "Figure") -> None:
@@ -77,7 +77,7 @@ def outputs_chart(result: Result) -> Chart | NoChart:
             _draw_bins(panels[0].add_subplot(), found, bins, words, is_log=is_log)
         if outcomes:
             _draw_outcomes(panels[-1].add_subplot(), outcomes, labels, words, is_log=is_log)
-        add_legend(figure)
+        add_legend(figure, first=(words.a, words.b))
 
     sentences = [_ABOUT_CANARIES] if is_one_run else _about_pair(result, found, bins)
     sentences += ["The scale is logarithmic, since the event is rare."] * is_log
@@ -124,10 +124,10 @@ def _about_pair(result: Result, found: Fields, bins: list[Fields]) -> list[str]:
         )
     elif inside:
         a, b = _mass(inside)
-        is_drawn = any(each.in_event for each in (*bins, *found.outcomes)) or not bins
-        where = "The event is shaded. It" if is_drawn else "The event lies off this chart. It"
-        ratio = f", which is {a / b:.3g} times as much on a" if b else ""
-        sentences.append(f"{where} holds {a:.3g} on a and {b:.3g} on b{ratio}.")
+        is_shaded = _stretches(bins) or any(each.in_event for each in found.outcomes) or not bins
+        name = "The shaded event" if is_shaded else "The event is too slight to shade. It"
+        kind = "frequency" if found.source == "counted" else "probability"
+        sentences.append(f"{name} has {kind} {number(a)} on a, and {number(b)} on b.")
     elif "probability_a" in result.witness:
         sentences.append("The event is too far out in the tail to be drawn.")
     else:
@@ -148,25 +148,32 @@ def _summary(axis: str | None, bins: list[Fields], outcomes: list[Fields], words
     )
 
 
+def _stretches(bins: list[Fields]) -> list[tuple[float, float]]:
+    """Those in the event. A bin that it divides comes twice, and goes with its heavier part."""
+    ranges = groupby(bins, lambda each: (each.low, each.high))
+    leading = (max(parts, key=lambda each: each.a + each.b) for _, parts in ranges)
+    runs = (list(run) for is_inside, run in groupby(leading, lambda x: x.in_event) if is_inside)
+    return [(run[0].low, run[-1].high) for run in runs]
+
+
 def _draw_bins(
     axes: "Axes", found: Fields, bins: list[Fields], words: _Words, *, is_log: bool
 ) -> None:
     are_points = all(each.low == each.high for each in bins)
-    heights = (_draw_points if are_points else _draw_steps)(axes, bins, words)
+    heights = (
+        _draw_points(axes, bins, words)
+        if are_points
+        else _draw_steps(axes, bins, words, is_log=is_log)
+    )
     places = np.unique([each.low for each in bins])
     pad = (np.diff(places).min() / 2 if places.size > 1 else 0.5) if are_points else 0.0
-    # A bin that the event divides is listed twice, and counts for its heavier part.
-    ranges = groupby(bins, lambda each: (each.low, each.high))
-    leading = [max(parts, key=lambda each: each.a + each.b) for _, parts in ranges]
-    for is_inside, run in groupby(leading, lambda each: each.in_event):
-        if is_inside:
-            stretch = list(run)
-            _shade(axes.axvspan, stretch[0].low - pad, stretch[-1].high + pad, words)
+    for low, high in _stretches(bins):
+        _shade(axes.axvspan, low - pad, high + pad, words)
     if bins[0].low <= found.get("point", math.nan) <= bins[-1].high:
         axes.axvline(found.point, color=INK, linestyle=":", label="the witness")
-    axes.margins(x=0.02 * are_points)
+    axes.margins(x=0.02)
     axes.locator_params("x", nbins=6)
-    axes.set_xlabel(folded(found.axis, 52))
+    axes.set_xlabel(folded(found.axis.rstrip(","), 52))
     axes.set_ylabel(words.quantity + " per unit" * (not are_points))
     if is_log:
         low, high = _log_limits(heights[heights > 0])
@@ -177,18 +184,28 @@ def _draw_bins(
         axes.set_ylim(0, 1.08 * heights.max())
 
 
-def _draw_steps(axes: "Axes", bins: list[Fields], words: _Words) -> np.ndarray:
+def _draw_steps(axes: "Axes", bins: list[Fields], words: _Words, *, is_log: bool) -> np.ndarray:
     edges = np.unique([[each.low, each.high] for each in bins])
     places = np.searchsorted(edges, [each.low for each in bins])
     a, b = (
         np.bincount(places, [each[side] for each in bins], edges.size - 1) / np.diff(edges)
         for side in "ab"
     )
-    axes.stairs(a, edges, color=BLUE, linewidth=1.7, label=words.a, zorder=3)
+    heights = np.append(a, b)
+    if is_log:  # An empty bin is a gap, since a line would plunge.
+        a[a == 0], b[b == 0] = np.nan, np.nan
+    axes.stairs(a, edges, baseline=None, color=BLUE, linewidth=1.7, label=words.a, zorder=3)
     axes.stairs(
-        b, edges, color=ORANGE, linewidth=1.7, linestyle=(0, (2.5, 1)), label=words.b, zorder=4
+        b,
+        edges,
+        baseline=None,
+        color=ORANGE,
+        linewidth=1.7,
+        linestyle=(0, (2.5, 1)),
+        label=words.b,
+        zorder=4,
     )
-    return np.append(a, b)
+    return heights
 
 
 def _draw_points(axes: "Axes", bins: list[Fields], words: _Words) -> np.ndarray:
@@ -225,7 +242,7 @@ def _draw_outcomes(
         place = {"xy": (0.01, top + 0.02), "xycoords": ("axes fraction", "data")}
         axes.annotate(label, va="top", fontsize=8.5, in_layout=False, **place)  # type: ignore[arg-type]
         if each.in_event:
-            _shade(axes.axhspan, top, bottom - 0.01, words)
+            _shade(axes.axhspan, top + 0.01, bottom - 0.02, words)
     if is_log:
         axes.set_xscale("log")
         label_powers(axes.xaxis, low, 1.0)
@@ -237,7 +254,7 @@ def _draw_outcomes(
 
 
 def _shade(span: Any, start: float, end: float, words: _Words) -> None:
-    span(start, end, color=SHADE, linewidth=0, zorder=0, label=words.event)
+    span(start, end, color=SHADE, linewidth=1, zorder=0, label=words.event)
 
 
 def _log_limits(heights: np.ndarray) -> tuple[float, float]:

@@ -19,7 +19,6 @@ from auditor.spec.datasets import format_value
 
 # Each takes about half a second to draw, and 30 kB.
 _MOST_DRAWN = 16
-_COLUMNS_IN_A_TABLE = 4
 _LONGEST_DATASET = 300
 _NOT_DRAWN = NoChart(
     "Figures",
@@ -101,7 +100,7 @@ def _of_comparison(report: Report[Column]) -> dict[str, Any]:
         own = settings.setdefault((column.mechanism, column.file, column.description), [])
         own.append(describe_setting(column.mechanism, column.params))
     return {
-        "sheet": sheet_of(report, _COLUMNS_IN_A_TABLE),
+        "sheet": sheet_of(report),
         "figures": _Figures.of(comparison_charts(report.results), "figure"),
         "settings": settings,
     }
