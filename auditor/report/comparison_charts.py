@@ -37,7 +37,9 @@ _MARKS = (
     ("#a23b8c", "v"),
     ("#4aa3df", "P"),
 )
-_MOST_BOXES, _MOST_DECADES = 12, 8
+_MOST_BOXES = 12
+# A smaller loss is drawn as about 0.
+_LEAST = 1e-9
 _BOX = "minimum", "percentile_25", "median", "percentile_75", "maximum"
 
 
@@ -62,9 +64,8 @@ class _Scale(NamedTuple):
 
     @classmethod
     def of(cls, values: Iterable[float]) -> "_Scale":
-        powers = [math.log10(value) for value in values if 0 < value < math.inf] or [0.0]
-        most = math.floor(max(powers)) + 1
-        return cls(max(math.floor(min(powers)), most - _MOST_DECADES), most)
+        powers = [math.log10(value) for value in values if _LEAST <= value < math.inf] or [0.0]
+        return cls(math.floor(min(powers)), math.floor(max(powers)) + 1)
 
     @property
     def step(self) -> float:
@@ -73,7 +74,7 @@ class _Scale(NamedTuple):
     def place(self, value: float) -> float:
         if value == math.inf:
             return self.most + self.step
-        return math.log10(value) if value >= 10.0**self.least else self.least - self.step
+        return math.log10(value) if value >= _LEAST else self.least - self.step
 
     def label(self, axes: "Axes") -> None:
         powers = range(self.most, self.least - 1, -math.ceil((self.most - self.least) / 4))
