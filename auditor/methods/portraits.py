@@ -18,6 +18,7 @@ _MOST_RUNS, _MOST_NUMBERS = 30_000, 2**18
 # With more outcomes than this, a score function's values say more than the likeliest outcomes do.
 _FEW_OUTCOMES = 16
 _LOG_RATIO = "the log likelihood ratio of the release"
+_LONGEST_LABEL, _MOST_LISTED = 54, 40
 _CODES = Tolerance(0.0, 0.25)
 
 
@@ -150,4 +151,24 @@ def _by_outcome(
 ) -> Fields:
     if scores is not None and len(cells) > _FEW_OUTCOMES:
         return of_numbers(_LOG_RATIO, scores, masses, Tolerance(1e-9, 1e-9), is_listed=True)
-    return of_outcomes(masses, lambda k: describe_cell(axes, cells[k], runner))
+    return of_outcomes(masses, lambda k: _label(runner, axes, cells[k]))
+
+
+def _label(runner: Runner, axes: Sequence[Axis], cell: np.ndarray) -> str:
+    """A long list of conditions would be cut short before it told two outcomes apart."""
+    text = describe_cell(axes, cell, runner)
+    if len(text) <= _LONGEST_LABEL or len(axes) < 3 or any(map(_is_nominal, axes)):
+        return text
+    first, last = (name_of(axis.statistic, runner.widest_form) for axis in (axes[0], axes[-1]))
+    parts = list(map(_in_brief, axes[:_MOST_LISTED], cell.tolist()))
+    return f"{first} … {last}: ({', '.join(parts + ['…'] * (len(axes) > _MOST_LISTED))})"
+
+
+def _in_brief(axis: Axis, number: int) -> str:
+    if (atom := atom_in(axis, number)) is not None:
+        return f"{atom:.4g}".replace("nan", "NaN")
+    # An edge lies a rounding error away from the value that it stands for.
+    ends = [f"{round(edge, 9) + 0.0:.3g}" for edge in axis.edges[max(number - 2, 0) : number]]
+    if len(ends) == 1:
+        return f"{'≤' if number == 1 else '>'}{ends[0]}"
+    return " to ".join(ends) or "any"
