@@ -16,7 +16,7 @@ from auditor.population.drawing import Population
 from auditor.spec.claims import RELATIVE_SLACK
 from auditor.spec.datasets import Dataset, joined, length, map_columns, parted, take
 from auditor.spec.records import Records
-from auditor.spec.relaxations import PopulationClaim, RandomDP
+from auditor.spec.relaxations import PopulationClaim
 from auditor.stats.betting import mean_lower_bound
 from auditor.stats.intervals import Bounds, mean_interval, quantile_lower_bound
 
@@ -42,7 +42,7 @@ def measure_typical(
     job.stage = "resampling"
 
     def work(meter: Meter) -> Typical:
-        sampled = _quantile if isinstance(claim, RandomDP) else _mean
+        sampled = _mean if claim._exempt is None else _quantile
         try:
             found = _on_every_pair(meter, claim, population) or sampled(meter, claim, population)
         except Inconclusive as reason:
@@ -80,9 +80,9 @@ def quantile(values: np.ndarray, chances: np.ndarray, level: float) -> float:
     return float(values[order][min(int(place), values.size - 1)])
 
 
-def _level(claim: RandomDP) -> float:
+def _level(exempt: float) -> float:
     # Epsilon can jump at the failure probability, so that gets slack too.
-    return 1 - claim.failure_probability * (1 + RELATIVE_SLACK)
+    return 1 - exempt * (1 + RELATIVE_SLACK)
 
 
 def _finding(meter: Meter, guarantee: str, lower: float, estimate: float, upper: float) -> Finding:
@@ -124,16 +124,14 @@ def _on_every_pair(meter: Meter, claim: PopulationClaim, population: Population)
             )
             yield replaced(centres, owners, places[place], take(kinds.items, news[new].ravel()))
 
-    bounds = meter.measure_all(
-        batches(), Request(claim._distance, isinstance(claim, RandomDP), None)
-    )
+    bounds = meter.measure_all(batches(), Request(claim._distance, claim._exempt is not None, None))
     of_change = np.tile(kinds.chances[news].prod(axis=1), len(places)) / len(places)
     chances = np.outer(every.chances, of_change).ravel()
     if bounds.lower.size < chances.size:
         return None
-    if isinstance(claim, RandomDP):
-        limits = [quantile(side, chances, _level(claim)) for side in bounds]
-        if claim.failure_probability == 0:
+    if claim._exempt is not None:
+        limits = [quantile(side, chances, _level(claim._exempt)) for side in bounds]
+        if claim._exempt == 0:
             limits = [float(side.max()) for side in bounds]
     else:
         limits = [math.inf if np.isinf(side).any() else float(side @ chances) for side in bounds]
@@ -231,8 +229,8 @@ def _mean(meter: Meter, claim: PopulationClaim, population: Population) -> Typic
 
 def _quantile(meter: Meter, claim: PopulationClaim, population: Population) -> Typical:
     """Guarantee: finite-sample, by `quantile_lower_bound`, unless the meter is asymptotic."""
-    assert isinstance(claim, RandomDP)
-    job, level = meter.job, _level(claim)
+    assert claim._exempt is not None
+    job, level = meter.job, _level(claim._exempt)
     count = meter.centres_within_budget(1)
     count = count if job.budget.is_given else min(count, _MOST_QUANTILE_PAIRS)
     rate = job.error_rate / 3
@@ -251,7 +249,5 @@ def _quantile(meter: Meter, claim: PopulationClaim, population: Population) -> T
     finding = _finding(meter, guarantee, lower, quantile(bounds.estimate, evenly, level), upper)
     beyond = 1 - quantile_lower_bound(np.arange(1, count + 1) / count, level, error_rate=rate)
     note = f"with {count:,} pairs, a violation on under {beyond + 1 / count:.2g} of pairs is missed"
-    notes = (note,) * (
-        beyond + 1 / count > 2 * claim.failure_probability and not claim._is_refuted_by(lower)
-    )
+    notes = (note,) * (beyond + 1 / count > 2 * claim._exempt and not claim._is_refuted_by(lower))
     return Typical(replace(finding, notes=notes), meter.typical(bounds), evenly)

@@ -16,13 +16,11 @@ from auditor.combinators.whole import Run, Whole
 from auditor.errors import AuditError
 from auditor.spec.arguments import real_number, whole_number
 from auditor.spec.claims import Promise
-from auditor.spec.datasets import fingerprint, length, take
+from auditor.spec.datasets import length, take
 from auditor.spec.domain import Domain
 from auditor.spec.group import Group
 from auditor.spec.mechanism import Claims
-from auditor.spec.pairs import Pairs
 from auditor.spec.parameters import arguments_of, wanted_by
-from auditor.spec.queries import Queries
 from auditor.spec.records import Records
 from auditor.spec.relaxations import PopulationClaim
 
@@ -98,7 +96,7 @@ def compose(*mechanisms: Function, claim: Stated = None, loss: Function | None =
         privates = [part.setting(params).domain._private for part in whole.parts]
         publics = filter(None, (part.public(params) for part in whole.parts))
         for one, other in (*itertools.pairwise(privates), *itertools.pairwise(publics)):
-            if _described(one) != _described(other):
+            if one._identity != other._identity:
                 raise AuditError(
                     f"compose needs mechanisms on one domain, but got {one!r} and {other!r}."
                 )
@@ -163,13 +161,8 @@ def group(mechanism: Function, k: int | Callable[..., int], *, claim: Stated = N
 
     def domain(params: Params) -> Domain:
         inner, size = whole.domain(params), steps(params)
-        if isinstance(inner, Records):
-            return Group(inner, size)
-        # Whole numbers that are k times the Euclidean bound apart may be more than k steps apart.
-        if isinstance(inner, Queries) and not (inner.integer and inner.norm == "l2"):
-            step = math.floor(inner.sensitivity) if inner.integer else inner.sensitivity
-            bounds = inner.low, inner.high
-            return Queries(inner.length, size * step, inner.norm, *bounds, inner.integer)
+        if wider := Group(inner, size) if isinstance(inner, Records) else inner._widened(size):
+            return wider
         raise AuditError(
             f"group cannot take steps through {inner!r}. Give the mechanism Records, or Queries "
             "that are real or under the l1 or linf norm."
@@ -180,11 +173,6 @@ def group(mechanism: Function, k: int | Callable[..., int], *, claim: Stated = N
 
     advice = "KL has no triangle inequality, but for a Gibbs posterior on-average KL grows k-fold. "
     return whole.built(None, domain=domain, theorem=theorem, advice=advice, claim=claim)
-
-
-def _described(domain: Domain) -> tuple[Any, ...]:
-    listed = domain._seeds(()) if isinstance(domain, Pairs) else ()
-    return repr(domain), [tuple(map(fingerprint, pair)) for pair in listed]
 
 
 def _has_population_of(part: Part, first: Part) -> bool:

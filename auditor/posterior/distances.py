@@ -7,7 +7,7 @@ from scipy.special import log_expit
 
 from auditor.posterior.cells import Score, Side, Table, fitted_score, tabulated
 from auditor.posterior.laws import Laws, log_total, normalised
-from auditor.spec.claims import Claim, EventClaim, KLPrivacy, TVPrivacy
+from auditor.spec.claims import Claim, EventClaim
 from auditor.stats.intervals import Bounds, jackknife, standard_errors
 
 _LEAST_TO_SPLIT = 16
@@ -27,7 +27,7 @@ def on_nodes(laws: Laws, claim: Claim, draws: int, error_rate: float | None) -> 
     Guarantee: asymptotic, in the nodes. `upper` is given only for means, which tails do not move.
     Assumes: the nodes cover both posteriors, and replicates are independent.
     """
-    is_mean = isinstance(claim, KLPrivacy | TVPrivacy) and (draws == 1 or claim._adds_over_draws)
+    is_mean = claim._is_mean and (draws == 1 or claim._adds_over_draws)
     if laws.are_draws and not is_mean:  # The last few draws of a tail say nothing of its mass.
         each = [
             on_cells(by_ratio(laws, row), claim, draws, error_rate)
@@ -160,8 +160,7 @@ def on_cells(
         for less_p, less_q in ((0.0, 0.0), (p, q))
     )
     unbiased, error = map(float, jackknife(whole, left_out))
-    # Only KL is smooth enough for its bias to be removed.
-    estimate = unbiased if isinstance(claim, KLPrivacy) else float(whole)
+    estimate = unbiased if claim._is_smooth else float(whole)
     if not error_rate:
         return 0.0, estimate, np.inf
     errors = standard_errors(len(p), error_rate / p.shape[1], are_draws=partition.are_draws)

@@ -9,7 +9,7 @@ from auditor.posterior.gaussians import Gaussians
 from auditor.posterior.laws import log_total, normalised
 from auditor.posterior.pairing import Paired, paired
 from auditor.posterior.runner import PosteriorRunner
-from auditor.spec.claims import Claim, EventClaim, PureDP, RenyiDP
+from auditor.spec.claims import Claim, EventClaim, PureDP
 from auditor.spec.datasets import Pair, stacked
 
 
@@ -170,7 +170,7 @@ def _weights(claim: Claim, log_p: np.ndarray, log_q: np.ndarray) -> tuple[np.nda
     """The loss's slope in each node's unnormalised log mass, up to a factor."""
     p, q = np.exp(log_p), np.exp(log_q)
     if not isinstance(claim, EventClaim):
-        alpha = claim.alpha if isinstance(claim, RenyiDP) else 1.001
+        alpha = claim._order if claim._order > 1 else 1.001
         tilted = np.exp(normalised(np.where(p > 0, log_p + (alpha - 1) * (log_p - log_q), -np.inf)))
         return np.nan_to_num(alpha / (alpha - 1) * (tilted - p)), np.nan_to_num(q - tilted)
     order, losses = claim._nested_losses(log_p, log_q)

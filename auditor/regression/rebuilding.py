@@ -12,9 +12,8 @@ from auditor.report.model import plain
 from auditor.runtime.releases import FORM_ROW, MAX_RELEASE_NUMBERS
 from auditor.search.events import Additive, Axis, Entry, Event, Linear, Statistic, Stepwise
 from auditor.search.features import Feature
-from auditor.spec.datasets import Dataset, Pair, as_data, fingerprint, joined, parted
+from auditor.spec.datasets import Dataset, Pair, as_data, joined, parted
 from auditor.spec.domain import Domain
-from auditor.spec.pairs import Pairs
 from auditor.stats.step_scores import StepScores
 
 # No run is needed to read the others: they are functions of a posterior's nodes.
@@ -33,7 +32,7 @@ class OnePair(Domain):
         return self._whole._relation
 
     def _are_neighbours(self, pair: Pair) -> bool:
-        return set(map(fingerprint, pair)) == set(map(fingerprint, self.pair))
+        return pair.unordered_key == self.pair.unordered_key
 
     def _seeds(self, hints: Sequence[float]) -> Iterator[Pair]:
         yield self.pair
@@ -47,19 +46,18 @@ def pair_of(witness: Mapping[str, Any], domain: Domain) -> Pair | None:
     private, public = parted(domain._typical())
     try:
         sample = None if public is None else _dataset(witness.get("public"), public)
-        sides = _listed(witness, domain) or [_dataset(witness[side], private) for side in "ab"]
+        sides = _stated(witness, domain) or [_dataset(witness[side], private) for side in "ab"]
         pair = Pair(*(joined(side, sample) for side in sides))
         return pair if domain._are_neighbours(pair) else None
     except (IndexError, OverflowError, TypeError, ValueError):
         return None
 
 
-def _listed(witness: Mapping[str, Any], domain: Domain) -> Pair | None:
-    """Each of `Pairs` has a type and a shape of its own."""
-    if not isinstance(domain._private, Pairs):
+def _stated(witness: Mapping[str, Any], domain: Domain) -> Pair | None:
+    if not (stated := domain._private._stated_pairs):
         return None
     wanted = json.dumps([witness["a"], witness["b"]], sort_keys=True)
-    for pair in domain._private._seeds(()):
+    for pair in stated:
         for ordered in (pair, pair.reversed()):
             if json.dumps(plain([*map(as_data, ordered)]), sort_keys=True) == wanted:
                 return ordered

@@ -8,7 +8,6 @@ import numpy as np
 from auditor.job import Finding, Job
 from auditor.methods import counts, curve, trace
 from auditor.methods.choice import sampling_methods
-from auditor.methods.comparable import order_of
 from auditor.methods.rare_events import TiltedTrial, propose_rare_event
 from auditor.methods.sampling import advance
 from auditor.methods.trial import SampledTrial, Trial
@@ -47,7 +46,7 @@ class Resampling:
         if isinstance(job.runner, CompiledRunner):
             job.runner.shares_hidden = bool(witness.get("shares_hidden"))
         measures = job.claim._measures()
-        measure = next((m for m in measures if order_of(m) == witness.get("order")), measures[0])
+        measure = next((m for m in measures if m._order == witness.get("order")), measures[0])
         methods = sampling_methods(job, "auto")
         method = "counts" if self._stored.method == "counts" else methods[0]
         likelier = event.cells[event.scores >= np.median(event.scores)]

@@ -14,14 +14,12 @@ from auditor.errors import AuditError
 from auditor.report.model import Fields, plain
 from auditor.report.reading import read_report
 from auditor.spec.cases import Case, Setting, case_of, expand, settings_of
-from auditor.spec.claims import ApproxDP, KLPrivacy, PureDP, TVPrivacy
+from auditor.spec.claims.base import NOTIONS
 from auditor.spec.mechanism import Mechanism
-from auditor.spec.notions import describe_claim
+from auditor.spec.notions import claim_of, describe_claim, notion_named
 from auditor.spec.parameters import defaults_of
-from auditor.spec.relaxations import PersonalDP
 from auditor.spec.targets import load_target
 
-_VARIANTS = {claim._notion: claim for claim in (PureDP, ApproxDP, PersonalDP, KLPrivacy, TVPrivacy)}
 _NOT_FINITE = {"inf": math.inf, "-inf": -math.inf, "nan": math.nan}
 # About how many measurements share the runs of a result of `compare`.
 _TASKS_OF_COMPARE = 8
@@ -124,7 +122,8 @@ def revived(value: Any, sequence: type = list) -> Any:
 
 def kind_of(claim: Mapping[str, Any]) -> dict[str, Any]:
     """All of a claim but its number."""
-    return {name: value for name, value in claim.items() if name not in ("epsilon", "rho", "mu")}
+    measured = notion_named(claim["notion"])._measured if "notion" in claim else None
+    return {name: value for name, value in claim.items() if name != measured}
 
 
 def closest_cases(cases: Sequence[Case], claim: Mapping[str, Any]) -> list[Case]:
@@ -150,9 +149,8 @@ def tasks_of_result(result: Fields, setting: Setting) -> list[Task]:
 def tasks_of_column(column: Fields, setting: Setting) -> Iterator[Task]:
     """Each variant that has a witness is measured against a claim of 0, as `compare` does."""
     for name, entry in column.variants.items():
-        if name in _VARIANTS and entry.get("witness"):
-            field = {"approx_dp": "delta", "personal_dp": "record"}.get(name)
+        if name in NOTIONS and entry.get("witness"):
             stored = Stored.of(entry, column.samples // _TASKS_OF_COMPARE)
             with suppress(AuditError):  # The person's record has left the domain.
-                claim = _VARIANTS[name](0, *([revived(entry.get(field))] if field else []))
+                claim = claim_of(revived(entry) | {"notion": name, NOTIONS[name]._measured: 0})
                 yield Task(case_of(setting, claim), stored)

@@ -5,9 +5,8 @@ import math
 import numpy as np
 
 from auditor.report.model import Result
-
-_OF_LOG_ODDS = ("pure_dp", "approx_dp", "personal_dp", "random_dp")
-_OF_SQUARES = ("kl", "renyi_dp", "zcdp", "on_average_kl")
+from auditor.spec.claims import Scale
+from auditor.spec.notions import notion_named
 
 
 def detectable_loss(result: Result) -> float | None:
@@ -26,13 +25,14 @@ def detectable_loss(result: Result) -> float | None:
     error = 2 * (result.estimate - result.lower)
     if result.upper is not None and math.isfinite(result.upper):
         error = result.upper - result.lower
-    if not 0 < error < math.inf:
+    scale = notion_named(result.claim.notion)._scale
+    if scale is None or not 0 < error < math.inf:
         return None
     losses = claimed + error * np.geomspace(1, 1e4, 400)
     growths = np.ones(losses.size)
-    if result.claim.notion in _OF_LOG_ODDS and result.upper is not None:
+    if scale is Scale.LOG_ODDS and result.upper is not None:
         growths = np.exp(np.minimum(losses - seen, 100) / 2)
-    elif result.claim.notion in _OF_SQUARES:
+    elif scale is Scale.SQUARE:
         growths = np.sqrt(losses / max(seen, error))
     caught = losses[losses - error * growths >= claimed]
     return float(caught[0]) if caught.size else None

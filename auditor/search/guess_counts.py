@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from auditor.spec.claims import ABSOLUTE_SLACK, RELATIVE_SLACK, ApproxDP, Claim
+from auditor.spec.claims import ABSOLUTE_SLACK, RELATIVE_SLACK, Claim
 from auditor.spec.datasets import MAX_DATASET_NUMBERS
 from auditor.stats.one_run import Tally, gaussian_accuracy, highest
 
@@ -63,8 +63,8 @@ def shortfall(claim: Claim, canaries: int, error_rate: float, results: int) -> s
             f"the dataset and the release have room for {canaries:,} "
             f"{'canary' if canaries == 1 else 'canaries'}, which is too few for {rate}"
         )
-    elif isinstance(claim, ApproxDP) and claim.delta >= _FORECAST_SHARE * error_rate:
-        cause = f"δ = {claim.delta:g} alone uses up {rate}"
+    elif claim._forgiven >= _FORECAST_SHARE * error_rate:
+        cause = f"δ = {claim._forgiven:g} alone uses up {rate}"
     else:
         cause = f"the claim lets a mechanism give nearly all away, more often than {rate}"
     working = (each for each in _CONFIDENCES if can_refute(canaries, (1 - each) / results))

@@ -176,8 +176,7 @@ def _sets(
                     (caution, "counts", forecasts.by_counts(*hits, runs, caution, outlook))
                 )
         for caution, method, (p, q) in options:
-            with np.errstate(all="ignore"):
-                promises = np.fmax(claim._event_loss(np.log(p), np.log(q)), 0.0)
+            promises = claim._loss_of_event(p, q)
             if not promises.any():
                 promises = forecasts.hunches(hits_a, hits_b, runs)
             size = order.size if promises[-1] == promises.max() else 1 + int(promises.argmax())

@@ -86,7 +86,7 @@ def find_with_few_runs(job: Job, margin_in_nats: float) -> tuple[list[list[Propo
     results: list[list[Proposal]] = []
     novel: list[tuple[int, Pair]] = []
     # A leak past a δ is rare, and so takes longer to find.
-    effort = 2 if getattr(job.claim, "delta", 0) else 1
+    effort = 2 if job.claim._forgiven else 1
     for size, novel_size, share in _ROUNDS:
         if results and budget.is_late(0.5):
             break

@@ -23,10 +23,9 @@ from auditor.spec.parameters import (
     require_known,
     wanted_by,
 )
-from auditor.spec.personal import Personal
 from auditor.spec.public import WithPublic
 from auditor.spec.records import Records
-from auditor.spec.relaxations import PersonalDP, PopulationClaim
+from auditor.spec.relaxations import PopulationClaim, Relaxation
 from auditor.spec.table import Rows, Table
 
 NEEDS_POPULATION = (
@@ -107,19 +106,17 @@ def settings_of(mechanisms: Sequence[Mechanism], overrides: Mapping[str, Any]) -
 
 def case_of(setting: Setting, claim: Promise) -> Case:
     name, domain, records = type(claim).__name__, setting.domain, setting.records
+    if not isinstance(claim, Relaxation):
+        return Case(setting, claim, domain)
     with located(setting.mechanism):
-        if not isinstance(claim, PersonalDP | PopulationClaim):
-            return Case(setting, claim, domain)
         if records is None:
             raise AuditError(f"{name} {NEEDS_RECORDS}.")
-        if isinstance(claim, PersonalDP):
-            if records._changing > 1:
-                raise AuditError(f"{name} {NEEDS_ONE_PERSON}.")
-            return Case(setting, claim, domain._around(Personal(records, claim.record)))
-        if setting.population is None:
-            raise AuditError(f"{name} {NEEDS_POPULATION}.")
-        # These notions are defined by replacing a record, whatever the domain's neighbours are.
-        return Case(setting, claim, domain._around(records._replacing()))
+        if isinstance(claim, PopulationClaim):
+            if setting.population is None:
+                raise AuditError(f"{name} {NEEDS_POPULATION}.")
+        elif records._changing > 1:
+            raise AuditError(f"{name} {NEEDS_ONE_PERSON}.")
+        return Case(setting, claim, domain._around(claim._pairs_among(records)))
 
 
 def claims_of(setting: Setting) -> list[Promise]:

@@ -1,6 +1,6 @@
 """Datasets (an array, or a dict of columns) and ordered pairs of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,15 @@ class Pair(NamedTuple):
 
     def reversed(self) -> "Pair":
         return Pair(self.b, self.a)
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for pairs of the same datasets, in the same order."""
+        return fingerprint(self.a), fingerprint(self.b)
+
+    @property
+    def unordered_key(self) -> Hashable:
+        return frozenset(map(fingerprint, self))
 
 
 def columns(dataset: Dataset) -> list[np.ndarray]:

@@ -2,13 +2,22 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from auditor.spec.canaries import Canaries, Room
 from auditor.spec.datasets import Dataset, Pair, as_data, format_value, length, take
+
+# The `_wordings` of all domains.
+_WORDINGS: dict[str, str] = {}
+
+
+def describe_neighbours(relation: str) -> str:
+    """A report's `neighbours` in words. One that no domain has words for stands for itself."""
+    name, colon, detail = relation.partition(":")
+    return _WORDINGS[name + colon].format(detail) if name + colon in _WORDINGS else relation
 
 
 class Listing(NamedTuple):
@@ -28,7 +37,17 @@ class Listing(NamedTuple):
 
 
 class Domain(ABC):
-    """A set of datasets with a symmetric neighbour relation."""
+    """A set of datasets with a symmetric neighbour relation.
+
+    A subclass needs `_relation`, `_are_neighbours` and `_seeds`. The rest lets the search go
+    further, and `_count_pairs` with `_listing` lets a claim be verified.
+    """
+
+    # Each `_relation` in words. "name:" is for "name:detail", whose detail takes the place of {}.
+    _wordings: ClassVar[Mapping[str, str]] = {}
+
+    def __init_subclass__(cls) -> None:
+        _WORDINGS.update(cls._wordings)
 
     @property
     @abstractmethod
@@ -46,7 +65,7 @@ class Domain(ABC):
 
     @abstractmethod
     def _are_neighbours(self, pair: Pair) -> bool:
-        """Whether both datasets are in the domain, and are equal or neighbours."""
+        """Whether both datasets are in the domain, and are neighbours. Equal ones may count."""
 
     @abstractmethod
     def _seeds(self, hints: Sequence[float]) -> Iterator[Pair]:
@@ -101,6 +120,20 @@ class Domain(ABC):
         self, rng: np.random.Generator, room: Room, others: Dataset | None = None
     ) -> Canaries | None:
         """As many as fit, or None if the domain has no such datasets. `others` are n records."""
+        return None
+
+    @property
+    def _stated_pairs(self) -> Sequence[Pair]:
+        """Those that the user wrote out. Each may have a type and a shape of its own."""
+        return ()
+
+    @property
+    def _identity(self) -> Hashable:
+        """Equal only for domains with the same pairs."""
+        return repr(self), *(pair.key for pair in self._stated_pairs)
+
+    def _widened(self, steps: int) -> "Domain | None":
+        """With neighbours that are up to so many steps apart, and no further; or else None."""
         return None
 
     def _typical(self) -> Dataset:

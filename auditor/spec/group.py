@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -14,6 +15,11 @@ from auditor.spec.rows import changed_rows
 
 class Group(Records):
     """Up to `size` records are replaced; or up to `size` are added, or removed."""
+
+    _wordings: ClassVar = {
+        "replace:": "up to {} records are replaced",
+        "add_remove:": "up to {} records are added or removed",
+    }
 
     def __init__(self, records: Records, size: int) -> None:
         super().__init__(records._record, records.n, records.neighbours)

@@ -1,33 +1,37 @@
-"""Claims in words, from their fields in a report."""
+"""From a claim's fields in a report, back to its class and to words."""
 
 from collections.abc import Mapping
+from dataclasses import MISSING, fields
 from typing import Any
 
-from auditor.spec.claims import ZCDP, ApproxDP, GaussianDP, KLPrivacy, PureDP, RenyiDP, TVPrivacy
-from auditor.spec.datasets import format_value
-from auditor.spec.relaxations import OnAverageKL, PersonalDP, RandomDP
+from auditor.errors import AuditError
+from auditor.spec.claims.base import NOTIONS, Promise
 
-_BY_NOTION = {
-    claim._notion: claim
-    for claim in (
-        *(PureDP, ApproxDP, TVPrivacy, KLPrivacy, GaussianDP, RenyiDP, ZCDP),
-        *(OnAverageKL, RandomDP, PersonalDP),
+
+def notion_named(notion: str) -> type[Promise]:
+    if notion not in NOTIONS:
+        raise AuditError(
+            f"this release of dpaudit does not know the notion {notion!r}. Upgrade dpaudit. "
+            f"It knows: {', '.join(sorted(NOTIONS))}."
+        )
+    return NOTIONS[notion]
+
+
+def claim_of(data: Mapping[str, Any]) -> Promise:
+    """Keys that are not the notion's own are ignored."""
+    notion = notion_named(data["notion"])
+    for field in fields(notion):
+        if field.name not in data and field.default is MISSING:
+            raise AuditError(f"{field.name!r} is a required field of a claim of {notion._notion}.")
+    return notion(
+        **{field.name: data[field.name] for field in fields(notion) if field.name in data}
     )
-}
-_HELD = {
-    "delta": " at δ = {}",
-    "alpha": " at Rényi order α = {}",
-    "failure_probability": ", except with probability {}",
-    "record": ", for the record {}",
-}
 
 
 def symbol_of(notion: str) -> str:
-    return _BY_NOTION[notion]._symbol
+    return notion_named(notion)._symbol
 
 
 def describe_claim(data: Mapping[str, Any]) -> str:
-    claim = _BY_NOTION[data["notion"]]
-    held = (name for name in _HELD if name in data and (name != "delta" or data[name]))
-    text = f"{claim._symbol} ≤ {data[claim._measured]:.7g}"
-    return text + "".join(_HELD[name].format(format_value(data[name])) for name in held)
+    notion = notion_named(data["notion"])
+    return f"{notion._symbol} ≤ {data[notion._measured]:.7g}{notion._conditions(data)}"

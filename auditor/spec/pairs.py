@@ -1,7 +1,7 @@
 """A domain of pairs that the user lists."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -21,6 +21,8 @@ from auditor.spec.domain import Domain, Listing
 class Pairs(Domain):
     """Just these pairs of datasets, in both directions."""
 
+    _wordings: ClassVar = {"pairs": "the listed pairs"}
+
     def __init__(self, *pairs: Sequence[Any]) -> None:
         if not pairs or not all(isinstance(p, tuple | list) and len(p) == 2 for p in pairs):
             raise AuditError(
@@ -35,6 +37,10 @@ class Pairs(Domain):
     @property
     def _relation(self) -> str:
         return "pairs"
+
+    @property
+    def _stated_pairs(self) -> Sequence[Pair]:
+        return self._pairs
 
     def _are_neighbours(self, pair: Pair) -> bool:
         return any(

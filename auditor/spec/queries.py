@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -25,6 +25,8 @@ _MOST_POSITIONS = 16
 
 class Queries(Domain):
     """A vector of `length` answers. Neighbours differ by at most `sensitivity` in `norm`."""
+
+    _wordings: ClassVar = {norm: f"answers move within the {norm} bound" for norm in _NORM_ORDERS}
 
     def __init__(
         self,
@@ -59,6 +61,13 @@ class Queries(Domain):
     @property
     def _relation(self) -> str:
         return self.norm
+
+    def _widened(self, steps: int) -> Domain | None:
+        # Whole numbers that are k times the Euclidean bound apart may be more than k steps apart.
+        if self.integer and self.norm == "l2":
+            return None
+        step = math.floor(self.sensitivity) if self.integer else self.sensitivity
+        return Queries(self.length, steps * step, self.norm, self.low, self.high, self.integer)
 
     def _distance(self, difference: np.ndarray) -> Any:
         return np.linalg.norm(difference.astype(float), _NORM_ORDERS[self.norm], axis=-1)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -38,6 +38,10 @@ class Records(Domain):
 
     # The most records in which neighbours differ.
     _changing = 1
+    _wordings: ClassVar = {
+        "replace": "one record is replaced",
+        "add_remove": "one record is added or removed",
+    }
 
     def __init__(
         self, record: RecordType | Mapping[str, RecordType], n: int, neighbours: str = "replace"

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -32,6 +32,8 @@ class Users(Domain):
     A dataset is a dict of the record's columns, or of "value" if it has none, and of "user", which
     holds numbers from 0 to n − 1. A user's rows need not be next to each other.
     """
+
+    _wordings: ClassVar = {USER: "all of one user's records are added or removed"}
 
     def __init__(
         self, record: RecordType | Mapping[str, RecordType], n: int, max_records: int

@@ -83,11 +83,14 @@ def _bad_cells(block: np.ndarray, field: Field) -> np.ndarray:
         return bad | (block % 1 != 0) if isinstance(kind, Integer) else bad
     if isinstance(kind, Ball):
         outside = np.linalg.norm(block, axis=1) > kind.radius
-    else:
+    elif isinstance(kind, OneOf):
         values = np.reshape(np.asarray(kind._all()), (-1, kind._numbers))
         values = np.searchsorted(field.labels, values) if field.labels else values
         allowed = set(map(tuple, values.tolist()))
         outside = np.array([tuple(row) not in allowed for row in block.tolist()])
+    else:  # Any type can be asked row by row, which is slower.
+        rows = block.reshape(-1, 1, *field.example.shape[1:])
+        outside = np.array([kind._cast(row) is None for row in rows])
     bad[:, 0] |= outside & ~bad.any(axis=1)
     return bad
 
@@ -107,7 +110,7 @@ def _complaint(
     decimal: DecimalMark,
 ) -> str:
     cells, kind = layout.rows[index].cells, field.kind
-    if np.isfinite(values).all() and len(values) > 1 and isinstance(kind, Ball | OneOf):
+    if np.isfinite(values).all() and len(values) > 1 and not isinstance(kind, Real):
         first, last = layout.column_name(positions[0]), layout.column_name(positions[-1])
         norm = f", of norm {float(np.linalg.norm(values))!r}" if isinstance(kind, Ball) else ""
         return (
