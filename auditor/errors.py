@@ -1,7 +1,9 @@
 """The one error that users see, and where in their code it arose."""
 
+import difflib
 import sysconfig
 import traceback
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
@@ -46,6 +48,12 @@ def user_location(frames: traceback.StackSummary, own_file: str) -> str | None:
         if frame.filename == own_file or is_user_file(frame.filename):
             return location(frame.filename, frame.lineno)
     return None
+
+
+def did_you_mean(given: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence that starts with a space, or nothing if no choice is close."""
+    close = difflib.get_close_matches(given, list(choices), n=1, cutoff=cutoff)
+    return f" Did you mean {close[0]}?" if close else ""
 
 
 def summary(error: BaseException) -> str:

@@ -1,11 +1,10 @@
 """A project's defaults, under [tool.dpaudit] in its pyproject.toml."""
 
-import difflib
 import tomllib
 from pathlib import Path
 from typing import Any
 
-from auditor.errors import AuditError, display_path
+from auditor.errors import AuditError, did_you_mean, display_path
 from auditor.options import DEFAULT_CONFIDENCE, Options, probability
 
 # What each option is where neither the user nor the project gives it.
@@ -47,13 +46,10 @@ def _table(path: Path) -> Any:
 def _checked(table: Any) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise AuditError("this must be a table, with lines such as samples = 100000.")
-    values, keys = (
-        {key.replace("-", "_"): value for key, value in table.items()},
-        [*USUAL, *_OF_COMPARE],
-    )
+    values = {key.replace("-", "_"): value for key, value in table.items()}
+    keys = [*USUAL, *_OF_COMPARE]
     for key in sorted(values.keys() - keys):
-        close = difflib.get_close_matches(key, keys, n=1)
-        advice = f" Did you mean {close[0]}?" if close else ""
+        advice = did_you_mean(key, keys)
         raise AuditError(f"{key} is not a key.{advice} The keys are: {', '.join(keys)}.")
     if not isinstance(values.get("scheduler", ""), str):
         raise AuditError(f"scheduler must be an address in quotes, but is {values['scheduler']!r}.")

@@ -66,8 +66,14 @@ def assert_private(
     suites = getattr(sys.modules.get("pytest_dpaudit"), "suites", None)
     suite = suites[-1] if suites else None
     project = USUAL | project_defaults(suite.root if suite else Path.cwd())
-    values = seed, confidence, samples, time, method, jobs, scheduler, floats
-    given: dict[str, Any] = dict(zip(USUAL, values, strict=True))
+    given: dict[str, Any] = {"seed": seed, "confidence": confidence, "samples": samples}
+    given |= {
+        "time": time,
+        "method": method,
+        "jobs": jobs,
+        "scheduler": scheduler,
+        "floats": floats,
+    }
     options = Options.checked(**{k: project[k] if v is None else v for k, v in given.items()})
     options = replace(options, overridden=tuple(params or ()))
     if suite:  # One call may be stricter than the suite, but never laxer.

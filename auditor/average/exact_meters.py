@@ -92,10 +92,8 @@ class ShiftMeter(Meter):
         on_a = jax.tree.map(
             lambda part: part[stars.owners], centres_and_slopes(programs[0], stars.centres)
         )
-        (a, slopes, is_valid), (b, other_slopes, is_valid_too) = (
-            on_a,
-            centres_and_slopes(programs[1], stars.others),
-        )
+        a, slopes, is_valid = on_a
+        b, other_slopes, is_valid_too = centres_and_slopes(programs[1], stars.others)
         is_shift = np.isfinite([a, b]).all() and np.allclose(slopes, other_slopes, 1e-12, 0)
         if not (
             is_valid.all()

@@ -7,6 +7,7 @@ import numpy as np
 from auditor.average.generalization import Listed, listed_population
 from auditor.average.sources import BLOCK, Source, source_for
 from auditor.errors import AuditError, blame
+from auditor.execution.single import flattened
 from auditor.job import Finding, Inconclusive, Job, NotApplicable
 from auditor.population.drawing import Population
 from auditor.population.losses import Loss, finite
@@ -108,7 +109,7 @@ def _of_erm(setting: Setting, loss: Loss, private: Dataset, width: int) -> np.nd
             arrays = releases.split(setting.erm(map_columns(np.copy, dataset)))[1]
         except (Exception, SystemExit) as error:
             raise blame(error, mechanism.file, "evaluating erm", mechanism.location) from error
-        fits.append(np.concatenate([[], *map(np.ravel, arrays)]))
+        fits.append(flattened(arrays))
         if fits[-1].size != width:
             raise AuditError(
                 f"erm gives {fits[-1].size:,} numbers, and the release holds {width:,}. Return a "

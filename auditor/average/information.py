@@ -16,6 +16,8 @@ _MOST_DATASETS = 200_000
 
 
 class Information(NamedTuple):
+    """By NAMES."""
+
     mutual: float
     most: float
 
@@ -26,11 +28,9 @@ def measure_information(job: Job, population: Population) -> Information:
     Guarantee: exact, up to rounding. Raises NotApplicable unless all can be listed.
     Source: max-information is that of Dwork and others (2015), with no slack.
     """
-    job.stage, lister, typical = (
-        "measuring information",
-        lister_for(job.runner),
-        job.domain._typical(),
-    )
+    job.stage = "measuring information"
+    lister = lister_for(job.runner)
+    typical = job.domain._typical()
     traces = lister.count(typical)
     if lister.draws > 1:
         raise NotApplicable("it releases several draws from a posterior")

@@ -169,24 +169,19 @@ class PosteriorMeter(Meter):
     ) -> list[tuple[np.ndarray, Paired]]:
         """Some rows of the pairs, and their laws."""
         runner, found = self._runner, []
-        example, is_far = (
-            Pair(*(take(s, (0, ...)) for s in stacks)),
-            np.ones(length(stacks.a), bool),
-        )
+        example = stacks.take((0, ...))
+        is_far = np.ones(length(stacks.a), bool)
         if runner.shares_values(example):
             laws = reweighted(nodes, log_ratios(nodes, runner.density(example.b), stacks.b))
             own, other = map(effective_size, laws.flat)
             is_far = ~(other >= _LEAST_OVERLAP * own)
             if (rows := np.flatnonzero(~is_far)).size:
-                near = Pair(*(take(stack, rows) for stack in stacks))
-                found.append(
-                    (rows, Paired(runner, near, (nodes.take(rows), None), laws.take(rows)))
-                )
+                both = Paired(runner, stacks.take(rows), (nodes.take(rows), None), laws.take(rows))
+                found.append((rows, both))
         if (rows := np.flatnonzero(is_far)).size:
-            far = Pair(*(take(stack, rows) for stack in stacks))
-            found.append(
-                (rows, paired(runner, far, nodes.take(rows), self._posteriors.of(far.b, rng), rng))
-            )
+            far = stacks.take(rows)
+            on_b = self._posteriors.of(far.b, rng)
+            found.append((rows, paired(runner, far, nodes.take(rows), on_b, rng)))
         return found
 
     def _loss(self, both: Paired, peaks: np.ndarray | None, request: Request) -> Bounds:

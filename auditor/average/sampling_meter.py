@@ -59,10 +59,8 @@ class SamplingMeter(Meter):
 
     def measure(self, stars: Stars, request: Request, seed: int) -> Bounds:
         assert request.error_rate is not None
-        rng, rate = (
-            np.random.default_rng(seed),
-            request.error_rate / (2 * (counts.BOUNDS + trace.BOUNDS)),
-        )
+        rng = np.random.default_rng(seed)
+        rate = request.error_rate / (2 * (counts.BOUNDS + trace.BOUNDS))
         found = []
         for pair in map(stars.pair, range(stars.owners.size)):
             ways = [pair, pair.reversed()][: 1 + request.both_ways]

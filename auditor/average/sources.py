@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from auditor.average.posterior_meter import Posteriors
-from auditor.execution.single import plain_call
+from auditor.execution.single import flattened, plain_call
 from auditor.job import Inconclusive, Job, NotApplicable
 from auditor.methods.listers import lister_for
-from auditor.population.losses import Loss
+from auditor.population.losses import Loss, width_of
 from auditor.posterior.nodes import UNSEEN_MODES, Nodes
 from auditor.posterior.runner import PosteriorRunner
 from auditor.runtime import releases
@@ -57,15 +57,11 @@ class Source(ABC):
 
     def entries_of(self, drawn: np.ndarray) -> np.ndarray:
         """Of releases by row, moved to the last axis, if they all have the template's form."""
-        example = releases.split(releases.rebuilt(self.template, np.zeros(self._width)))[0]
+        blank = releases.rebuilt(self.template, np.zeros(width_of(self.template)))
+        example = releases.split(blank)[0]
         if np.any(drawn[releases.FORM_ROW] != example.code):
             raise Inconclusive(_CHANGES_FORM)
         return np.moveaxis(drawn[1 : example.rows], 0, -1)
-
-    @property
-    def _width(self) -> int:
-        leaves = jax.tree.leaves(self.template)
-        return sum(leaf.size for leaf in leaves if isinstance(leaf, jax.ShapeDtypeStruct))
 
     @abstractmethod
     def draw(self, stack: Dataset, rng: np.random.Generator) -> np.ndarray:
@@ -229,4 +225,4 @@ class _Plain(Source):
             self._form, self.template = form, releases.template_of(release)
         if form != self._form:
             raise Inconclusive(_CHANGES_FORM)
-        return np.concatenate([[], *(np.ravel(np.asarray(array)) for array in arrays)])
+        return flattened(arrays)

@@ -13,9 +13,9 @@ from auditor.methods.listers import MOST_NUMBERS, Lister, lister_for
 from auditor.population.losses import Loss, finite
 from auditor.posterior.runner import PosteriorRunner
 from auditor.search.pairs import affordable_pairs, climb
-from auditor.spec.datasets import Dataset, Pair, as_data, concatenate, length, parted, stacked, take
+from auditor.spec.datasets import Dataset, Pair, as_data, concatenate, length, stacked, take
 from auditor.spec.records import Records
-from auditor.spec.rows import cut
+from auditor.spec.rows import changed_rows, cut
 from auditor.stats.intervals import mean_interval
 
 _MOST_KINDS, _SCATTERED = 256, 12
@@ -45,7 +45,8 @@ class _Probes(NamedTuple):
         """A release tends to fit the records that changed, so they are tried as well."""
         if self.are_all:
             return self.records
-        own = concatenate(*(side.own for side in cut(Pair(*(parted(d)[0] for d in pair)))))
+        private = pair.private
+        own = concatenate(*(side.own for side in cut(private, changed_rows(private))))
         return concatenate(self.records, take(own, [0, -1]))
 
 

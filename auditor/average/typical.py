@@ -75,9 +75,8 @@ def _changing(job: Job) -> int:
 
 
 def quantile(values: np.ndarray, chances: np.ndarray, level: float) -> float:
-    order = np.argsort(values, kind="stable")
-    place = np.searchsorted(chances[order].cumsum() / chances.sum(), level - 1e-13)
-    return float(values[order][min(int(place), values.size - 1)])
+    """Lower, if the chances add up to `level` but for rounding."""
+    return float(np.quantile(values, max(level - 1e-13, 0), weights=chances, method="inverted_cdf"))
 
 
 def _level(exempt: float) -> float:
@@ -149,10 +148,8 @@ def _drawn(meter: Meter, population: Population, count: int, neighbours: int) ->
     many = step * max(1, 4096 // (step * population.n))
     for start in range(0, count // step * step, many):
         size = min(many, count // step * step - start)
-        datasets, records = (
-            population.datasets(rng, size),
-            population.records(rng, size * each),
-        )
+        datasets = population.datasets(rng, size)
+        records = population.records(rng, size * each)
         owners = np.repeat(np.arange(step), neighbours)
         for at in range(0, size, step):
             new = take(records, slice(at * each, (at + step) * each))

@@ -2,6 +2,7 @@
 
 import copy
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -66,19 +67,23 @@ def run_once(runner: Runner, dataset: Dataset, seed: int) -> Release:
             single.batch_size = 1
             entries = single.run(dataset, seed, 1)[1:, 0]
             return Release(program.form, entries, _template(setting, dataset))
-    is_box = isinstance(runner, BlackBoxRunner)
     if isinstance(runner, BlackBoxRunner):
         release = runner.output(dataset, seed, is_one_of_many=False)
         if isinstance(release, Form) and release.raised:
             raise release.raised.error
     try:
-        release = release if is_box else plain_call(setting, dataset, seed)
+        if not isinstance(runner, BlackBoxRunner):
+            release = plain_call(setting, dataset, seed)
         form, arrays = releases.split(release)
     except (Exception, SystemExit) as error:
         doing = f"running {mechanism.name}"
         raise blame(error, mechanism.file, doing, mechanism.location) from error
-    entries = np.concatenate([[], *(np.ravel(np.asarray(array)) for array in arrays)])
-    return Release(form, entries, releases.template_of(release))
+    return Release(form, flattened(arrays), releases.template_of(release))
+
+
+def flattened(arrays: Iterable[Any]) -> np.ndarray:
+    """The entries of a release's arrays, as floats."""
+    return np.concatenate([[], *(np.ravel(np.asarray(array)) for array in arrays)])
 
 
 def _template(setting: Setting, dataset: Dataset) -> Any:

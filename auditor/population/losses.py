@@ -23,23 +23,23 @@ def finite(losses: np.ndarray) -> np.ndarray:
     return losses
 
 
+def width_of(template: Any) -> int:
+    """How many entries a release has."""
+    leaves = jax.tree.leaves(template)
+    return sum(leaf.size for leaf in leaves if isinstance(leaf, jax.ShapeDtypeStruct))
+
+
 class Loss:
     def __init__(self, setting: Setting, template: Any) -> None:
         self._setting, self._template = setting, template
         record = take(setting.domain._private._typical(), (0, ...))
-        size = sum(
-            leaf.size
-            for leaf in jax.tree.leaves(template)
-            if isinstance(leaf, jax.ShapeDtypeStruct)
-        )
         # One released site may be taken by its name, or bare.
         forms = (False, True) if isinstance(template, dict) and len(template) == 1 else (False,)
         self.is_compiled = False
         for is_bare in forms:
-            with suppress(
-                Exception, SystemExit
-            ):  # A plain call will say what is wrong, if anything.
-                jax.eval_shape(partial(self._one, is_bare), np.zeros(size), record)
+            # A plain call will say what is wrong, if anything.
+            with suppress(Exception, SystemExit):
+                jax.eval_shape(partial(self._one, is_bare), np.zeros(width_of(template)), record)
                 self.is_compiled = True
                 break
         over_records = jax.vmap(jax.vmap(partial(self._one, is_bare), (None, 0)), (None, 0))

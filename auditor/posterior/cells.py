@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import expit, logit
 
-from auditor.posterior.laws import normalised
 from auditor.posterior.nodes import effective_size
+from auditor.stats.log_space import normalised
 
 _MOST_ENTRIES = 48
 _MOST_CELLS = 40
@@ -111,7 +111,8 @@ def tabulated(
     order = np.argsort(values, kind="stable")
     levels = [least]
     for level in expit(np.linspace(logit(least), -logit(least), _MOST_CELLS - 1)):
-        levels += [level] * bool(level - levels[-1] >= least)
+        if level - levels[-1] >= least:
+            levels.append(level)
     ranks = np.searchsorted(mass[order].cumsum() / 2, levels).clip(0, values.size - 1)
     edges = np.unique(values[order][ranks])
     p, q = (

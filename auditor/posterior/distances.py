@@ -6,9 +6,10 @@ import numpy as np
 from scipy.special import log_expit
 
 from auditor.posterior.cells import Score, Side, Table, fitted_score, tabulated
-from auditor.posterior.laws import Laws, log_total, normalised
+from auditor.posterior.laws import Laws
 from auditor.spec.claims import Claim, EventClaim
 from auditor.stats.intervals import Bounds, jackknife, standard_errors
+from auditor.stats.log_space import log_total, normalised
 
 _LEAST_TO_SPLIT = 16
 # The log odds, on a, of the events that are tried.

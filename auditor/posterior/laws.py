@@ -10,6 +10,7 @@ from auditor.posterior.density import Density
 from auditor.posterior.nodes import Nodes
 from auditor.spec.datasets import Dataset, take
 from auditor.stats.intervals import jackknife, standard_errors
+from auditor.stats.log_space import log_total, normalised
 
 
 class Laws(NamedTuple):
@@ -51,18 +52,6 @@ class Laws(NamedTuple):
         return whole, jackknife(whole, np.array(left_out))[1]
 
 
-def normalised(log_mass: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore"):
-        return log_mass - log_total(log_mass)[..., None]
-
-
-def log_total(log_mass: np.ndarray) -> np.ndarray:
-    """Several times as quick as SciPy's logsumexp."""
-    top = np.nan_to_num(log_mass.max(axis=-1), neginf=0.0)
-    with np.errstate(divide="ignore"):
-        return top + np.log(np.exp(log_mass - top[..., None]).sum(axis=-1))
-
-
 def log_ratios(nodes: Nodes, other: Density, stack: Dataset) -> np.ndarray:
     """At each node, its own log density less that on the other dataset.
 
@@ -88,10 +77,10 @@ def reweighted(nodes: Nodes, ratios: np.ndarray) -> Laws:
     """On a's nodes alone, by importance sampling. It suits a b that is close to a."""
     log_q = nodes.log_mass - ratios
     total = np.nan_to_num(log_total(log_q), neginf=0.0)
-    parts = (
+    log_p, log_q, values = (
         _by_replicate(x, nodes) for x in (nodes.log_mass, log_q - total[:, None], nodes.values)
     )
-    return Laws(*parts, -total, np.zeros(total.size), _slack(nodes), nodes.are_draws)  # type: ignore[call-arg, arg-type]
+    return Laws(log_p, log_q, values, -total, np.zeros(total.size), _slack(nodes), nodes.are_draws)
 
 
 def pooled(

@@ -32,7 +32,7 @@ class Paired(NamedTuple):
 
     @property
     def example(self) -> Pair:
-        return Pair(*(take(stack, (0, ...)) for stack in self.stacks))
+        return self.stacks.take((0, ...))
 
     @property
     def reveals_all(self) -> bool:
@@ -57,10 +57,8 @@ class Paired(NamedTuple):
                 values, log_mass = self.laws.values[row], np.asarray(self.laws[side])[row]
             else:
                 assert nodes is not None
-                values, log_mass = (
-                    nodes.values[row],
-                    nodes.log_mass[row].reshape(nodes.replicates, -1),
-                )
+                values = nodes.values[row]
+                log_mass = nodes.log_mass[row].reshape(nodes.replicates, -1)
             releases = density.releases(values.reshape(1, -1, density.width), take(stack, [row]))
             found.append(Side(releases.reshape(*log_mass.shape, -1), log_mass))
         return found
@@ -91,7 +89,8 @@ def paired(
     with np.errstate(invalid="ignore"):
         offsets = on_a.log_normaliser - on_b.log_normaliser
     errors = np.zeros(offsets.size)
-    for row in range(offsets.size * on_a.are_draws):
+    # A grid gives its own normaliser, and chains need a bridge.
+    for row in range(offsets.size) if on_a.are_draws else ():
         chains = on_a.replicates // 2
         choices = [(0.0, math.inf)]
         if not integrators[0].density.keeps_discrete:

@@ -53,9 +53,8 @@ class Quadrature(Integrator):
     def normaliser(
         self, targets: Targets, nodes: Nodes, rng: np.random.Generator
     ) -> tuple[float, float]:
-        return float(nodes.log_normaliser[0]), float(
-            (_spread(nodes.log_mass, nodes.replicates) + nodes.unseen)[0]
-        )
+        errors = _spread(nodes.log_mass, nodes.replicates) + nodes.unseen
+        return float(nodes.log_normaliser[0]), float(errors[0])
 
     def _fitted(
         self, targets: Targets, rng: np.random.Generator, like: Gaussians | None
@@ -89,11 +88,11 @@ class Quadrature(Integrator):
                 density, targets, fit, lattice, tops, nodes.log_normaliser
             )
         beyond = grids.beyond_the_edge(grid, lattice)
+        is_heavy = beyond > _MOST_BEYOND
         troubles = {
             UNDEFINED: ~np.isfinite(nodes.log_normaliser),
             "the posterior has several modes, too far apart for one grid": is_missed,
-            "the posterior's tails are too heavy to integrate, or it is improper": beyond
-            > _MOST_BEYOND,
+            "the posterior's tails are too heavy to integrate, or it is improper": is_heavy,
             "the posterior is too rough for quadrature": ~(spread < _MOST_SPREAD),
         }
         accounts = [

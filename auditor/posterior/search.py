@@ -13,7 +13,7 @@ from auditor.job import Job
 from auditor.posterior.runner import PosteriorRunner
 from auditor.posterior.surrogates import Guess, Surrogate
 from auditor.spec.claims import Claim
-from auditor.spec.datasets import Pair, columns, fingerprint, signature
+from auditor.spec.datasets import Pair, columns, signature
 
 _SEEDS, _BROOD = 96, 32
 # Pairs that climb together, their steps, and the first and last step as a share of each range.
@@ -67,10 +67,11 @@ class Search:
     def _screen(self, pairs: Iterable[Pair | None]) -> bool:
         job, fresh = self._job, []
         for pair in filter(None, pairs):
-            key = frozenset(map(fingerprint, pair))
+            key = pair.unordered_key
             if key not in self._seen and job.domain._are_neighbours(pair):
                 self._seen.add(key)
-                fresh += [pair] * all(map(job.runner.can_run, pair))
+                if all(map(job.runner.can_run, pair)):
+                    fresh.append(pair)
         by_shape = defaultdict(list)
         for pair in fresh[: self._room()]:
             by_shape[tuple(map(signature, pair))].append(pair)
@@ -92,22 +93,20 @@ class Search:
         for pair in tried:
             job.note_pair(pair)
         for guess in guesses:
+            is_known = any(math.isclose(guess.loss, x.loss, rel_tol=1e-7) for x in self._best)
             if math.isnan(guess.loss):
                 job.runner.notes[_SKIPPED] = None
-            elif not any(
-                math.isclose(guess.loss, other.loss, rel_tol=1e-7) for other in self._best
-            ):
-                self._best += [guess] * job.domain._are_neighbours(guess.pair)
+            elif not is_known and job.domain._are_neighbours(guess.pair):
+                self._best.append(guess)
         self._best = sorted(self._best, key=lambda guess: -guess.loss)[:_KEPT]
 
     def _ascend_all(self) -> None:
-        if (
-            not self._room()
-            or not self._best
-            or self._job.domain._tied(*[self._best[0].pair] * 2) is None
-        ):
+        if not (self._room() and self._best):
             return
-        shape = tuple(map(signature, self._best[0].pair))
+        leader = self._best[0].pair
+        if self._job.domain._tied(leader, leader) is None:  # Its pairs cannot step.
+            return
+        shape = tuple(map(signature, leader))
         field = [guess for guess in self._best if tuple(map(signature, guess.pair)) == shape]
         field = field[: max(1, self._scaled(_ASCENTS[0][0]) // 2)]
         # Records that are alike get the same gradient, and would never part.

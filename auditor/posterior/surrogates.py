@@ -6,11 +6,11 @@ import numpy as np
 
 from auditor.posterior.cells import fitted_score
 from auditor.posterior.gaussians import Gaussians
-from auditor.posterior.laws import log_total, normalised
 from auditor.posterior.pairing import Paired, paired
 from auditor.posterior.runner import PosteriorRunner
 from auditor.spec.claims import Claim, EventClaim, PureDP
-from auditor.spec.datasets import Pair, stacked
+from auditor.spec.datasets import Pair, map_columns, stacked
+from auditor.stats.log_space import log_total, normalised
 
 
 class Guess(NamedTuple):
@@ -65,7 +65,7 @@ class Surrogate:
             self._runner.density(dataset).data_gradient(guess.values, weights, dataset)
             for dataset, weights in zip(guess.pair, guess.weights, strict=True)
         )
-        return Pair(*map(_on_host, slopes))
+        return Pair(*(map_columns(np.asarray, side) for side in slopes))
 
     def _sketched(
         self, pairs: list[Pair], starts: tuple[Gaussians | None, Gaussians | None]
@@ -142,14 +142,6 @@ class Surrogate:
         ]
 
 
-def _on_host(slopes: object) -> np.ndarray | dict[str, np.ndarray]:
-    return (
-        {k: np.asarray(v) for k, v in slopes.items()}
-        if isinstance(slopes, dict)
-        else np.asarray(slopes)
-    )
-
-
 def _separated(guess: Guess, sketched: Paired, row: int) -> Guess:
     a, b = sketched.sides(row)
     score = fitted_score(a, b)
@@ -185,6 +177,5 @@ def _weights(claim: Claim, log_p: np.ndarray, log_q: np.ndarray) -> tuple[np.nda
         np.where(inside, np.exp(log_p - on_p), 0.0),
         np.where(inside, np.exp(log_q - on_q), 0.0),
     )
-    return np.nan_to_num(1e6 * slopes[0] * (shares[0] - p)), np.nan_to_num(
-        1e6 * slopes[1] * (shares[1] - q)
-    )
+    on_a, on_b = 1e6 * slopes[0] * (shares[0] - p), 1e6 * slopes[1] * (shares[1] - q)
+    return np.nan_to_num(on_a), np.nan_to_num(on_b)

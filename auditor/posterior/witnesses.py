@@ -6,11 +6,12 @@ import numpy as np
 
 from auditor.posterior.density import Density
 from auditor.posterior.distances import Partition, best_threshold, cell_logs
-from auditor.posterior.laws import Laws, log_total
+from auditor.posterior.laws import Laws
 from auditor.posterior.runner import PosteriorRunner
 from auditor.runtime.releases import Form
 from auditor.spec.claims import Claim, EventClaim
 from auditor.spec.datasets import Pair, format_value
+from auditor.stats.log_space import log_total
 
 Evidence = dict[str, Any]
 
@@ -21,10 +22,8 @@ def _event(description: str, axes: Any = (), cells: Any = (), **more: Any) -> Ev
 
 def _revealed(density: Density, values: np.ndarray) -> dict[str, Any]:
     """By site, with None for a hidden entry."""
-    model, rest = (
-        density.model,
-        density.model.first_outcomes[: 0 if density.keeps_discrete else None],
-    )
+    model = density.model
+    rest = density.model.first_outcomes[: 0 if density.keeps_discrete else None]
     named, shown = (
         model.named(*np.split(np.append(vector, filler), [model.width]))
         for vector, filler in ((values, rest), (density.revealed, rest * 0))
@@ -106,10 +105,8 @@ def of_cells(partition: Partition, claim: Claim, form: Form) -> Evidence:
         side[: edges.size + 1] for side in cell_logs(p.sum(axis=0), q.sum(axis=0), unseen)
     )
     if not isinstance(claim, EventClaim):
-        cells, scores = (
-            np.arange(1, edges.size + 2)[:, None].tolist(),
-            (log_p - log_q).clip(-30, 30),
-        )
+        cells = np.arange(1, edges.size + 2)[:, None].tolist()
+        scores = (log_p - log_q).clip(-30, 30)
         return _event(f"the log likelihood ratio of {name}", axes, cells, scores=scores.tolist())
     order, losses = claim._nested_losses(log_p, log_q)
     inside = np.sort(order[: 1 + losses.argmax()])

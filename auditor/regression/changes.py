@@ -42,7 +42,7 @@ class AgainstBaseline(Series[Any]):
         self._stored, self.sampled = stored, self._main.sampled
         self._cases = self._main.cases if isinstance(self._main, Audit) else ()
         if stored.data.results and stored.is_comparison == bool(self._cases):
-            was, wanted = ("compare", "check")[:: 1 if self._cases else -1]
+            was, wanted = ("compare", "check") if self._cases else ("check", "compare")
             raise AuditError(
                 f"this is a report of `dpaudit {was}`. Give one that `dpaudit {wanted}` wrote.",
                 stored.name,
@@ -121,8 +121,9 @@ class AgainstBaseline(Series[Any]):
             compared = {self._tasks[place].case.claim._notion for place in places}
             entries = self._main._result(number)._entries
             rest = [key for key in entries if key not in compared and "method" in entries[key]]
-            note = f"the baseline holds no pair and event for {', '.join(rest)}"
-            yield from [Fields(about | _change("not_compared", note))] * bool(rest)
+            if rest:
+                note = f"the baseline holds no pair and event for {', '.join(rest)}"
+                yield Fields(about | _change("not_compared", note))
 
     def _differences(self, number: int) -> list[str]:
         params, confidence = self.settings[number].params, self._stored.data.confidence

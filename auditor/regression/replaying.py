@@ -49,7 +49,8 @@ class ReportReplay(Replay):
                 own = self._tasks_of(result, setting)
             except AuditError as error:
                 failure = Fields(mechanism=result.mechanism, message=str(error))
-                self._failures += [failure] * (failure not in self._failures)
+                if failure not in self._failures:
+                    self._failures.append(failure)
                 continue
             self._found.append((result, setting, range(len(tasks), len(tasks) + len(own))))
             tasks += own

@@ -73,10 +73,8 @@ class StoredReport:
 
     def setting(self, result: Fields, overrides: Mapping[str, Any]) -> Setting:
         """Parameters that were set or swept are as stored. The others have today's defaults."""
-        target, chosen = (
-            result.target,
-            {k: v for k, v in result.params.items() if k in result.chosen},
-        )
+        target = result.target
+        chosen = {k: v for k, v in result.params.items() if k in result.chosen}
         if target is None:
             raise AuditError(
                 f"{result.mechanism} was defined inside a function or a notebook, so it cannot be "

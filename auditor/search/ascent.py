@@ -17,7 +17,7 @@ from auditor.spec.rows import changed_rows
 _STEPS = 30
 _MOST_RUNS = 32
 # The backward pass holds every number that the runs computed.
-_NUMBERS_IN_MEMORY = 2**24
+_MOST_DIFFERENTIATED = 2**24
 # Landmarks and mutations cover records of fewer numbers, without a compilation.
 _LEAST_NUMBERS = 4
 
@@ -34,15 +34,15 @@ def ascended_canary(job: Job, pair: Pair, *, only_rows: np.ndarray | None = None
     if programs is None:
         return None
     on_a, on_b = programs
-    private = Pair(*(parted(dataset)[0] for dataset in pair))
+    private = pair.private
     real = sum(np.prod(c.shape[1:]) for c in columns(private.a) if c.dtype.kind == "f")
     cost = cost_of(on_a)
-    runs = min(_MOST_RUNS, (_NUMBERS_IN_MEMORY - cost.per_dataset) // cost.per_run)
+    runs = min(_MOST_RUNS, (_MOST_DIFFERENTIATED - cost.per_dataset) // cost.per_run)
     if real < _LEAST_NUMBERS or runs < 1 or job.budget.left < 20 * _STEPS * _MOST_RUNS:
         return None
     seed, rows, longest = job.fresh_seed(), changed_rows(private), max(map(length, pair))
     noise = [draw_noise(program, seed, 0, runs) for program in (on_a, on_b)]
-    scaling_runs = max(4, min(8 * _MOST_RUNS, _NUMBERS_IN_MEMORY // on_b.form.rows))
+    scaling_runs = max(4, min(8 * _MOST_RUNS, _MOST_DIFFERENTIATED // on_b.form.rows))
     job.spend(scaling_runs)
     weights = np.tile(precisions(runner.run(pair.b, seed, scaling_runs))[1:], (2, 1))
     if only_rows is not None:

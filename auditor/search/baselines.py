@@ -15,13 +15,12 @@ from auditor.runtime.survey import cost_of
 from auditor.search.coins import Coins, find_coins
 from auditor.search.events import Stepwise
 from auditor.search.steps import groupings, innovations, rates_and_shifts, step_directions
-from auditor.spec.datasets import Pair
+from auditor.spec.datasets import NUMBERS_IN_MEMORY, Pair
 from auditor.stats.step_scores import StepScores
 
 _LEAST_PILOT_RUNS, _PILOT_RUNS = 64, 2048
 # Earlier fits are easier to read: a corner of the domain, and few steps.
 _CLEARLY_BETTER = 1.04
-_NUMBERS_IN_MEMORY = 2**22
 # How far the steps' covariance on b may be from the identity, and a run's step from its formula.
 _MOST_SKEW, _MOST_ROUNDING = 1e-7, 1e-3
 
@@ -57,7 +56,7 @@ def fit_baseline(job: Job, runner: CompiledRunner, pairs: list[Pair], runs: int)
 
 def _fits(job: Job, pair: Pair, on_a: Program, on_b: Program, runs: int) -> list[Baseline]:
     seed = job.fresh_seed()
-    size = max(2, min(_NUMBERS_IN_MEMORY // cost_of(on_a).held, runs // 2))
+    size = max(2, min(NUMBERS_IN_MEMORY // cost_of(on_a).held, runs // 2))
     batches = runs // size
 
     def pilot() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
@@ -80,7 +79,7 @@ def _fits(job: Job, pair: Pair, on_a: Program, on_b: Program, runs: int) -> list
     moves: list[list[np.ndarray]] = [[] for _ in laws]
     errors, uniforms = np.zeros(len(laws)), []
     for a, b, normals, drawn in pilot():
-        uniforms.append(drawn[: 8 * _NUMBERS_IN_MEMORY // (batches * size)].astype(np.float32))
+        uniforms.append(drawn[: 8 * NUMBERS_IN_MEMORY // (batches * size)].astype(np.float32))
         for number, (directions, centres, slopes) in enumerate(laws):
             expected = centres[:, None] + slopes @ normals
             errors[number] = np.maximum(errors[number], np.abs(directions @ b - expected).max())
@@ -102,6 +101,8 @@ def _white(on_b: Program, pair: Pair, steps: np.ndarray, weights: np.ndarray) ->
     directions = innovations(plain, linear_law(on_b, pair.b, plain)[1])
     if directions is None:
         return None
+    # The bound assumes this law, so it is read off the final directions, and not derived from the
+    # first ones, whose rounding the whitening magnifies.
     centres, _, slopes = linear_law(on_b, pair.b, directions)
     skew = abs(slopes @ slopes.T - sparse.eye_array(centres.size)).sum(axis=1).max()
     return (directions, centres, slopes) if skew <= _MOST_SKEW else None

@@ -16,10 +16,10 @@ from auditor.search.partitions import fine_axis, tamed
 from auditor.search.proposals import Proposal, Sample, best_of
 from auditor.search.rounding import Rounding
 from auditor.search.wide import WIDE_ROWS, diagonal_projection, step_scores
+from auditor.spec.datasets import NUMBERS_IN_MEMORY
 
 _SHARE = 0.15
 _MOST_RUNS, _MOST_FITTED_RUNS = 250_000, 4096
-_NUMBERS_IN_MEMORY = 2**22
 
 
 def closer_look(job: Job, leader: Proposal, outlook: Outlook) -> list[Proposal] | None:
@@ -27,17 +27,15 @@ def closer_look(job: Job, leader: Proposal, outlook: Outlook) -> list[Proposal] 
     runner, pair, budget = job.runner, leader.pair, job.budget
     form, is_traced = runner.widest_form, leader.method == "trace"
     runs = int(min(_SHARE * budget.planned, budget.left / 2) / (2 + is_traced))
-    size = min(_NUMBERS_IN_MEMORY // form.rows, _MOST_FITTED_RUNS, runs // 4)
+    size = min(NUMBERS_IN_MEMORY // form.rows, _MOST_FITTED_RUNS, runs // 4)
     has_atoms = any(axis.atoms for axis in leader.event.axes)
     if form.rows <= WIDE_ROWS or has_atoms or size < 16 or budget.is_late(0.5):
         return None
     job.spend(2 * size)
     first = Sample.drawn(runner, pair, job.fresh_seed(), size, is_traced=False)
-    a, b, rounding = (
-        tamed(first.on_a),
-        tamed(first.on_b),
-        Rounding.generous(runner.float_spacing, *pair),
-    )
+    a = tamed(first.on_a)
+    b = tamed(first.on_b)
+    rounding = Rounding.generous(runner.float_spacing, *pair)
     fits = [
         *filter(None, [diagonal_projection(a, b, rounding)]),
         *step_scores(a, b, rounding, form),

@@ -26,11 +26,9 @@ class Coins(NamedTuple):
 
     def set(self, uniforms: np.ndarray, coins: np.ndarray) -> None:
         """Make each row uniform inside its interval where its coin shows 1, and else outside it."""
-        lows, widths, old = (
-            self.lows[:, None],
-            (self.highs - self.lows)[:, None],
-            uniforms[self.rows],
-        )
+        lows = self.lows[:, None]
+        widths = (self.highs - self.lows)[:, None]
+        old = uniforms[self.rows]
         outside = old * (1 - widths)
         outside += widths * (outside >= lows)
         new = np.where(coins[self.steps], lows + old * widths, outside)

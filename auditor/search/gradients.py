@@ -18,12 +18,11 @@ from auditor.runtime.workers import side_by_side
 from auditor.search.partitions import partitions
 from auditor.search.proposals import Proposal, Sample, tabulate
 from auditor.search.rounding import Rounding
-from auditor.spec.datasets import Dataset, Pair, columns, fingerprint
+from auditor.spec.datasets import NUMBERS_IN_MEMORY, Dataset, Pair, columns, fingerprint
 
 _SHARE = 0.08
 # Each number of the vector is one more pass of forward differentiation.
 _LONGEST_VECTOR = 64
-_NUMBERS_IN_MEMORY = 2**22
 _LEAST_HITS = 30
 _MOST_PAIRS = 4
 
@@ -38,7 +37,7 @@ def steepest_pairs(job: Job, leaders: Sequence[Pair], margin_in_nats: float) -> 
     def tasks() -> Iterator[tuple[Job, np.ndarray, int, int, float]]:
         budget = job.budget
         for b in bases.values():
-            in_memory = _NUMBERS_IN_MEMORY // (b.size + job.runner.widest_form.rows)
+            in_memory = NUMBERS_IN_MEMORY // (b.size + job.runner.widest_form.rows)
             runs = int(min(_SHARE * budget.planned / len(bases), in_memory, budget.left / 4))
             if (
                 1 < b.size <= _LONGEST_VECTOR
@@ -50,7 +49,7 @@ def steepest_pairs(job: Job, leaders: Sequence[Pair], margin_in_nats: float) -> 
 
     found = itertools.chain.from_iterable(side_by_side(_from_base, tasks(), job.jobs))
     ranked = sorted(found, key=lambda entry: -entry[0])
-    distinct = {tuple(map(fingerprint, pair)): pair for _, pair in ranked}
+    distinct = {pair.key: pair for _, pair in ranked}
     chosen = [pair for pair in distinct.values() if job.domain._are_neighbours(pair)][:_MOST_PAIRS]
     for pair in chosen:
         job.note_pair(pair)
@@ -80,7 +79,7 @@ def ascended_pair(job: Job, proposal: Proposal, runs: int) -> Pair | None:
     except NO_DERIVATIVE:
         return None
     moved = job.domain._ascended(pair, Pair(*gradients))
-    if moved is None or [*map(fingerprint, moved)] == [*map(fingerprint, pair)]:
+    if moved is None or moved.key == pair.key:
         return None
     job.note_pair(moved)
     return moved if job.domain._are_neighbours(moved) else None

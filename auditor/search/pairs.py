@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from auditor.job import Job
 from auditor.search.ascent import ascended_canary
-from auditor.spec.datasets import Pair, fingerprint, numbers_in
+from auditor.spec.datasets import Pair, numbers_in
+from auditor.spec.turns import in_turns
 
 _SHARE_FOR_SEEDS = 0.7
-_NUMBERS_IN_MEMORY = 20_000_000
+_NUMBERS_IN_KEPT_PAIRS = 20_000_000
 _DATASET_WORK = 400_000_000
 _MOST_REPEATS = 200
 _ASCENTS = 2
@@ -26,6 +27,11 @@ class Found(NamedTuple):
     # resolution are likely to be equivalent, so the first of them stands for all.
     best: list[Scored]
     earliest: list[Scored]
+
+    @property
+    def pairs(self) -> list[Pair]:
+        """From both lists in turn."""
+        return list({id(scored.pair): scored.pair for scored in in_turns(*self)}.values())
 
 
 def affordable_pairs(job: Job, wanted: int) -> int:
@@ -44,7 +50,7 @@ def climb(
     resolution: float,
 ) -> Found:
     """Score up to `most` pairs, without regard to their order. A score of None ends the search."""
-    keep = max(2, min(16, _NUMBERS_IN_MEMORY // (2 * numbers_in(job.domain._typical()) + 1)))
+    keep = max(2, min(16, _NUMBERS_IN_KEPT_PAIRS // (2 * numbers_in(job.domain._typical()) + 1)))
     found = Found([], [])
     for tried, pair in enumerate(_candidates(job, found.best, most), 1):
         value = score(pair)
@@ -74,7 +80,7 @@ def _candidates(job: Job, best: list[Scored], most: float) -> Iterator[Pair]:
         pair = pair or next(seeds, None)
         if pair is None or repeats > _MOST_REPEATS:
             return
-        key = hash(frozenset(map(fingerprint, pair)))
+        key = hash(pair.unordered_key)
         repeats += 1
         if (
             key not in seen

@@ -7,7 +7,7 @@ import numpy as np
 from auditor.runtime.releases import FORM_ROW, Form
 from auditor.search.events import Additive, Axis, Entry, Linear, Statistic
 from auditor.search.rounding import Rounding, Tolerance, clusters
-from auditor.search.wide import WIDE_ROWS, diagonal_projection, quiet_direction, step_scores
+from auditor.search.wide import WIDE_ROWS, Fit, diagonal_projection, quiet_direction, step_scores
 
 _FEW_ROWS = 8
 _MOST_ATOMS = 48
@@ -66,9 +66,8 @@ def partitions(
     has_atoms = any(axis.atoms for axis in outcomes)
     if has_atoms or not np.isfinite([few_a[rows], few_b[rows]]).all():
         yield outcomes
-    if (
-        has_atoms and 1 < len(form.leaves) <= 4
-    ):  # Outcomes of all the parts together may be too rare.
+    # Outcomes of all the parts together may be too rare.
+    if has_atoms and 1 < len(form.leaves) <= 4:
         for span in form.spans:
             if part := tuple(a for row, a in zip(rows, outcomes, strict=True) if row in span):
                 yield part
@@ -76,15 +75,21 @@ def partitions(
         finer = grid(rows, max(min(12, int(300 ** (1 / len(rows)))), 4 * has_atoms))
         if any(f.edges.size > o.edges.size for f, o in zip(finer, outcomes, strict=True)):
             yield finer
+    if not moved.any():
+        return
     numbers = [row for row in rows if row != FORM_ROW]
-    scores = [fit(numbers, tolerances, few_a, few_b) for fit in (_linear, _additive) if moved.any()]
-    if not has_atoms and moved.any():
-        tame = tamed(few_a), tamed(few_b)
+    tame_a, tame_b = tamed(few_a), tamed(few_b)
+    scores = [
+        _linear(numbers, tolerances, tame_a, tame_b),
+        _additive(numbers, tolerances, few_a, few_b),
+    ]
+    if not has_atoms:
         by_movement = 1 + np.argsort(-moved[1:], kind="stable")
-        scores.append(quiet_direction(*tame, by_movement, rounding))
-        scores += step_scores(*tame, rounding, form) if len(rows) > _FEW_ROWS else []
+        scores.append(quiet_direction(tame_a, tame_b, by_movement, rounding))
+        if len(rows) > _FEW_ROWS:
+            scores += step_scores(tame_a, tame_b, rounding, form)
     if np.count_nonzero(moved) > WIDE_ROWS:
-        scores.append(diagonal_projection(tamed(few_a), tamed(few_b), rounding))
+        scores.append(diagonal_projection(tame_a, tame_b, rounding))
     for statistic, tolerance in filter(None, scores):
         yield (fine_axis(statistic, tolerance, on_a, on_b),)
 
@@ -143,6 +148,7 @@ def _discriminant(features_a: np.ndarray, features_b: np.ndarray, ridge: float) 
 
 
 def tamed(values: np.ndarray) -> np.ndarray:
+    """With 0 for NaN, and for numbers so large that a fit would overflow."""
     return np.where(np.abs(values) < _HUGE, values, 0.0)
 
 
@@ -153,8 +159,8 @@ def _error_of_sum(slopes: np.ndarray, tolerances: list[Tolerance]) -> Tolerance:
 
 def _linear(
     rows: list[int], tolerances: dict[int, Tolerance], on_a: np.ndarray, on_b: np.ndarray
-) -> tuple[Statistic, Tolerance] | None:
-    weights = _discriminant(tamed(on_a[rows]), tamed(on_b[rows]), 1e-12)
+) -> Fit | None:
+    weights = _discriminant(on_a[rows], on_b[rows], 1e-12)
     if len(rows) < 2 or not weights.any():
         return None
     weights /= np.abs(weights).max()
@@ -165,7 +171,7 @@ def _linear(
 
 def _additive(
     rows: list[int], tolerances: dict[int, Tolerance], on_a: np.ndarray, on_b: np.ndarray
-) -> tuple[Statistic, Tolerance] | None:
+) -> Fit | None:
     """Under independent noise the log likelihood ratio is a sum over entries. Fit that sum."""
     knots = {row: _knots(on_a[row], on_b[row], tolerances[row]) for row in rows}
     knots = {row: points for row, points in knots.items() if points.size > 1}

@@ -117,6 +117,11 @@ def best_of(
     return [_proposal(pair, *best.get(lane, best[_SAFE])) for lane in (_SAFE, _RASH, _BOLD)]
 
 
+def rankings_by_lane(results: Iterable[list[Proposal]]) -> list[list[Proposal]]:
+    """From what `propose` gave for several pairs: the safe, rash and bold ones, the best first."""
+    return [sorted(lane, key=lambda each: -each.promise) for lane in zip(*results, strict=True)]
+
+
 def _proposal(pair: Pair, option: _Option, table: _Tabulated) -> Proposal:
     cells = table.cells[option.order]
     event = Event(table.axes, cells[: option.scores.size], option.scores)

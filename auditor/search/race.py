@@ -1,6 +1,5 @@
 """Finds witnesses by sampling: a quick screen of many pairs, then successive halving."""
 
-import itertools
 import math
 from collections.abc import Iterator
 
@@ -12,9 +11,10 @@ from auditor.search.forecasts import Outlook
 from auditor.search.gradients import ascended_pair, steepest_pairs
 from auditor.search.pairs import affordable_pairs, climb
 from auditor.search.partitions import movement
-from auditor.search.proposals import Proposal, Sample, propose
+from auditor.search.proposals import Proposal, Sample, propose, rankings_by_lane
 from auditor.search.rounding import Rounding
-from auditor.spec.datasets import Pair, fingerprint
+from auditor.spec.datasets import NUMBERS_IN_MEMORY, Pair
+from auditor.spec.turns import in_turns
 
 _SCREEN_SHARE, _RACE_SHARE = 0.07, 0.25
 _FIELD_SIZES = (32, 12, 5, 3)
@@ -22,7 +22,6 @@ _WORTH_A_TRIAL = 1.005
 _LEAST_RACE_RUNS = 80
 _LEAST_ASCENT_RUNS = 10_000
 _MOST_RACE_RUNS = 250_000
-_NUMBERS_IN_MEMORY = 2**22
 
 
 def find_witnesses(
@@ -34,7 +33,7 @@ def find_witnesses(
     field, bases = _screen(job)
     favourites = []
     if "trace" in methods and field:
-        pilot = min(budget.planned // 400, 5000, _NUMBERS_IN_MEMORY // job.runner.widest_form.rows)
+        pilot = min(budget.planned // 400, 5000, NUMBERS_IN_MEMORY // job.runner.widest_form.rows)
         if 0 < 8 * pilot < budget.left:
             job.spend(job.runner.tune_coupling(field[0], job.fresh_seed(), pilot))
         favourites = steepest_pairs(job, bases, margin_in_nats)
@@ -55,8 +54,8 @@ def find_witnesses(
             break
         field = field[:size]
         # Their events may be too rare to show in the short early rounds.
-        if favourites and size == sizes[-2:][0]:
-            field = list({tuple(map(fingerprint, p)): p for p in field[:3] + favourites}.values())
+        if favourites and size == sizes[max(len(sizes) - 2, 0)]:
+            field = list({p.key: p for p in field[:3] + favourites}.values())
         # The last round also fits the event, so it gets a double share.
         share = (1 + (size == _FIELD_SIZES[-1])) / (len(sizes) + 1) / max(len(field), 1)
         runs = max(2, min(int(allowance * share), most_runs(job.runner.widest_form.rows)))
@@ -83,7 +82,7 @@ def _leader(results: list[list[Proposal]]) -> Proposal:
 
 def most_runs(rows: int) -> int:
     """The default budget about reaches this, so that a larger one takes no more memory."""
-    numbers = min(max(8192 * rows, _NUMBERS_IN_MEMORY // 4), _NUMBERS_IN_MEMORY)
+    numbers = min(max(8192 * rows, NUMBERS_IN_MEMORY // 4), NUMBERS_IN_MEMORY)
     return max(16, min(numbers // rows, _MOST_RACE_RUNS))
 
 
@@ -95,7 +94,7 @@ def _screen(job: Job) -> tuple[list[Pair], list[Pair]]:
     """Ordered pairs to race, and the leaders. With shared noise, few runs show what moves."""
     planned, seed = job.budget.planned, job.fresh_seed()
     in_memory = max(
-        4, _NUMBERS_IN_MEMORY // 16 // max((f.rows for f in job.runner.forms.values()), default=1)
+        4, NUMBERS_IN_MEMORY // 16 // max((f.rows for f in job.runner.forms.values()), default=1)
     )
     runs = int(min(max(math.sqrt(planned) / 5, 2), 2048, in_memory))
     most = affordable_pairs(job, max(2, min(int(_SCREEN_SHARE * planned / (2 * runs)), 1000)))
@@ -109,9 +108,7 @@ def _screen(job: Job) -> tuple[list[Pair], list[Pair]]:
 
     # Movement misjudges discrete outputs, so the domain's own first choices race too.
     found = climb(job, score, most, time_share=0.2, resolution=1e-3)
-    merged = itertools.chain.from_iterable(itertools.zip_longest(*found))
-    pairs = {id(scored.pair): scored.pair for scored in merged if scored}
-    field = [ordered for pair in pairs.values() for ordered in (pair, pair.reversed())]
+    field = [ordered for pair in found.pairs for ordered in (pair, pair.reversed())]
     return field, [ranking[0].pair for ranking in found if ranking]
 
 
@@ -140,6 +137,5 @@ def _round(
 
 def _survivors(results: list[list[Proposal]]) -> list[Pair]:
     """The rankings of the lanes, taken in turns."""
-    rankings = [sorted(lane, key=lambda p: -p.promise) for lane in zip(*results, strict=True)]
-    in_turns = itertools.chain.from_iterable(zip(*reversed(rankings), strict=True))
-    return list({id(proposal.pair): proposal.pair for proposal in in_turns}.values())
+    ranked = in_turns(*reversed(rankings_by_lane(results)))
+    return list({id(proposal.pair): proposal.pair for proposal in ranked}.values())

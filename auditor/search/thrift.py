@@ -3,7 +3,6 @@
 A run serves both directions of every pair that its dataset is in, in this round and all later ones.
 """
 
-import itertools
 import math
 from typing import Any
 
@@ -16,10 +15,11 @@ from auditor.search.distances import distance, novelty
 from auditor.search.forecasts import Outlook
 from auditor.search.keyed import box_partitions
 from auditor.search.pairs import affordable_pairs, climb
-from auditor.search.proposals import Proposal, Sample, best_of
+from auditor.search.proposals import Proposal, Sample, best_of, rankings_by_lane
 from auditor.search.race import most_runs
 from auditor.search.rounding import Rounding
 from auditor.spec.datasets import Pair, fingerprint
+from auditor.spec.turns import in_turns
 
 _SCREEN_SHARE = 0.05
 # For each round: its pairs, those that stay for their novelty besides, and its share of the budget.
@@ -27,7 +27,7 @@ _ROUNDS = (20, 0, 0.06), (7, 4, 0.04), (3, 2, 0.04), (1, 1, 0.05)
 _LEAST_NOVELTY, _PAIRS_AT_ONCE = 5, 7
 # With fewer runs, the promise of an event is mostly luck, and a distance ranks pairs better.
 _RUNS_TO_JUDGE_EVENTS = 150
-_MOST_ROUND_RUNS, _NUMBERS_IN_MEMORY = 200_000, 2**23
+_MOST_ROUND_RUNS, _NUMBERS_IN_KEPT_RUNS = 200_000, 2**23
 _WORTH_A_TRIAL = 1.05
 
 
@@ -96,7 +96,7 @@ def find_with_few_runs(job: Job, margin_in_nats: float) -> tuple[list[list[Propo
         datasets = len({fingerprint(dataset) for pair in field for dataset in pair}) or 1
         rows = _rows(job)
         affordable = min(
-            effort * share * budget.planned, _MOST_ROUND_RUNS, _NUMBERS_IN_MEMORY // rows
+            effort * share * budget.planned, _MOST_ROUND_RUNS, _NUMBERS_IN_KEPT_RUNS // rows
         )
         runs.extend(max(2, min(int(affordable / datasets), most_runs(rows) // len(_ROUNDS))))
         for start in range(0, len(field), _PAIRS_AT_ONCE):
@@ -124,7 +124,7 @@ def _rows(job: Job) -> int:
 
 def _fitting(job: Job, runs: _Runs, pairs: int) -> int:
     """How many of so many pairs may keep their runs in memory."""
-    return max(1, min(pairs, _NUMBERS_IN_MEMORY // (_rows(job) * runs.each)))
+    return max(1, min(pairs, _NUMBERS_IN_KEPT_RUNS // (_rows(job) * runs.each)))
 
 
 def _distance(job: Job, runs: _Runs, pair: Pair) -> float | None:
@@ -151,9 +151,7 @@ def _screen(job: Job, runs: _Runs) -> list[Pair]:
         is_telling = found > 0 and job.runner.shares_noise
         return found if is_telling else (found + 1e-9) * (1 - 0.002 * (job.pairs_tried % 32))
 
-    found = climb(job, score, most, time_share=0.2, resolution=1e-3)
-    merged = itertools.chain.from_iterable(itertools.zip_longest(*found))
-    return list({id(each.pair): each.pair for each in merged if each}.values())
+    return climb(job, score, most, time_share=0.2, resolution=1e-3).pairs
 
 
 def _judged(job: Job, runs: _Runs, field: list[Pair], outlook: Outlook) -> list[list[Proposal]]:
@@ -169,33 +167,26 @@ def _judged(job: Job, runs: _Runs, field: list[Pair], outlook: Outlook) -> list[
     return results
 
 
-def _either_way(pair: Pair) -> frozenset[Any]:
-    return frozenset(map(fingerprint, pair))
-
-
 def _field(field: list[Pair], results: list[list[Proposal]], size: int) -> list[Pair]:
     """The rankings of the lanes, taken in turns. A lane's leader stays while it leads by much."""
     if not results:
         return field[:size]
-    rankings = [sorted(lane, key=lambda p: -p.promise) for lane in zip(*results, strict=True)]
-    in_turns = itertools.chain.from_iterable(zip(*rankings, strict=True))
-    return _distinct([each.pair for each in in_turns])[: max(size, len(_by_pair(results, [])))]
+    ranked = in_turns(*rankings_by_lane(results))
+    return _distinct([each.pair for each in ranked])[: max(size, len(_by_pair(results, [])))]
 
 
 def _distinct(pairs: list[Pair]) -> list[Pair]:
-    return list({_either_way(pair): pair for pair in pairs}.values())
+    return list({pair.unordered_key: pair for pair in pairs}.values())
 
 
 def _by_pair(results: list[list[Proposal]], suspects: list[Pair]) -> list[list[Proposal]]:
     """The safe lane's best pair, the suspects, and a bolder lane's if it promises clearly more."""
-    lanes = list(zip(*results, strict=True))
-    safest = max(lanes[0], key=lambda proposal: proposal.promise)
-    chosen = dict.fromkeys(map(_either_way, [safest.pair, *suspects]))
-    for lane in lanes[1:]:
-        best = max(lane, key=lambda proposal: proposal.promise)
-        rivals = [each.promise for each in lane if _either_way(each.pair) in chosen]
-        if best.promise > _WORTH_A_TRIAL * max(rivals):
-            chosen[_either_way(best.pair)] = None
-    ranked = [each for lane in lanes for each in sorted(lane, key=lambda p: -p.promise)]
-    groups = ([each for each in ranked if _either_way(each.pair) == key] for key in chosen)
+    safe, *bolder = lanes = rankings_by_lane(results)
+    chosen = dict.fromkeys(pair.unordered_key for pair in (safe[0].pair, *suspects))
+    for lane in bolder:
+        rivals = [each.promise for each in lane if each.pair.unordered_key in chosen]
+        if lane[0].promise > _WORTH_A_TRIAL * max(rivals):
+            chosen[lane[0].pair.unordered_key] = None
+    ranked = [each for lane in lanes for each in lane]
+    groups = ([each for each in ranked if each.pair.unordered_key == key] for key in chosen)
     return [group for group in groups if group]

@@ -10,6 +10,8 @@ from auditor.errors import AuditError
 Dataset = np.ndarray | dict[str, np.ndarray]
 
 MAX_DATASET_NUMBERS = 10_000_000
+# What one piece of a search may hold at once: 32 MiB of floats.
+NUMBERS_IN_MEMORY = 2**22
 # A public sample travels in further columns, whose names start with this and so sort last.
 _PUBLIC = "\U0010ffff"
 # The name of an array that has to become a column.
@@ -24,6 +26,14 @@ class Pair(NamedTuple):
 
     def reversed(self) -> "Pair":
         return Pair(self.b, self.a)
+
+    def take(self, rows: Any) -> "Pair":
+        return Pair(take(self.a, rows), take(self.b, rows))
+
+    @property
+    def private(self) -> "Pair":
+        """Without any public sample."""
+        return Pair(parted(self.a)[0], parted(self.b)[0])
 
     @property
     def key(self) -> Hashable:

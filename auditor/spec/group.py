@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from auditor.spec.datasets import Pair, take
+from auditor.spec.datasets import Pair
 from auditor.spec.domain import Listing
 from auditor.spec.records import Records
 from auditor.spec.rows import changed_rows
@@ -51,7 +51,7 @@ class Group(Records):
         changed, order = rows[changed_rows(pair)], np.full(self.n, -1)
         order[np.linspace(0, self.n - 1, changed.size).round().astype(int)] = changed
         order[order < 0] = np.setdiff1d(rows, changed)
-        return Pair(take(pair.a, order), take(pair.b, order))
+        return pair.take(order)
 
     def _count_pairs(self, *, unordered: bool = False) -> float:
         single = super()._count_pairs(unordered=unordered)

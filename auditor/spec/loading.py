@@ -1,7 +1,6 @@
 """Finds the mechanisms that `FILE[::NAME]` names: in a file, a folder or a dotted module."""
 
 import dataclasses
-import difflib
 import importlib
 import importlib.util
 import os
@@ -12,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
-from auditor.errors import AuditError, blame, display_path
+from auditor.errors import AuditError, blame, did_you_mean, display_path
 from auditor.spec.mechanism import Mechanism, mechanism_of
 
 _IMPORTS_AUDITOR = re.compile(rb"^\s*(from|import)\s+auditor\b", re.MULTILINE)
@@ -90,7 +89,7 @@ def _run_file(path: Path) -> ModuleType:
     module = ModuleType(f"_dpaudit_{len(sys.modules)}_{path.stem}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
-    _allow_imports_from(path.parent)
+    allow_imports_from(path.parent)
     try:
         exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
     except KeyboardInterrupt:
@@ -101,7 +100,7 @@ def _run_file(path: Path) -> ModuleType:
 
 
 def _import(name: str) -> ModuleType:
-    _allow_imports_from(Path.cwd())
+    allow_imports_from(Path.cwd())
     try:
         return importlib.import_module(name)
     except KeyboardInterrupt:
@@ -112,19 +111,15 @@ def _import(name: str) -> ModuleType:
         raise blame(error, name, "importing the module") from error
 
 
-def _allow_imports_from(folder: Path) -> None:
+def allow_imports_from(folder: Path | str) -> None:
     # Last, so that a neighbouring file cannot stand in for a library.
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
 
 
 def _not_found(source: str) -> AuditError:
-    path = Path(source)
-    close = difflib.get_close_matches(source, map(str, path.parent.glob("*.py")), n=1)
-    advice = (
-        f"Did you mean {close[0]}?"
-        if close
-        else "Check the path; `dpaudit list` shows the bundled mechanisms, and `dpaudit init` "
-        "writes a new one."
+    advice = did_you_mean(source, map(str, Path(source).parent.glob("*.py"))) or (
+        " Check the path; `dpaudit list` shows the bundled mechanisms, and `dpaudit init` writes a "
+        "new one."
     )
-    return AuditError(f"no such file, folder or module. {advice}", source)
+    return AuditError(f"no such file, folder or module.{advice}", source)

@@ -83,10 +83,8 @@ def mechanism(
         isinstance(names, Sequence) and names and all(isinstance(name, str) for name in names)
     ):
         raise AuditError(f'release must name sites, as in release=["mean"], but is {release!r}.')
-    stated = {"claim": claim, "draws": draws, "release": tuple(names) if names else None}
-    return _decorator(
-        misplaced, data, sweep, population, loss, erm, dataset, public=public, **stated
-    )
+    stated = {"claim": claim, "public": public, "draws": draws, "release": names and tuple(names)}
+    return _decorator(misplaced, data, sweep, population, loss, erm, dataset, **stated)
 
 
 def black_box(
@@ -106,10 +104,8 @@ def black_box(
     It gets NumPy arrays, and a `numpy.random.Generator` if it has an argument named `rng`.
     The arguments are those of `mechanism`.
     """
-    stated = {"claim": claim, "draws": draws, "is_black_box": True}
-    return _decorator(
-        misplaced, data, sweep, population, loss, erm, dataset, public=public, **stated
-    )
+    stated = {"claim": claim, "public": public, "draws": draws, "is_black_box": True}
+    return _decorator(misplaced, data, sweep, population, loss, erm, dataset, **stated)
 
 
 def marked(found: Mechanism) -> Callable[..., Any]:

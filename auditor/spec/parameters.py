@@ -1,12 +1,11 @@
 """Passes a mechanism's parameters, by name, to the functions in its decorator."""
 
-import difflib
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from auditor.errors import AuditError, blame
+from auditor.errors import AuditError, blame, did_you_mean
 from auditor.spec.mechanism import Mechanism
 
 REQUIRED = inspect.Parameter.empty
@@ -69,8 +68,7 @@ def require_known(
     choices = sorted(known)
     for name in names:
         if name not in choices:
-            close = difflib.get_close_matches(str(name), choices, n=1, cutoff=0.5)
-            advice = f" Did you mean {close[0]}?" if close else ""
+            advice = did_you_mean(str(name), choices, cutoff=0.5)
             listed = (
                 f"The parameters are: {', '.join(choices)}."
                 if choices

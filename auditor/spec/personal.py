@@ -60,9 +60,11 @@ class Personal(Records):
         return self._restored(pair, super()._stepped(pair, steps))
 
     def _restored(self, pair: Pair, moved: Pair) -> Pair:
-        if not self._holds_person(pair):
-            return Pair(moved.a, with_row(moved.b, changed_rows(pair).start, self._person))
-        return Pair(with_row(moved.a, changed_rows(pair).start, self._person), moved.b)
+        """The moved pair, with the person's record put back."""
+        row = changed_rows(pair).start
+        if self._holds_person(pair):
+            return Pair(with_row(moved.a, row, self._person), moved.b)
+        return Pair(moved.a, with_row(moved.b, row, self._person))
 
     def _listing(self, *, unordered: bool = False) -> Listing:
         """The person's record changes where two datasets hold it unequally often."""

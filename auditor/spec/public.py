@@ -11,6 +11,7 @@ import numpy as np
 from auditor.errors import AuditError
 from auditor.spec.canaries import Canaries, Room
 from auditor.spec.datasets import (
+    NUMBERS_IN_MEMORY,
     Dataset,
     Pair,
     as_data,
@@ -30,7 +31,6 @@ from auditor.spec.records import Records
 from auditor.spec.rows import changed_rows, differing
 
 _MOST_SAMPLES = 48
-_NUMBERS_IN_MEMORY = 2**22
 _SPREAD_FROM = 32
 
 
@@ -86,7 +86,7 @@ class WithPublic(Domain):
     def _spread(self) -> Dataset:
         """Records from all over their range, which give a learner the most to choose from."""
         n = self.public.n
-        each = max(1, min(_SPREAD_FROM, _NUMBERS_IN_MEMORY // (n * self.public._record._numbers)))
+        each = max(1, min(_SPREAD_FROM, NUMBERS_IN_MEMORY // (n * self.public._record._numbers)))
         drawn = self.public._record._random(np.random.default_rng(0), n * each)
         order = np.argsort(columns(drawn)[0].reshape(n * each, -1)[:, 0], kind="stable")
         return take(drawn, order[each // 2 :: each])
@@ -105,7 +105,7 @@ class WithPublic(Domain):
         turns = itertools.chain.from_iterable(
             itertools.zip_longest(alike, edges, scattered, bunched)
         )
-        most = int(np.clip(_NUMBERS_IN_MEMORY // numbers_in(self._spread), 4, _MOST_SAMPLES))
+        most = int(np.clip(NUMBERS_IN_MEMORY // numbers_in(self._spread), 4, _MOST_SAMPLES))
         found = [self._spread, *(x for x in itertools.islice(turns, 2 * most) if x is not None)]
         return list({fingerprint(sample): sample for sample in found}.values())[:most]
 
@@ -115,7 +115,8 @@ class WithPublic(Domain):
         for turn, pair in enumerate(itertools.chain(pairs, [None] * len(samples)), 1):
             if pair is not None:
                 yield _beside(pair, samples[0])
-                kept += [pair] * (len(kept) < len(samples) // 2)
+                if len(kept) < len(samples) // 2:
+                    kept.append(pair)
             for place, earlier in enumerate(kept, 1):
                 if turn % place == 0 and 1 < turn // place <= len(samples) // place:
                     yield _beside(earlier, samples[turn // place - 1])
@@ -141,12 +142,12 @@ class WithPublic(Domain):
 
     def _ascended(self, pair: Pair, gradients: Pair) -> Pair | None:
         private, samples = _apart(pair)
-        moved = self._inner._ascended(private, _apart(gradients)[0])
+        moved = self._inner._ascended(private, gradients.private)
         return moved and _beside(moved, samples.a)
 
     def _tied(self, pair: Pair, gradients: Pair) -> Pair | None:
         own, public = _apart(gradients)
-        tied = self._inner._tied(_apart(pair)[0], own)
+        tied = self._inner._tied(pair.private, own)
         return tied and _beside(tied, map_columns(np.add, *public))
 
     def _stepped(self, pair: Pair, steps: Pair) -> Pair:

@@ -25,6 +25,7 @@ from auditor.spec.datasets import (
 from auditor.spec.domain import Domain, Listing
 from auditor.spec.record_types import FAR, RecordType, record_type
 from auditor.spec.rows import changed_rows, cut, differing, inserted, missing_rows, shared_first
+from auditor.spec.turns import in_turns
 
 _MOST_POSITIONS = 32
 
@@ -91,9 +92,7 @@ class Records(Domain):
         marks = self._record._landmarks(hints)
         seen = set()
         plans = (self._plans(size, length(marks), hints) for size in self._shared_sizes())
-        for plan in itertools.chain.from_iterable(itertools.zip_longest(*plans)):
-            if plan is None:
-                continue
+        for plan in in_turns(*plans):
             size, fill, highs, position, in_a, in_b = plan
             distinct = (*plan[:-1], self._replaces and in_b)
             if distinct not in seen and not (self._replaces and in_a == in_b):
@@ -133,8 +132,9 @@ class Records(Domain):
             yield size, in_b, 0, size, in_a, in_b
 
     def _mutated(self, rng: np.random.Generator, pair: Pair, hints: Sequence[float]) -> Pair:
-        (shared, in_a), (_, in_b) = cut(Pair(*sorted(pair, key=length, reverse=True)))
-        position, size = changed_rows(pair).start, length(shared)
+        rows = changed_rows(pair)
+        (shared, in_a), (_, in_b) = cut(Pair(*sorted(pair, key=length, reverse=True)), rows)
+        position, size = rows.start, length(shared)
         in_b = in_b if self._replaces else in_a
 
         def varied(records: Dataset) -> Dataset:
@@ -173,19 +173,21 @@ class Records(Domain):
         return concatenate(before, run, after)
 
     def _ascended(self, pair: Pair, gradients: Pair) -> Pair:
-        (shared, in_a), (_, in_b) = cut(pair)
-        (rest_a, up_a), (rest_b, up_b) = cut(gradients, pair)
+        rows = changed_rows(pair)
+        (shared, in_a), (_, in_b) = cut(pair, rows)
+        (rest_a, up_a), (rest_b, up_b) = cut(gradients, rows)
         shared = self._record._moved(
             shared, stride(map_columns(np.subtract, rest_a, rest_b), rest_b)
         )
         in_a = self._record._moved(in_a, stride(up_a, up_a))
         in_b = self._record._moved(in_b, stride(map_columns(np.negative, up_b), up_b))
-        return inserted(shared, changed_rows(pair).start, in_a, in_b)
+        return inserted(shared, rows.start, in_a, in_b)
 
     def _tied(self, pair: Pair, gradients: Pair) -> Pair:
-        on_a, on_b = cut(gradients, pair)
+        rows = changed_rows(pair)
+        on_a, on_b = cut(gradients, rows)
         shared = map_columns(np.add, on_a.shared, on_b.shared)
-        return inserted(shared, changed_rows(pair).start, on_a.own, on_b.own)
+        return inserted(shared, rows.start, on_a.own, on_b.own)
 
     def _stepped(self, pair: Pair, steps: Pair) -> Pair:
         ends = take(self._record._landmarks(()), slice(2))
@@ -205,13 +207,12 @@ class Records(Domain):
         )
 
     def _regrouped(self, rng: np.random.Generator, pair: Pair) -> list[Pair]:
-        (shared, in_a), (_, in_b) = cut(pair)
+        changed = changed_rows(pair)
+        (shared, in_a), (_, in_b) = cut(pair, changed)
         size = length(shared)
         if size < 2:
             return []
-        points = np.column_stack([column.reshape(size, -1) for column in columns(shared)]).astype(
-            float
-        )
+        points = np.hstack([column.reshape(size, -1) for column in columns(shared)]).astype(float)
 
         def by_distance(start: int) -> np.ndarray:
             return np.argsort(np.abs(points - points[start]).sum(axis=1), kind="stable")
@@ -223,7 +224,7 @@ class Records(Domain):
         ):
             rows = np.arange(size)
             rows[by_distance(target)[: min(count, size - 1)]] = source
-            pairs.append(inserted(take(shared, rows), changed_rows(pair).start, in_a, in_b))
+            pairs.append(inserted(take(shared, rows), changed.start, in_a, in_b))
         return pairs
 
     def _canaries(

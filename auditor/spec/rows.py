@@ -34,9 +34,9 @@ def changed_rows(pair: Pair) -> slice:
     return slice(start, start + longer - shorter)
 
 
-def cut(pair: Pair, like: Pair | None = None) -> tuple[Parts, Parts]:
-    """Each side's parts, cut where the pair `like` differs if that is given."""
-    rows, longest = changed_rows(like or pair), max(map(length, pair))
+def cut(pair: Pair, rows: slice) -> tuple[Parts, Parts]:
+    """Each side's parts, given the `changed_rows` of this pair or of one with its shapes."""
+    longest = max(map(length, pair))
 
     def parts(dataset: Dataset) -> Parts:
         if length(dataset) < longest:

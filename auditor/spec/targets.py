@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 
 from auditor.errors import AuditError, display_path
-from auditor.spec.loading import load
+from auditor.spec.loading import allow_imports_from, load
 from auditor.spec.mechanism import Mechanism, mechanism_of
 
 
@@ -62,4 +62,4 @@ def _allow_import(module: str, folders: Sequence[Path], file: str) -> None:
     for path in filter(None, (seen, found_in(folders, relative))):
         if str(path).endswith(os.sep + relative):
             root = os.path.abspath(str(path).removesuffix(relative))
-            sys.path += [root] * (root not in sys.path)
+            allow_imports_from(root)

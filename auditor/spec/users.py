@@ -22,6 +22,7 @@ from auditor.spec.domain import Domain
 from auditor.spec.record_types import Columns, RecordType, record_type
 from auditor.spec.records import Records
 from auditor.spec.rows import differing
+from auditor.spec.turns import in_turns
 
 USER = "user"
 
@@ -84,25 +85,25 @@ class Users(Domain):
             (others, most, 1),
         ]
         marks = self._record._landmarks(hints)
-        each = (self._filled(marks, *layout) for layout in dict.fromkeys(layouts))
-        return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*each)))
+        return in_turns(*(self._filled(marks, *layout) for layout in dict.fromkeys(layouts)))
 
     def _filled(self, marks: Any, others: int, each: int, own: int) -> Iterator[Pair]:
         """A user with `own` records, among `others` who have `each`."""
         kinds, users = length(marks), np.repeat(np.arange(others), each)
-        # A user whose records are all different touches the most groups.
-        varied = self._record._all() if self._record._count <= 4096 else marks
         owns = [take(marks, np.full(own, mark)) for mark in (1, 0, *range(2, kinds))]
-        owns[1:1] = [take(varied, np.arange(own) % length(varied))] * (own > 1)
-        owns += [take(marks, (np.arange(own) + first) % 2) for first in (0, 1) if own > 1]
-        fills = [np.full(users.size, 0), np.full(users.size, 1), users % 2][
-            : 1 + 2 * bool(users.size)
-        ]
+        if own > 1:
+            # A user whose records are all different touches the most groups.
+            varied = self._record._all() if self._record._count <= 4096 else marks
+            owns.insert(1, take(varied, np.arange(own) % length(varied)))
+            owns += [take(marks, (np.arange(own) + first) % 2) for first in (0, 1)]
+        fills = [np.zeros_like(users), np.ones_like(users), users % 2] if others else [users]
         for is_first, fill, records in itertools.product((False, True), fills, owns):
             shared = _owned(take(marks, fill), users + is_first)
             added = _owned(records, np.full(own, 0 if is_first else others))
-            if others or not is_first:
-                yield Pair(concatenate(*[shared, added][:: -1 if is_first else 1]), shared)
+            if not is_first:
+                yield Pair(concatenate(shared, added), shared)
+            elif others:
+                yield Pair(concatenate(added, shared), shared)
 
     def _mutated(self, rng: np.random.Generator, pair: Pair, hints: Sequence[float]) -> Pair:
         longer, is_own = _changed(pair)

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from auditor.stats.log_space import log_total
+
 # Orders are written 1 + excess. Below the second of these, rounding error could raise a bound.
 _EXCESSES = np.array([1e-7, 1e-3, 0.03, 0.3, 1, 3, 10, 100, 1e5])
 _REFINEMENTS = 24
@@ -11,10 +13,7 @@ def log_moment(log_p: np.ndarray, log_q: np.ndarray, excess: float | np.ndarray)
     """log E_P (P/Q)^excess, which is `excess` times the divergence of order 1 + `excess`."""
     with np.errstate(all="ignore"):
         tilted = log_p + np.asarray(excess)[..., None] * (log_p - log_q)
-        terms = np.where(log_p == -np.inf, -np.inf, tilted)
-        top = terms.max(axis=-1)
-        total = top + np.log(np.exp(terms - top[..., None]).sum(axis=-1))
-    return np.where(np.isinf(top), top, total)
+        return log_total(np.where(log_p == -np.inf, -np.inf, tilted))
 
 
 def rho_limits(log_p: np.ndarray, log_q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -81,10 +81,8 @@ class StepScores:
     def reaching(self, rarity: float) -> "StepScores":
         """With a lattice that covers the sums which a reaches with probability exp(−rarity)."""
         limits = (self.cumulants() + rarity) / TILTS
-        top, margin = (
-            min(limits.min(), _HIGHEST_SCORE),
-            (rarity + 10) / (TILTS[limits.argmin()] + 1),
-        )
+        top = min(limits.min(), _HIGHEST_SCORE)
+        margin = (rarity + 10) / (TILTS[limits.argmin()] + 1)
         unit = float(top + 2 * margin) / _LATTICE_POINTS
         low = -math.ceil(margin / unit)
         return replace(self, unit=unit, window=(low, low + _LATTICE_POINTS))
