@@ -225,7 +225,10 @@ def _mean(meter: Meter, claim: PopulationClaim, population: Population) -> Typic
 
 
 def _quantile(meter: Meter, claim: PopulationClaim, population: Population) -> Typical:
-    """Guarantee: finite-sample, by `quantile_lower_bound`, unless the meter is asymptotic."""
+    """Guarantee: finite-sample, by `quantile_lower_bound`, unless the meter is asymptotic.
+
+    Assumes: independent pairs, whose own bounds hold together on a share of the error rate.
+    """
     assert claim._exempt is not None
     job, level = meter.job, _level(claim._exempt)
     count = meter.centres_within_budget(1)

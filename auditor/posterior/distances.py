@@ -103,7 +103,11 @@ def log_normaliser_ratio(laws: Laws, error_rate: float) -> Bounds:
 
 
 def at_peak(ratio: np.ndarray, offset: Bounds, draws: int) -> Bounds:
-    """The pure epsilon that a point's log ratio shows. A higher point may exist."""
+    """The pure epsilon that a point's log ratio shows. A higher point may exist.
+
+    Guarantee: that of `offset`, which bounds log(Z_a / Z_b).
+    Assumes: `ratio` is at most the true one, at a point that the release determines.
+    """
     lower, estimate = (
         np.maximum(draws * (ratio - side), 0.0) for side in (offset.upper, offset.estimate)
     )
@@ -111,6 +115,7 @@ def at_peak(ratio: np.ndarray, offset: Bounds, draws: int) -> Bounds:
 
 
 def widened(bounds: Bounds, laws: Laws, draws: int, error_rate: float | None) -> Bounds:
+    """By the errors that the replicates cannot show."""
     errors = laws.standard_errors(error_rate) if error_rate else 0.0
     with np.errstate(invalid="ignore"):
         width = draws * (errors * laws.doubt + laws.slack)
@@ -118,6 +123,7 @@ def widened(bounds: Bounds, laws: Laws, draws: int, error_rate: float | None) ->
 
 
 def by_ratio(laws: Laws, row: int) -> Partition:
+    """Cut by each node's own log ratio, which only a release of every latent gives away."""
     log_p, log_q = laws.log_p[row], laws.log_q[row]
     with np.errstate(invalid="ignore"):
         ratios = np.nan_to_num(log_p - log_q)
@@ -152,7 +158,12 @@ def reach_of_cells(claim: Claim, draws: int, unseen: float) -> float:
 def on_cells(
     partition: Partition, claim: Claim, draws: int, error_rate: float | None
 ) -> tuple[float, float, float]:
-    """Guarantee: asymptotic. It bounds the release's distance from below only."""
+    """The lower bound, the estimate, and an infinite upper bound.
+
+    Guarantee: asymptotic. It bounds the release's distance from below only.
+    Assumes: independent replicates, and a score that was not fitted on them.
+    Source: the data-processing inequality, with a jackknife over the replicates.
+    """
     p, q, _, unseen = partition.table
     whole, left_out = (
         claim._loss_of_draws(

@@ -30,7 +30,12 @@ class Marginal(NamedTuple):
 def highest_marginal_ratio(
     job: Job, pair: Pair, fits: tuple[Gaussians, Gaussians], error_rate: float
 ) -> Marginal | None:
-    """Guarantee: asymptotic. Points whose conditional law fails its diagnostics are left out."""
+    """The best of a few points, or None if none could be integrated.
+
+    Guarantee: asymptotic. Points whose conditional law fails its diagnostics are left out.
+    Assumes: the integrator finds all modes of the hidden latents there. Its nodes are fresh ones,
+    and the points that are tried share the error rate.
+    """
     runner = job.runner
     assert isinstance(runner, PosteriorRunner)
     density = runner.density(pair.a)

@@ -61,7 +61,7 @@ class Proposal(NamedTuple):
     ladder: Event
 
 
-class _Tabulated(NamedTuple):
+class Tabulated(NamedTuple):
     """A partition's cells, and the cell of every run; one past the last stands for any other."""
 
     axes: tuple[Axis, ...]
@@ -98,7 +98,7 @@ def best_of(
 ) -> list[Proposal]:
     """As `propose`, among partitions that have not seen the second half of the runs."""
     half = sample.on_a.shape[1] // 2
-    best: dict[float, tuple[_Option, _Tabulated]] = {}
+    best: dict[float, tuple[_Option, Tabulated]] = {}
     for axes in candidates:
         table = tabulate(axes, sample, half)
         if isinstance(outlook.claim, EventClaim):
@@ -122,7 +122,7 @@ def rankings_by_lane(results: Iterable[list[Proposal]]) -> list[list[Proposal]]:
     return [sorted(lane, key=lambda each: -each.promise) for lane in zip(*results, strict=True)]
 
 
-def _proposal(pair: Pair, option: _Option, table: _Tabulated) -> Proposal:
+def _proposal(pair: Pair, option: _Option, table: Tabulated) -> Proposal:
     cells = table.cells[option.order]
     event = Event(table.axes, cells[: option.scores.size], option.scores)
     hits = table.counts(table.on_a)[option.order]
@@ -133,7 +133,7 @@ def _proposal(pair: Pair, option: _Option, table: _Tabulated) -> Proposal:
     return Proposal(option.promise, pair, event, option.method, option.measure, ladder)
 
 
-def tabulate(axes: tuple[Axis, ...], sample: Sample, half: int) -> _Tabulated:
+def tabulate(axes: tuple[Axis, ...], sample: Sample, half: int) -> Tabulated:
     sides = [side for side in sample[:3] if side is not None]
     if len(axes) == 1:
         cells, found = np.arange(axes[0].bin_count)[:, None], [axes[0].bins(side) for side in sides]
@@ -143,11 +143,11 @@ def tabulate(axes: tuple[Axis, ...], sample: Sample, half: int) -> _Tabulated:
         known, first = np.unique(np.concatenate([c[:half] for c in codes[:2]]), return_index=True)
         cells = np.where(first < half, bins[0][:, first % half], bins[1][:, first % half]).T
         found = [positions(known, side) for side in codes]
-    return _Tabulated(axes, cells, found[0], found[1], found[2] if found[2:] else None)
+    return Tabulated(axes, cells, found[0], found[1], found[2] if found[2:] else None)
 
 
 def _sets(
-    table: _Tabulated, weights: np.ndarray | None, half: int, claim: EventClaim, outlook: Outlook
+    table: Tabulated, weights: np.ndarray | None, half: int, claim: EventClaim, outlook: Outlook
 ) -> Iterator[_Option]:
     for order, first in _orders(table, weights, half):
         rank = np.full(len(table.cells) + 1, order.size)
@@ -189,7 +189,7 @@ def _sets(
 
 
 def _orders(
-    table: _Tabulated, weights: np.ndarray | None, half: int
+    table: Tabulated, weights: np.ndarray | None, half: int
 ) -> Iterator[tuple[np.ndarray, int]]:
     """Orders of the cells whose leading sets are worth trying, and the first run to judge on."""
     hits_a, hits_b = table.counts(table.on_a[:half]), table.counts(table.on_b[:half])
@@ -216,7 +216,7 @@ def _orders(
         yield seen[np.argsort(-mean[seen], kind="stable")], 0 if is_few else half
 
 
-def _score_functions(table: _Tabulated, half: int, outlook: Outlook) -> Iterator[_Option]:
+def _score_functions(table: Tabulated, half: int, outlook: Outlook) -> Iterator[_Option]:
     """Each cell's log ratio, capped at a few heights: a high one is costly to confirm."""
     learned_a, learned_b = table.counts(table.on_a[:half]), table.counts(table.on_b[:half])
     seen = np.flatnonzero(learned_a + learned_b)

@@ -110,7 +110,10 @@ class Records(Domain):
 
     @staticmethod
     def _plans(size: int, marks: int, hints: Sequence[float]) -> Iterator[tuple[int, ...]]:
-        """Seeds by landmark number: `highs` shared records are landmark 1, and the rest `fill`."""
+        """Seeds as (size, fill, highs, position, in_a, in_b), with records by landmark number.
+
+        Of the `size` shared records, the first `highs` are landmark 1 and the rest are `fill`.
+        """
         for position, fill, (in_a, in_b) in itertools.product((size, 0), (0, 1), ((1, 0), (0, 1))):
             if in_a or fill:
                 yield size, fill, 0, position, in_a, in_b

@@ -57,8 +57,10 @@ def margin_in_nats(error_rate: float) -> float:
 class Histogram:
     """Draws of a non-negative variable, kept in fixed memory for `mean_lower_bound`.
 
-    Each draw is shared between the two grid points around it, in the shares that keep its mean.
-    Log wealth is concave in a draw, so this can only lower the wealth, and the bound stays valid.
+    Guarantee: that bound is no higher on `values` and `counts` than on the draws themselves.
+    Assumes: it is not used for an upper bound, since draws past the grid are lowered to its end.
+    Source: Jensen's inequality. Each draw is shared between the two grid points around it, in the
+    shares that keep its mean, and log wealth is concave in a draw.
     """
 
     _STEPS_PER_DOUBLING = 128

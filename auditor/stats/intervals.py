@@ -51,9 +51,13 @@ def quantile_lower_bound(values: np.ndarray, level: float, *, error_rate: float)
 
 
 def jackknife(whole: np.ndarray, left_out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A statistic less its bias, and its standard error (Quenouille 1956; Tukey 1958).
+    """A statistic less its bias, and its standard error.
 
     `left_out` holds it without each replicate in turn, along the first axis.
+
+    Guarantee: asymptotic. The error is infinite if some of the values are finite and others not.
+    Assumes: independent replicates from one law, and a statistic that is smooth in them.
+    Source: Quenouille (1956) and Tukey (1958).
     """
     count = len(left_out)
     is_finite = np.isfinite(left_out).all(axis=0) & np.isfinite(whole)
@@ -69,6 +73,10 @@ def standard_errors(replicates: int, error_rate: float, *, are_draws: bool) -> f
 
     Replicates are random draws, or shifts of a lattice. A lattice's error is bounded but skewed, so
     it always gets the widest margin.
+
+    Guarantee: asymptotic. With few replicates, `_MOST_ERRORS` lets a limit fail more often than
+    `error_rate`. The margin is never under the normal one.
+    Source: Student (1908).
     """
     student = -float(stdtrit(max(replicates - 1, 1), error_rate)) if are_draws else math.inf
     return max(min(student, _MOST_ERRORS), -float(ndtri(error_rate)))

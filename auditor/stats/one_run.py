@@ -81,8 +81,10 @@ def breaks_curve(tally: Tally, curve: Curve) -> bool:
 def implied_curve(is_excluded: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> Curve:
     """The curve of a bound on a divergence, which excludes some pairs of laws on two cells.
 
-    The pairs that it allows are a convex set, so the least Q(S) / P(S) rises with P(S). Its value
-    at the point of a grid just below P(S) therefore errs low.
+    Guarantee: it errs low. The pairs that are allowed form a convex set, so the least Q(S) / P(S)
+    rises with P(S), and it is read at the point of a grid just below P(S).
+    Assumes: merging outputs cannot raise the divergence, and `is_excluded` excludes no more than
+    the bound does.
     """
 
     def law(log_odds: np.ndarray) -> np.ndarray:
@@ -115,7 +117,10 @@ def highest(holds: Callable[[float], bool], precision: float = 1e-6) -> float:
 
 
 def gaussian_accuracy(mu: float, share: float) -> float:
-    """How often a coin that shifts N(0, 1) by mu is guessed right, in the surest share of cases."""
+    """How often a coin that shifts N(0, 1) by mu is guessed right, in the surest share of cases.
+
+    It only plans an audit, so no guarantee rests on it.
+    """
     from scipy.optimize import brentq
     from scipy.special import ndtr
 

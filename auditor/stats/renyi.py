@@ -20,6 +20,7 @@ def rho_limits(log_p: np.ndarray, log_q: np.ndarray) -> tuple[np.ndarray, np.nda
     """Below and above the supremum, over all orders past 1, of the divergence over its order.
 
     Guarantee: the second holds between and beyond the orders that were tried.
+    Assumes: the first of the two laws adds up to 1.
     Source: the log moment is convex in the order, so it lies under its chords, and a divergence
     rises with its order (van Erven and Harremoës 2014).
     """

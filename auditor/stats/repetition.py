@@ -10,6 +10,8 @@ def repeated(log_p: np.ndarray, log_q: np.ndarray, draws: int) -> tuple[np.ndarr
 
     Guarantee: it is a post-processing of those outcomes, so no distance is overstated. Cells are
     merged only where their ratios are close, so little is lost.
+    Assumes: independent draws, each from the given laws.
+    Source: the data-processing inequality. The powers are taken by repeated squaring.
     """
     power, total = _merged(log_p, log_q), (np.zeros(1), np.zeros(1))
     while draws:
