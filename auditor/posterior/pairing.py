@@ -1,6 +1,7 @@
 """Brings the posteriors of two datasets together, and measures the distance of their releases."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -67,10 +68,13 @@ class Paired(NamedTuple):
         are_draws = next(filter(None, self.nodes)).are_draws
         return distances.by_release(*self.sides(row), are_draws=are_draws)
 
-    def on_cells(self, claim: Claim, error_rate: float | None) -> Bounds:
+    def on_cells(
+        self, claim: Claim, error_rate: float | None, fitted: Sequence[Partition] = ()
+    ) -> Bounds:
+        """`fitted` is each row's `partition`, if the caller has them already."""
         draws, rows = self.runner.setting.draws, range(len(next(filter(None, self.nodes)).accounts))
-        each = [distances.on_cells(self.partition(row), claim, draws, error_rate) for row in rows]
-        bounds = Bounds.of_each(each)
+        partitions = fitted or map(self.partition, rows)
+        bounds = Bounds.of_each(distances.on_cells(x, claim, draws, error_rate) for x in partitions)
         return distances.widened(bounds, self.laws, draws, error_rate) if self.laws else bounds
 
 

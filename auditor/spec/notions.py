@@ -8,11 +8,13 @@ from auditor.errors import AuditError
 from auditor.spec.claims.base import NOTIONS, Promise
 
 
-def notion_named(notion: str) -> type[Promise]:
+def notion_named(notion: str, report: str | None = None) -> type[Promise]:
+    """`report` is the file to blame, if it came from one."""
     if notion not in NOTIONS:
         raise AuditError(
             f"this release of dpaudit does not know the notion {notion!r}. Upgrade dpaudit. "
-            f"It knows: {', '.join(sorted(NOTIONS))}."
+            f"It knows: {', '.join(sorted(NOTIONS))}.",
+            report,
         )
     return NOTIONS[notion]
 
