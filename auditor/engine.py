@@ -13,6 +13,7 @@ import jax
 from auditor.average.typical import measure_typical
 from auditor.budget import Budget
 from auditor.errors import AuditError
+from auditor.explanation.sites import keeping_runs_back, sites_of
 from auditor.job import Job
 from auditor.methods.choice import apply_methods
 from auditor.methods.floats import audit_floats
@@ -104,9 +105,11 @@ class Audit(Series[Result]):
 
         def work(job: Job) -> Result:
             self._jobs[number] = job
-            self._audit(number, job, self._options.method)
+            with keeping_runs_back(job):
+                self._audit(number, job, self._options.method)
             self._keep_for_saving(number, job)
-            return result_of(case, job, is_finished=True)
+            sites = sites_of(job, case.claim)
+            return replace(result_of(case, job, is_finished=True), sites=sites)
 
         run = partial(self._workbench.run, case, on_progress=partial(self._progress, number))
         share = _SHARE_FOR_FLOATS * self._options.floats

@@ -11,6 +11,7 @@ from auditor.report.model import Fields, Result
 from auditor.spec.datasets import format_value
 from auditor.spec.notions import describe_claim, symbol_of
 
+_MOST_SITES = 5
 _NEIGHBOURS = {
     "replace": "one record is replaced",
     "add_remove": "one record is added or removed",
@@ -72,6 +73,7 @@ def rows_of(result: Result, confidence: float) -> list[tuple[str, str]]:
             a, b = (_probability(witness[f"probability_{side}"], result) for side in "ab")
             kind = "probability" if result.method in ("exact", "posterior") else "frequency"
             rows.append(("", f"{kind} {a} on a, {b} on b"))
+    rows += _site_rows(result)
     if result.method == ONE_RUN:
         rows += [("checked", _checked_in_one_run(result))] if result.pairs else []
     elif result.samples:
@@ -79,6 +81,23 @@ def rows_of(result: Result, confidence: float) -> list[tuple[str, str]]:
     if result.diagnostics:
         rows.append(("posterior", describe_diagnostics(result.diagnostics)))
     return rows
+
+
+def _site_rows(result: Result) -> list[tuple[str, str]]:
+    lines = []
+    for site in result.sites[:_MOST_SITES]:
+        where = [f"`{site.name}`"]
+        where += [f"line {site.line}"] if site.file == result.file else []
+        where += [f"{site.file}:{site.line}"] if site.file not in (None, result.file) else []
+        where += [f"{site.share:.0%} of the loss"] * (len(result.sites) > 1)
+        lines.append(f"{', '.join(where)}: {site.description}")
+    if others := result.sites[_MOST_SITES:]:
+        share = sum(site.share for site in others)
+        lines.append(f"and {len(others):,} more, with {share:.0%} of the loss")
+    if sum(site.needed_scale not in (None, math.inf) for site in result.sites) > 1:
+        lines.append("these amounts hold together: all the sites' noise grows by one factor")
+    label = "site" + "s" * (len(result.sites) > 1)
+    return [(label * (not k), line) for k, line in enumerate(lines)]
 
 
 def describe_diagnostics(found: Fields) -> str:

@@ -12,7 +12,7 @@ E_b[weight · f(release on a)] ≤ E_a[f(release)] for every f ≥ 0.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,18 @@ from auditor.runtime.survey import is_slow_to_compile
 
 # What JAX raises for a while loop in reverse mode, or for a primitive with no rule.
 NO_DERIVATIVE = (NotImplementedError, TypeError, ValueError)
+
+
+class Carried(NamedTuple):
+    """One draw of a carried site, on both datasets."""
+
+    site: Site
+    params_on_a: list[Array]
+    params_on_b: list[Array]
+    shift: Array | None
+    # Both runs took the draw's branch.
+    is_drawn: Array
+    log_ratio: Array
 
 
 @lru_cache(maxsize=64)
@@ -91,7 +103,7 @@ def coupler(on_a: Program, on_b: Program, shares_hidden: bool) -> Callable[..., 
 
     def batch(noise_a: Array, noise_b: Array, *others: Any) -> Any:
         *releases, log_weight, shifts = jax.vmap(
-            lambda *run: _coupled_run(on_a, on_b, *run, shares_hidden=shares_hidden),
+            lambda *run: coupled_run(on_a, on_b, *run, shares_hidden=shares_hidden),
             (1, 1, None, None, None),
             (1, 1, 0, 0),
         )(expanded(on_a, noise_a), expanded(on_b, noise_b), *others)
@@ -108,7 +120,7 @@ def scorer(program: Program) -> Callable[..., Any]:
 
     def one(noise: Array, b: Array) -> Any:
         def log_weight(a: Array) -> Any:
-            release, _, value, _ = _coupled_run(
+            release, _, value, _ = coupled_run(
                 program, program, noise, noise, [a], [b], cheapest=False
             )
             return value, release
@@ -126,7 +138,7 @@ def mean_scorer(program: Program) -> Callable[..., Any]:
     def mean_log_weight(
         a: Sequence[Array], noise: Array, b: Sequence[Array], shares: Array
     ) -> Array:
-        each = jax.vmap(lambda z: _coupled_run(program, program, z, z, a, b, cheapest=False)[2], 1)
+        each = jax.vmap(lambda z: coupled_run(program, program, z, z, a, b, cheapest=False)[2], 1)
         return jnp.where(shares > 0, each(expanded(program, noise)), 0.0) @ shares
 
     return compiled(
@@ -134,7 +146,7 @@ def mean_scorer(program: Program) -> Callable[..., Any]:
     )
 
 
-def _coupled_run(
+def coupled_run(
     on_a: Program,
     on_b: Program,
     column_a: Array,
@@ -145,7 +157,9 @@ def _coupled_run(
     *,
     cheapest: bool = True,
     shares_hidden: bool = False,
+    note: Callable[[Carried], Any] = lambda carried: carried.shift,
 ) -> Any:
+    """The releases on b and on a, the log weight, and by site what `note` makes of its draws."""
     (noise_a, key_a), (noise_b, key_b) = unpack(on_a, column_a), unpack(on_b, column_b)
     key = key_b if key_a is None else key_a
     carried = {site.label: site for site in carried_sites(on_a, on_b, shares_hidden)}
@@ -178,7 +192,9 @@ def _coupled_run(
         ratio = (family.log_density(params, moved) - family.log_density(params_on_b, value)).sum()
         ratio = jnp.where(family.is_valid(params) & family.is_valid(params_on_b), ratio, -jnp.inf)
         both = taken & taken_on_b  # A draw that only one side makes is shared.
-        return jnp.where(both, moved, fresh), (jnp.where(both, ratio, 0.0), shift)
+        ratio = jnp.where(both, ratio, 0.0)
+        noted = note(Carried(site, params, params_on_b, shift, both, ratio))
+        return jnp.where(both, moved, fresh), (ratio, noted)
 
     def note_pass(place: int, known: Mapping[Var, Any], noise: Values) -> Any:
         if place not in twins.values():
@@ -211,8 +227,8 @@ def _coupled_run(
     }
     second = interpret(on_a, a, key, given, draw_on_a, on_pass=shift_pass)
     log_weight = sum((jnp.sum(ratio) for ratio, _ in second.records.values()), jnp.zeros(()))
-    moves = {label: move for label, (_, move) in second.records.items() if move is not None}
-    return first.leaves, second.leaves, log_weight, moves
+    notes = {label: noted for label, (_, noted) in second.records.items() if noted is not None}
+    return first.leaves, second.leaves, log_weight, notes
 
 
 def _shifts(

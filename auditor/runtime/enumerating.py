@@ -54,17 +54,23 @@ def list_traces(program: Program, stack: Dataset, float_spacing: float) -> Trace
     )
 
 
+def outcomes_of(program: Program, number: Any) -> dict[str, Any]:
+    """By site, the digits of a trace's number in mixed radix. A column gives several traces."""
+    values, stride = {}, 1
+    for site in program.sites:
+        assert site.outcomes is not None
+        base = len(site.outcomes)
+        digits = number // (stride * base ** np.arange(site.size)) % base
+        values[site.label] = site.outcomes.start + digits.reshape(
+            digits.shape[:-1] + site.stacked_shape
+        )
+        stride *= base**site.size
+    return values
+
+
 @lru_cache(maxsize=32)
 def _lister(program: Program) -> Callable[..., Any]:
     def one(number: Array, data: list[Array], rounding: Any) -> Any:
-        values, stride = {}, 1
-        for site in program.sites:  # The trace's number, in mixed radix.
-            assert site.outcomes is not None
-            base = len(site.outcomes)
-            digits = number // (stride * base ** np.arange(site.size)) % base
-            values[site.label] = site.outcomes.start + digits.reshape(site.stacked_shape)
-            stride *= base**site.size
-
         def visit(site: Site, params: list[Array], taken: Array, value: Array) -> Any:
             assert isinstance(site.family, Finite)
             assert site.outcomes is not None
@@ -74,7 +80,7 @@ def _lister(program: Program) -> Callable[..., Any]:
             is_valid = site.family.is_valid(params) | ~jnp.asarray(taken)
             return value, (*(jnp.where(taken, mass, uniform) for mass in masses), is_valid)
 
-        run = interpret(program, data, None, values, visit)
+        run = interpret(program, data, None, outcomes_of(program, number), visit)
         mass, high = (
             sum((r[k].sum() for r in run.records.values()), jnp.zeros(())) for k in (0, 1)
         )

@@ -105,6 +105,16 @@ class Shiftable(Family):
             return params[self.parameters.index("scale")]
         return jnp.sqrt(self._built(params).variance)
 
+    def location(self, params: Params) -> Array | float:
+        return params[self.parameters.index("loc")] if "loc" in self.parameters else 0.0
+
+    def scale(self, params: Params) -> Array:
+        return self.spread(params)
+
+    def standardised(self, params: Params, move: Array) -> Array:
+        """A move of the value, as a move of the standard noise behind it."""
+        return move / self.scale(params)
+
 
 @dataclass(frozen=True)
 class LocationScale(Shiftable):
@@ -133,13 +143,21 @@ class _MultivariateNormal(LocationScale):
     def spread(self, params: Params) -> Array:
         return jnp.linalg.norm(params[1], axis=-1)
 
+    def standardised(self, params: Params, move: Array) -> Array:
+        return jnp.linalg.solve(params[1], move[..., None])[..., 0]
+
 
 @dataclass(frozen=True)
-class _FromExponential(Shiftable):
+class Memoryless(Shiftable):
     transform: Callable[[Array, Array], Array]
 
     def sample(self, params: Params, noise: Array, shape: Shape) -> Array:
         return self.transform(params[0], noise)
+
+    def scale(self, params: Params) -> Array:
+        """The distance over which the density falls by a factor of e."""
+        at_one, at_two = (self.log_density(params, jnp.asarray(value)) for value in (1, 2))
+        return 1 / (at_one - at_two)
 
 
 @dataclass(frozen=True)
@@ -313,11 +331,11 @@ FAMILIES: dict[type, Family] = {
         _MultivariateNormal(
             dist.MultivariateNormal, ("loc", "scale_tril"), _normal_quantile, "normal"
         ),
-        _FromExponential(
+        Memoryless(
             dist.Exponential, ("rate",), lambda rate, noise: noise / rate, prepare=_to_exponential
         ),
-        _FromExponential(dist.GeometricProbs, ("probs",), _geometric, prepare=_to_exponential),
-        _FromExponential(
+        Memoryless(dist.GeometricProbs, ("probs",), _geometric, prepare=_to_exponential),
+        Memoryless(
             dist.GeometricLogits, ("logits",), _geometric_by_logits, prepare=_to_exponential
         ),
         _ShiftableByKey(dist.Gamma, ("concentration", "rate")),
