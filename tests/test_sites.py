@@ -90,6 +90,12 @@ def test_noise_of_one_sign_is_not_mended_by_more_of_it():
     assert site.needed_scale == math.inf
 
 
+def test_gaussian_noise_beside_laplace_noise_is_not_called_hopeless():
+    result = audit(lambda x: x.sum() + normal(0.3) + laplace(0.3, name="other"), data=ZERO_OR_ONE)
+    assert result.verdict == "violated"
+    assert math.inf not in [site.needed_scale for site in result.sites]
+
+
 def test_a_subsampled_site_is_covered_in_the_runs_that_hold_the_record():
     def model(data):
         return coin(0.5) * data.sum() + laplace()

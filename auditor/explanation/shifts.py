@@ -17,6 +17,7 @@ from auditor.report.model import Fields
 from auditor.runtime.affine import is_affine, standard_law
 from auditor.runtime.displacements import Displacement, Displacements
 from auditor.runtime.families import LocationScale, Memoryless, is_gaussian
+from auditor.runtime.flow import Flow, analyse
 from auditor.runtime.program import Program, Site
 from auditor.spec.claims import Promise
 
@@ -65,12 +66,19 @@ def explain_by_shift(
     # An affine release hides little of its noise, so there an estimate is evidence enough.
     shown = (finding.estimate or 0.0) if is_affine(program) else finding.lower
     is_tight = total is not None and (shown >= _TIGHT * total or bool(standard_law(program)))
-    # Noise that has no finite loss itself may have one after an argmax, and then some scale does.
-    if factor == math.inf and not (finding.estimate == math.inf or is_affine(program)):
+    if factor == math.inf and not _shows_its_noise(program):
         factor = None
     remedy = _Remedy(stated(claim), factor, is_tight)
     pairs = zip(culprits, shares / shares.sum(), strict=True)
     return [_described(each, share, remedy) for each, share in pairs]
+
+
+def _shows_its_noise(program: Program) -> bool:
+    """Other noise, or an argmax, can give a finite loss to noise that has none by itself."""
+    flows = analyse(program, lambda draw, _: Flow.LINEAR)
+    is_linear = not any(Flow.BENT in flows[var] for var in program.release)
+    is_one_draw = [site.size for site in program.sites] == [1]
+    return standard_law(program) == "normal" or (is_linear and is_one_draw)
 
 
 def _are_reproduced(replays: Displacements, rounding: float) -> bool:

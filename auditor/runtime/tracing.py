@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from numpyro import handlers
 
-from auditor.errors import AuditError, blame, summary, user_location
+from auditor.errors import blame, summary, user_location
 from auditor.runtime import releases
 from auditor.runtime.families import Finite, recognise
 from auditor.runtime.host_randomness import refusal, refusing_host_randomness
@@ -74,7 +74,7 @@ def as_output(setting: Setting, error: BaseException) -> Form:
     """An exception as an output. Those that say nothing about the data are raised again."""
     mechanism = setting.mechanism
     blamed = blame(error, mechanism.file, f"running {mechanism.name}", mechanism.location)
-    if isinstance(error, AuditError | SystemExit | ImportError | NameError | MemoryError):
+    if isinstance(error, releases.FAULTS):
         raise blamed from error
     if isinstance(error, AssertionError) and "size of plate should be positive" in str(error):
         raise EmptyPlate from error
