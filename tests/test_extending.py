@@ -167,3 +167,7 @@ def test_a_record_type_is_read_from_a_table(tmp_path):
 def test_two_notions_cannot_share_a_name():
     with pytest.raises(TypeError, match="PureDP already has"):
         type("Impostor", (PureDP,), {"_notion": "pure_dp"})
+
+
+def test_the_text_gives_the_domains_own_words(sampled):
+    assert "neighbours: the hand moves by an hour" in as_text(sampled.results[0], 0.99)

@@ -11,12 +11,12 @@ from rich.text import Text
 
 from auditor.report.model import Column, Fields, Report
 from auditor.report.text import (
-    describe_neighbours,
     format_bound,
     format_parameter,
     print_trimmed,
 )
 from auditor.spec.datasets import format_value
+from auditor.spec.domain import describe_neighbours
 
 NOT_ASKED_FOR = "it was not asked for"
 # The label and the meaning of each entry.

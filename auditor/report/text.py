@@ -9,15 +9,10 @@ from rich.text import Text
 from auditor.options import ONE_RUN
 from auditor.report.model import Fields, Result
 from auditor.spec.datasets import format_value
-from auditor.spec.notions import describe_claim, symbol_of
+from auditor.spec.domain import describe_neighbours
+from auditor.spec.notions import claim_of, describe_claim, symbol_of
 
 _MOST_SITES = 5
-_NEIGHBOURS = {
-    "replace": "one record is replaced",
-    "add_remove": "one record is added or removed",
-    "user": "all of one user's records are added or removed",
-    "pairs": "the listed pairs",
-}
 
 
 def print_trimmed(block: RenderableType, console: Console) -> None:
@@ -36,13 +31,6 @@ def describe_setting(name: str, params: Fields) -> str:
 def format_parameter(value: object) -> str:
     text = getattr(value, "__name__", None) or " ".join(format_value(value).split())
     return text if len(text) <= 40 else f"{text[:39]}…"
-
-
-def describe_neighbours(relation: str) -> str:
-    single, _, size = relation.partition(":")
-    if size:
-        return f"up to {size} records are " + _NEIGHBOURS[single].removeprefix("one record is ")
-    return _NEIGHBOURS.get(relation, f"answers move within the {relation} bound")
 
 
 def details_of(result: Result, confidence: float) -> list[tuple[str, str]]:
@@ -139,7 +127,7 @@ def _measured(result: Result, confidence: float) -> str:
     sign = "=" if math.isinf(result.lower) else "≥"
     text = f"{symbol} {sign} {lower} with {100 * confidence:.12g}% confidence ({how})"
     if result.method == ONE_RUN and (result.estimate or 0) > result.lower:
-        is_pure = result.claim.notion == "pure_dp" or result.claim.get("delta") == 0
+        is_pure = math.isinf(claim_of(result.claim)._distance._of_gaussian(1.0))
         shape = "" if is_pure else ", if the noise is Gaussian"
         text += f"; estimate {result.estimate:.4g}{shape}"
     if result.scope == "population" and result.estimate is not None and math.isfinite(result.lower):
