@@ -1,6 +1,7 @@
 """A notion, a domain and a record type that only this file knows go through the whole auditor."""
 
 import itertools
+import json
 import math
 from dataclasses import dataclass
 from xml.etree import ElementTree
@@ -10,10 +11,12 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from stored_reports import replayed
 from support import ONE_BIT, audit, coin, normal
 
 from auditor import AuditError, PureDP, Records, Table, check, compose, group, mechanism, subsample
 from auditor.report.junit import to_junit
+from auditor.report.reading import flaw_in
 from auditor.report.results import as_text
 from auditor.spec.claims import Claim
 from auditor.spec.datasets import Pair
@@ -171,3 +174,19 @@ def test_two_notions_cannot_share_a_name():
 
 def test_the_text_gives_the_domains_own_words(sampled):
     assert "neighbours: the hand moves by an hour" in as_text(sampled.results[0], 0.99)
+
+
+def test_the_json_fits_the_schema_and_replays(sampled, tmp_path):
+    data = json.loads(sampled.to_json())
+    assert flaw_in(data) is None
+    assert data["results"][0]["claim"] == {"notion": "hellinger", "squared": 0.05}
+    (tmp_path / "report.json").write_text(sampled.to_json())
+    (again,) = replayed(tmp_path / "report.json").results
+    assert (again.verdict, again.pairs) == ("violated", 1)
+    assert 0.05 < again.lower <= TRUTH
+
+
+def test_a_stored_notion_of_a_later_release_is_refused_by_name(sampled, tmp_path):
+    (tmp_path / "report.json").write_text(sampled.to_json().replace("hellinger", "wasserstein"))
+    with pytest.raises(AuditError, match=r"report\.json: .* notion 'wasserstein'\. Upgrade"):
+        replayed(tmp_path / "report.json")

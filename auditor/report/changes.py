@@ -7,7 +7,7 @@ from rich.text import Text
 
 from auditor.report.model import Fields
 from auditor.report.text import describe_setting, format_bound
-from auditor.spec.notions import describe_claim, symbol_of
+from auditor.spec.notions import claim_of, describe_claim, symbol_of
 
 _STYLES = {"rose": "red", "fell": "yellow", "unchanged": "green"}
 _MEANINGS = {
@@ -31,7 +31,7 @@ def print_changes(changes: list[Fields], console: Console) -> None:
 
 def subject_of(change: Fields) -> str:
     claim = change.claim and describe_claim(change.claim)
-    if claim and not any(change.claim.get(name) for name in ("epsilon", "rho", "mu")):
+    if claim and not claim_of(change.claim)._claimed:
         claim = change.claim.notion  # What `compare` measures is no claim.
     parts = describe_setting(change.mechanism, change.params), change.file, claim
     return "  ".join(filter(None, parts))

@@ -8,6 +8,7 @@ from typing import Any
 
 from auditor.errors import AuditError
 from auditor.report.model import FORMAT, Fields
+from auditor.spec.notions import claim_of, notion_named
 
 _WRITE_AGAIN = "Write it again with `dpaudit check FILE --json PATH`."
 _LONGEST_CAUSE = 160
@@ -39,7 +40,7 @@ def read_report(name: str) -> Fields:
             f"format {FORMAT}. Upgrade dpaudit.",
             name,
         )
-    if flaw := flaw_in(data) or _mixture_in(data):
+    if flaw := flaw_in(data) or _mixture_in(data) or _flaw_in_claims(data, name):
         raise AuditError(f"this report is damaged: {flaw}. {_WRITE_AGAIN}", name)
     return Fields(data)
 
@@ -61,6 +62,18 @@ def flaw_in(data: Any, definition: str | None = None) -> str | None:
 def _mixture_in(data: dict[str, Any]) -> str | None:
     is_mixed = len({"variants" in result for result in data["results"]}) > 1
     return "it mixes results of check and of compare" if is_mixed else None
+
+
+def _flaw_in_claims(data: dict[str, Any], name: str) -> str | None:
+    """The schema leaves each notion's fields to its class. An unknown notion is no damage."""
+    for number, result in enumerate(data["results"]):
+        if "claim" in result:
+            notion_named(result["claim"]["notion"], name)
+            try:
+                claim_of(result["claim"])
+            except AuditError as error:
+                return f"at results[{number}].claim, {error.message.rstrip('.')}"
+    return None
 
 
 def _spelled(constant: str) -> str:
