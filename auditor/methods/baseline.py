@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from auditor.job import Finding, Job
-from auditor.methods.comparable import control, half_space, loss_of_event
+from auditor.methods.comparable import control, half_space
 from auditor.methods.curve import curve_of
 from auditor.runtime.affine import is_affine
 from auditor.runtime.compiled import CompiledRunner
@@ -25,7 +25,6 @@ from auditor.runtime.workers import side_by_side
 from auditor.search.baselines import Baseline, fit_baseline
 from auditor.search.isolation import isolated_pairs
 from auditor.search.wording import event_as_data
-from auditor.spec.claims import ApproxDP
 from auditor.stats.betting import Histogram, margin_in_nats, mean_lower_bound
 from auditor.stats.step_scores import HIGHEST
 from auditor.stats.step_tilting import StepTilt
@@ -141,7 +140,7 @@ def audit_against_baseline(
 def _propose(job: Job, baseline: Baseline, runs: int, error_rate: float) -> BaselineEvent | None:
     """Pilot runs at a few tilts choose the threshold, and the tilt that confirms it best."""
     claim = job.claim
-    rarity = -math.log(claim.delta) if isinstance(claim, ApproxDP) else _USUAL_RARITY
+    rarity = -math.log(claim._forgiven) if claim._forgiven else _USUAL_RARITY
     scores = baseline.statistic.scores.reaching(rarity + 2)
     baseline = baseline._replace(statistic=replace(baseline.statistic, scores=scores))
     thresholds = (np.arange(*scores.window) - 0.5) * scores.unit
@@ -170,7 +169,7 @@ def _propose(job: Job, baseline: Baseline, runs: int, error_rate: float) -> Base
             likely = np.where(is_borne_out & (pilot.hits > _LEAST_HITS), modelled, likely)
             later = margin_in_nats(error_rate) * batches * size / (pilot.hits * 0.8 * runs)
             doubted = np.fmax(likely, 0.0) * np.fmax(1 - np.sqrt(2 * later) - later, 0.0)
-        promises = loss_of_event(claim, doubted, np.exp(log_q))
+        promises = claim._loss_of_event(doubted, np.exp(log_q))
         best = int(np.argmax(promises >= 0.998 * promises.max()))  # No rarer than it needs to be.
         if promises[best] > 0:
             found = thresholds[best], min(log_q[best], 0.0), pilot.seen[best], common
@@ -204,6 +203,6 @@ def _finding(job: Job, event: BaselineEvent, payoffs: Histogram, error_rate: flo
         "probability_b": q,
         "tilt": event.tilt.tilt,
     }
-    lower, estimate = loss_of_event(job.claim, np.array([low, p]), np.full(2, q)).tolist()
+    lower, estimate = job.claim._loss_of_event(np.array([low, p]), np.full(2, q)).tolist()
     curve, pair = partial(curve_of, [[(low, q)]]), event.baseline.pair
     return Finding("trace", "finite_sample", lower, estimate, None, pair, evidence, curve)

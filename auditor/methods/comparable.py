@@ -9,7 +9,7 @@ from auditor.methods.counts import BOUNDS, Counts
 from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.runner import Runner
 from auditor.search.events import Axis, Event, Statistic
-from auditor.spec.claims import ZCDP, Claim, EventClaim, PureDP, RenyiDP
+from auditor.spec.claims import Claim, PureDP
 from auditor.spec.datasets import Pair
 from auditor.stats.betting import mean_lower_bound, mean_upper_bound
 
@@ -25,24 +25,11 @@ def for_replay(counts: Counts, lower: float, claim: Claim, runner: Runner) -> di
     most_on_a = mean_upper_bound(counts.f, counts.on_a, error_rate=counts.error_rate)
     top = counts.claim._loss_from_means(most_on_a, counts.least_on_b(), counts.scores)
     held: dict[str, Any] = {"interval": [lower, max(lower, top)]}
-    if isinstance(claim, ZCDP):
-        held["order"] = order_of(counts.claim)
+    if len(claim._measures()) > 1:
+        held["order"] = counts.claim._order
     if isinstance(runner, CompiledRunner) and runner.shares_hidden:
         held["shares_hidden"] = True
     return held
-
-
-def order_of(measure: Claim) -> float:
-    return measure.alpha if isinstance(measure, RenyiDP) else 1.0
-
-
-def loss_of_event(claim: Claim, p: np.ndarray, q: np.ndarray) -> np.ndarray:
-    """What events of these probabilities show. It rises with p and falls with q."""
-    with np.errstate(all="ignore"):
-        if isinstance(claim, EventClaim):
-            return np.fmax(claim._event_loss(np.log(p), np.log(q)), 0.0)
-        laws = (np.column_stack([np.log(x), np.log1p(-x)]) for x in (p.clip(max=1), q.clip(max=1)))
-        return np.where(p > q, claim._loss(*laws), 0.0)
 
 
 def half_space(statistic: Statistic, edge: float, *, is_above: bool) -> Event:
@@ -72,5 +59,5 @@ def control(job: Job, pair: Pair, event: Event, runs: float, error_rate: float) 
             (counts.on_b, (mean_upper_bound, mean_lower_bound)),
         )
     )
-    interval = loss_of_event(job.claim, p, q).tolist()
+    interval = job.claim._loss_of_event(p, q).tolist()
     return {"interval": interval, "control_edge": float(event.axes[0].edges[0])}
