@@ -250,7 +250,7 @@ class Confirmation:
         for way in (both, both.reversed()):
             partition, claim = way.partition(0), self._job.claim
             evidence = witnesses.of_cells(partition, claim, self._density.model.form)
-            bounds = way.on_cells(claim, self._error_rate)
+            bounds = way.on_cells(claim, self._error_rate, [partition])
             self._found(way, bounds, evidence, _HIDDEN.format("a partition of its likely values"))
             are_apart |= partition.table.is_saturated
         if are_apart:
