@@ -19,6 +19,7 @@ from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.model import run_model
 from auditor.runtime.program import Program
 from auditor.runtime.survey import cost_of
+from auditor.runtime.tracing import traced_once
 from auditor.spec.datasets import Dataset, length, stacked, take, unstacked
 
 # Datasets that are each other's fresh records.
@@ -176,8 +177,8 @@ class _Compiled(Source):
                 [jnp.zeros(0), *(jnp.ravel(x).astype(float) for x in releases.split(release)[1])]
             )
 
-        jax.eval_shape(one, job.domain._typical(), 0)
-        self._sampler = jax.jit(jax.vmap(jax.vmap(one, (None, 0))))
+        traced = traced_once(one, job.domain._typical(), np.int64(0))
+        self._sampler = jax.jit(jax.vmap(jax.vmap(traced, (None, 0))))
 
     def draw(self, stack: Dataset, rng: np.random.Generator) -> np.ndarray:
         seeds = rng.integers(2**62, size=(length(stack) // BLOCK, self.draws))

@@ -22,7 +22,7 @@ from auditor.runtime.program import Program
 from auditor.runtime.releases import Form
 from auditor.runtime.runner import Runner
 from auditor.runtime.survey import cost_of
-from auditor.runtime.tracing import NotTraceable
+from auditor.runtime.tracing import NotTraceable, traced_once
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, map_columns
 
@@ -92,11 +92,7 @@ def _template(setting: Setting, dataset: Dataset) -> Any:
     def describe(data: Any, key: Array) -> None:
         found.append(releases.template_of(run_model(setting, data, key)))
 
-    try:
-        jax.eval_shape(describe, dataset, jax.random.key(0))
-    except jax.errors.UnexpectedTracerError:  # A cached helper holds an earlier trace's key.
-        jax.clear_caches()
-        jax.eval_shape(describe, dataset, jax.random.key(0))
+    traced_once(describe, dataset, jax.random.key(0))
     return found[-1]
 
 

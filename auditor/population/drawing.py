@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ from auditor.runtime import releases
 from auditor.runtime.enumerating import count_traces, list_traces
 from auditor.runtime.model import IsPosterior, run_model
 from auditor.runtime.program import Program
-from auditor.runtime.tracing import NotTraceable, trace
+from auditor.runtime.tracing import NotTraceable, trace, traced_once
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import (
     Dataset,
@@ -144,9 +144,7 @@ class Population:
             assert program.raised is not None
             raise program.raised.error
 
-        def draw(key: jax.Array) -> Any:
-            return run_model(own, _NO_DATA, key)
-
+        draw = traced_once(partial(run_model, own, _NO_DATA), jax.random.key(0))
         self._template = jax.eval_shape(draw, jax.random.key(0))
         return program, jax.jit(
             lambda seed: jax.vmap(draw)(jax.random.split(jax.random.key(seed), self._batch))

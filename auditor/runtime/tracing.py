@@ -2,6 +2,8 @@
 
 import itertools
 import traceback
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -12,7 +14,7 @@ from auditor.errors import blame, summary, user_location
 from auditor.runtime import releases
 from auditor.runtime.families import Finite, recognise
 from auditor.runtime.host_randomness import refusal, refusing_host_randomness
-from auditor.runtime.jaxprs import MARK_PREFIX, Mark, calls_out, digest, read_program
+from auditor.runtime.jaxprs import MARK_PREFIX, Mark, calls_out, digest, evaluate, read_program
 from auditor.runtime.keys import trust_fresh_draws
 from auditor.runtime.model import run_model
 from auditor.runtime.program import Program
@@ -86,25 +88,37 @@ def _traced(setting: Setting, dataset: Dataset) -> tuple[Any, dict[str, Mark], F
     forms: list[Form] = []
 
     def model(key: jax.Array, data: Any) -> list[Any]:
+        marks.clear()
         data = {name: data[name] for name in dataset} if isinstance(dataset, dict) else data
         with handlers.substitute(substitute_fn=lambda site: _marked(site, marks, setting)):
             form, arrays = releases.split(run_model(setting, data, key))
         forms.append(form)
         return arrays
 
-    key = jax.eval_shape(jax.random.key, 0)
-    # JAX caches the bodies of scans and jitted helpers. One that holds a site would be reused
-    # with the key of an earlier trace.
-    try:
-        closed = jax.make_jaxpr(model)(key, dataset)
-        is_stale = any(isinstance(value, jax.core.Tracer) for value in closed.consts)
-    except jax.errors.UnexpectedTracerError:
-        is_stale = True
-    if is_stale:
-        jax.clear_caches()
-        marks.clear()
-        closed = jax.make_jaxpr(model)(key, dataset)
+    closed, _ = _freshly_traced(model, jax.eval_shape(jax.random.key, 0), dataset)
     return closed, marks, forms[-1]
+
+
+def _freshly_traced(function: Callable[..., Any], *example: Any) -> tuple[Any, Any]:
+    """The jaxpr of a function that calls a model, and the shapes of its results.
+
+    JAX caches the bodies of scans and jitted helpers. One that holds a site would be reused with
+    the key of an earlier trace.
+    """
+    tracer = jax.make_jaxpr(function, return_shape=True)
+    with suppress(jax.errors.UnexpectedTracerError):
+        closed, shapes = tracer(*example)
+        if not any(isinstance(value, jax.core.Tracer) for value in closed.consts):
+            return closed, shapes
+    jax.clear_caches()
+    return tracer(*example)
+
+
+def traced_once(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
+    """The same function for arguments of these shapes, which no longer calls the user's code."""
+    closed, shapes = _freshly_traced(function, *example)
+    structure = jax.tree.structure(shapes)
+    return lambda *given: jax.tree.unflatten(structure, evaluate(closed, *jax.tree.leaves(given)))
 
 
 def _marked(site: dict[str, Any], marks: dict[str, Mark], setting: Setting) -> Any:
