@@ -90,7 +90,7 @@ def test_a_cluster_that_cannot_work_is_a_clear_error(monkeypatch):
             check(noisy_max, scheduler=address)
         with monkeypatch.context() as patch:
             patch.setitem(sys.modules, "distributed", None)
-            with pytest.raises(AuditError, match=r"pip install 'dpaudit\[cluster\]'"):
+            with pytest.raises(AuditError, match=r"pip install '\.\[cluster\]'"):
                 check(noisy_max, scheduler=address)
     monkeypatch.setattr(dask_cluster, "_SECONDS_TO_CONNECT", 30)
     with local_cluster(0) as empty, pytest.raises(AuditError, match=r"has no workers.*dask worker"):

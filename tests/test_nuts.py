@@ -1,5 +1,9 @@
 """Posteriors of more than three numbers. The tests share one model, which compiles once."""
 
+import os
+import subprocess
+import sys
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -78,3 +82,13 @@ def test_the_bridge_and_its_error_match_two_known_normalisers(shift):
 def test_a_bridge_with_no_overlap_has_no_finite_error():
     noise = np.random.default_rng(0).normal(size=(2, 4, 100))
     assert bridged(200 + 20 * noise[0], -200 + 20 * noise[1])[1] == np.inf
+
+
+def test_diagnostics_need_no_writable_home(tmp_path):
+    (tmp_path / "home").touch()  # Not even root can make folders under a file.
+    places = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME"), str(tmp_path / "home"))
+    code = "from auditor.posterior.diagnostics import _arviz; _arviz().rhat"
+    done = subprocess.run(
+        [sys.executable, "-W", "error", "-c", code], env=os.environ | places, capture_output=True
+    )
+    assert (done.returncode, done.stderr) == (0, b"")

@@ -49,8 +49,8 @@ class Cluster:
             from distributed import Client
         except ImportError as error:
             raise AuditError(
-                "a scheduler needs dask.distributed. Install it with: "
-                "pip install 'dpaudit[cluster]'"
+                "a scheduler needs dask.distributed. In a clone of dpaudit, run: "
+                "pip install '.[cluster]'"
             ) from error
         try:
             client = Client(self._address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)

@@ -1,6 +1,10 @@
 """Whether chains can be believed, by ArviZ's diagnostics (Vehtari and others 2021)."""
 
+import logging
+import os
+import tempfile
 import warnings
+from contextlib import ExitStack
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -14,9 +18,21 @@ LEAST_ESS = 100
 
 @cache
 def _arviz() -> Any:
-    with warnings.catch_warnings():  # It announces its next version on import.
+    """On import it announces its next version, and its Matplotlib complains of a read-only home."""
+    with warnings.catch_warnings(), ExitStack() as undo:
         warnings.simplefilter("ignore")
-        import arviz
+        logger = logging.getLogger("matplotlib")
+        undo.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
+        try:
+            import arviz
+        except OSError:  # ArviZ 0.23 must write the announcement's date in the user's cache.
+            name = "XDG_CACHE_HOME"
+            if name in os.environ:
+                undo.callback(os.environ.update, {name: os.environ[name]})
+            undo.callback(os.environ.pop, name)
+            os.environ[name] = undo.enter_context(tempfile.TemporaryDirectory())
+            import arviz
 
     return arviz
 
