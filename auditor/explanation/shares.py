@@ -14,7 +14,7 @@ from scipy.optimize import brentq
 from scipy.special import log_softmax, softmax
 
 from auditor.spec.claims import Claim
-from auditor.stats.repetition import repeated
+from auditor.stats.repetition import product, repeated
 from auditor.stats.standard_laws import log_cell_masses
 
 Cells = tuple[np.ndarray, np.ndarray]
@@ -40,8 +40,8 @@ class Shifted(NamedTuple):
             return (later, earlier) if move > 0 else (earlier, later)
         edges = np.unique(np.concatenate([_EDGES, move + _EDGES]))
         edges = edges[np.diff(edges, prepend=-np.inf) > 1e-4]
-        on_a, on_b = (log_cell_masses(self.law, centre, 1, edges)[0] for centre in (move, 0))
-        return on_a, on_b
+        on_a, on_b = (log_cell_masses(self.law, centre, 1, edges) for centre in (move, 0))
+        return on_a[0], on_b[1]  # Rounded against the accusation.
 
 
 class Listed(NamedTuple):
@@ -78,12 +78,7 @@ def loss_of(claim: Claim, draws: Draws, factor: float = 1.0) -> float | None:
     parts += [Shifted("normal", mu).cells(factor)] if mu else []
     if len(parts) > 1:  # A product of fine partitions would be vast.
         parts = [repeated(*cells, 1) for cells in parts]
-    return float(claim._loss(*reduce(_product, parts)))
-
-
-def _product(first: Cells, second: Cells) -> Cells:
-    log_p, log_q = (np.add.outer(x, y).ravel() for x, y in zip(first, second, strict=True))
-    return repeated(log_p, log_q, 1)
+    return float(claim._loss(*reduce(product, parts)))
 
 
 def covering_factor(claim: Claim, draws: Draws) -> float | None:

@@ -91,6 +91,12 @@ class CompiledRunner(Runner):
             )
         computed = (kind for var, kind in traced.types.items() if var not in traced.constants)
         self._note_form(traced.form, {kind.dtype for kind in computed})
+        if traced.has_cached_site:
+            self.notes[
+                "a jitted function draws noise, which was audited as fresh in every run. Called "
+                "twice in one process, it repeats its first noise, and that leak was not checked: "
+                "draw the noise outside jax.jit"
+            ] = None
         for site in traced.keyless:
             self.notes[
                 f"site {site.label!r} ({site.location}) has no random key of its own, so its noise "

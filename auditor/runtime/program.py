@@ -125,6 +125,8 @@ class Program:
     digest: str
     # Sites that were left to their own samplers because their keys are not theirs alone.
     keyless: tuple[Site, ...] = ()
+    # A second trace met a draw that JAX had cached, with the key of the first.
+    has_cached_site: bool = False
 
     def __hash__(self) -> int:
         return hash(self.digest)

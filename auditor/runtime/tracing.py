@@ -4,7 +4,8 @@ import itertools
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,17 +44,19 @@ def trace(setting: Setting, dataset: Dataset) -> Program | Form:
     mechanism = setting.mechanism
     try:
         with refusing_host_randomness(mechanism.file) as watch:
-            closed, marks, form = _traced(setting, dataset)
+            closed, marks, form, _ = _traced(setting, dataset)
     except (Exception, SystemExit) as error:
         return failure(setting, dataset, error)
     if watch.met_tracing_error:
         raise NotTraceable("it catches the errors that tracing raises")
     if calls_out(closed):
         raise NotTraceable("it calls out of JAX", batches=False)
-    if digest(closed) != digest(_traced(setting, dataset)[0]):
+    again = _traced(setting, dataset)
+    if digest(closed) != digest(again.closed):
         cause = f"{mechanism.name} uses a value that changes between calls, from outside NumPyro"
         raise refusal(cause, mechanism.location)
-    return trust_fresh_draws(read_program(closed, marks, form))
+    program = trust_fresh_draws(read_program(closed, marks, form))
+    return replace(program, has_cached_site=again.was_cached)
 
 
 def failure(setting: Setting, dataset: Dataset, error: BaseException) -> Form:
@@ -83,7 +86,14 @@ def as_output(setting: Setting, error: BaseException) -> Form:
     return releases.raised(error, blamed)
 
 
-def _traced(setting: Setting, dataset: Dataset) -> tuple[Any, dict[str, Mark], Form]:
+class _Traced(NamedTuple):
+    closed: Any
+    marks: dict[str, Mark]
+    form: Form
+    was_cached: bool
+
+
+def _traced(setting: Setting, dataset: Dataset) -> _Traced:
     marks: dict[str, Mark] = {}
     forms: list[Form] = []
 
@@ -95,12 +105,12 @@ def _traced(setting: Setting, dataset: Dataset) -> tuple[Any, dict[str, Mark], F
         forms.append(form)
         return arrays
 
-    closed, _ = _freshly_traced(model, jax.eval_shape(jax.random.key, 0), dataset)
-    return closed, marks, forms[-1]
+    closed, _, was_cached = _freshly_traced(model, jax.eval_shape(jax.random.key, 0), dataset)
+    return _Traced(closed, marks, forms[-1], was_cached)
 
 
-def _freshly_traced(function: Callable[..., Any], *example: Any) -> tuple[Any, Any]:
-    """The jaxpr of a function that calls a model, and the shapes of its results.
+def _freshly_traced(function: Callable[..., Any], *example: Any) -> tuple[Any, Any, bool]:
+    """The jaxpr of a function that calls a model, the shapes of its results, and if it was stale.
 
     JAX caches the bodies of scans and jitted helpers. One that holds a site would be reused with
     the key of an earlier trace.
@@ -109,14 +119,14 @@ def _freshly_traced(function: Callable[..., Any], *example: Any) -> tuple[Any, A
     with suppress(jax.errors.UnexpectedTracerError):
         closed, shapes = tracer(*example)
         if not any(isinstance(value, jax.core.Tracer) for value in closed.consts):
-            return closed, shapes
+            return closed, shapes, False
     jax.clear_caches()
-    return tracer(*example)
+    return *tracer(*example), True
 
 
 def traced_once(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
     """The same function for arguments of these shapes, which no longer calls the user's code."""
-    closed, shapes = _freshly_traced(function, *example)
+    closed, shapes, _ = _freshly_traced(function, *example)
     structure = jax.tree.structure(shapes)
     return lambda *given: jax.tree.unflatten(structure, evaluate(closed, *jax.tree.leaves(given)))
 

@@ -16,14 +16,15 @@ def repeated(log_p: np.ndarray, log_q: np.ndarray, draws: int) -> tuple[np.ndarr
     power, total = _merged(log_p, log_q), (np.zeros(1), np.zeros(1))
     while draws:
         draws, is_odd = divmod(draws, 2)
-        total = _product(total, power) if is_odd else total
-        power = _product(power, power) if draws else power
+        total = product(total, power) if is_odd else total
+        power = product(power, power) if draws else power
     return total
 
 
-def _product(
+def product(
     first: tuple[np.ndarray, np.ndarray], second: tuple[np.ndarray, np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
+    """As `repeated`, for two draws with laws of their own."""
     log_p, log_q = (np.add.outer(x, y).ravel() for x, y in zip(first, second, strict=True))
     return _merged(log_p, log_q)
 
