@@ -1,6 +1,7 @@
 """Brings the posteriors of two datasets together, and measures the distance of their releases."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +33,7 @@ class Paired(NamedTuple):
 
     @property
     def example(self) -> Pair:
-        return Pair(*(take(stack, (0, ...)) for stack in self.stacks))
+        return self.stacks.take((0, ...))
 
     @property
     def reveals_all(self) -> bool:
@@ -57,10 +58,8 @@ class Paired(NamedTuple):
                 values, log_mass = self.laws.values[row], np.asarray(self.laws[side])[row]
             else:
                 assert nodes is not None
-                values, log_mass = (
-                    nodes.values[row],
-                    nodes.log_mass[row].reshape(nodes.replicates, -1),
-                )
+                values = nodes.values[row]
+                log_mass = nodes.log_mass[row].reshape(nodes.replicates, -1)
             releases = density.releases(values.reshape(1, -1, density.width), take(stack, [row]))
             found.append(Side(releases.reshape(*log_mass.shape, -1), log_mass))
         return found
@@ -69,10 +68,13 @@ class Paired(NamedTuple):
         are_draws = next(filter(None, self.nodes)).are_draws
         return distances.by_release(*self.sides(row), are_draws=are_draws)
 
-    def on_cells(self, claim: Claim, error_rate: float | None) -> Bounds:
+    def on_cells(
+        self, claim: Claim, error_rate: float | None, fitted: Sequence[Partition] = ()
+    ) -> Bounds:
+        """`fitted` is each row's `partition`, if the caller has them already."""
         draws, rows = self.runner.setting.draws, range(len(next(filter(None, self.nodes)).accounts))
-        each = [distances.on_cells(self.partition(row), claim, draws, error_rate) for row in rows]
-        bounds = Bounds.of_each(each)
+        partitions = fitted or map(self.partition, rows)
+        bounds = Bounds.of_each(distances.on_cells(x, claim, draws, error_rate) for x in partitions)
         return distances.widened(bounds, self.laws, draws, error_rate) if self.laws else bounds
 
 
@@ -91,7 +93,8 @@ def paired(
     with np.errstate(invalid="ignore"):
         offsets = on_a.log_normaliser - on_b.log_normaliser
     errors = np.zeros(offsets.size)
-    for row in range(offsets.size * on_a.are_draws):
+    # A grid gives its own normaliser, and chains need a bridge.
+    for row in range(offsets.size) if on_a.are_draws else ():
         chains = on_a.replicates // 2
         choices = [(0.0, math.inf)]
         if not integrators[0].density.keeps_discrete:

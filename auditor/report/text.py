@@ -9,14 +9,10 @@ from rich.text import Text
 from auditor.options import ONE_RUN
 from auditor.report.model import Fields, Result
 from auditor.spec.datasets import format_value
-from auditor.spec.notions import describe_claim, symbol_of
+from auditor.spec.domain import describe_neighbours
+from auditor.spec.notions import claim_of, describe_claim, symbol_of
 
-_NEIGHBOURS = {
-    "replace": "one record is replaced",
-    "add_remove": "one record is added or removed",
-    "user": "all of one user's records are added or removed",
-    "pairs": "the listed pairs",
-}
+_MOST_SITES = 5
 
 
 def print_trimmed(block: RenderableType, console: Console) -> None:
@@ -35,13 +31,6 @@ def describe_setting(name: str, params: Fields) -> str:
 def format_parameter(value: object) -> str:
     text = getattr(value, "__name__", None) or " ".join(format_value(value).split())
     return text if len(text) <= 40 else f"{text[:39]}…"
-
-
-def describe_neighbours(relation: str) -> str:
-    single, _, size = relation.partition(":")
-    if size:
-        return f"up to {size} records are " + _NEIGHBOURS[single].removeprefix("one record is ")
-    return _NEIGHBOURS.get(relation, f"answers move within the {relation} bound")
 
 
 def details_of(result: Result, confidence: float) -> list[tuple[str, str]]:
@@ -72,6 +61,7 @@ def rows_of(result: Result, confidence: float) -> list[tuple[str, str]]:
             a, b = (_probability(witness[f"probability_{side}"], result) for side in "ab")
             kind = "probability" if result.method in ("exact", "posterior") else "frequency"
             rows.append(("", f"{kind} {a} on a, {b} on b"))
+    rows += _site_rows(result)
     if result.method == ONE_RUN:
         rows += [("checked", _checked_in_one_run(result))] if result.pairs else []
     elif result.samples:
@@ -79,6 +69,23 @@ def rows_of(result: Result, confidence: float) -> list[tuple[str, str]]:
     if result.diagnostics:
         rows.append(("posterior", describe_diagnostics(result.diagnostics)))
     return rows
+
+
+def _site_rows(result: Result) -> list[tuple[str, str]]:
+    lines = []
+    for site in result.sites[:_MOST_SITES]:
+        where = [f"`{site.name}`"]
+        where += [f"line {site.line}"] if site.file == result.file else []
+        where += [f"{site.file}:{site.line}"] if site.file not in (None, result.file) else []
+        where += [f"{site.share:.0%} of the loss"] * (len(result.sites) > 1)
+        lines.append(f"{', '.join(where)}: {site.description}")
+    if others := result.sites[_MOST_SITES:]:
+        share = sum(site.share for site in others)
+        lines.append(f"and {len(others):,} more, with {share:.0%} of the loss")
+    if sum(site.needed_scale not in (None, math.inf) for site in result.sites) > 1:
+        lines.append("these amounts hold together: all the sites' noise grows by one factor")
+    label = "site" + "s" * (len(result.sites) > 1)
+    return [(label * (not k), line) for k, line in enumerate(lines)]
 
 
 def describe_diagnostics(found: Fields) -> str:
@@ -120,7 +127,7 @@ def _measured(result: Result, confidence: float) -> str:
     sign = "=" if math.isinf(result.lower) else "≥"
     text = f"{symbol} {sign} {lower} with {100 * confidence:.12g}% confidence ({how})"
     if result.method == ONE_RUN and (result.estimate or 0) > result.lower:
-        is_pure = result.claim.notion == "pure_dp" or result.claim.get("delta") == 0
+        is_pure = math.isinf(claim_of(result.claim)._distance._of_gaussian(1.0))
         shape = "" if is_pure else ", if the noise is Gaussian"
         text += f"; estimate {result.estimate:.4g}{shape}"
     if result.scope == "population" and result.estimate is not None and math.isfinite(result.lower):

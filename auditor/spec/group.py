@@ -3,10 +3,11 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 import numpy as np
 
-from auditor.spec.datasets import Pair, take
+from auditor.spec.datasets import Pair
 from auditor.spec.domain import Listing
 from auditor.spec.records import Records
 from auditor.spec.rows import changed_rows
@@ -14,6 +15,11 @@ from auditor.spec.rows import changed_rows
 
 class Group(Records):
     """Up to `size` records are replaced; or up to `size` are added, or removed."""
+
+    _wordings: ClassVar = {
+        "replace:": "up to {} records are replaced",
+        "add_remove:": "up to {} records are added or removed",
+    }
 
     def __init__(self, records: Records, size: int) -> None:
         super().__init__(records._record, records.n, records.neighbours)
@@ -45,7 +51,7 @@ class Group(Records):
         changed, order = rows[changed_rows(pair)], np.full(self.n, -1)
         order[np.linspace(0, self.n - 1, changed.size).round().astype(int)] = changed
         order[order < 0] = np.setdiff1d(rows, changed)
-        return Pair(take(pair.a, order), take(pair.b, order))
+        return pair.take(order)
 
     def _count_pairs(self, *, unordered: bool = False) -> float:
         single = super()._count_pairs(unordered=unordered)
