@@ -38,6 +38,12 @@ class Finding:
     # The release's laws on the two datasets. Only the reported ones are worked out.
     distributions: Callable[[], Fields | None] = lambda: None
 
+    @classmethod
+    def of_nothing(cls, method: str, *notes: str) -> "Finding":
+        """For work that could not have refuted any mechanism."""
+        nothing = cls(method, "finite_sample", 0.0, None, None, None, {}, tuple)
+        return replace(nothing, could_refute=False, notes=notes)
+
 
 class Look(NamedTuple):
     """The best bound after so many runs."""

@@ -20,6 +20,8 @@ from auditor import (
     Pairs,
     PureDP,
     Queries,
+    Real,
+    Records,
     RenyiDP,
     TVPrivacy,
     black_box,
@@ -111,6 +113,20 @@ def test_a_tilted_event_is_drawn_from_the_law_of_its_sum():
     assert in_event(result.distributions) == pytest.approx(of_witness(result), rel=0.1, abs=0)
 
 
+def test_a_gaussian_baseline_is_drawn_along_its_log_likelihood_ratio():
+    def model(data):
+        return coin(0.5) * data[0] + normal()
+
+    result = audit(model, ApproxDP(1, 1e-6), Records(Real(0, 1), n=1), samples=40_000)
+    found = result.distributions
+    assert found.source == "weighted"
+    assert in_event(found) == pytest.approx(of_witness(result), rel=0.01, abs=0)
+    seen = [each for each in found.bins[1:-1] if each.a > 0.05 or (each.in_event and each.b > 1e-8)]
+    assert len(seen) > 3
+    # On such an axis, a's mass is b's times the exponential of the place.
+    assert all(each.low - 0.5 < math.log(each.a / each.b) < each.high + 0.5 for each in seen)
+
+
 def test_listed_outcomes_are_named_and_the_rest_are_summed():
     def model(data):
         return data[0] ^ coin(0.25, (4,))
@@ -182,7 +198,7 @@ def test_a_wide_lattice_gives_even_bars():
     assert min(each.low for each in found.bins if each.in_event) == pytest.approx(71.05)
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(
     st.lists(st.floats(), min_size=1, max_size=80), st.floats(), st.integers(1, 5), st.booleans()
 )

@@ -70,7 +70,7 @@ def hostile(report):
     about = {"mechanism": ODD, "file": ODD, "params": Fields({ODD: ODD}), "description": ODD}
     outcome = Fields(label=ODD, a=1e-9, b=0.0, in_event=True)
     site = Fields(name=ODD, file=ODD, line=1, distribution=ODD, share=0.25, scale=1.0)
-    site.update(shift=None, needed_scale=None)
+    site.update(shift=None, needed_scale=None, description=ODD)
     violated = replace(
         result,
         **about,

@@ -167,5 +167,4 @@ def _distributions(guesses: Guesses, coins: np.ndarray, count: int) -> Fields:
 
 
 def _unknown(*reasons: str | None) -> Finding:
-    nothing = Finding(ONE_RUN, "finite_sample", 0.0, None, None, None, {}, tuple)
-    return replace(nothing, could_refute=False, notes=tuple(filter(None, reasons)))
+    return Finding.of_nothing(ONE_RUN, *filter(None, reasons))

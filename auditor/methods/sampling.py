@@ -58,8 +58,9 @@ def audit_by_sampling(job: Job, methods: tuple[str, ...]) -> None:
                 job.best, error_rate = None, (1 - _QUICK_SHARE) * error_rate
             _search_and_confirm(job, methods, error_rate)
         except NoAnswer:  # The runner's notes say why. A violation that was shown stands.
-            nothing = Finding("counts", "finite_sample", 0.0, None, None, None, {}, tuple)
-            job.best = replace(job.best or nothing, could_refute=False, notes=())
+            job.best = replace(
+                job.best or Finding.of_nothing("counts"), could_refute=False, notes=()
+            )
 
 
 def _stops_once_refuted(job: Job) -> bool:

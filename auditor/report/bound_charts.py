@@ -63,7 +63,7 @@ def curve_chart(result: Result) -> Chart | NoChart:
         high = _height(lowers, claimed)
         top = _vertical(axes, 0.0, high, lowers)
         places, line = np.maximum(fine, _ZERO / 2), np.where(np.isinf(claimed), np.nan, claimed)
-        floor = line.clip(max=high if top > high else None)
+        floor = line.clip(max=high if top > high else np.inf)
         axes.fill_between(places, floor, floor.clip(min=2 * top), color=_FORBIDDEN, linewidth=0)
         line[line > floor] = np.nan  # It must not run through the row of values beyond the scale.
         axes.plot(places, line, "--", color=INK, linewidth=1.3, label="most that the claim allows")

@@ -29,10 +29,8 @@ class Line(NamedTuple):
 
 def line_of(result: Result, confidence: float) -> Line:
     measured = dict(rows_of(result, confidence)).get("measured", "no bound was confirmed")
-    caveats = {
-        "not_refuted": ["not a proof"],
-        "inconclusive": result.notes[:1] if "interrupted" in result.notes else result.notes[-1:],
-    }.get(result.verdict, [])
+    by_verdict = {"not_refuted": ["not a proof"], "inconclusive": [*result.notes]}
+    caveats = by_verdict.get(result.verdict, [])
     if result.floats and result.floats.verdict != "not_refuted":
         caveats.append(f"{result.floats.verdict} in the low bits")
     subject = describe_setting(result.mechanism, result.params)
