@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -37,20 +37,14 @@ class Finding:
     diagnostics: dict[str, Any] | None = None
     # The release's laws on the two datasets. Only the reported ones are worked out.
     distributions: Callable[[], Fields | None] = lambda: None
+    # The bound by the runs that had tested this witness, rising. Empty if it rests on no runs.
+    progress: Callable[[], dict[int, float]] = dict
 
     @classmethod
     def of_nothing(cls, method: str, *notes: str) -> "Finding":
         """For work that could not have refuted any mechanism."""
         nothing = cls(method, "finite_sample", 0.0, None, None, None, {}, tuple)
         return replace(nothing, could_refute=False, notes=notes)
-
-
-class Look(NamedTuple):
-    """The best bound after so many runs."""
-
-    samples: int
-    lower: float
-    estimate: float | None
 
 
 class NotApplicable(Exception):
@@ -75,7 +69,6 @@ class Job:
     effort: float = 1.0
     stage: str = "searching"
     best: Finding | None = None
-    looks: list[Look] = field(default_factory=list)
     pairs_tried: int = 0
     sizes_tried: set[int] = field(default_factory=set)
     # Datasets and their computed posteriors, by the dataset's id, for `--inference-data`.
@@ -83,22 +76,14 @@ class Job:
 
     def apart(self, samples: int | None = None) -> "Job":
         """For work whose runs this job has already counted."""
-        return replace(self, budget=Budget(samples, None), looks=[], on_progress=lambda _: None)
+        return replace(self, budget=Budget(samples, None), on_progress=lambda _: None)
 
     def fresh_seed(self) -> int:
         return int(self.rng.integers(2**62))
 
     def spend(self, runs: int) -> None:
-        self.note_look()
         self.budget.used += runs
         self.on_progress(self)
-
-    def note_look(self) -> None:
-        """A method only sets `best`. Whatever stands there when more runs start is a look."""
-        if self.best is None:  # A bound that was withdrawn is no part of the next one's history.
-            self.looks.clear()
-        elif not self.looks or self.looks[-1][1:] != (self.best.lower, self.best.estimate):
-            self.looks.append(Look(self.budget.used, self.best.lower, self.best.estimate))
 
     def note_pair(self, pair: Pair) -> None:
         self.pairs_tried += 1

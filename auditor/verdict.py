@@ -3,8 +3,6 @@
 import math
 from dataclasses import replace
 
-import numpy as np
-
 from auditor.errors import display_path
 from auditor.job import Finding, Job
 from auditor.methods.curve import DELTAS
@@ -50,7 +48,7 @@ def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
         diagnostics=Fields(finding.diagnostics) if finding and finding.diagnostics else None,
         notes=notes + list(finding.notes if finding else ()),
         distributions=finding.distributions() if finding else None,
-        progress=_progress(job) if job else [],
+        progress=_progress(finding) if finding else [],
     )
     return replace(result, detectable=detectable_loss(result))
 
@@ -64,16 +62,9 @@ def _verdict(case: Case, finding: Finding | None, is_finished: bool) -> str:
     return "verified" if finding.is_complete and holds else "not_refuted"
 
 
-def _progress(job: Job) -> list[Fields]:
-    """Only a bound on one pair's repeated runs grows with them."""
-    best = job.best
-    if not (best and best.pair and best.guarantee == "finite_sample"):
-        return []
-    job.note_look()
-    last = job.looks[-1]._replace(samples=job.budget.used)
-    looks = list({look.samples: look for look in (*job.looks, last)}.values())
-    kept = np.unique(np.linspace(0, len(looks) - 1, _MOST_LOOKS).round().astype(int))
-    return [Fields(looks[place]._asdict()) for place in kept]
+def _progress(finding: Finding) -> list[Fields]:
+    looks = [Fields(samples=runs, lower=lower) for runs, lower in finding.progress().items()]
+    return looks[::-1][:: len(looks) // _MOST_LOOKS + 1][::-1]
 
 
 def scope_of(case: Case, finding: Finding | None) -> str:

@@ -78,8 +78,10 @@ def test_counted_bins_follow_the_laplace_law_and_the_shade_is_the_witness():
     runs = [look.samples for look in result.progress]
     assert len(runs) > 3
     assert runs == sorted(set(runs))
-    assert (runs[-1], result.progress[-1].lower) == (result.samples, result.lower)
-    assert result.progress[0].lower < result.lower <= 2
+    assert runs[0] < 100 < runs[-1] <= result.samples
+    lowers = [look.lower for look in result.progress]
+    assert 0 == lowers[0] <= max(lowers) <= 2
+    assert lowers[-1] == result.lower
     assert (again.distributions, again.progress) == (found, result.progress)
     assert flaw_in(plain(result), "result") is None
 

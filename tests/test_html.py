@@ -78,7 +78,7 @@ def hostile(report):
         witness=Fields(result.witness, a=[ODD], difference=ODD, event=Fields(description=ODD)),
         distributions=Fields(result.distributions, axis=ODD, outcomes=[outcome]),
         guarantee="finite_sample",
-        progress=[Fields(samples=n, lower=n / 100, estimate=math.inf) for n in (50, 200)],
+        progress=[Fields(samples=n, lower=n / 100) for n in (50, 200)],
         sites=[site, Fields(site, share=0.75)],
     )
     stopped = replace(result, verdict="inconclusive", estimate=None, notes=["interrupted"])

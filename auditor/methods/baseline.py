@@ -144,11 +144,15 @@ def audit_against_baseline(
         totals, weights = _tilted_runs(event.baseline, event.tilt, seed)
         return payoffs.tally((totals > event.threshold) * weights / event.probability_a)
 
+    looks: dict[int, float] = {}
     while np.any(drawn := sum(side_by_side(tally, batches(), job.jobs))):
         payoffs.counts += drawn
         found = _finding(job, event, payoffs, (1 - _SHARE_FOR_CONTROL) * error_rate)
+        looks[int(payoffs.counts.sum())] = found.lower
         if found.lower > (earlier.lower if earlier else 0.0):
-            job.best = replace(found, evidence=found.evidence | controlled)
+            job.best = replace(
+                found, evidence=found.evidence | controlled, progress=dict(looks).copy
+            )
         if not budget.is_given and is_enough(found):
             return
 

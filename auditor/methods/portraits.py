@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from auditor.methods.histograms import Masses, of_numbers, of_outcomes
+from auditor.methods.opening import Opening
 from auditor.report.model import Fields
 from auditor.runtime.releases import FORM_ROW
 from auditor.runtime.runner import Runner
@@ -14,7 +15,7 @@ from auditor.search.features import Feature
 from auditor.search.rounding import Rounding, Tolerance
 from auditor.search.wording import atom_in, describe_cell, name_of
 
-_MOST_RUNS, _MOST_NUMBERS = 30_000, 2**18
+_MOST_RUNS, _MOST_NUMBERS = 20_000, 2**18
 # With more outcomes than this, a score function's values say more than the likeliest outcomes do.
 _FEW_OUTCOMES = 16
 _LOG_RATIO = "the log likelihood ratio of the release"
@@ -34,17 +35,12 @@ class Specimens:
         self._is_inside = (event.all_scores > 0) & event.is_set
         most = min(_MOST_RUNS, max(_MOST_NUMBERS // len(event.axes), 16))
         # On a outside the event and inside it, and then on b.
-        self._room = [most, most * event.is_set] * 2
-        self._kept: list[list[np.ndarray]] = [[], [], [], []]
-
-    def __getstate__(self) -> dict[str, object]:
-        """A worker needs only the room that is left."""
-        return vars(self) | {"_kept": []}
+        self._groups = Opening([most, most * event.is_set] * 2)
 
     def pick(self, releases: Sequence[np.ndarray], cells: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Of all runs that `add` may still have room for. Both arguments are by side."""
         picked = []
-        for group, room in enumerate(self._room):
+        for group, room in enumerate(self._groups.room):
             side, is_inside = divmod(group, 2)
             numbers = np.zeros((len(self._event.axes), 0))
             if room:
@@ -56,14 +52,12 @@ class Specimens:
         return picked
 
     def add(self, picked: Sequence[np.ndarray]) -> None:
-        for group, numbers in enumerate(picked):
-            if count := min(numbers.shape[1], self._room[group]):
-                self._kept[group].append(numbers[:, :count])
-                self._room[group] -= count
+        self._groups.add(picked)
 
     def distributions(self, runner: Runner, tallies: Sequence[np.ndarray]) -> Fields | None:
         """`tallies` are those of the event's cells, by side."""
-        sizes = [sum(each.shape[1] for each in group) for group in self._kept]
+        kept = self._groups.series
+        sizes = [group.shape[1] for group in kept]
         if not (any(sizes[:2]) and any(sizes[2:])):
             return None
         shares = [
@@ -74,8 +68,7 @@ class Specimens:
         groups = np.repeat(np.arange(4), sizes)
         weights = (shares / np.maximum(sizes, 1))[groups]
         masses = Masses(weights * (groups < 2), weights * (groups >= 2), groups % 2 == 1)
-        numbers = np.hstack([each for group in self._kept for each in group])
-        return Fields(source="counted", **self._of_numbers(runner, numbers, masses))
+        return Fields(source="counted", **self._of_numbers(runner, np.hstack(kept), masses))
 
     def _of_numbers(self, runner: Runner, numbers: np.ndarray, masses: Masses) -> Fields:
         event, (axis, *others) = self._event, self._event.axes

@@ -105,6 +105,7 @@ class TiltedTrial:
     def __init__(self, job: Job, event: RareEvent, error_rate: float) -> None:
         self._job, self._event, self._error_rate = job, event, error_rate
         self._weights, self._kept = Histogram(), np.zeros(2)
+        self._looks: dict[int, float] = {}
         self.runs_per_unit = 1.0
         draws = event.tail.normal.size + event.tail.laplace.size
         self.units_per_chunk = chunk_size(job, 3 * draws)
@@ -122,13 +123,16 @@ class TiltedTrial:
         def record() -> None:
             self._weights.counts += tally
             self._kept += [kept, runs - kept]
+            if self._kept.sum() >= 2 * max(self._looks, default=0):
+                self._bounds()
 
         return record
 
     def reach(self) -> float:
         return math.inf if self._kept[0] > 10 * margin_in_nats(self._error_rate) else 0.0
 
-    def look(self) -> Finding:
+    def _bounds(self) -> tuple[float, float, list[float]]:
+        """On the loss, the mean weight and the share that is kept. The first is noted as a look."""
         values, times, rate = self._weights.values, self._weights.counts, self._error_rate
         least = mean_lower_bound(values, times, error_rate=rate)
         shares = [
@@ -136,6 +140,11 @@ class TiltedTrial:
             for bound in (mean_lower_bound, mean_upper_bound)
         ]
         lower = min(self._loss(least, share) for share in shares)
+        self._looks[int(self._kept.sum())] = lower
+        return lower, least, shares
+
+    def look(self) -> Finding:
+        lower, least, shares = self._bounds()
         mean, share = self._weights.mean, self._kept[0] / self._kept.sum()
         projected, tail = self._event.projected, self._event.tail
         sign = math.copysign(1, projected.gap)
@@ -161,6 +170,7 @@ class TiltedTrial:
             evidence,
             partial(curve_of, [corners]),
             distributions=self._distributions,
+            progress=dict(self._looks).copy,
         )
 
     def _distributions(self) -> Fields:

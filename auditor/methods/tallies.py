@@ -7,6 +7,7 @@ import numpy as np
 
 from auditor.methods.counts import Counts
 from auditor.methods.curve import Ladder
+from auditor.methods.opening import Opening
 from auditor.methods.portraits import Specimens
 from auditor.methods.trace import Trace
 from auditor.runtime.runner import CoupledRuns, Runner
@@ -22,6 +23,7 @@ class Tallies(NamedTuple):
     cells: tuple[np.ndarray, np.ndarray]
     rungs: list[np.ndarray]
     specimens: list[np.ndarray]
+    opening: list[np.ndarray]
     payoffs: np.ndarray
     shift: dict[str, np.ndarray]
 
@@ -35,6 +37,7 @@ class Tallier:
     counts: Counts
     ladder: Ladder
     specimens: Specimens
+    opening: Opening
     trace: Trace | None
 
     def __call__(self, runner: Runner, seed: int, units: int) -> Tallies:
@@ -54,9 +57,11 @@ class Tallier:
             for side in self.ladder.cells(on_a, on_b)
         ]
         if not (coupled and self.trace):
-            return Tallies(cells, rungs, specimens, np.zeros(0), {})
-        payoffs = self.trace.tally(cells_b, cell_of(coupled.replayed), coupled.weights)
-        return Tallies(cells, rungs, specimens, payoffs, coupled.shift)
+            opening = self.opening.pick(cells_a, cells_b)
+            return Tallies(cells, rungs, specimens, opening, np.zeros(0), {})
+        traced = cells_b, cell_of(coupled.replayed), coupled.weights
+        opening, payoffs = self.opening.pick(cells_a, *traced), self.trace.tally(*traced)
+        return Tallies(cells, rungs, specimens, opening, payoffs, coupled.shift)
 
 
 def tally_together(

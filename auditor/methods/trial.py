@@ -10,6 +10,7 @@ from auditor.job import Finding, Job
 from auditor.methods.comparable import for_replay
 from auditor.methods.counts import Counts
 from auditor.methods.curve import Ladder, curve_of
+from auditor.methods.opening import Opening
 from auditor.methods.portraits import Specimens
 from auditor.methods.tallies import SHARE_ON_A, Tallier, Tallies
 from auditor.methods.trace import Trace
@@ -19,6 +20,8 @@ from auditor.search.wording import event_as_data
 _NUMBERS_IN_MEMORY = 2**20
 # Runs that repay compiling for longer batches.
 _LONG_AUDIT = 20_000_000
+# The units for which a bound is shown, from before the first look.
+_FIRST_SHOWN, _LAST_SHOWN = 8, 2**15
 
 
 class Trial(Protocol):
@@ -49,14 +52,19 @@ class SampledTrial:
         self._job, self._methods = job, methods
         self._pair, self._event = proposal.pair, proposal.event.simplified()
         is_costly = job.runner.setting.mechanism.is_black_box
-        self._counts = Counts(proposal.measure, self._event, error_rate, is_joint=is_costly)
+        self._new_counts = partial(
+            Counts, proposal.measure, self._event, error_rate, is_joint=is_costly
+        )
+        self._counts = self._new_counts()
         is_traced = proposal.method == "trace" and job.runner.can_couple(self._pair)
         self._trace = Trace(self._counts) if is_traced else None
         self._ladder = Ladder(proposal.ladder, error_rate)
         self._specimens = Specimens(self._event)
-        self.tallier = Tallier(
-            self._pair, self._event, self._counts, self._ladder, self._specimens, self._trace
-        )
+        # The cells on a and on b and, under a trace, the replays' cells and weights.
+        self._opening = Opening([_LAST_SHOWN] * (4 if is_traced else 2))
+        self._looks: dict[int, float] = {}
+        parts = self._counts, self._ladder, self._specimens, self._opening, self._trace
+        self.tallier = Tallier(self._pair, self._event, *parts)
         self._shift: dict[str, np.ndarray] = {}
         self.runs_per_unit = 2 + SHARE_ON_A if is_traced else 2.0
         self._runner, rows = job.runner, job.runner.widest_form.rows
@@ -80,6 +88,7 @@ class SampledTrial:
         self._counts.add(*tallies.cells)
         self._ladder.add(tallies.rungs)
         self._specimens.add(tallies.specimens)
+        self._opening.add(tallies.opening)
         if self._trace:
             self._trace.add(tallies.payoffs)
             self._shift = tallies.shift
@@ -89,10 +98,9 @@ class SampledTrial:
 
     def look(self) -> Finding:
         counts = self._counts
-        bounds: dict[str, Any] = {"trace": self._trace, "counts": counts}
-        lowers = {name: bounds[name].lower() for name in self._methods if bounds[name]}
-        method = max(lowers, key=lowers.__getitem__, default=self._methods[0])
-        lower, upper, winner = lowers.get(method, 0.0), counts.upper(), bounds[method] or counts
+        method, lower = self._best_of(counts, self._trace)
+        upper, winner = counts.upper(), self._trace if self._trace and method == "trace" else counts
+        self._looks[int(counts.on_b.sum() * self.runs_per_unit)] = lower
         upper = None if upper is None else max(upper, lower)
         estimate = max(winner.estimate(), lower)
         evidence: dict[str, Any] = {"event": event_as_data(self._event, self._job.runner)}
@@ -114,4 +122,24 @@ class SampledTrial:
             evidence,
             lambda: curve_of(limits + self._ladder.limits()),
             distributions=partial(self._specimens.distributions, self._job.runner, tallies),
+            progress=partial(self._progress, dict(self._looks)),
         )
+
+    def _best_of(self, counts: Counts, trace: Trace | None) -> tuple[str, float]:
+        bounds: dict[str, Any] = {"trace": trace, "counts": counts}
+        lowers = {name: bounds[name].lower() for name in self._methods if bounds[name]}
+        method = max(lowers, key=lowers.__getitem__, default=self._methods[0])
+        return method, lowers.get(method, 0.0)
+
+    def _progress(self, looks: dict[int, float]) -> dict[int, float]:
+        """A bound holds at every number of runs, so earlier looks cost none of the error rate."""
+        on_a, on_b, *replays = self._opening.series
+        early, units, share = {}, _FIRST_SHOWN, SHARE_ON_A if replays else 1
+        while units <= on_b.size and (runs := int(units * self.runs_per_unit)) < min(looks):
+            counts = self._new_counts()
+            counts.add(counts.tally(on_a[: int(share * units)]), counts.tally(on_b[:units]))
+            trace = Trace(counts) if replays else None
+            if trace:
+                trace.add(trace.tally(*(series[:units] for series in (on_b, *replays))))
+            early[runs], units = self._best_of(counts, trace)[1], 4 * units
+        return early | looks

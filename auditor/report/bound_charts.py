@@ -10,11 +10,11 @@ import numpy as np
 from auditor.options import ONE_RUN
 from auditor.report.charts import (
     BLUE,
-    GREY,
     INK,
     Chart,
     NoChart,
     add_legend,
+    label_powers,
     number,
     power_of_ten,
 )
@@ -61,7 +61,7 @@ def curve_chart(result: Result) -> Chart | NoChart:
     def draw(figure: "Figure") -> None:
         axes = figure.add_subplot()
         high = _height(lowers, claimed)
-        top = _vertical(axes, 0.0, high, lowers)
+        top = _vertical(axes, high, lowers)
         places, line = np.maximum(fine, _ZERO / 2), np.where(np.isinf(claimed), np.nan, claimed)
         floor = line.clip(max=high if top > high else np.inf)
         axes.fill_between(places, floor, floor.clip(min=2 * top), color=_FORBIDDEN, linewidth=0)
@@ -103,36 +103,24 @@ def progress_chart(result: Result) -> Chart | NoChart:
     if reason := _why_no_progress(result):
         return NoChart(_PROGRESS, reason)
     symbol = symbol_of(result.claim.notion)
-    runs, lowers, estimates = np.array(
-        [[look.samples, look.lower, look.estimate] for look in result.progress], float
-    ).T
+    runs, lowers = np.array([[look.samples, look.lower] for look in result.progress]).T
 
     def draw(figure: "Figure") -> None:
         axes = figure.add_subplot()
-        every = np.array([*lowers, *estimates, result.claimed])
-        low, high = every[np.isfinite(every)].min(), every[np.isfinite(every)].max()
-        margin = 0.15 * (high - low) or 0.1 * high or 0.1
-        top = _vertical(axes, max(low - margin, 0.0), high + margin, every)
+        highest = lowers[np.isfinite(lowers)].max(initial=result.claimed)
+        top = _vertical(axes, 1.18 * (highest or 1.0), lowers)
         axes.axhspan(result.claimed, 2 * top, color=_FORBIDDEN, linewidth=0, zorder=0)
         axes.axhline(result.claimed, linestyle="--", color=INK, linewidth=1.3, label="the claim")
-        axes.plot(
-            runs,
-            lowers.clip(max=top),
-            "o-",
-            color=BLUE,
-            clip_on=False,
-            label=f"{symbol} is at least",
-            zorder=3,
-        )
-        axes.plot(runs, estimates.clip(max=top), "x:", color=GREY, clip_on=False, label="estimate")
-        axes.set(xlim=(0, 1.04 * runs[-1]), xlabel="runs of the mechanism", ylabel=symbol)
-        axes.locator_params("x", nbins=5)
-        axes.xaxis.set_major_formatter(_count)
+        label = f"{symbol} is at least"
+        axes.plot(runs, lowers.clip(max=top), "o-", color=BLUE, clip_on=False, label=label)
+        ends = min(runs[0] / 1.5, runs[-1] / 70), 1.5 * runs[-1]
+        axes.set(xscale="log", xlim=ends, xlabel="runs that tested the witness", ylabel=symbol)
+        label_powers(axes.xaxis, *ends)
         add_legend(figure)
 
     caption = (
-        "The first runs search for a witness, and the rest test it. The claim is violated once "
-        "the lower bound enters the tinted area. The estimate has no guarantee."
+        "The search chose a witness, and fresh runs then tested it. The claim is violated once the "
+        "lower bound enters the tinted area."
     )
     if result.verdict != "violated":
         caption += (
@@ -200,18 +188,17 @@ def _height(lowers: np.ndarray, claimed: np.ndarray) -> float:
     return 1.18 * (highest or 1.0)
 
 
-def _vertical(axes: "Axes", low: float, high: float, values: np.ndarray) -> float:
+def _vertical(axes: "Axes", high: float, values: np.ndarray) -> float:
     """Sets the scale. Values beyond it get a row of their own, whose height this gives."""
-    axes.set_ylim(low, high)
-    axes.ticklabel_format(axis="y", useOffset=False)
+    axes.set_ylim(0, high)
     axes.locator_params("y", nbins=6)
     axes.grid(axis="y")
     if not (beyond := values[values > high]).size:
         return high
-    top = high + 0.15 * (high - low)
-    ticks = [tick for tick in axes.get_yticks() if low <= tick <= high]
+    top = 1.15 * high
+    ticks = [tick for tick in axes.get_yticks() if 0 <= tick <= high]
     axes.set_yticks([*ticks, top], [*(f"{tick:.9g}" for tick in ticks), _floor(beyond.min())])
-    axes.set_ylim(low, top + 0.05 * (high - low))
+    axes.set_ylim(0, 1.2 * high)
     # The usual mark of a broken axis.
     axes.text(
         0,
@@ -227,7 +214,3 @@ def _vertical(axes: "Axes", low: float, high: float, values: np.ndarray) -> floa
 
 def _floor(lower: float, claimed: float = math.inf) -> str:
     return format_bound(lower, claimed, ROUND_FLOOR)
-
-
-def _count(runs: float, _: object) -> str:
-    return f"{runs / 1e6:g}M" if runs >= 1e6 else f"{runs / 1e3:g}k" if runs >= 1e3 else f"{runs:g}"

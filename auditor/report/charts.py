@@ -50,7 +50,7 @@ def number(value: float) -> str:
 def power_of_ten(value: float, _: Any = None) -> str:
     """Matplotlib's own labels on a log scale need mathtext, which is off."""
     exponent = round(math.log10(value))
-    return f"{value:g}" if -3 <= exponent <= 3 else "10" + str(exponent).translate(_RAISED)
+    return f"{value:,g}" if -3 <= exponent <= 3 else "10" + str(exponent).translate(_RAISED)
 
 
 def label_powers(axis: "Axis", low: float, high: float) -> None:

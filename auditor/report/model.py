@@ -64,7 +64,7 @@ class Result(Subject):
     sites: list[Fields] = field(default_factory=list)
     # The release's laws on the witness's two datasets, where they were counted or computed.
     distributions: Fields | None = None
-    # For a bound from repeated runs: where it stood at each look.
+    # For a bound from repeated runs: where it stood as they accumulated.
     progress: list[Fields] = field(default_factory=list)
 
     @property
