@@ -150,6 +150,10 @@ def test_laplace_moves_add_up_under_a_pure_epsilon(moves, epsilon):
     assert shares_of(sites, sum(moves)) == pytest.approx(np.divide(moves, sum(moves)), abs=1e-4)
 
 
+def test_no_factor_is_made_up_for_one_sided_noise_under_gaussian_dp():
+    assert covering_factor(GaussianDP(0.5), Counter([Shifted("memoryless", 2.0)])) is None
+
+
 def test_the_factor_for_a_kl_claim_solves_the_closed_form():
     move = 2 / covering_factor(KLPrivacy(0.1), Counter([Shifted("laplace", 2.0)]))
     assert move + math.exp(-move) - 1 == pytest.approx(0.1, rel=1e-3)

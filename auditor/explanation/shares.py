@@ -22,7 +22,7 @@ Cells = tuple[np.ndarray, np.ndarray]
 _OUTWARD = np.concatenate([np.linspace(0.02, 8, 400), np.geomspace(8.2, 200, 60)])
 _EDGES = np.concatenate([-_OUTWARD[::-1], [0.0], _OUTWARD])
 _TILTS = np.append(0.0, np.geomspace(1e-2, 1e8, 41))
-_MOST_COMBINED, _MOST_FACTOR = 8, 1e9
+_MOST_COMBINED, _MOST_FACTOR, _MOST_FACTOR_PER_MOVE = 8, 1e9, 1e3
 
 
 class Shifted(NamedTuple):
@@ -82,7 +82,7 @@ def loss_of(claim: Claim, draws: Draws, factor: float = 1.0) -> float | None:
 
 
 def covering_factor(claim: Claim, draws: Draws) -> float | None:
-    """By how much all the noise must grow to meet the claim; infinite if no growth does."""
+    """By how much all the noise must grow to meet the claim: infinite if none does, or None."""
 
     def excess(log_factor: float) -> float:
         return min(loss_of(claim, draws, math.exp(log_factor)) or 0.0, 1e300) - claim._claimed
@@ -94,7 +94,14 @@ def covering_factor(claim: Claim, draws: Draws) -> float | None:
         if high > math.log(_MOST_FACTOR):
             return math.inf
         high *= 2
-    return math.exp(brentq(excess, 0.0, high, xtol=1e-9)) if claim._claimed else math.inf
+    if not claim._claimed:
+        return math.inf
+    factor = math.exp(brentq(excess, 0.0, high, xtol=1e-9))
+    # Where the true loss is infinite, a partition's falls only once the moves have all but gone.
+    moves = sum(
+        n * (abs(kind.move) if isinstance(kind, Shifted) else 1) for kind, n in draws.items()
+    )
+    return factor if factor * min(claim._claimed, 1) < _MOST_FACTOR_PER_MOVE * moves else None
 
 
 def shares_of(sites: Sequence[Draws], loss: float) -> np.ndarray:
