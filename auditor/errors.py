@@ -1,6 +1,7 @@
 """The one error that users see, and where in their code it arose."""
 
 import difflib
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -81,8 +82,14 @@ def blame(
             where,
         )
     fix = (
-        "Correct the import, or install the package in the environment that runs dpaudit."
+        _fix_for_import(error)
         if isinstance(error, ImportError)
         else "Correct this line and run again."
     )
     return AuditError(f"{doing} raised {summary(error).rstrip('.')}. {fix}", where)
+
+
+def _fix_for_import(error: ImportError) -> str:
+    if error.name == __package__:
+        return f"It has: {', '.join(sys.modules[error.name].__all__)}."
+    return "Correct the import, or install the package in the environment that runs dpaudit."

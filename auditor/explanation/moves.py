@@ -27,6 +27,8 @@ class Moved(NamedTuple):
     # No run is likely to move it further.
     is_bounded: bool
     mean_square_ratio: float
+    # Some draw on b is one that a cannot give.
+    leaves_support: bool
 
 
 def moved_site(site: Site, every_run: Displacement) -> Moved | None:
@@ -54,6 +56,7 @@ def moved_site(site: Site, every_run: Displacement) -> Moved | None:
         is_fixed and bool(at_worst.all()),
         is_fixed and bool(is_bounded),
         float(np.mean(ratios**2)),
+        bool(np.isinf(every_run.log_ratio).any()),
     )
 
 

@@ -36,6 +36,9 @@ def explain_by_shift(
     culprits = [each for each in moved if each]
     if not (culprits and _are_reproduced(replays, rounding)):
         return []
+    is_seen_on_both = finding.estimate != math.inf
+    if is_seen_on_both and any(each.leaves_support and not each.draws for each in culprits):
+        return []  # The two datasets reach the same release by other traces than these.
     draws = [each.draws for each in culprits if each.draws]
     is_known, total, factor = len(draws) == len(culprits), None, None
     if is_known and all(each.is_bounded for each in culprits):

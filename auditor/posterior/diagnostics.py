@@ -46,8 +46,9 @@ class Health(NamedTuple):
     def trouble(self) -> str | None:
         if self.divergences:
             return (
-                f"NUTS had {self.divergences:,} divergent transitions. A non-centred form of a "
-                "hierarchical prior often removes them"
+                f"NUTS had {self.divergences:,} divergent transitions. Their usual cause is a "
+                "funnel: use the non-centred form of a hierarchical prior, and bound a learned "
+                "scale away from 0"
             )
         if not self.r_hat <= MOST_R_HAT:
             return (

@@ -13,6 +13,8 @@ from auditor.spec.domain import describe_neighbours
 from auditor.spec.notions import claim_of, describe_claim, symbol_of
 
 _MOST_SITES = 5
+# As a multiple of the claim.
+_WEAK_POWER = 1.2
 
 
 def print_trimmed(block: RenderableType, console: Console) -> None:
@@ -185,7 +187,9 @@ def _power(result: Result) -> str:
     if result.detectable == result.claimed:
         return "any excess over the claim would have been caught on the pairs that were computed"
     least = format_bound(result.detectable, result.claimed, ROUND_CEILING)
-    return f"on {where}, a true {symbol} of about {least} or more would have been caught"
+    text = f"on {where}, a true {symbol} of about {least} or more would have been caught"
+    is_weak = result.guarantee != "exact" and result.detectable > _WEAK_POWER * result.claimed
+    return text + ". Raise --samples to catch less" * (is_weak and result.method != ONE_RUN)
 
 
 def _float_rows(result: Result) -> list[tuple[str, str]]:

@@ -11,7 +11,7 @@ from typing import Any
 from auditor.errors import AuditError
 from auditor.spec.arguments import whole_number
 from auditor.spec.claims import Promise
-from auditor.spec.datasets import length, map_columns, parted
+from auditor.spec.datasets import Dataset, length, map_columns, parted
 from auditor.spec.domain import Domain
 from auditor.spec.mechanism import Mechanism
 from auditor.spec.parameters import (
@@ -157,7 +157,8 @@ def setting_with(mechanism: Mechanism, values: dict[str, Any]) -> Setting:
         raise AuditError(
             f"data must be a domain such as Records(Real(0, 1), n=10), not {domain!r}."
         )
-    arguments, dataset = list(arguments_of(mechanism.function)), domain._typical()
+    defaults, dataset = arguments_of(mechanism.function), domain._typical()
+    arguments = list(defaults)
     by_column = tuple(dataset) if isinstance(dataset, dict) else ()
     if not set(by_column) <= set(arguments):
         by_column = ()
@@ -166,6 +167,12 @@ def setting_with(mechanism: Mechanism, values: dict[str, Any]) -> Setting:
     whole = _with_public(mechanism, domain, values, set(arguments) - supplied)
     supplied |= {"public"} if mechanism.public is not None else set()
     params = {name: value for name, value in values.items() if name not in supplied}
+    advice = _advice_on_columns(defaults, dataset) if arguments and not by_column else ""
+    if advice and isinstance(defaults[arguments[0]], numbers.Number):
+        raise AuditError(
+            f"{mechanism.name}'s first argument has a number as its default, like a parameter."
+            + advice
+        )
     missing = [name for name in arguments if name not in supplied and name not in params]
     if "public" in missing:
         raise AuditError(
@@ -174,8 +181,7 @@ def setting_with(mechanism: Mechanism, values: dict[str, Any]) -> Setting:
         )
     if missing:
         raise AuditError(
-            f"{mechanism.name}'s argument {missing[0]} has no value. Give it a default, or name "
-            "the arguments after all of the dataset's columns."
+            f"{mechanism.name}'s argument {missing[0]} has no value. Give it a default.{advice}"
         )
     return Setting(
         mechanism,
@@ -190,6 +196,21 @@ def setting_with(mechanism: Mechanism, values: dict[str, Any]) -> Setting:
         _dataset(mechanism, domain),
         _bound(mechanism, "erm", params) if mechanism.erm else None,
     )
+
+
+def _advice_on_columns(defaults: Mapping[str, Any], dataset: Dataset) -> str:
+    """For a model in NumPyro's usual style, whose observed argument defaults to None."""
+    first, *others = defaults
+    observed = [name for name in others if defaults[name] is None]
+    whole = f" The dataset goes to the first argument, {first}"
+    if isinstance(dataset, dict):
+        unnamed = ", ".join(name for name in dataset if name not in defaults)
+        return f"{whole}. To pass it column by column, add arguments named {unnamed}."
+    if observed:
+        return (
+            f'{whole}. To pass it as {observed[-1]}, write Records({{"{observed[-1]}": ...}}, n).'
+        )
+    return ""
 
 
 def _with_public(

@@ -28,6 +28,8 @@ from auditor.spec.rows import changed_rows, cut, differing, inserted, missing_ro
 from auditor.spec.turns import in_turns
 
 _MOST_POSITIONS = 32
+# As a share of the range.
+_NARROW_GAP = 0.02
 
 
 class Records(Domain):
@@ -99,7 +101,25 @@ class Records(Domain):
                 seen.add(distinct)
                 shared = take(marks, np.where(np.arange(size) < highs, 1, fill))
                 owns = (take(marks, [mark] * self._changing) for mark in (in_a, in_b))
-                yield self._pair(shared, position, *owns)
+                pair = self._pair(shared, position, *owns)
+                yield pair
+                if 0 < highs == size // 2 and self._record._numbers == 1:
+                    yield from self._with_narrow_gap(pair, size - 1, take(marks, slice(2)))
+
+    def _with_narrow_gap(self, pair: Pair, row: int, ends: Dataset) -> Iterator[Pair]:
+        """With one of the low records raised a little, between the halves of a split dataset.
+
+        A release that is placed by rank loses most there: the gap is too narrow to move the
+        normalising constant, while the whole change of rank shows in it.
+        """
+        if columns(ends)[0].dtype.kind == "f":
+
+            def raised(column: np.ndarray, ends: np.ndarray) -> np.ndarray:
+                column = column.copy()
+                column[row] += _NARROW_GAP * ends[1] - _NARROW_GAP * ends[0]
+                return column
+
+            yield Pair(*(map_columns(raised, dataset, ends) for dataset in pair))
 
     def _isolated_seeds(self, hints: Sequence[float]) -> Iterator[Pair]:
         marks, blank = self._record._landmarks(hints), self._record._blank()
