@@ -12,6 +12,7 @@ from auditor.runtime.runner import Runner
 _PLANNED_SECONDS, _MOST_SECONDS = 60.0, 105.0
 _LEAST_PLANNED_RUNS = 256
 _OVERTIME = 2
+_UNNOTICED_SECONDS = 10.0
 
 
 class Budget:
@@ -47,6 +48,14 @@ class Budget:
     def is_late(self, share: float = 1.0) -> bool:
         """Whether this share has passed, of the time that was left at the last `plan`."""
         return self.elapsed - self._planned_at > share * (self._seconds - self._planned_at)
+
+    def is_overdue(self) -> bool:
+        """Whether the time that the user gave has passed."""
+        return self.fills_time and self.elapsed > self._seconds
+
+    @property
+    def is_far_overdue(self) -> bool:
+        return self.fills_time and self.elapsed > 2 * self._seconds + _UNNOTICED_SECONDS
 
     @property
     def share_spent(self) -> float:

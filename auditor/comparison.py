@@ -4,9 +4,11 @@ import difflib
 import itertools
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
 from auditor import entries
@@ -47,6 +49,7 @@ class Comparison(Series[Column]):
         planner = Planner(self.settings[number], self._workbench, self._options.method)
         every, started = enumerate(planner.tasks(*self._held)), time.monotonic()
         tasks = {place: task for place, task in every if self._wanted.intersection(task.names)}
+        self._try_population(self.settings[number])
         for place, task in tasks.items():
             share = task.weight / sum(tasks[later].weight for later in tasks if later >= place)
             runs, elapsed = self._spent[number]
@@ -67,6 +70,13 @@ class Comparison(Series[Column]):
             for name, entry in zip(task.names, found, strict=True):
                 self._found[number].setdefault(name, []).append(entry)
             self._spent[number] = runs + budget.used, time.monotonic() - started
+
+    def _try_population(self, setting: Setting) -> None:
+        """So that records outside the domain are refused before the long searches, not after."""
+        bare = replace(setting, population=None)
+        if any(obstacle(bare, name) != obstacle(setting, name) for name in self._wanted):
+            with jax.enable_x64(True):
+                self._workbench.population(setting).try_records()
 
     def _work(self, number: int, task: Task, job: Job) -> list[Fields]:
         try:

@@ -48,6 +48,9 @@ class Task(NamedTuple):
     measure: Callable[[Job], list[Fields]]
 
 
+_NEEDS_LOSS = "needs a loss. Add loss=lambda release, record: ... to the decorator"
+
+
 def obstacle(setting: Setting, name: str) -> str | None:
     """Why this entry cannot be measured, if it cannot."""
     records, has_people = setting.records, setting.population is not None
@@ -57,14 +60,13 @@ def obstacle(setting: Setting, name: str) -> str | None:
         return f"it {NEEDS_RECORDS}"
     if records._changing > 1 and name in ("personal_dp", *GROUPS["per_instance"]):
         return f"it {NEEDS_ONE_PERSON}"
+    lacks_loss = name in (*generalization.NAMES, *GROUPS["learning"]) and setting.loss is None
     if name == "worst_replacement" and not isinstance(setting.domain, WithPublic):
         if not (has_people or setting.dataset):
             return 'it needs people. Add dataset=Table("file.csv") or population= to the decorator'
     elif name not in ("personal_dp", "stability") and not has_people:
-        return f"it {NEEDS_POPULATION}"
-    if name in (*generalization.NAMES, *GROUPS["learning"]) and setting.loss is None:
-        return "it needs a loss. Add loss=lambda release, record: ... to the decorator"
-    return None
+        return f"it {NEEDS_POPULATION}" + f". It also {_NEEDS_LOSS}" * lacks_loss
+    return f"it {_NEEDS_LOSS}" if lacks_loss else None
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,11 @@ def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
         notes.insert(0, "interrupted" + ("" if finding else " before any bound was confirmed"))
     elif finding is None:
         notes.append("the budget ran out before any bound was confirmed: raise --samples or --time")
+    notes += finding.notes if finding else ()
+    if job and job.budget.is_far_overdue:
+        notes.append(
+            "this took longer than --time: compiling and a first round cannot be cut short"
+        )
     result = Result(
         mechanism=setting.mechanism.name,
         file=display_path(setting.mechanism.file),
@@ -46,7 +51,7 @@ def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
         if finding and finding.evidence
         else [],
         diagnostics=Fields(finding.diagnostics) if finding and finding.diagnostics else None,
-        notes=notes + list(finding.notes if finding else ()),
+        notes=notes,
         distributions=finding.distributions() if finding else None,
         progress=_progress(finding) if finding else [],
     )

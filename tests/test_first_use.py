@@ -6,7 +6,9 @@ import numpyro.distributions as dist
 import pytest
 from support import ONE, UNIT, audit
 
-from auditor import AuditError, Real, Records, check, mechanism
+from auditor import AuditError, Real, Records, check, compare, mechanism
+from auditor.job import Finding, Job
+from auditor.methods.posterior import _doubt_a_noisy_pass
 from auditor.spec.loading import load
 
 
@@ -43,3 +45,24 @@ def test_a_model_whose_data_come_last_is_told_how_to_get_them(model):
 def test_a_name_that_the_package_lacks_gets_the_list(write):
     with pytest.raises(AuditError, match=r"Categorical.*It has: .*OneOf"):
         load(str(write("from auditor import Categorical")))
+
+
+def test_compare_refuses_a_stray_population_before_it_searches(monkeypatch):
+    monkeypatch.setattr("auditor.workbench.Workbench.run", None)
+    stray = mechanism(data=UNIT, population=dist.Normal(0.5, 0.2))(median(2.0))
+    with pytest.raises(AuditError, match="not in the domain"):
+        compare(stray)
+
+
+def test_a_gap_asks_for_the_population_and_the_loss_at_once():
+    (column,) = compare(mechanism(data=UNIT)(median(2.0)), only="gap").results
+    assert "population=" in column.generalization.gap.unavailable
+    assert "loss=" in column.generalization.gap.unavailable
+
+
+@pytest.mark.parametrize(("estimate", "can_pass"), [(1.1, True), (3.5, False)])
+def test_chains_that_point_far_past_the_claim_give_no_pass(estimate, can_pass):
+    noisy = Finding("posterior", "asymptotic", 0.0, estimate, None, None, {}, tuple)
+    job = Job(ONE, UNIT, None, None, None, 1e-6, 1, None, best=noisy)
+    _doubt_a_noisy_pass(job)
+    assert job.best.could_refute == can_pass

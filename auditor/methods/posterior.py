@@ -1,5 +1,7 @@
 """Bounds the loss of a draw from a posterior that has continuous latents."""
 
+from dataclasses import replace
+
 from auditor.errors import AuditError
 from auditor.job import Job
 from auditor.methods.posterior_pair import Confirmation
@@ -11,6 +13,8 @@ from auditor.spec.claims import Claim, KLPrivacy, PureDP
 
 _MOST_WITNESSES = 3
 _SHARE_FOR_SEARCH = 0.25
+# As a multiple of the claim, and what the best of many noisy cells shows when there is no loss.
+_SUSPECT, _NOISE = 1.5, 0.5
 
 
 def audit_posterior(job: Job) -> None:
@@ -41,6 +45,21 @@ def audit_posterior(job: Job) -> None:
         Confirmation(
             job, guess, job.error_rate / _MOST_WITNESSES, is_needed=number < len(leaders)
         ).run()
+    _doubt_a_noisy_pass(job)
+
+
+def _doubt_a_noisy_pass(job: Job) -> None:
+    """No pass, where the draws point far past the claim and only their error hides it."""
+    found, claimed = job.best, job.claim._claimed
+    if not (found and found.could_refute and found.guarantee == "asymptotic" and claimed):
+        return
+    estimate = found.estimate or 0.0
+    if not job.is_refuted and estimate > _SUSPECT * claimed + _NOISE:
+        note = (
+            f"the loss on this pair is estimated at {estimate:.3g}, well above the claim, but the "
+            "draws are too few to confirm it: lower --confidence, or audit a smaller model"
+        )
+        job.best = replace(found, could_refute=False, notes=(note, *found.notes))
 
 
 def _aims(claim: Claim, density: Density) -> list[Claim | None]:

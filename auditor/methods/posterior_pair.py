@@ -25,6 +25,8 @@ from auditor.stats.intervals import Bounds
 
 # A pair has at most this many bounds, counting those of its curve as one.
 _BOUNDS = 8
+# A loss that only the limits of floats can have kept finite.
+_VAST = 1e30
 
 _GROWING_WITH_DATA = "the loss was still growing with the size of the records, which have no bound"
 _NO_TAILS = "the chains show no event rarer than about 1 in 100, so a loss in the tails is missed"
@@ -144,7 +146,7 @@ class Confirmation:
         top = half + self._draws * sum(map(self._rounding, peaks)) / 2
         evidence = witnesses.of_range(self._density, *(peak.values[0] for peak in peaks))
         evidence["interval"] = [max(half, 0.0), max(top, 0.0)]
-        notes = (GROWING,) * any(peak.is_growing[0] for peak in peaks)
+        notes = (GROWING,) * (half > _VAST or any(peak.is_growing[0] for peak in peaks))
         self._keep("exact", half, half, self._pair, evidence, notes=notes)
 
     def _rounding(self, peak: Peak) -> float:
@@ -161,7 +163,8 @@ class Confirmation:
             self._give_up(f"integrating a pair takes {2 * needed:,} runs: raise --samples")
             return None
         for integrator, stack in zip(integrators, self._stacks, strict=True):
-            nodes.append(integrator.careful(integrator.density.targets(stack), job.rng, most_runs))
+            targets = integrator.density.targets(stack)
+            nodes.append(integrator.careful(targets, job.rng, most_runs, job.budget.is_overdue))
             job.spend(nodes[-1].runs)
         self._diagnostics = worst_diagnostics([each.accounts[0] for each in nodes])
         job.posteriors |= {
@@ -180,7 +183,7 @@ class Confirmation:
 
     def _give_up(self, reason: str, **more: Any) -> None:
         job = self._job
-        if self._is_needed and not job.is_refuted:
+        if self._is_needed and not job.is_refuted and (job.best is None or job.best.could_refute):
             if job.best is None:
                 evidence = witnesses.of_nothing()
                 job.best = Finding(

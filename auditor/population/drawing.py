@@ -70,6 +70,11 @@ class Population:
         drawn = concatenate(*(jax.device_get(self._sampler(seed)) for seed in seeds))
         return self._checked(take(drawn, slice(count)))
 
+    def try_records(self) -> None:
+        """Raises if one of a first batch is outside the domain. A table's rows were checked."""
+        if self._rows is None:
+            self.records(np.random.default_rng(0), self._batch)
+
     def datasets(self, rng: np.random.Generator, count: int) -> Dataset:
         """Each with a public sample of its own, if the mechanism takes one."""
         private = _in_groups(self.records(rng, count * self.n), self.n)

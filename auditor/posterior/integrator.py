@@ -1,6 +1,7 @@
 """What the methods ask of anything that computes posteriors."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import numpy as np
 
@@ -34,7 +35,13 @@ class Integrator(ABC):
         """`like` is a fit from an earlier call on similar datasets, which looked for more modes."""
 
     @abstractmethod
-    def careful(self, targets: Targets, rng: np.random.Generator, most_runs: float) -> Nodes:
+    def careful(
+        self,
+        targets: Targets,
+        rng: np.random.Generator,
+        most_runs: float,
+        is_overdue: Callable[[], bool] = lambda: False,
+    ) -> Nodes:
         """With at most this many nodes for each target, if that is `least_careful_runs` or more."""
 
     @abstractmethod

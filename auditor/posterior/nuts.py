@@ -1,6 +1,7 @@
 """Computes posteriors by chains that start far apart, and checks that they agree."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -37,8 +38,14 @@ class Nuts(Integrator):
     ) -> tuple[Nodes, Gaussians]:
         return self._sampled(self.density.targets(stack), _QUICK_CHAINS, _QUICK_DRAWS, rng, like)
 
-    def careful(self, targets: Targets, rng: np.random.Generator, most_runs: float) -> Nodes:
-        return self._sampled(targets, _CAREFUL_CHAINS, _CAREFUL_DRAWS, rng, None)[0]
+    def careful(
+        self,
+        targets: Targets,
+        rng: np.random.Generator,
+        most_runs: float,
+        is_overdue: Callable[[], bool] = lambda: False,
+    ) -> Nodes:
+        return self._sampled(targets, _CAREFUL_CHAINS, _CAREFUL_DRAWS, rng, None, is_overdue)[0]
 
     def normaliser(
         self, targets: Targets, nodes: Nodes, rng: np.random.Generator
@@ -63,12 +70,14 @@ class Nuts(Integrator):
         draws: int,
         rng: np.random.Generator,
         like: Gaussians | None,
+        is_overdue: Callable[[], bool] = lambda: False,
     ) -> tuple[Nodes, Gaussians]:
         count, room = length(targets.data), LANES // each
         accounts: list[Account] = []
         for start in range(0, count, room):
             own = targets.take(np.minimum(np.arange(start, start + room), count - 1))
-            found, like = self._full_lanes(own, min(room, count - start), draws, rng, like)
+            wanted = min(room, count - start)
+            found, like = self._full_lanes(own, wanted, draws, rng, like, is_overdue)
             accounts += found
         assert like is not None
         drawn = [account.chains for account in accounts if account.chains]
@@ -85,10 +94,11 @@ class Nuts(Integrator):
         draws: int,
         rng: np.random.Generator,
         like: Gaussians | None,
+        is_overdue: Callable[[], bool],
     ) -> tuple[list[Account], Gaussians]:
-        """Chains that fail their diagnostics run on for longer, and are thinned."""
+        """Chains that fail their diagnostics run on while there is time, and are thinned."""
         count = len(targets.held)
-        run, parts, fit = self._warmed_up(targets, rng, like)
+        run, parts, fit = self._warmed_up(targets, rng, like, is_overdue)
         accounts: dict[int, Account] = {}
         for thinning in _THINNINGS:
             missing = thinning * draws - sum(part.free.shape[1] for part in parts)
@@ -100,12 +110,17 @@ class Nuts(Integrator):
                 if row not in accounts or accounts[row].trouble:
                     accounts[row] = _account(Chains(*(part[row] for part in whole)), thinning)
             found = [account.diagnostics for account in accounts.values() if account.trouble]
-            if not any(each and not each["divergences"] and each["r_hat"] < 1.5 for each in found):
+            may_settle = any(x and not x["divergences"] and x["r_hat"] < 1.5 for x in found)
+            if is_overdue() or not may_settle:
                 break
         return list(accounts.values()), fit
 
     def _warmed_up(
-        self, targets: Targets, rng: np.random.Generator, like: Gaussians | None
+        self,
+        targets: Targets,
+        rng: np.random.Generator,
+        like: Gaussians | None,
+        is_overdue: Callable[[], bool],
     ) -> tuple[chains.Run, list[Chains], Gaussians]:
         """From far apart, and again while the draws show another shape than the fit."""
         density, count = self.density, len(targets.held)
@@ -126,7 +141,8 @@ class Nuts(Integrator):
             first = run.draw(chains.STRETCH)
             seen, starts = fit_of(np.array(np.split(first.free, count))), first.free[:, -1]
             sizes = np.linalg.svd(np.linalg.solve(fit.root, seen.root), compute_uv=False)
-            if (sizes[:, 0] < 4 * sizes[:, -1]).all() and not first.is_divergent.any():
+            fits = (sizes[:, 0] < 4 * sizes[:, -1]).all() and not first.is_divergent.any()
+            if fits or is_overdue():
                 break
             fit = seen
         return run, [first], fit

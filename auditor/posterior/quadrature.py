@@ -1,6 +1,7 @@
 """Computes posteriors of up to three numbers on grids, and checks that the grids hold them."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -41,7 +42,13 @@ class Quadrature(Integrator):
             nodes = self._on(targets, fit, tops, grids.MEDIUM[dimension], self._shifts, rng)
         return nodes, fit
 
-    def careful(self, targets: Targets, rng: np.random.Generator, most_runs: float) -> Nodes:
+    def careful(
+        self,
+        targets: Targets,
+        rng: np.random.Generator,
+        most_runs: float,
+        is_overdue: Callable[[], bool] = lambda: False,
+    ) -> Nodes:
         dimension = self.density.dimension
         most = min(most_runs, _MOST_CAREFUL_WORK / self.density.cost) / _CAREFUL_SHIFTS
         finer = (lattices[dimension] for lattices in (grids.FINE, grids.MEDIUM))

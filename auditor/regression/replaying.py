@@ -89,6 +89,7 @@ def _column(old: Fields, setting: Setting, replayed: list[Result]) -> Column:
         file=display_path(setting.mechanism.file),
         target=target_of(setting.mechanism),
         params=Fields(setting.params),
+        description=setting.mechanism.description,
         neighbours=setting.domain._relation,
         **groups,
         samples=sum(result.samples for result in replayed),

@@ -18,7 +18,7 @@ from auditor.report.text import describe_setting, details_of
 from auditor.spec.datasets import format_value
 
 # Each takes about half a second to draw, and 30 kB.
-_MOST_DRAWN = 16
+_MOST_DRAWN = 100
 _LONGEST_DATASET = 300
 _NOT_DRAWN = NoChart(
     "Figures",
