@@ -14,6 +14,7 @@ import numpy as np
 from scipy.stats import binomtest
 
 from auditor import check
+from auditor.audits.effort import quick_option, sized
 from auditor.audits.numpy_baseline import SAMPLERS, in_event
 from auditor.audits.quadrature import log_probability
 from auditor.audits.tables import print_table
@@ -99,7 +100,7 @@ def _rows(names: Sequence[str], seed: int) -> Iterator[list[str]]:
         options: dict[str, Any] = {
             "seed": seed,
             "confidence": CONFIDENCE,
-            "samples": RUNS,
+            "samples": sized(RUNS, 100_000),
             "jobs": 1,
         }
         started = time.process_time()
@@ -122,12 +123,13 @@ def _rows(names: Sequence[str], seed: int) -> Iterator[list[str]]:
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(list(PUBLISHED)), metavar="[NAME]...")
 @click.option("--seed", type=click.IntRange(0), default=0)
+@quick_option
 def main(names: Sequence[str], seed: int) -> None:
     """Run the benchmark, or some of its mechanisms."""
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # As `dpaudit check` does.
     headings = ["mechanism", "true ε", "published", "dpaudit", "counts", "witness, checked"]
     headings += ["runs", "CPU s", "M runs/s", "NumPy's"]
-    print_table(headings, _rows(names or list(PUBLISHED), seed))
+    print_table(headings, _rows(names or sized(list(PUBLISHED), ["laplace"]), seed))
 
 
 if __name__ == "__main__":

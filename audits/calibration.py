@@ -1,6 +1,6 @@
 """How often each method's bound exceeds a known loss, beside the rate that is allowed.
 
-Run `python -m auditor.audits.calibration`. It prints the table in docs/measurements.md.
+Run `python -m auditor.audits.calibration`. It prints the table in docs/benchmark.md.
 """
 
 import math
@@ -30,6 +30,7 @@ from auditor import (
     check,
     mechanism,
 )
+from auditor.audits.effort import quick_option, sized
 from auditor.audits.tables import print_table
 
 CONFIDENCE, RUNS = 0.9, 20_000
@@ -125,7 +126,7 @@ def _methods(model: Callable[[Array], Array], claim: Any) -> tuple[str, ...]:
 
 
 def _rows(seeds: int) -> Iterator[list[str]]:
-    for model, claims in _TIGHT_CLAIMS.items():
+    for model, claims in sized(_TIGHT_CLAIMS, {laplace: [PureDP(1)]}).items():
         for claim in claims:
             tight = mechanism(claim=claim, data=BITS, population=dist.Bernoulli(0.5))(model)
             for method in _methods(model, claim):
@@ -147,8 +148,9 @@ def _rows(seeds: int) -> Iterator[list[str]]:
 
 
 @click.command()
-@click.option("--seeds", type=click.IntRange(1), default=50, help="Seeds for each row.")
-def main(seeds: int) -> None:
+@click.option("--seeds", type=click.IntRange(1), help="Seeds for each row.  [default: 50]")
+@quick_option
+def main(seeds: int | None) -> None:
     """Audit mechanisms with a known loss, by every method and notion."""
     headings = (
         "mechanism",
@@ -158,7 +160,7 @@ def main(seeds: int) -> None:
         "allowed",
         "median lower / truth",
     )
-    print_table(headings, _rows(seeds))
+    print_table(headings, _rows(seeds or sized(50, 2)))
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from auditor.audits.closure_parts import (
     nearly_all,
     tell,
 )
+from auditor.audits.effort import sized
 from auditor.audits.study import Tabulated, limits, study
 from auditor.models.finite_gibbs import gibbs_choice
 
@@ -64,9 +65,13 @@ def main(figure: Any) -> Iterator[Tabulated]:
 
 def _subsampled() -> Iterator[Sampled]:
     for name, (part, params) in SAMPLINGS.items():
-        for epsilon in EPSILONS:
-            for q in SHARES:
-                report = auditor.check(subsample(part, q), params=params | {"epsilon": epsilon})
+        for epsilon in sized(EPSILONS, EPSILONS[:1]):
+            for q in sized(SHARES, SHARES[-1:]):
+                report = auditor.check(
+                    subsample(part, q),
+                    params=params | {"epsilon": epsilon},
+                    samples=sized(None, 10_000),
+                )
                 yield Sampled(name, epsilon, q, *report.results)
 
 
@@ -94,7 +99,7 @@ def _ruled() -> Iterator[Ruled]:
         ("subsample a quarter", "the lemma, or q times", subsample(tell, 0.25)),
         ("subsample, and say who", "the lemma, guessed", names_its_sample),
     ]
-    for operation, rule, model in audits:
+    for operation, rule, model in sized(audits, audits[4:5]):
         yield from (Ruled(operation, rule, result) for result in auditor.check(model).results)
 
 

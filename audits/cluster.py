@@ -1,7 +1,7 @@
 """One Dask worker against two, on a slow black box.
 
 Run `python -m auditor.audits.cluster`, with the `cluster` extra. It starts both clusters on
-loopback, and prints the table in docs/clusters.md.
+loopback, and prints the table in docs/benchmark.md.
 """
 
 import logging
@@ -11,9 +11,11 @@ from contextlib import AbstractContextManager
 from statistics import median
 from typing import Any
 
+import click
 import numpy as np
 
 from auditor import PureDP, Real, Records, black_box, check
+from auditor.audits.effort import quick_option, sized
 from auditor.audits.tables import print_table
 
 _SAMPLES, _TURNS = 2000, 3
@@ -49,11 +51,12 @@ def _rows() -> Iterator[list[str]]:
     with local_cluster(1) as one, local_cluster(2) as two:
         addresses = one.scheduler_address, two.scheduler_address
         for address in addresses:  # Starts the processes, which later audits reuse.
-            check(slow_sum, samples=400, scheduler=address)
-        for waits in (True, False):
+            check(slow_sum, samples=sized(400, 20), scheduler=address)
+        samples, turns = sized((_SAMPLES, _TURNS), (100, 1))
+        for waits in sized([True, False], [True]):
             results = [
-                check(slow_sum, samples=_SAMPLES, params={"waits": waits}, scheduler=a).results[0]
-                for a in addresses * _TURNS
+                check(slow_sum, samples=samples, params={"waits": waits}, scheduler=a).results[0]
+                for a in addresses * turns
             ]
             (lower,) = {result.lower for result in results}  # The workers change no number.
             alone, together = (median(r.seconds for r in results[k::2]) for k in (0, 1))
@@ -61,5 +64,12 @@ def _rows() -> Iterator[list[str]]:
             yield ["waits" if waits else "computes", f"{lower:.6f}", *figures]
 
 
-if __name__ == "__main__":
+@click.command()
+@quick_option
+def main() -> None:
+    """Time one Dask worker against two."""
     print_table(("each call", "lower", "s, one worker", "s, two", "speed-up"), _rows())
+
+
+if __name__ == "__main__":
+    main()

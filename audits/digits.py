@@ -1,6 +1,6 @@
 """One-run audits of DP-SGD on handwritten digits, and of the Gaussian mechanism.
 
-Run `python -m auditor.audits.digits`. It prints the tables in docs/one-run.md. The digits are
+Run `python -m auditor.audits.digits`. It prints the tables in docs/benchmark.md. The digits are
 E. Alpaydin's (1998), from the UCI Machine Learning Repository, as scikit-learn ships them.
 """
 
@@ -21,6 +21,7 @@ from jax.typing import ArrayLike
 from numpyro.contrib.control_flow import scan
 
 from auditor import ApproxDP, GaussianDP, Integer, Queries, Real, Records, Table, check, mechanism
+from auditor.audits.effort import quick_option, sized
 from auditor.audits.study import needs
 from auditor.audits.tables import print_table
 
@@ -100,7 +101,7 @@ def _digit_rows(folder: Path, seed: int) -> Iterator[list[str]]:
     pixels, path = [f"pixel_{k}" for k in range(PIXELS)], folder / "digits.csv"
     np.savetxt(path, train, "%g", ",", header=",".join([*pixels, "label"]), comments="")
     record = {"image": Real(-1, 1, (PIXELS,)), "label": Integer(0, CLASSES - 1)}
-    for epsilon in (1, 4):
+    for epsilon in sized([1, 4], [1]):
         audited = mechanism(
             claim=ApproxDP(epsilon, DELTA),
             data=Records(record, RECORDS, neighbours="add_remove"),
@@ -108,7 +109,7 @@ def _digit_rows(folder: Path, seed: int) -> Iterator[list[str]]:
             loss=cross_entropy,
         )(dp_sgd)
         sigma = _sigma_for(epsilon)
-        for clips in (True, False):
+        for clips in sized([True, False], [True]):
             params = {"sigma": sigma, "clips": clips}
             result = _audit(audited, seed, params)
             trained = numpyro.handlers.seed(dp_sgd, seed)(
@@ -126,7 +127,7 @@ def gaussian(answers: Array) -> Array:
 def _gaussian_rows(seed: int) -> Iterator[list[str]]:
     yield ["published", "ε", f"{GAUSSIAN_EPSILON:.4g}", *PUBLISHED, "", "", ""]
     for symbol, claim in (("ε", ApproxDP(GAUSSIAN_EPSILON, DELTA)), ("μ", GaussianDP(1))):
-        audited = mechanism(claim=claim, data=Queries(100_000, norm="l2"))(gaussian)
+        audited = mechanism(claim=claim, data=Queries(sized(100_000, 1000), norm="l2"))(gaussian)
         result = _audit(audited, seed, {})
         claimed, guesses, correct, lower, estimate, verdict, _ = _cells(result)
         binomial = result.witness.lower_by_test.get("binomial")
@@ -147,6 +148,7 @@ def _cells(result: Any) -> list[str]:
 
 @click.command()
 @click.option("--seed", default=0, type=click.IntRange(min=0), show_default=True)
+@quick_option
 def main(seed: int) -> None:
     """Audit DP-SGD on digits, and the Gaussian mechanism, each from one run."""
     counts, bounds = ("guesses", "right"), ("lower", "estimate", "verdict")

@@ -17,6 +17,7 @@ from jax import Array
 from scipy import stats
 
 import auditor
+from auditor.audits.effort import sized
 from auditor.audits.study import Interval, Tabulated, needs, plot_intervals, shown, study
 from auditor.models.learners.classification import misclassified, signed_records, to_unit
 from auditor.models.learners.dp_sgd import dp_sgd
@@ -67,7 +68,7 @@ class Point(NamedTuple):
 
 
 @study("erm")
-@click.option("--samples", type=float, default=3e5, help="Runs for each audit.")
+@click.option("--samples", type=float, help="Runs for each audit.  [default: 300000]")
 @click.option(
     "--epsilon", "epsilons", type=float, multiple=True, help="In place of the usual ones."
 )
@@ -78,9 +79,9 @@ def main(figure: Any, samples: Any, epsilons: Sequence[float]) -> Iterator[Tabul
     points: list[Point] = []
 
     def rows() -> Iterator[list[str]]:
-        for learner in LEARNERS:
-            for epsilon in epsilons or EPSILONS:
-                audit = _audit(learner, epsilon, samples)
+        for learner in sized(LEARNERS, LEARNERS[:1]):
+            for epsilon in epsilons or sized(EPSILONS, EPSILONS[:1]):
+                audit = _audit(learner, epsilon, samples or sized(300_000, 1000))
                 trained = partial(
                     learner.model, epsilon=epsilon, **learner.params(TRAINING, epsilon)
                 )
@@ -119,15 +120,15 @@ def _errors(model: Callable[[Array, Array], Array], x: Array, y: Array) -> list[
         test_error = wrong[TRAINING:].mean()
         return jnp.array([test_error, test_error - wrong[:TRAINING].mean()])
 
-    rng, fold = np.random.default_rng(0), len(x) - TRAINING
-    shuffles = [rng.permutation(len(x)) for _ in range(SHUFFLES)]
+    rng, fold, rounds = np.random.default_rng(0), len(x) - TRAINING, sized(SHUFFLES, 2)
+    shuffles = [rng.permutation(len(x)) for _ in range(rounds)]
     orders = np.array([np.roll(order, k * fold) for order in shuffles for k in range(FOLDS)])
     keys = jax.random.split(jax.random.key(0), len(orders))
     splits = np.asarray(jax.lax.map(lambda split: one_split(*split), (keys, orders)))
     # The folds of one shuffle are not independent, so each shuffle is one observation.
-    runs = splits.reshape(SHUFFLES, FOLDS, -1).mean(axis=1)
+    runs = splits.reshape(rounds, FOLDS, -1).mean(axis=1)
     means = runs.mean(axis=0)
-    lower, upper = stats.t.interval(CONFIDENCE, SHUFFLES - 1, means, stats.sem(runs))
+    lower, upper = stats.t.interval(CONFIDENCE, rounds - 1, means, stats.sem(runs))
     return list(map(Interval, lower, means, upper))
 
 

@@ -5,7 +5,7 @@ is uniform on its own interval of width 1/K, whose upper half is labelled 1.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 import auditor
+from auditor.audits.effort import sized
 from auditor.audits.study import (
     Interval,
     Tabulated,
@@ -102,36 +103,45 @@ def main(figure: Any, trials: int) -> Iterator[Tabulated]:
         learned = compiled(learner.model(bits + _GRID_BITS))(x, x >= middles[:, None], public)
         return mean_of(learner.risk(learned, problems))
 
-    settings = [(bits, RECORDS) for bits in BITS] + [(FINEST, n) for n in SIZES if n != RECORDS]
+    all_bits, sizes = sized((BITS, SIZES), ((FINEST,), (RECORDS,)))
+    settings = [(bits, RECORDS) for bits in all_bits] + [(FINEST, n) for n in sizes if n != RECORDS]
     rows = (
         [f"2^{bits}", f"{n:,}", *(shown(excess(each, bits, n), 100, 3) for each in LEARNERS)]
         for bits, n in settings
     )
     yield ("K", "n", *(f"{learner.name}, %" for learner in LEARNERS)), rows
     yield audit_table(_audits())
-    _draw(figure, excess)
+    _draw(figure, excess, all_bits, sizes)
 
 
 def _audits() -> Iterator[tuple[str, Any]]:
     """Of smaller instances, on which the worst events are common enough to see."""
     pure = {"epsilon": EPSILON, "n": 40}
-    for model, params in (
+    audited: list[tuple[Any, dict[str, Any]]] = [
         (grid_threshold, pure | {"bits": FINEST + _GRID_BITS}),
         (ramp_threshold, pure | {"slope": SLOPE}),
         (learn_threshold, pure),
         (sampled_threshold, {"n": 16, "groups": 4}),
-    ):
-        for result in auditor.check(model, params=params).results:
+    ]
+    for model, params in sized(audited, audited[2:3]):
+        for result in auditor.check(model, params=params, samples=sized(None, 1000)).results:
             yield model.__name__, result
 
 
-def _draw(figure: Any, excess: Callable[[Learner, int, int], Interval]) -> None:
+def _draw(
+    figure: Any,
+    excess: Callable[[Learner, int, int], Interval],
+    all_bits: Sequence[int],
+    sizes: Sequence[int],
+) -> None:
     figure.set_size_inches(12, 4.2)
     finer, larger = figure.subplots(1, 2, sharey=True)
     for learner, marker in zip(LEARNERS, "osD^vP", strict=True):
         style = {"marker": marker, "label": learner.name}
-        plot_intervals(finer, [(bits, excess(learner, bits, RECORDS)) for bits in BITS], **style)
-        plot_intervals(larger, [(n, excess(learner, FINEST, n)) for n in SIZES], **style)
+        plot_intervals(
+            finer, [(bits, excess(learner, bits, RECORDS)) for bits in all_bits], **style
+        )
+        plot_intervals(larger, [(n, excess(learner, FINEST, n)) for n in sizes], **style)
     limit = {"color": "grey", "linestyle": ":", "label": "n = log(K/2)/ε: least for a pure learner"}
     finer.axvline(1 + EPSILON * RECORDS / math.log(2), **limit)
     larger.axvline((FINEST - 1) * math.log(2) / EPSILON, **limit)

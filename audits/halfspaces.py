@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from auditor.audits.effort import sized
 from auditor.audits.planted import Planted
 from auditor.audits.sample_size import TRIALS, compiled, median_of, records_needed
 from auditor.audits.study import Interval, Tabulated, plot_intervals, study
@@ -89,6 +90,7 @@ SWEEPS = {
     ],
     ("margin", "margin γ"): [Task(PROJECTED, margin) for margin in (0.15, 0.2, 0.3, 0.4)],
 }
+_EASIEST = Task(LEARNERS[3], margin=0.4, dimension=100)
 
 
 @study("halfspaces")
@@ -97,7 +99,8 @@ def main(figure: Any) -> Iterator[Tabulated]:
     jax.config.update("jax_enable_x64", False)  # Halves the largest datasets.
     figure.set_size_inches(13, 4.4)
     *panels, last = figure.subplots(1, 4)
-    tasks = list(dict.fromkeys(task for sweep in SWEEPS.values() for task in sweep))
+    sweeps = sized(SWEEPS, {key: [_EASIEST] for key in SWEEPS})
+    tasks = list(dict.fromkeys(task for sweep in sweeps.values() for task in sweep))
     needed: dict[Task, Interval] = {}
 
     def rows() -> Iterator[list[str]]:
@@ -108,11 +111,11 @@ def main(figure: Any) -> Iterator[Tabulated]:
                 yield _row(task, records)
 
     yield ("learner", "d", "ε", "γ", "records", "interval", "1/(εγ²)", "ratio"), rows()
-    for axes, ((field, label), sweep) in zip(panels, SWEEPS.items(), strict=True):
+    for axes, ((field, label), sweep) in zip(panels, sweeps.items(), strict=True):
         _draw_sweep(axes, field, {task: needed[task] for task in sweep})
         axes.set(title=f"records needed, against {label}", xlabel=label)
 
-    kept = {m: _margin_kept(m) for m in PROJECTED_DIMENSIONS}
+    kept = {m: _margin_kept(m) for m in PROJECTED_DIMENSIONS[: sized(None, 1)]}
     yield (
         ("m", "share of the margin that 95% of records keep", "interval"),
         (

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import auditor
+from auditor.audits.effort import sized
 from auditor.audits.study import Tabulated, study
 from auditor.models.finite_gibbs import gibbs_choice
 
@@ -45,7 +46,7 @@ class Point(NamedTuple):
 @study("information")
 def main(figure: Any) -> Iterator[Tabulated]:
     """Print and draw the bounds from mutual information I and max-information k, against γ."""
-    points = list(map(measure, GAMMAS))
+    points = list(map(measure, sized(GAMMAS, GAMMAS[-2:-1])))
     yield (
         ("γ", "I", *points[0].gap_chain, *points[0].kl_chain, "bounds that fail"),
         map(_row, points),
@@ -82,7 +83,12 @@ def _draw(figure: Any, points: Sequence[Point]) -> None:
     for axes, (title, chain) in zip(figure.subplots(1, 2), chains.items(), strict=True):
         for name in chain[0]:
             style = "o-" if name in ("gap", "on-average KL") else ".--"
-            axes.plot(GAMMAS, [values[name] for values in chain], style, label=name)
+            axes.plot(
+                [point.gamma for point in points],
+                [values[name] for values in chain],
+                style,
+                label=name,
+            )
         axes.set(title=title, xlabel="γ", xscale="log", yscale="log")
         axes.grid(alpha=0.3)
         axes.legend()

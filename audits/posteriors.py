@@ -1,10 +1,13 @@
 """`dpaudit compare` on the bundled posterior samplers, against their known losses.
 
-Run `python -m auditor.audits.posteriors`. It prints the table in docs/measurements.md.
+Run `python -m auditor.audits.posteriors`. It prints the table in docs/benchmark.md.
 """
 
 from collections.abc import Iterator
 
+import click
+
+from auditor.audits.effort import quick_option, sized
 from auditor.audits.processes import run_check
 from auditor.audits.tables import print_table
 
@@ -26,7 +29,7 @@ _TRUTHS = {
 
 
 def _rows() -> Iterator[list[str]]:
-    for arguments, truths in _TRUTHS.items():
+    for arguments, truths in list(_TRUTHS.items())[: sized(None, 1)]:
         (result,), seconds, megabytes = run_check(f"auditor.models.{arguments}", action="compare")
         for place, (name, truth) in enumerate(truths.items()):
             entry = (result["variants"] | result["generalization"])[name]
@@ -39,5 +42,12 @@ def _rows() -> Iterator[list[str]]:
             yield [arguments.split()[0] * (place == 0), name, truth, *limits, *cost]
 
 
-if __name__ == "__main__":
+@click.command()
+@quick_option
+def main() -> None:
+    """Compare each bundled posterior sampler with its known losses."""
     print_table(("model", "quantity", "truth", "lower", "estimate", "upper", "s", "MB"), _rows())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,11 +1,12 @@
 """Audits mechanisms whose loss has a closed form, each in a fresh `dpaudit check`.
 
-Run `python -m auditor.audits.reference`. It prints the table in docs/measurements.md.
+Run `python -m auditor.audits.reference`. It prints the table in docs/benchmark.md.
 """
 
 import math
 from collections.abc import Iterator
 
+import click
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
@@ -23,6 +24,7 @@ from auditor import (
     TVPrivacy,
     mechanism,
 )
+from auditor.audits.effort import quick_option, sized
 from auditor.audits.processes import run_check
 from auditor.audits.tables import print_table
 
@@ -76,7 +78,7 @@ _AUDITS = [
 
 
 def _rows() -> Iterator[list[str]]:
-    for name, arguments, truths in _AUDITS:
+    for name, arguments, truths in sized(_AUDITS, _AUDITS[1:2]):
         results, seconds, megabytes = run_check(arguments)
         for result, truth in zip(results, truths, strict=True):
             yield [
@@ -92,6 +94,13 @@ def _rows() -> Iterator[list[str]]:
             ]
 
 
-if __name__ == "__main__":
+@click.command()
+@quick_option
+def main() -> None:
+    """Audit mechanisms whose loss has a closed form."""
     headings = ("mechanism", "notion", "truth", "lower", "verdict", "method", "runs", "s", "MB")
     print_table(headings, _rows())
+
+
+if __name__ == "__main__":
+    main()

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 import auditor
+from auditor.audits.effort import sized
 from auditor.audits.study import (
     Tabulated,
     audit_table,
@@ -70,8 +71,10 @@ def main(figure: Any, trials: int) -> Iterator[Tabulated]:
     yield ("budget", "spent", "most spent", "ε = 2B/(σn)"), [usage]
     yield audit_table(
         (f"thresholdout, B = {budget}", result)
-        for budget in (1, 2)
-        for result in auditor.check(thresholdout, params={"budget": budget}).results
+        for budget in sized([1, 2], [1])
+        for result in auditor.check(
+            thresholdout, params={"budget": budget}, samples=sized(None, 1000)
+        ).results
     )
     _draw(figure, found)
 

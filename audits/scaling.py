@@ -1,16 +1,18 @@
 """How time and memory grow with the records, the release, the runs and the cores.
 
-Run `python -m auditor.audits.scaling`, on Linux. It prints the tables in docs/measurements.md.
+Run `python -m auditor.audits.scaling`, on Linux. It prints the tables in docs/benchmark.md.
 """
 
 from collections.abc import Iterator
 from statistics import median
 
+import click
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
 
 from auditor import PureDP, Queries, Real, Records, mechanism
+from auditor.audits.effort import quick_option, sized
 from auditor.audits.processes import run_check
 from auditor.audits.tables import print_table
 
@@ -45,7 +47,7 @@ _LONG = {
 
 
 def _growth_rows() -> Iterator[list[str]]:
-    for arguments in _GROWING:
+    for arguments in sized(_GROWING, _GROWING[:1]):
         (result,), _, megabytes = run_check(arguments, one_core=True)
         name = arguments.removeprefix(f"{_HERE}::").removeprefix("auditor.models.")
         yield [
@@ -58,7 +60,7 @@ def _growth_rows() -> Iterator[list[str]]:
 
 def _core_rows() -> Iterator[list[str]]:
     """One core and all of them take turns, so that a drift in the machine's speed meets both."""
-    for arguments, turns in _LONG.items():
+    for arguments, turns in sized(_LONG, {"laplace --samples 1e5": 1}).items():
         runs = [
             run_check(f"auditor.models.{arguments}", one_core=one_core)
             for one_core in (True, False) * turns
@@ -76,8 +78,15 @@ def _core_rows() -> Iterator[list[str]]:
         ]
 
 
-if __name__ == "__main__":
+@click.command()
+@quick_option
+def main() -> None:
+    """Time audits of growing size, and on one core against all."""
     print_table(("audit", "lower", "s", "MB"), _growth_rows())
     print()
     headings = ("audit", "lower", "s, one core", "s, all", "speed-up", "MB, one core", "MB, all")
     print_table(headings, _core_rows())
+
+
+if __name__ == "__main__":
+    main()

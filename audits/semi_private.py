@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from auditor.audits.covers import Quality, Task
+from auditor.audits.effort import sized
 from auditor.audits.reduction import reduce
 from auditor.audits.study import (
     CONFIDENCE,
@@ -54,7 +55,7 @@ def main(figure: Any, trials: int) -> Iterator[Tabulated]:
     grids: list[Grid] = []
 
     def rows() -> Iterator[list[str]]:
-        for task in tasks:
+        for task in sized(tasks, tasks[:1]):
             grids.append(_measure(task, trials))
             yield from _rows(grids[-1])
 
@@ -114,7 +115,7 @@ def exponent(sizes: Sequence[int], excess: np.ndarray) -> Interval:
 
 
 def _reductions(trials: int) -> Iterator[list[str]]:
-    for n_public in DILUTED_PUBLIC:
+    for n_public in sized(DILUTED_PUBLIC, DILUTED_PUBLIC[:1]):
         found = reduce(n_public, trials)
         sizes = f"{n_public}", f"{found.p:g}", f"{found.n:,}", spanned(found.only_dummies)
         others = (shown(excess, digits=3) for excess in (found.reduced, found.undiluted))
@@ -124,7 +125,7 @@ def _reductions(trials: int) -> Iterator[list[str]]:
 def _draw(figure: Any, grids: Sequence[Grid]) -> None:
     figure.set_size_inches(13, 4)
     *panels, covering = figure.subplots(1, len(grids) + 1)
-    for axes, grid, marker in zip(panels, grids, "os^", strict=True):
+    for axes, grid, marker in zip(panels, grids, "os^", strict=False):
         for row, (n_public, quality) in enumerate(zip(PUBLIC, grid.qualities, strict=True)):
             points = [(n, grid.worst(row, column)) for column, n in enumerate(PRIVATE)]
             plot_intervals(axes, points, color=f"C{row}", marker=".", label=f"{n_public} public")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import auditor
 from auditor.audits.closure_parts import amplified
+from auditor.audits.effort import sized
 from auditor.audits.study import Tabulated, limits, plot_intervals, study
 from auditor.models.finite_class import HYPOTHESES, finite_learner
 
@@ -40,7 +41,7 @@ def main(figure: Any) -> Iterator[Tabulated]:
 
     def rows() -> Iterator[list[str]]:
         for learner in LEARNERS:
-            for n in SIZES:
+            for n in sized(SIZES, SIZES[:1]):
                 points.append(point := measure(learner, n))
                 most_tv, most_excess = (f"{bound:.4g}" for bound in point.bounds)
                 chain = (limits(point.entries[name]) for name in CHAIN)
@@ -70,15 +71,16 @@ def _draw(figure: Any, points: Sequence[Point]) -> None:
     *chains, excess = figure.subplots(1, 3, sharex=True)
     for axes, learner, colour in zip(chains, LEARNERS, ("C3", "C4"), strict=True):
         own = [point for point in points if point.learner == learner]
+        sizes = [point.n for point in own]
         most_tv, most_excess = zip(*(point.bounds for point in own), strict=True)
-        axes.plot(SIZES, most_tv, "k--", label="tanh(ε/2)")
+        axes.plot(sizes, most_tv, "k--", label="tanh(ε/2)")
         for (name, label), marker in zip(CHAIN.items(), "os^", strict=True):
             plot_intervals(axes, [(p.n, p.entries[name]) for p in own], marker=marker, label=label)
         axes.set_title(learner)
         axes.sharey(chains[0])
         style = {"color": colour, "marker": "o", "label": learner}
         plot_intervals(excess, [(p.n, p.entries[EXCESS]) for p in own], **style)
-        excess.plot(SIZES, most_excess, "--", color=colour, label="its bound")
+        excess.plot(sizes, most_excess, "--", color=colour, label="its bound")
     excess.set_title("excess empirical risk")
     for axes in (*chains, excess):
         axes.set(xlabel="n", xscale="log", yscale="log")

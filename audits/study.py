@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import click
 import numpy as np
+from matplotlib.figure import Figure
 from scipy import stats
 
 from auditor import AuditError
+from auditor.audits.effort import quick_option, sized
 from auditor.audits.tables import print_table
 from auditor.cli.process import configure_process
 from auditor.report.files import OutputFile
@@ -36,7 +38,8 @@ def needs(package: str) -> Any:
         return importlib.import_module(package)
     except ImportError as error:
         raise click.ClickException(
-            f'this study needs {package.partition(".")[0]}: pip install "dpaudit[studies]"'
+            f"this study needs {package.partition('.')[0]}. "
+            'In a clone of dpaudit, run: pip install ".[studies]"'
         ) from error
 
 
@@ -52,10 +55,11 @@ def study(name: str) -> Callable[[Callable[..., Iterable[Tabulated]]], click.Com
         @click.option(
             "--figure", default=f"{name}.png", show_default=True, help="The PNG to write."
         )
+        @quick_option
         @functools.wraps(measure)
         def run(figure: str, **options: Any) -> None:
             configure_process()
-            canvas, image = needs("matplotlib.figure").Figure(layout="constrained"), io.BytesIO()
+            canvas, image = Figure(layout="constrained"), io.BytesIO()
             try:
                 file = OutputFile(figure)
                 for headings, rows in measure(canvas, **options):
@@ -75,9 +79,8 @@ def trials_option(default: int) -> Callable[[Any], Any]:
     return click.option(
         "--trials",
         type=click.IntRange(min=2),
-        default=default,
-        show_default=True,
-        help="Independent repeats behind each figure.",
+        callback=lambda _, __, given: given or sized(default, 4),
+        help=f"Independent repeats behind each figure.  [default: {default}]",
     )
 
 
@@ -121,7 +124,7 @@ def is_measured(entry: Any) -> bool:
 def shown(entry: Any, factor: float = 1.0, digits: int = 4) -> str:
     """An `Interval` or a report's entry, as its estimate ± half of its width."""
     if not is_measured(entry):
-        return "inconclusive"
+        return "inconclusive" if "inconclusive" in entry else "not measured"
     width = "" if entry.upper is None else f" ± {factor * (entry.upper - entry.lower) / 2:.2g}"
     return f"{factor * entry.estimate:.{digits}g}{width}"
 

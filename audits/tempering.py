@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import click
+import numpy as np
 
 import auditor
+from auditor.audits.effort import sized
 from auditor.audits.study import Tabulated, is_measured, plot_intervals, shown, study
 
-_MEASURED = "variants", "per_instance", "generalization"
+_MEASURED = ["variants", "per_instance", "generalization"]
 _KINDS = ("posterior", "Laplace")
 _GROWING = "keeps growing"
 _HEADINGS = (
@@ -57,10 +59,13 @@ def command(name: str, build: Callable[[], Study]) -> click.Command:
         built, points = build(), list[Point]()
 
         def rows() -> Iterator[list[str]]:
-            for gamma in gammas or built.gammas:
+            for gamma in gammas or sized(built.gammas, built.gammas[:1]):
                 pair = built.posterior, built.laplace
                 report = auditor.compare(
-                    *pair, params={"gamma": gamma}, samples=samples, only=_MEASURED
+                    *pair,
+                    params={"gamma": gamma},
+                    samples=samples or sized(None, 100_000),
+                    only=sized(_MEASURED, ["gap", "risk"]),
                 )
                 points.extend(map(Point, [gamma] * 2, _KINDS, report.results))
                 yield from map(_row, points[-2:])
@@ -77,12 +82,16 @@ def _row(point: Point) -> list[str]:
         f"{point.gamma:g}",
         point.kind,
         shown(point.entry("risk")),
-        "∞" if is_endless else f"{point.epsilon:.4g}",
-        "∞" if is_endless else f"{people.get('percentile_95', float('nan')):.3g}",
+        "∞" if is_endless else _figure(point.result.variants.pure_dp, "lower", 4),
+        "∞" if is_endless else _figure(people, "percentile_95", 3),
         shown(point.entry("on_average_kl")),
         shown(point.entry("gap")),
         shown(point.entry("gap"), point.gamma) if point.kind == _KINDS[0] else "",
     ]
+
+
+def _figure(entry: Any, field: str, digits: int) -> str:
+    return f"{entry.get(field):.{digits}g}" if is_measured(entry) else shown(entry)
 
 
 def _draw(figure: Any, title: str, points: Sequence[Point]) -> None:
@@ -121,7 +130,8 @@ def _draw(figure: Any, title: str, points: Sequence[Point]) -> None:
         axes.set(title=name, xlabel="γ", xscale="log")
         axes.grid(alpha=0.3)
     for axes in (worst, others[0]):
-        axes.set_yscale("log")
+        if np.isfinite(axes.dataLim.y1):  # A small budget can leave it empty.
+            axes.set_yscale("log")
     others[1].set_ylim(0, 1.3 * others[1].get_ylim()[1])
     figure.legend(*others[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.suptitle(title)

@@ -1,7 +1,6 @@
 """Audits training runs whose loss is known, and every bundled learner with its broken twins.
 
-Run `python -m auditor.audits.training`. It prints the tables in docs/measurements.md and
-docs/learners.md.
+Run `python -m auditor.audits.training`. It prints the tables in docs/benchmark.md.
 """
 
 import os
@@ -9,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
+import click
 import dp_accounting
 import jax.numpy as jnp
 import numpyro
@@ -17,6 +17,7 @@ from jax import Array
 from numpyro.contrib.control_flow import scan
 
 from auditor import ApproxDP, Ball, Records, mechanism
+from auditor.audits.effort import quick_option, sized
 from auditor.audits.processes import run_check
 from auditor.audits.tables import print_table
 from auditor.models.learners.classification import clipped
@@ -70,13 +71,15 @@ _SETTINGS = {
 
 def _cold(arguments: str) -> tuple[dict[str, Any], list[str]]:
     with tempfile.TemporaryDirectory() as os.environ["JAX_COMPILATION_CACHE_DIR"]:
-        (result,), seconds, megabytes = run_check(arguments)
+        (result,), seconds, megabytes = run_check(arguments + sized("", " --samples 1000"))
     work = f"{result['samples']:,}", f"{seconds:.0f}", f"{megabytes:.0f}"
     return result, [result["verdict"], result["method"], *work]
 
 
 def _known_rows() -> Iterator[list[str]]:
-    for name, settings in _SETTINGS.items():
+    for name, settings in sized(
+        _SETTINGS, {"full batch, 2 steps": "rate=1 steps=2 weights=1"}
+    ).items():
         options = "".join(f" --set {each}" for each in settings.split())
         result, rest = _cold(f"auditor.audits.training::linear_loss{options}")
         claimed, lower = result["claimed"], result["lower"]
@@ -84,7 +87,7 @@ def _known_rows() -> Iterator[list[str]]:
 
 
 def _learner_rows() -> Iterator[list[str]]:
-    for found in load(_LEARNERS):
+    for found in load(sized(_LEARNERS, f"{_LEARNERS}.halfspace_net")):
         module = found.function.__module__
         result, rest = _cold(f"{module}::{found.name}")
         kind = module.rpartition(".")[2]
@@ -92,7 +95,14 @@ def _learner_rows() -> Iterator[list[str]]:
         yield [kind, bug, f"{result['claimed']:g}", f"{float(result['lower']):.3f}", *rest]
 
 
-if __name__ == "__main__":
+@click.command()
+@quick_option
+def main() -> None:
+    """Audit DP-SGD against its accountant, and the bundled learners."""
     shared = ("verdict", "method", "runs", "s", "MB")
     print_table(("DP-SGD on a linear loss", "accountant", "lower", "share", *shared), _known_rows())
     print_table(("learner", "bug", "claimed", "lower", *shared), _learner_rows())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""Prints the table in docs/libraries.md. Run `python -m auditor.audits.libraries [LIBRARY]...`."""
+"""Prints the table in docs/benchmark.md. Run `python -m auditor.audits.libraries [LIBRARY]...`."""
 
 import importlib
 from collections.abc import Iterator, Sequence
@@ -7,6 +7,7 @@ from importlib.metadata import PackageNotFoundError, version
 import click
 
 from auditor import check
+from auditor.audits.effort import quick_option, sized
 from auditor.audits.tables import print_table
 from auditor.options import DEFAULT_CONFIDENCE
 from auditor.spec.loading import load
@@ -17,7 +18,9 @@ LIBRARIES = {"diffprivlib": "diffprivlib", "opendp": "opendp", "pydp": "python-d
 
 def _rows(libraries: Sequence[str], samples: int | None) -> Iterator[list[str]]:
     modules = {name: f"{__package__}.{name}_boxes" for name in libraries}
-    boxes = [(name, found.name) for name in libraries for found in load(modules[name])]
+    boxes = [
+        (name, found.name) for name in libraries for found in load(modules[name])[: sized(None, 1)]
+    ]
     # So that all rows hold together.
     confidence = 1 - (1 - DEFAULT_CONFIDENCE) / len(boxes)
     for name, box in boxes:
@@ -39,6 +42,7 @@ def _rows(libraries: Sequence[str], samples: int | None) -> Iterator[list[str]]:
 @click.command()
 @click.argument("libraries", nargs=-1, type=click.Choice(list(LIBRARIES)))
 @click.option("--samples", type=click.IntRange(1), help="Calls for each row.")
+@quick_option
 def main(libraries: Sequence[str], samples: int | None) -> None:
     """Audit these libraries, or all three."""
     for name in libraries or LIBRARIES:
@@ -46,10 +50,10 @@ def main(libraries: Sequence[str], samples: int | None) -> None:
             version(LIBRARIES[name])
         except PackageNotFoundError:
             raise click.UsageError(
-                f"{name} is not installed. Install it with: pip install 'dpaudit[libraries]'"
+                f"{name} is not installed. In a clone of dpaudit, run: pip install '.[libraries]'"
             ) from None
     headings = "library", "mechanism", "neighbours", "claim", "verdict", "lower", "calls"
-    print_table(headings, _rows(libraries or list(LIBRARIES), samples))
+    print_table(headings, _rows(libraries or list(LIBRARIES), samples or sized(None, 500)))
 
 
 if __name__ == "__main__":
