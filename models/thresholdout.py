@@ -23,6 +23,10 @@ def epsilon_of(budget: int, sigma: float, n: int) -> float:
 class ReusableHoldout:
     """Answers rounds of queries inside a NumPyro model. A round may depend on earlier answers.
 
+    A query gets its mean on the training set, unless the holdout's differs by more than a noisy
+    `threshold`. Then it gets the holdout's, with Laplace noise of scale `sigma`, which spends one
+    unit of the `budget`.
+
     Guarantee: `epsilon_of(budget, sigma, n)`-DP for all rounds together, when one of the holdout's
     n records is replaced. The training set is not protected.
     """

@@ -21,7 +21,8 @@ def minimiser(records: Array, regularisation: float, tilt: Array | float = 0.0) 
     """Minimises the mean logistic loss + regularisation·‖w‖²/2 + tilt·w.
 
     Guarantee: in exact arithmetic, the result is within TOLERANCE / regularisation of the true
-    minimiser on every dataset. The number of steps does not depend on the data.
+    minimiser on every dataset. The number of steps does not depend on the data: it is about
+    50·√(1 + 1/(4·regularisation)). In float32, rounding adds about 1e-6 at regularisation 0.01.
     Assumes: the signed records lie in the unit ball.
     Source: Nesterov's constant-momentum method, for a smooth and strongly convex function.
     """

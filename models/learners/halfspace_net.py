@@ -29,6 +29,8 @@ def halfspace_net(
 
     Guarantee: epsilon-DP when a record is replaced, whether or not the data have the margin.
     The net grows exponentially with `projected_dimension`, and is refused past a million points.
+    That allows 3 dimensions from a margin of 0.035, 4 from 0.35, and never 5, so that only a very
+    wide margin survives the projection.
     """
     penalty = positive_number("epsilon", epsilon) / 2
     return choose_from_net(x, y, penalty, margin, projected_dimension)

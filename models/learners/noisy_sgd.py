@@ -45,7 +45,9 @@ def noisy_sgd(
     """The last iterate of SGD in a ball, on the logistic loss or, given a margin, a hinge loss.
 
     Guarantee: (epsilon, delta)-DP when a record is replaced. The paper's own algorithm has
-    `steps=n**2`, `batch_size=1` and `calibration="paper"`.
+    `steps=n**2`, `batch_size=1` and `calibration="paper"`, which is offered up to
+    ε = 2√log(1/δ). At n = 400, ε = 1 and δ = 1e-5 its noise is 80.3, and the accountant's 8.27.
+    A batch takes one record from each of `batch_size` groups, which is not Poisson sampling.
     """
     records = bounded_records(x, y)
     multiplier = noise_multiplier(len(records), epsilon, delta, steps, batch_size, calibration)

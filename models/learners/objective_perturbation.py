@@ -30,7 +30,9 @@ def objective_perturbation(
 
     Guarantee: epsilon-DP when a record is replaced. The paper's proof needs the exact minimiser,
     so a thousandth of epsilon pays for noise that hides the optimiser's error, as in Iyengar and
-    others (2019). The regularisation is raised if it is too weak for this epsilon.
+    others (2019). Of the rest, the linear term gets ε′ = ε − 2·log(1 + 1/(4n·regularisation)). If
+    that is not positive, the regularisation is raised until ε′ = ε/2. Choose it well above 1/(2nε),
+    or little is left.
     """
     records = bounded_records(x, y)
     n, dimension = records.shape

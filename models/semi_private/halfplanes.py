@@ -1,4 +1,7 @@
-"""Halfplanes. A hypothesis (a, b, c) labels a point 1 where a·x₀ + b·x₁ + c > 0."""
+"""Halfplanes. A hypothesis (a, b, c) labels a point 1 where a·x₀ + b·x₁ + c > 0.
+
+Points within a few rounding errors of a line count as on it.
+"""
 
 import jax.numpy as jnp
 import numpy as np

@@ -1,4 +1,7 @@
-"""Four bugs in DP-SGD, each under the accountant's claim for the correct algorithm."""
+"""Four bugs in DP-SGD, each under the accountant's claim for the correct algorithm.
+
+`reuses_noise` and `fixed_batches` leak through the sequence of iterates, so keep `every_step` on.
+"""
 
 import jax.numpy as jnp
 from jax import Array
