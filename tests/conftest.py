@@ -6,6 +6,7 @@ import textwrap
 
 import jax
 import pytest
+import warm
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -60,9 +61,11 @@ def float64():
 
 @pytest.fixture
 def dpaudit(tmp_path):
-    """Runs the command in an empty folder."""
+    """Runs the command in an empty folder. With options for `subprocess`, Python starts afresh."""
 
     def run(*arguments, **options):
+        if not options:
+            return warm.python("-m", "auditor", *arguments, cwd=tmp_path)
         command = [sys.executable, "-m", "auditor", *arguments]
         return subprocess.run(
             command, cwd=tmp_path, capture_output=True, encoding="utf-8", check=False, **options
