@@ -3,7 +3,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import integrate, optimize, stats
+from scipy import integrate, optimize
 from support import ONE_BIT, audit, laplace, normal
 
 from auditor import ApproxDP, PureDP, Queries
@@ -14,7 +14,9 @@ def mixed_tail(threshold, sigma, scale):
     """P(sigma * N + scale * L > threshold), by quadrature."""
 
     def integrand(z):
-        return stats.laplace.sf((threshold - sigma * z) / scale) * stats.norm.pdf(z)
+        t = (threshold - sigma * z) / scale
+        laplace_tail = math.exp(-t) / 2 if t > 0 else 1 - math.exp(t) / 2
+        return laplace_tail * math.exp(-z * z / 2) / math.sqrt(2 * math.pi)
 
     return integrate.quad(integrand, -20, 20, points=[0, sigma / scale], epsabs=0, limit=200)[0]
 

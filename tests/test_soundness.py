@@ -38,7 +38,11 @@ def subsampled(data):
         value, "__name__", value if isinstance(value, str) else type(value).__name__
     ),
 )
-def test_lower_exceeds_the_truth_no_more_often_than_allowed(model, claim, domain, method):
+def test_lower_exceeds_the_truth_no_more_often_than_allowed(
+    model, claim, domain, method, monkeypatch
+):
+    # The search would spend half of its time mutating the few pairs that it has already tried.
+    monkeypatch.setattr("auditor.search.pairs._MOST_REPEATS", 10)
     tight, truth = mechanism(claim=claim, data=domain)(model), claim.epsilon
     lowers = [
         check(tight, seed=seed, confidence=CONFIDENCE, samples=20_000, method=method)
