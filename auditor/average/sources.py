@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from auditor.average.posterior_meter import Posteriors
-from auditor.execution.single import plain_call
+from auditor.execution.single import flattened, plain_call
 from auditor.job import Inconclusive, Job, NotApplicable
 from auditor.methods.listers import lister_for
-from auditor.population.losses import Loss
+from auditor.population.losses import Loss, width_of
 from auditor.posterior.nodes import UNSEEN_MODES, Nodes
 from auditor.posterior.runner import PosteriorRunner
 from auditor.runtime import releases
@@ -19,6 +19,7 @@ from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.model import run_model
 from auditor.runtime.program import Program
 from auditor.runtime.survey import cost_of
+from auditor.runtime.tracing import traced_once
 from auditor.spec.datasets import Dataset, length, stacked, take, unstacked
 
 # Datasets that are each other's fresh records.
@@ -57,15 +58,11 @@ class Source(ABC):
 
     def entries_of(self, drawn: np.ndarray) -> np.ndarray:
         """Of releases by row, moved to the last axis, if they all have the template's form."""
-        example = releases.split(releases.rebuilt(self.template, np.zeros(self._width)))[0]
+        blank = releases.rebuilt(self.template, np.zeros(width_of(self.template)))
+        example = releases.split(blank)[0]
         if np.any(drawn[releases.FORM_ROW] != example.code):
             raise Inconclusive(_CHANGES_FORM)
         return np.moveaxis(drawn[1 : example.rows], 0, -1)
-
-    @property
-    def _width(self) -> int:
-        leaves = jax.tree.leaves(self.template)
-        return sum(leaf.size for leaf in leaves if isinstance(leaf, jax.ShapeDtypeStruct))
 
     @abstractmethod
     def draw(self, stack: Dataset, rng: np.random.Generator) -> np.ndarray:
@@ -180,8 +177,8 @@ class _Compiled(Source):
                 [jnp.zeros(0), *(jnp.ravel(x).astype(float) for x in releases.split(release)[1])]
             )
 
-        jax.eval_shape(one, job.domain._typical(), 0)
-        self._sampler = jax.jit(jax.vmap(jax.vmap(one, (None, 0))))
+        traced = traced_once(one, job.domain._typical(), np.int64(0))
+        self._sampler = jax.jit(jax.vmap(jax.vmap(traced, (None, 0))))
 
     def draw(self, stack: Dataset, rng: np.random.Generator) -> np.ndarray:
         seeds = rng.integers(2**62, size=(length(stack) // BLOCK, self.draws))
@@ -229,4 +226,4 @@ class _Plain(Source):
             self._form, self.template = form, releases.template_of(release)
         if form != self._form:
             raise Inconclusive(_CHANGES_FORM)
-        return np.concatenate([[], *(np.ravel(np.asarray(array)) for array in arrays)])
+        return flattened(arrays)

@@ -6,9 +6,10 @@ import numpy as np
 from scipy.special import log_expit
 
 from auditor.posterior.cells import Score, Side, Table, fitted_score, tabulated
-from auditor.posterior.laws import Laws, log_total, normalised
-from auditor.spec.claims import Claim, EventClaim, KLPrivacy, TVPrivacy
+from auditor.posterior.laws import Laws
+from auditor.spec.claims import Claim, EventClaim
 from auditor.stats.intervals import Bounds, jackknife, standard_errors
+from auditor.stats.log_space import log_total, normalised
 
 _LEAST_TO_SPLIT = 16
 # The log odds, on a, of the events that are tried.
@@ -27,7 +28,7 @@ def on_nodes(laws: Laws, claim: Claim, draws: int, error_rate: float | None) -> 
     Guarantee: asymptotic, in the nodes. `upper` is given only for means, which tails do not move.
     Assumes: the nodes cover both posteriors, and replicates are independent.
     """
-    is_mean = isinstance(claim, KLPrivacy | TVPrivacy) and (draws == 1 or claim._adds_over_draws)
+    is_mean = claim._is_mean and (draws == 1 or claim._adds_over_draws)
     if laws.are_draws and not is_mean:  # The last few draws of a tail say nothing of its mass.
         each = [
             on_cells(by_ratio(laws, row), claim, draws, error_rate)
@@ -102,7 +103,11 @@ def log_normaliser_ratio(laws: Laws, error_rate: float) -> Bounds:
 
 
 def at_peak(ratio: np.ndarray, offset: Bounds, draws: int) -> Bounds:
-    """The pure epsilon that a point's log ratio shows. A higher point may exist."""
+    """The pure epsilon that a point's log ratio shows. A higher point may exist.
+
+    Guarantee: that of `offset`, which bounds log(Z_a / Z_b).
+    Assumes: `ratio` is at most the true one, at a point that the release determines.
+    """
     lower, estimate = (
         np.maximum(draws * (ratio - side), 0.0) for side in (offset.upper, offset.estimate)
     )
@@ -110,6 +115,7 @@ def at_peak(ratio: np.ndarray, offset: Bounds, draws: int) -> Bounds:
 
 
 def widened(bounds: Bounds, laws: Laws, draws: int, error_rate: float | None) -> Bounds:
+    """By the errors that the replicates cannot show."""
     errors = laws.standard_errors(error_rate) if error_rate else 0.0
     with np.errstate(invalid="ignore"):
         width = draws * (errors * laws.doubt + laws.slack)
@@ -117,6 +123,7 @@ def widened(bounds: Bounds, laws: Laws, draws: int, error_rate: float | None) ->
 
 
 def by_ratio(laws: Laws, row: int) -> Partition:
+    """Cut by each node's own log ratio, which only a release of every latent gives away."""
     log_p, log_q = laws.log_p[row], laws.log_q[row]
     with np.errstate(invalid="ignore"):
         ratios = np.nan_to_num(log_p - log_q)
@@ -151,7 +158,12 @@ def reach_of_cells(claim: Claim, draws: int, unseen: float) -> float:
 def on_cells(
     partition: Partition, claim: Claim, draws: int, error_rate: float | None
 ) -> tuple[float, float, float]:
-    """Guarantee: asymptotic. It bounds the release's distance from below only."""
+    """The lower bound, the estimate, and an infinite upper bound.
+
+    Guarantee: asymptotic. It bounds the release's distance from below only.
+    Assumes: independent replicates, and a score that was not fitted on them.
+    Source: the data-processing inequality, with a jackknife over the replicates.
+    """
     p, q, _, unseen = partition.table
     whole, left_out = (
         claim._loss_of_draws(
@@ -160,8 +172,7 @@ def on_cells(
         for less_p, less_q in ((0.0, 0.0), (p, q))
     )
     unbiased, error = map(float, jackknife(whole, left_out))
-    # Only KL is smooth enough for its bias to be removed.
-    estimate = unbiased if isinstance(claim, KLPrivacy) else float(whole)
+    estimate = unbiased if claim._is_smooth else float(whole)
     if not error_rate:
         return 0.0, estimate, np.inf
     errors = standard_errors(len(p), error_rate / p.shape[1], are_draws=partition.are_draws)

@@ -2,7 +2,10 @@
 
 import itertools
 import traceback
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +15,7 @@ from auditor.errors import blame, summary, user_location
 from auditor.runtime import releases
 from auditor.runtime.families import Finite, recognise
 from auditor.runtime.host_randomness import refusal, refusing_host_randomness
-from auditor.runtime.jaxprs import MARK_PREFIX, Mark, calls_out, digest, read_program
+from auditor.runtime.jaxprs import MARK_PREFIX, Mark, calls_out, digest, evaluate, read_program
 from auditor.runtime.keys import trust_fresh_draws
 from auditor.runtime.model import run_model
 from auditor.runtime.program import Program
@@ -41,17 +44,19 @@ def trace(setting: Setting, dataset: Dataset) -> Program | Form:
     mechanism = setting.mechanism
     try:
         with refusing_host_randomness(mechanism.file) as watch:
-            closed, marks, form = _traced(setting, dataset)
+            closed, marks, form, _ = _traced(setting, dataset)
     except (Exception, SystemExit) as error:
         return failure(setting, dataset, error)
     if watch.met_tracing_error:
         raise NotTraceable("it catches the errors that tracing raises")
     if calls_out(closed):
         raise NotTraceable("it calls out of JAX", batches=False)
-    if digest(closed) != digest(_traced(setting, dataset)[0]):
+    again = _traced(setting, dataset)
+    if digest(closed) != digest(again.closed):
         cause = f"{mechanism.name} uses a value that changes between calls, from outside NumPyro"
         raise refusal(cause, mechanism.location)
-    return trust_fresh_draws(read_program(closed, marks, form))
+    program = trust_fresh_draws(read_program(closed, marks, form))
+    return replace(program, has_cached_site=again.was_cached)
 
 
 def failure(setting: Setting, dataset: Dataset, error: BaseException) -> Form:
@@ -81,30 +86,49 @@ def as_output(setting: Setting, error: BaseException) -> Form:
     return releases.raised(error, blamed)
 
 
-def _traced(setting: Setting, dataset: Dataset) -> tuple[Any, dict[str, Mark], Form]:
+class _Traced(NamedTuple):
+    closed: Any
+    marks: dict[str, Mark]
+    form: Form
+    was_cached: bool
+
+
+def _traced(setting: Setting, dataset: Dataset) -> _Traced:
     marks: dict[str, Mark] = {}
     forms: list[Form] = []
 
     def model(key: jax.Array, data: Any) -> list[Any]:
+        marks.clear()
         data = {name: data[name] for name in dataset} if isinstance(dataset, dict) else data
         with handlers.substitute(substitute_fn=lambda site: _marked(site, marks, setting)):
             form, arrays = releases.split(run_model(setting, data, key))
         forms.append(form)
         return arrays
 
-    key = jax.eval_shape(jax.random.key, 0)
-    # JAX caches the bodies of scans and jitted helpers. One that holds a site would be reused
-    # with the key of an earlier trace.
-    try:
-        closed = jax.make_jaxpr(model)(key, dataset)
-        is_stale = any(isinstance(value, jax.core.Tracer) for value in closed.consts)
-    except jax.errors.UnexpectedTracerError:
-        is_stale = True
-    if is_stale:
-        jax.clear_caches()
-        marks.clear()
-        closed = jax.make_jaxpr(model)(key, dataset)
-    return closed, marks, forms[-1]
+    closed, _, was_cached = _freshly_traced(model, jax.eval_shape(jax.random.key, 0), dataset)
+    return _Traced(closed, marks, forms[-1], was_cached)
+
+
+def _freshly_traced(function: Callable[..., Any], *example: Any) -> tuple[Any, Any, bool]:
+    """The jaxpr of a function that calls a model, the shapes of its results, and if it was stale.
+
+    JAX caches the bodies of scans and jitted helpers. One that holds a site would be reused with
+    the key of an earlier trace.
+    """
+    tracer = jax.make_jaxpr(function, return_shape=True)
+    with suppress(jax.errors.UnexpectedTracerError):
+        closed, shapes = tracer(*example)
+        if not any(isinstance(value, jax.core.Tracer) for value in closed.consts):
+            return closed, shapes, False
+    jax.clear_caches()
+    return *tracer(*example), True
+
+
+def traced_once(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
+    """The same function for arguments of these shapes, which no longer calls the user's code."""
+    closed, shapes, _ = _freshly_traced(function, *example)
+    structure = jax.tree.structure(shapes)
+    return lambda *given: jax.tree.unflatten(structure, evaluate(closed, *jax.tree.leaves(given)))
 
 
 def _marked(site: dict[str, Any], marks: dict[str, Mark], setting: Setting) -> Any:
