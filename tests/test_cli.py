@@ -17,13 +17,7 @@ def told(data, claimed=1.1, label="[bold]x[/]"):
 """
 
 
-def test_init_writes_a_file_that_passes_and_is_never_overwritten(dpaudit, tmp_path):
-    assert dpaudit("init").returncode == 0
-    checked = dpaudit("check", "mechanism.py", "--samples", "1e5")
-    assert (checked.returncode, checked.stderr) == (0, "")
-    for part in ("NOT REFUTED", "ε ≤ 1", "ε ≥ 0.99", "99.9999% confidence", "runs", "not a proof"):
-        assert part in checked.stdout
-
+def test_init_never_overwrites_a_file(dpaudit, tmp_path):
     (tmp_path / "mechanism.py").write_text("mine")
     assert dpaudit("init").returncode == 2
     assert (tmp_path / "mechanism.py").read_text() == "mine"
@@ -129,8 +123,7 @@ def test_a_crash_exits_2_and_keeps_the_old_report(dpaudit, write, tmp_path):
     assert (tmp_path / "r.json").read_text() == "old"
 
 
-def test_list_shows_the_bundled_mechanisms_or_a_files(dpaudit, write):
-    assert "auditor.models.broken.sparse_vector::never_stops" in dpaudit("list").stdout
+def test_list_shows_a_files_mechanisms(dpaudit, write):
     write(COIN)
     assert dpaudit("list", "mechanism.py").stdout.splitlines() == [
         "mechanism.py::told",

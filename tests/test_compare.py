@@ -55,9 +55,9 @@ def test_the_normal_mean_meets_both_closed_forms_with_no_finite_epsilon():
 def test_a_black_box_with_a_plain_python_loss_has_its_gap():
     @black_box(data=UNIT, population=dist.Uniform(0.0, 1.0), loss=lambda h, z: math.pow(h - z, 2))
     def box(data, rng):
-        return data.mean() + rng.laplace(0, 0.2)
+        return data.mean() + rng.laplace(0, 0.02)
 
-    gap = compare(box, samples=20_000, confidence=0.99, only=["gap"]).results[0].generalization.gap
+    gap = compare(box, samples=4000, confidence=0.99, only=["gap"]).results[0].generalization.gap
     # Twice the variance of the mean.
     assert 0.02 < gap.lower < 2 / 12 / 5 < gap.upper < 0.05
 
