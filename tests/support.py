@@ -33,8 +33,8 @@ def audit_all(model, claims, data=UNIT, **stated):
     return check(mechanism(claim=claims, data=data, **stated)(model)).results
 
 
-def runner_of(model):
-    (case,) = expand([mechanism_of(mechanism(claim=ONE, data=UNIT)(model))], {})
+def runner_of(model, data=UNIT):
+    (case,) = expand([mechanism_of(mechanism(claim=ONE, data=data)(model))], {})
     return CompiledRunner(case.setting)
 
 

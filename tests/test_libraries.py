@@ -8,6 +8,9 @@ import pytest
 
 from auditor import check
 
+# Together they take nearly four CPU minutes, almost all of it inside the libraries.
+pytestmark = pytest.mark.slow
+
 
 def boxes_of(library, audited_version):
     try:

@@ -2,9 +2,10 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import pytest
-from support import LAPLACE_KL, ONE_BIT, UNIT, coin, laplace
+from support import LAPLACE_KL, ONE_BIT, UNIT, coin, laplace, runner_of
 
 from auditor import ApproxDP, Integer, KLPrivacy, PureDP, Records, check, mechanism
 
@@ -43,6 +44,10 @@ def test_lower_exceeds_the_truth_no_more_often_than_allowed(
 ):
     # The search would spend half of its time mutating the few pairs that it has already tried.
     monkeypatch.setattr("auditor.search.pairs._MOST_REPEATS", 10)
+    # All of a domain's datasets have one shape here, so one trace serves every seed.
+    with jax.enable_x64(True):
+        program = runner_of(model, domain).typical
+    monkeypatch.setattr("auditor.runtime.compiled.trace", lambda *_: program)
     tight, truth = mechanism(claim=claim, data=domain)(model), claim.epsilon
     lowers = [
         check(tight, seed=seed, confidence=CONFIDENCE, samples=20_000, method=method)
