@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from auditor.budget import Budget
+from auditor.report.model import Fields
 from auditor.runtime.runner import Runner
 from auditor.spec.claims import Claim
 from auditor.spec.datasets import Dataset, Pair, length
@@ -34,6 +35,16 @@ class Finding:
     could_refute: bool = True
     notes: tuple[str, ...] = ()
     diagnostics: dict[str, Any] | None = None
+    # The release's laws on the two datasets. Only the reported ones are worked out.
+    distributions: Callable[[], Fields | None] = lambda: None
+    # The bound by the runs that had tested this witness, rising. Empty if it rests on no runs.
+    progress: Callable[[], dict[int, float]] = dict
+
+    @classmethod
+    def of_nothing(cls, method: str, *notes: str) -> "Finding":
+        """For work that could not have refuted any mechanism."""
+        nothing = cls(method, "finite_sample", 0.0, None, None, None, {}, tuple)
+        return replace(nothing, could_refute=False, notes=notes)
 
 
 class NotApplicable(Exception):

@@ -12,6 +12,8 @@ from auditor.spec.cases import Case
 from auditor.spec.datasets import pair_as_data
 from auditor.spec.relaxations import PopulationClaim
 
+_MOST_LOOKS = 24
+
 
 def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
     setting, finding = case.setting, job.best if job else None
@@ -45,6 +47,8 @@ def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
         else [],
         diagnostics=Fields(finding.diagnostics) if finding and finding.diagnostics else None,
         notes=notes + list(finding.notes if finding else ()),
+        distributions=finding.distributions() if finding else None,
+        progress=_progress(finding) if finding else [],
     )
     return replace(result, detectable=detectable_loss(result))
 
@@ -56,6 +60,11 @@ def _verdict(case: Case, finding: Finding | None, is_finished: bool) -> str:
         return "inconclusive"
     holds = finding.upper is not None and not case.claim._is_refuted_by(finding.upper)
     return "verified" if finding.is_complete and holds else "not_refuted"
+
+
+def _progress(finding: Finding) -> list[Fields]:
+    looks = [Fields(samples=runs, lower=lower) for runs, lower in finding.progress().items()]
+    return looks[::-1][:: len(looks) // _MOST_LOOKS + 1][::-1]
 
 
 def scope_of(case: Case, finding: Finding | None) -> str:

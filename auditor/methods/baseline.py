@@ -15,6 +15,8 @@ import numpy as np
 from auditor.job import Finding, Job
 from auditor.methods.comparable import control, half_space
 from auditor.methods.curve import curve_of
+from auditor.methods.histograms import Masses, of_cells
+from auditor.report.model import Fields
 from auditor.runtime.affine import is_affine
 from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.gaussian_part import may_have_gaussian_part
@@ -24,7 +26,7 @@ from auditor.runtime.survey import worthwhile_runs
 from auditor.runtime.workers import side_by_side
 from auditor.search.baselines import Baseline, fit_baseline
 from auditor.search.isolation import isolated_pairs
-from auditor.search.wording import event_as_data
+from auditor.search.wording import event_as_data, name_of
 from auditor.stats.betting import Histogram, margin_in_nats, mean_lower_bound
 from auditor.stats.step_scores import HIGHEST
 from auditor.stats.step_tilting import StepTilt
@@ -42,6 +44,14 @@ _SETTLED = 0.99
 _SHARE_FOR_CONTROL, _CONTROL_HITS = 0.05, 2000
 
 
+class _Laws(NamedTuple):
+    """For the picture: about the statistic's masses below the first threshold, and above each."""
+
+    thresholds: np.ndarray
+    on_a: np.ndarray
+    on_b: np.ndarray
+
+
 class BaselineEvent(NamedTuple):
     """The statistic is above the threshold."""
 
@@ -54,6 +64,7 @@ class BaselineEvent(NamedTuple):
     # A rough one, to keep the weights within the histogram's range.
     probability_a: float
     control_edge: float
+    laws: _Laws
 
 
 class _Pilot(NamedTuple):
@@ -62,15 +73,20 @@ class _Pilot(NamedTuple):
     seen: np.ndarray
     error: np.ndarray
     hits: np.ndarray
+    # As in `_Laws`.
+    masses: np.ndarray
 
     @classmethod
     def of(cls, runs: np.ndarray, thresholds: np.ndarray) -> "_Pilot":
         totals, weights = runs[:, np.argsort(-runs[0])]
         passing = np.searchsorted(-totals, -thresholds)
         sums, squares = (np.append(0.0, (weights**k).cumsum())[passing] for k in (1, 2))
+        masses = np.bincount(np.searchsorted(thresholds, totals), weights, thresholds.size + 1)
         with np.errstate(all="ignore"):
             seen, hits = sums / totals.size, sums**2 / squares
-            return cls(seen, seen * np.sqrt(1 / hits - 1 / totals.size + 1e-12), hits)
+            return cls(
+                seen, seen * np.sqrt(1 / hits - 1 / totals.size + 1e-12), hits, masses / totals.size
+            )
 
     def refutes(self, chances: np.ndarray) -> bool:
         is_off = np.abs(self.seen - chances) > 4.5 * self.error + 0.01 * self.seen
@@ -128,11 +144,15 @@ def audit_against_baseline(
         totals, weights = _tilted_runs(event.baseline, event.tilt, seed)
         return payoffs.tally((totals > event.threshold) * weights / event.probability_a)
 
+    looks: dict[int, float] = {}
     while np.any(drawn := sum(side_by_side(tally, batches(), job.jobs))):
         payoffs.counts += drawn
         found = _finding(job, event, payoffs, (1 - _SHARE_FOR_CONTROL) * error_rate)
+        looks[int(payoffs.counts.sum())] = found.lower
         if found.lower > (earlier.lower if earlier else 0.0):
-            job.best = replace(found, evidence=found.evidence | controlled)
+            job.best = replace(
+                found, evidence=found.evidence | controlled, progress=dict(looks).copy
+            )
         if not budget.is_given and is_enough(found):
             return
 
@@ -162,6 +182,7 @@ def _propose(job: Job, baseline: Baseline, runs: int, error_rate: float) -> Base
     # A pilot's luck can outweigh a small epsilon, so the model stands unless one refutes it.
     is_borne_out = not any(pilot.refutes(modelled) for pilot in pilots.values())
     on_b = np.clip(2 * _CONTROL_HITS / max(_SHARE_FOR_CONTROL * runs, 1), 0.05, 0.3)
+    laws = _laws(thresholds, [*pilots.values()], log_tails)
     events, common = [], thresholds[np.argmax(log_tails < math.log(on_b))]
     for tilt, pilot in pilots.items():
         with np.errstate(all="ignore"):
@@ -173,8 +194,26 @@ def _propose(job: Job, baseline: Baseline, runs: int, error_rate: float) -> Base
         best = int(np.argmax(promises >= 0.998 * promises.max()))  # No rarer than it needs to be.
         if promises[best] > 0:
             found = thresholds[best], min(log_q[best], 0.0), pilot.seen[best], common
-            events.append(BaselineEvent(float(promises[best]), baseline, tilt, *map(float, found)))
+            promise, (edge, log_b, on_a, usual) = float(promises[best]), map(float, found)
+            events.append(BaselineEvent(promise, baseline, tilt, edge, log_b, on_a, usual, laws))
     return max(events, key=lambda event: event.promise, default=None)
+
+
+def _laws(thresholds: np.ndarray, pilots: list[_Pilot], log_tails: np.ndarray) -> _Laws:
+    """On a, a pilot counts in each cell for as much as it saw from there on."""
+    trust = np.nan_to_num([np.append(each.hits[0], each.hits) for each in pilots]) + 1e-9
+    on_a = np.average([each.masses for each in pilots], axis=0, weights=trust)
+    return _Laws(thresholds, on_a, -np.diff(np.exp(log_tails), prepend=1.0, append=0.0))
+
+
+def _distributions(job: Job, event: BaselineEvent, probability_a: float) -> Fields:
+    """On a, the pilots give the shape, and the confirming runs the event's mass."""
+    thresholds, shape, on_b = event.laws
+    inside = np.append(False, thresholds >= event.threshold)
+    within, without = (shape * part / (shape @ part or 1.0) for part in (inside, ~inside))
+    on_a = probability_a * within + (1 - probability_a) * without
+    name = name_of(event.baseline.statistic, job.runner.widest_form)
+    return Fields(source="weighted", **of_cells(name, thresholds, Masses(on_a, on_b, inside)))
 
 
 def _tilted_runs(baseline: Baseline, tilt: StepTilt, seed: int) -> np.ndarray:
@@ -204,5 +243,14 @@ def _finding(job: Job, event: BaselineEvent, payoffs: Histogram, error_rate: flo
         "tilt": event.tilt.tilt,
     }
     lower, estimate = job.claim._loss_of_event(np.array([low, p]), np.full(2, q)).tolist()
-    curve, pair = partial(curve_of, [[(low, q)]]), event.baseline.pair
-    return Finding("trace", "finite_sample", lower, estimate, None, pair, evidence, curve)
+    return Finding(
+        "trace",
+        "finite_sample",
+        lower,
+        estimate,
+        None,
+        event.baseline.pair,
+        evidence,
+        partial(curve_of, [[(low, q)]]),
+        distributions=partial(_distributions, job, event, p),
+    )

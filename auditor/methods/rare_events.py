@@ -10,22 +10,28 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import solve_banded
 
 from auditor.job import Finding, Job
 from auditor.methods.comparable import control, half_space
 from auditor.methods.curve import curve_of
+from auditor.methods.histograms import Masses, of_cells
 from auditor.methods.trial import chunk_size
+from auditor.report.model import Fields
 from auditor.runtime.affine import laws_by_draw
 from auditor.search.fisher import Projected, project_pair
-from auditor.search.wording import event_as_data
+from auditor.search.wording import event_as_data, name_of
 from auditor.spec.claims import EventClaim
 from auditor.spec.datasets import Pair
 from auditor.stats.betting import Histogram, margin_in_nats, mean_lower_bound, mean_upper_bound
+from auditor.stats.standard_laws import log_cell_masses
 from auditor.stats.tilting import Tail
 
 _KEPT = np.array([1.0, 0.0])
 _LEAST_LOG_PROBABILITY = -600.0
 _SHARE_FOR_CONTROL = 0.04
+# For the picture: cells on each side of 0, and the Laplace draws that do not count as Gaussian.
+_DRAWN_CELLS, _MOST_CONVOLVED = 4000, 100
 
 
 class RareEvent(NamedTuple):
@@ -72,6 +78,21 @@ def propose_rare_event(job: Job, pair: Pair, error_rate: float) -> RareEvent | N
     return RareEvent(float(promises[best]), pair, projected, tails[best], log_p[best] - log_q[best])
 
 
+def _law_of_sum(tail: Tail, middles: np.ndarray) -> np.ndarray:
+    """About the untilted sum's masses on even cells, with their digits kept far into the tails.
+
+    Adding Laplace noise of scale s turns a density f into the g for which g − s²·g″ = f.
+    """
+    step, scales = middles[1] - middles[0], np.sort(np.abs(tail.laplace))
+    many, largest = scales[:-_MOST_CONVOLVED], scales[-_MOST_CONVOLVED:]
+    spread = max(math.sqrt(tail.normal @ tail.normal + 2 * many @ many), 1e-6 * step)
+    masses = np.nan_to_num(np.exp(log_cell_masses("normal", 0, spread, middles[1:] - step / 2)[1]))
+    for pull in (largest / step) ** 2:
+        bands = np.outer([-pull, 1 + 2 * pull, -pull], np.ones(masses.size))
+        masses = solve_banded((1, 1), bands, masses)
+    return masses
+
+
 class TiltedTrial:
     """Confirms a rare event S. A kept draw is a trace on b given S, and its replay is in S too.
 
@@ -84,6 +105,7 @@ class TiltedTrial:
     def __init__(self, job: Job, event: RareEvent, error_rate: float) -> None:
         self._job, self._event, self._error_rate = job, event, error_rate
         self._weights, self._kept = Histogram(), np.zeros(2)
+        self._looks: dict[int, float] = {}
         self.runs_per_unit = 1.0
         draws = event.tail.normal.size + event.tail.laplace.size
         self.units_per_chunk = chunk_size(job, 3 * draws)
@@ -101,13 +123,16 @@ class TiltedTrial:
         def record() -> None:
             self._weights.counts += tally
             self._kept += [kept, runs - kept]
+            if self._kept.sum() >= 2 * max(self._looks, default=0):
+                self._bounds()
 
         return record
 
     def reach(self) -> float:
         return math.inf if self._kept[0] > 10 * margin_in_nats(self._error_rate) else 0.0
 
-    def look(self) -> Finding:
+    def _bounds(self) -> tuple[float, float, list[float]]:
+        """On the loss, the mean weight and the share that is kept. The first is noted as a look."""
         values, times, rate = self._weights.values, self._weights.counts, self._error_rate
         least = mean_lower_bound(values, times, error_rate=rate)
         shares = [
@@ -115,6 +140,11 @@ class TiltedTrial:
             for bound in (mean_lower_bound, mean_upper_bound)
         ]
         lower = min(self._loss(least, share) for share in shares)
+        self._looks[int(self._kept.sum())] = lower
+        return lower, least, shares
+
+    def look(self) -> Finding:
+        lower, least, shares = self._bounds()
         mean, share = self._weights.mean, self._kept[0] / self._kept.sum()
         projected, tail = self._event.projected, self._event.tail
         sign = math.copysign(1, projected.gap)
@@ -130,10 +160,35 @@ class TiltedTrial:
         }
         estimate = max(lower, self._loss(mean, share))
         corners = [tuple(np.exp(self._log_probabilities(least, share))) for share in shares]
-        curve = partial(curve_of, [corners])
         return Finding(
-            "trace", "finite_sample", lower, estimate, None, self._event.pair, evidence, curve
+            "trace",
+            "finite_sample",
+            lower,
+            estimate,
+            None,
+            self._event.pair,
+            evidence,
+            partial(curve_of, [corners]),
+            distributions=self._distributions,
+            progress=dict(self._looks).copy,
         )
+
+    def _distributions(self) -> Fields:
+        """From the law of the noise, since the tilted draws show nothing outside the event."""
+        projected, tail = self._event.projected, self._event.tail
+        gap, sign = abs(projected.gap), 1 if projected.gap > 0 else -1
+        spread = math.sqrt(tail.normal @ tail.normal + 2 * tail.laplace @ tail.laplace)
+        step = (tail.threshold + gap + 12 * spread) / _DRAWN_CELLS
+        # The threshold is an edge, and the cells reach equally far to both sides of 0.
+        step = (
+            tail.threshold / (round(tail.threshold / step) + 0.5) if tail.threshold > step else step
+        )
+        middles = step * np.arange(-_DRAWN_CELLS, _DRAWN_CELLS + 1)
+        on_a, on_b = (_law_of_sum(tail, middles - centre) for centre in (gap, 0.0))
+        masses = Masses(on_a[::sign], on_b[::sign], (middles > tail.threshold)[::sign])
+        edges = projected.centre + middles[1:] - step / 2
+        name = name_of(projected.statistic, self._job.runner.widest_form)
+        return Fields(source="computed", **of_cells(name, edges, masses))
 
     def _log_probabilities(self, mean_weight: float, kept_share: float) -> np.ndarray:
         with np.errstate(divide="ignore"):

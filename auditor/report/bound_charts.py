@@ -1,0 +1,216 @@
+"""A result's bounds against its claim: by δ, by the runs made, or for a population as a range."""
+
+import math
+from collections.abc import Sequence
+from decimal import ROUND_CEILING, ROUND_FLOOR
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from auditor.options import ONE_RUN
+from auditor.report.charts import (
+    BLUE,
+    INK,
+    Chart,
+    NoChart,
+    add_legend,
+    label_powers,
+    number,
+    power_of_ten,
+)
+from auditor.report.model import Result
+from auditor.report.text import format_bound
+from auditor.spec.claims import ApproxDP, Claim
+from auditor.spec.notions import claim_of, symbol_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_CURVE, _PROGRESS, _RANGE = "ε(δ) against the claim", "The bound as runs accumulate", "The loss"
+# Where δ = 0 stands on the log scale.
+_ZERO = 1e-14
+_FORBIDDEN = "#fbe9e4"
+
+
+def implied_epsilons(claim: Claim, deltas: Sequence[float]) -> np.ndarray:
+    """By δ, about the highest ε that a mechanism can have and still meet the claim.
+
+    Source: each event lies on or above the claim's trade-off curve (Dong, Roth and Su 2022).
+    """
+    ends = [delta + (1 - delta) * np.geomspace(1e-15, 0.5, 30) for delta in deltas]
+    p = np.unique(np.concatenate([1 / (1 + np.exp(-np.arange(-39, 18, 0.02))), *ends]))
+    with np.errstate(all="ignore"):
+        logs = np.log(p), np.log(list(map(claim._trade_off(claim._claimed), p.tolist())))
+        found = [np.fmax.reduce(ApproxDP(0, d)._event_loss(*logs), initial=0.0) for d in deltas]
+    # A claim that Gaussian noise can meet says nothing at δ = 0, though no grid reaches that far.
+    is_open = claim._claimed > 0 and math.isfinite(claim._of_gaussian(1.0))
+    return np.where(np.equal(deltas, 0) & is_open, np.inf, found)
+
+
+def curve_chart(result: Result) -> Chart | NoChart:
+    if not result.curve:
+        return NoChart(_CURVE, "this bound has no witness to measure at other values of δ")
+    shown = {point.delta: point.lower for point in result.curve}
+    if result.claim.get("delta", 0) > 10 * _ZERO:
+        shown[result.claim.delta] = max(shown.get(result.claim.delta, 0.0), result.lower)
+    deltas, lowers = np.array(sorted(shown.items())).T
+    fine = np.unique([*deltas, *np.geomspace(deltas[1], max(deltas[-1], 0.5), 90)])
+    claimed = implied_epsilons(claim_of(result.claim)._distance, fine.tolist())
+
+    def draw(figure: "Figure") -> None:
+        axes = figure.add_subplot()
+        high = _height(lowers, claimed)
+        top = _vertical(axes, high, lowers)
+        places, line = np.maximum(fine, _ZERO / 2), np.where(np.isinf(claimed), np.nan, claimed)
+        floor = line.clip(max=high if top > high else np.inf)
+        axes.fill_between(places, floor, floor.clip(min=2 * top), color=_FORBIDDEN, linewidth=0)
+        line[line > floor] = np.nan  # It must not run through the row of values beyond the scale.
+        axes.plot(places, line, "--", color=INK, linewidth=1.3, label="most that the claim allows")
+        axes.plot(
+            np.maximum(deltas, _ZERO),
+            np.minimum(lowers, top),
+            "o-",
+            color=BLUE,
+            linewidth=0.8,
+            drawstyle="steps-pre",  # A bound at one δ holds at smaller ones, and not at larger.
+            clip_on=False,
+            label="ε is at least",
+        )
+        ticks = [1e-12, 1e-9, 1e-6, 1e-3, 0.1]
+        axes.set(xscale="log", xlim=(_ZERO / 2, fine[-1]), xlabel="δ", ylabel="ε")
+        axes.set_xticks([_ZERO, *ticks], ["0", *map(power_of_ten, ticks)])
+        axes.set_xticks([], minor=True)
+        add_legend(figure, 2)
+
+    is_limited = np.isfinite(claimed)
+    sentences = {
+        "Each point is a lower bound on ε, when outputs of probability δ are set aside.": True,
+        "One in the tinted area contradicts the claim.": is_limited.any(),
+        "Where there is no dashed line, the claim sets no limit.": not is_limited.all(),
+        "Low points prove nothing, since the true ε may be higher.": result.verdict != "verified",
+    }
+    caption = " ".join(text for text, applies in sentences.items() if applies)
+    points = zip(deltas, lowers, claimed[np.searchsorted(fine, deltas)], strict=True)
+    summary = " ".join(
+        f"At δ = {delta:g}, ε is at least {_floor(lower)}, and the claim allows {number(limit)}."
+        for delta, lower, limit in points
+    )
+    return Chart(_CURVE, caption, summary, draw)
+
+
+def progress_chart(result: Result) -> Chart | NoChart:
+    if reason := _why_no_progress(result):
+        return NoChart(_PROGRESS, reason)
+    symbol = symbol_of(result.claim.notion)
+    runs, lowers = np.array([[look.samples, look.lower] for look in result.progress]).T
+
+    def draw(figure: "Figure") -> None:
+        axes = figure.add_subplot()
+        highest = lowers[np.isfinite(lowers)].max(initial=result.claimed)
+        top = _vertical(axes, 1.18 * (highest or 1.0), lowers)
+        axes.axhspan(result.claimed, 2 * top, color=_FORBIDDEN, linewidth=0, zorder=0)
+        axes.axhline(result.claimed, linestyle="--", color=INK, linewidth=1.3, label="the claim")
+        label = f"{symbol} is at least"
+        axes.plot(runs, lowers.clip(max=top), "o-", color=BLUE, clip_on=False, label=label)
+        ends = min(runs[0] / 1.5, runs[-1] / 70), 1.5 * runs[-1]
+        axes.set(xscale="log", xlim=ends, xlabel="runs that tested the witness", ylabel=symbol)
+        label_powers(axes.xaxis, *ends)
+        add_legend(figure)
+
+    caption = (
+        "The search chose a witness, and fresh runs then tested it. The claim is violated once the "
+        "lower bound enters the tinted area."
+    )
+    if result.verdict != "violated":
+        caption += (
+            f" This audit got as far as {_floor(result.lower, result.claimed)}. More runs, or "
+            "other datasets, could show more."
+        )
+    looks = (
+        f"{_floor(low, result.claimed)} after {n:,.0f} runs"
+        for n, low in zip(runs, lowers, strict=True)
+    )
+    summary = f"The claim is {number(result.claimed)}. {symbol} is at least {', '.join(looks)}."
+    return Chart(_PROGRESS, caption, summary, draw)
+
+
+def range_chart(result: Result) -> Chart:
+    """For a claim about the population, which has no one pair of datasets and so no other chart."""
+    symbol, is_known = symbol_of(result.claim.notion), result.upper is not None
+    every = np.array([result.lower, result.estimate, result.upper if is_known else math.inf])
+
+    def draw(figure: "Figure") -> None:
+        axes = figure.add_subplot()
+        end = 1.25 * max([*every[np.isfinite(every)], result.claimed]) or 1.0
+        lower, estimate, upper = every.clip(max=end)
+        axes.axvspan(result.claimed, end, color=_FORBIDDEN, linewidth=0)
+        axes.axvline(result.claimed, linestyle="--", color=INK, linewidth=1.3, label="the claim")
+        axes.plot([lower, upper], [0, 0], "|-", color=BLUE, markersize=9, label="its limits")
+        axes.plot(estimate, 0, "o", color=BLUE, clip_on=False, label="estimate")
+        if math.isinf(every[2]):
+            text = "∞" if math.isinf(result.lower) else "no upper limit"
+            axes.annotate(text, (end, 0), (-3, 9), textcoords="offset points", ha="right")
+        axes.set(xlim=(0, end), yticks=[], xlabel=symbol)
+        axes.locator_params("x", nbins=5)
+        add_legend(figure)
+
+    caption = (
+        "The claim is violated if the whole bar lies to the right of the dashed line. It speaks of "
+        "many pairs of datasets, drawn from the population and measured together. So there is no "
+        "one pair of distributions, no ε(δ) curve, and no history of the bound to draw."
+    )
+    upper = format_bound(every[2], result.claimed, ROUND_CEILING)
+    summary = (
+        f"{symbol} lies between {_floor(result.lower, result.claimed)} and {upper}. "
+        f"The claim is {number(result.claimed)}."
+    )
+    return Chart(_RANGE, caption, summary, draw, 1.6)
+
+
+def _why_no_progress(result: Result) -> str | None:
+    if result.method == ONE_RUN:
+        return "this bound comes from a single run"
+    if result.guarantee != "finite_sample":
+        return "this bound was computed, and does not grow with repeated runs"
+    return "the runs were judged once, at their end" if len(result.progress) < 2 else None
+
+
+def _height(lowers: np.ndarray, claimed: np.ndarray) -> float:
+    """Under Gaussian noise the bound at δ = 0 is vast, and would flatten all the others."""
+    highest = lowers[1:][np.isfinite(lowers[1:])].max(initial=0.0)
+    if (known := claimed[np.isfinite(claimed)]).size:
+        highest = max(highest, min(known.max(), max(4 * highest, 1.5 * known.min())))
+    if math.isfinite(claimed[0]):
+        highest = max(highest, claimed[0])
+    if lowers[0] <= 3 * highest or (highest == 0 and math.isfinite(lowers[0])):
+        highest = max(highest, lowers[0])
+    return 1.18 * (highest or 1.0)
+
+
+def _vertical(axes: "Axes", high: float, values: np.ndarray) -> float:
+    """Sets the scale. Values beyond it get a row of their own, whose height this gives."""
+    axes.set_ylim(0, high)
+    axes.locator_params("y", nbins=6)
+    axes.grid(axis="y")
+    if not (beyond := values[values > high]).size:
+        return high
+    top = 1.15 * high
+    ticks = [tick for tick in axes.get_yticks() if 0 <= tick <= high]
+    axes.set_yticks([*ticks, top], [*(f"{tick:.9g}" for tick in ticks), _floor(beyond.min())])
+    axes.set_ylim(0, 1.2 * high)
+    # The usual mark of a broken axis.
+    axes.text(
+        0,
+        (high + top) / 2,
+        "≈",
+        transform=axes.get_yaxis_transform(),
+        size=13,
+        ha="center",
+        va="center",
+    )
+    return top
+
+
+def _floor(lower: float, claimed: float = math.inf) -> str:
+    return format_bound(lower, claimed, ROUND_FLOOR)
