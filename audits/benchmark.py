@@ -1,6 +1,6 @@
 """DP-Sniper's benchmark, beside the best published bounds and two baselines.
 
-Run `python -m auditor.audits.benchmark [NAME]...`. It prints the table in docs/benchmark.md.
+Run `python -m auditor.audits.benchmark [NAME]...`. Its figures are in docs/benchmark.md.
 """
 
 import math

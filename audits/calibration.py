@@ -1,6 +1,6 @@
 """How often each method's bound exceeds a known loss, beside the rate that is allowed.
 
-Run `python -m auditor.audits.calibration`. It prints the table in docs/benchmark.md.
+Run `python -m auditor.audits.calibration`. Its figures are in docs/benchmark.md.
 """
 
 import math

@@ -1,7 +1,7 @@
 """One Dask worker against two, on a slow black box.
 
 Run `python -m auditor.audits.cluster`, with the `cluster` extra. It starts both clusters on
-loopback, and prints the table in docs/benchmark.md.
+loopback, and prints the figures in docs/benchmark.md.
 """
 
 import logging

@@ -1,6 +1,6 @@
 """One-run audits of DP-SGD on handwritten digits, and of the Gaussian mechanism.
 
-Run `python -m auditor.audits.digits`. It prints the tables in docs/benchmark.md. The digits are
+Run `python -m auditor.audits.digits`. Its figures are in docs/benchmark.md. The digits are
 E. Alpaydin's (1998), from the UCI Machine Learning Repository, as scikit-learn ships them.
 """
 

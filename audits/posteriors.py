@@ -1,6 +1,6 @@
 """`dpaudit compare` on the bundled posterior samplers, against their known losses.
 
-Run `python -m auditor.audits.posteriors`. It prints the table in docs/benchmark.md.
+Run `python -m auditor.audits.posteriors`. Its figures are in docs/benchmark.md.
 """
 
 from collections.abc import Iterator

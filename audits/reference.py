@@ -1,6 +1,6 @@
 """Audits mechanisms whose loss has a closed form, each in a fresh `dpaudit check`.
 
-Run `python -m auditor.audits.reference`. It prints the table in docs/benchmark.md.
+Run `python -m auditor.audits.reference`. Its figures are in docs/benchmark.md.
 """
 
 import math

@@ -1,6 +1,6 @@
 """How time and memory grow with the records, the release, the runs and the cores.
 
-Run `python -m auditor.audits.scaling`, on Linux. It prints the tables in docs/benchmark.md.
+Run `python -m auditor.audits.scaling`, on Linux. Its figures are in docs/benchmark.md.
 """
 
 from collections.abc import Iterator

@@ -1,6 +1,6 @@
 """Audits training runs whose loss is known, and every bundled learner with its broken twins.
 
-Run `python -m auditor.audits.training`. It prints the tables in docs/benchmark.md.
+Run `python -m auditor.audits.training`. Its figures are in docs/benchmark.md.
 """
 
 import os

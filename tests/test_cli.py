@@ -44,7 +44,8 @@ def test_a_violation_exits_1_with_its_witness_and_a_report(dpaudit, tmp_path):
         *("mechanism", "file", "target", "params", "chosen", "description"),
         *("claim", "neighbours", "verdict", "method", "guarantee"),
         *("claimed", "lower", "estimate", "upper", "scope", "samples", "seconds", "pairs", "sizes"),
-        *("witness", "curve", "diagnostics", "notes", "detectable", "floats", "sites"),
+        *("witness", "curve", "diagnostics", "notes", "detectable", "floats"),
+        *("sites", "distributions", "progress"),
     ]
     assert result["claim"] == {"notion": "pure_dp", "epsilon": 1.0}
     assert 1.9 < result["lower"] <= result["estimate"] <= result["upper"]

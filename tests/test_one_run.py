@@ -3,6 +3,7 @@ import json
 import math
 import re
 import uuid
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -66,7 +67,8 @@ def test_the_gaussian_mechanism_gives_the_published_bound():
     assert result.witness.lower_by_test["binomial"] == pytest.approx(2.676, abs=0.35)
     assert result.witness.lower_by_test["binomial"] <= result.lower < result.estimate < 4.377
     assert {point.delta: point.lower for point in result.curve}[1e-5] == result.lower
-    assert len(report.to_json()) < 3000
+    assert len(result.distributions.bins) < 50
+    assert len(replace(report, results=[replace(result, distributions=None)]).to_json()) < 3000
     assert json.loads(report.to_json())["results"][0]["witness"]["canaries"] == 100_000
     console = Console(file=io.StringIO(), width=200)
     print_report(report, console)

@@ -1,4 +1,4 @@
-"""Prints the table in docs/benchmark.md. Run `python -m auditor.audits.libraries [LIBRARY]...`."""
+"""Prints the figures in docs/benchmark.md. Run `python -m auditor.audits.libraries [LIBRARY]...`."""
 
 import importlib
 from collections.abc import Iterator, Sequence
