@@ -1,4 +1,4 @@
-"""Prints the figures in docs/benchmark.md. Run `python -m auditor.audits.libraries [LIBRARY]...`."""
+"""Gives figures for docs/benchmark.md. Run `python -m auditor.audits.libraries [LIBRARY]...`."""
 
 import importlib
 from collections.abc import Iterator, Sequence
