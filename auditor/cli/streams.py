@@ -48,7 +48,9 @@ def claim_stdout() -> TextIO:
     """
     codecs.register_error("dpaudit_ascii", _spell_out)
     sys.stdout.flush()
-    own = open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="dpaudit_ascii")  # noqa: SIM115
+    own = open(  # noqa: SIM115
+        os.dup(1), "w", encoding=sys.stdout.encoding, errors="dpaudit_ascii", closefd=False
+    )
     os.dup2(2, 1)
     sys.stdout = sys.stderr
     return own
