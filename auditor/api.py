@@ -44,7 +44,7 @@ def check(
         params: values for the mechanism's parameters, in place of its defaults and its sweep.
         method: "exact", "trace", "posterior" or "counts", to use that one alone; or "one-run",
             for a mechanism that is too costly to repeat.
-        jobs: threads to use; by default one for each core. It does not change the numbers.
+        jobs: cores to use; by default all, up to 8. It does not change the numbers.
         scheduler: the address of a Dask scheduler, to run on its workers.
         floats: also look for leaks in the low bits of floats, and report them in `floats`.
 

@@ -4,11 +4,13 @@ import importlib.util
 import json
 import re
 import shlex
+from contextlib import ExitStack
 from importlib.resources import files
 
 import jsonschema
 import pytest
 import warm
+from dask_servers import on_a_free_port, running_dask
 from manual import PAGES, ROOT, Block, anchors, inline_code, links, sections
 from shown_output import shows_data, shows_text
 
@@ -33,7 +35,12 @@ def run_section(blocks, folder):
             (folder / "example.py").write_text(text, encoding="utf-8")
             printed = run_line("python example.py", folder)
         elif kind == "sh":
-            printed = [run_line(line, folder) for line in text.splitlines()][-1]
+            with ExitStack() as servers:
+                for line in on_a_free_port(text).splitlines():
+                    if line.startswith("dask ") and line.endswith(" &"):
+                        servers.enter_context(running_dask(line, folder))
+                    else:
+                        printed = run_line(line, folder)
         elif kind == "text":
             assert shows_text(text, printed), f"the real output is:\n{printed}"
         elif kind == "json":

@@ -37,7 +37,7 @@ run_options = _all_of(
     click.option(
         "--set", "assignments", multiple=True, metavar="NAME=VALUE", help="Set a parameter."
     ),
-    click.option("--jobs", type=int, metavar="N", help="Threads to use.  [default: one per core]"),
+    click.option("--jobs", type=int, metavar="N", help="Cores to use.  [default: all, up to 8]"),
     click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
     click.option(
         "--json", "json_path", metavar="PATH|-", help="Write the report as JSON; - is stdout."

@@ -1,6 +1,5 @@
 """Whether chains can be believed, by ArviZ's diagnostics (Vehtari and others 2021)."""
 
-import logging
 import os
 import tempfile
 import warnings
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from auditor.posterior.chains import Chains
+from auditor.quiet import without_matplotlib_log
 
 MOST_R_HAT = 1.05
 LEAST_ESS = 100
@@ -19,11 +19,8 @@ LEAST_ESS = 100
 @cache
 def _arviz() -> Any:
     """On import it announces its next version, and its Matplotlib complains of a read-only home."""
-    with warnings.catch_warnings(), ExitStack() as undo:
+    with warnings.catch_warnings(), without_matplotlib_log(), ExitStack() as undo:
         warnings.simplefilter("ignore")
-        logger = logging.getLogger("matplotlib")
-        undo.callback(logger.setLevel, logger.level)
-        logger.setLevel(logging.ERROR)
         try:
             import arviz
         except OSError:  # ArviZ 0.23 must write the announcement's date in the user's cache.

@@ -1,7 +1,6 @@
 """Matplotlib figures that neither read nor change the caller's settings, and their SVG."""
 
 import io
-import logging
 import re
 import warnings
 from collections.abc import Iterator
@@ -9,24 +8,13 @@ from contextlib import contextmanager
 from typing import Any
 from xml.etree import ElementTree
 
+from auditor.quiet import without_matplotlib_log
 
-@contextmanager
-def _without_log() -> Iterator[None]:
-    """Matplotlib says when it builds its font cache, or has nowhere to keep it."""
-    logger = logging.getLogger("matplotlib")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
-
-
-with _without_log():
+with without_matplotlib_log():
     from matplotlib import style
     from matplotlib.figure import Figure
 
-from auditor.report.charts import INK, Chart  # noqa: E402
+from auditor.report.charts import INK, Chart
 
 # Inches. At this width the text can still be read on a phone.
 _WIDTH = 4.0
@@ -56,7 +44,7 @@ _LONG_DECIMALS = re.compile(r"(\.\d\d)\d+")
 
 @contextmanager
 def _styled() -> Iterator[None]:
-    with style.context(["default", _STYLE]), warnings.catch_warnings(), _without_log():
+    with style.context(["default", _STYLE]), warnings.catch_warnings(), without_matplotlib_log():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         warnings.filterwarnings("ignore", "constrained_layout not applied")
         yield

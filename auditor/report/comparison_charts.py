@@ -16,6 +16,7 @@ from auditor.report.charts import (
     NoChart,
     add_legend,
     folded,
+    label_powers,
     number,
     power_of_ten,
 )
@@ -40,6 +41,8 @@ _MARKS = (
 _MOST_BOXES = 12
 # A smaller loss is drawn as about 0.
 _LEAST = 1e-9
+# As a multiple of the least median. A wider linear scale would show that box as a dot.
+_WIDEST_LINEAR = 100
 _BOX = "minimum", "percentile_25", "median", "percentile_75", "maximum"
 
 
@@ -187,12 +190,14 @@ def _spread_charts(named: list[_Named]) -> list[Chart | NoChart]:
 
 def _spread_chart(boxes: Sequence[tuple[str, Fields]], values: list[float]) -> Chart:
     highest = max(filter(math.isfinite, values), default=0.0) or 1.0
-    end = 1.15 * highest
+    typical = min((entry.median for _, entry in boxes if entry.median > 0), default=highest)
+    is_log = highest > _WIDEST_LINEAR * typical
+    start, end = (typical / 30, 4 * highest) if is_log else (0.0, 1.15 * highest)
 
     def draw(figure: "Figure") -> None:
         axes = figure.add_subplot()
         for row, (name, entry) in enumerate(boxes):
-            least, lower, median, upper, most = (min(entry[field], end) for field in _BOX)
+            least, lower, median, upper, most = (min(max(entry[x], start), end) for x in _BOX)
             axes.plot(
                 [least, most],
                 [row, row],
@@ -222,12 +227,17 @@ def _spread_chart(boxes: Sequence[tuple[str, Fields]], values: list[float]) -> C
                 fontsize=8.5,
                 in_layout=False,
             )
-        axes.set(xlim=(-0.02 * end, 1.03 * end), ylim=(len(boxes) - 0.6, -0.65), yticks=[])
-        axes.locator_params("x", nbins=6)
+        axes.set(ylim=(len(boxes) - 0.6, -0.65), yticks=[])
+        if is_log:
+            axes.set(xscale="log", xlim=(start, 1.5 * end))
+            label_powers(axes.xaxis, start, highest)
+        else:
+            axes.set_xlim(-0.02 * end, 1.03 * end)
+            axes.locator_params("x", nbins=6)
         if math.inf in values:
             ticks = [tick for tick in axes.get_xticks() if 0 <= tick <= highest]
             axes.set_xticks([*ticks, end], [*map(number, ticks), "∞"])
-        axes.set_xlabel("one person's ε")
+        axes.set_xlabel("one person's ε" + " (log scale)" * is_log)
         axes.grid(axis="x")
         add_legend(figure)
 
