@@ -18,6 +18,11 @@ BROKEN = {
     *("noisy_hist_2", "report_noisy_max_3", "report_noisy_max_4", "prefix_sum"),
     *("svt_3", "svt_4", "svt_5", "svt_6", "svt_34_parallel"),
 }
+# Each differs in a line or two from one that is always tested.
+NEAR_COPIES = {
+    *("report_noisy_max_2", "report_noisy_max_4", "one_time_rappor"),
+    *("svt_2", "svt_4", "svt_6", "svt_34_parallel", "numerical_svt"),
+}
 
 
 def test_all_twenty_are_there():
@@ -43,7 +48,9 @@ def test_quadrature_gives_the_closed_forms_of_laplace_tails(t):
         assert log_laplace_tail(np.array(slopes), -t) == pytest.approx(math.log1p(-tail), abs=1e-8)
 
 
-@pytest.mark.parametrize("name", MECHANISMS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x in NEAR_COPIES)) for x in MECHANISMS]
+)
 def test_the_verdict_is_right_and_the_numpy_version_agrees(name):
     found, rng, runs = MECHANISMS[name], np.random.default_rng(0), 100_000
     (result,) = check(found.function.__globals__[name], samples=1_000_000).results

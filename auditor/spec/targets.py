@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 
 from auditor.errors import AuditError, display_path
 from auditor.spec.loading import allow_imports_from, load
@@ -19,7 +19,8 @@ def target_of(mechanism: Mechanism) -> str | None:
         if not isinstance(file, str):
             continue
         is_library = file != mechanism.file and file.startswith((sys.prefix, sys.base_prefix))
-        for name in [mechanism.name, *([] if is_library else members)]:
+        functions = (name for name, member in members.items() if type(member) is FunctionType)
+        for name in [mechanism.name, *([] if is_library else functions)]:
             found = mechanism_of(members.get(name))
             if found and all(
                 getattr(found, field) is getattr(mechanism, field)

@@ -1,6 +1,7 @@
 """Confidence bounds on a mean that hold at every sample size at once."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 from scipy.special import expit
@@ -20,7 +21,13 @@ def mean_lower_bound(values: np.ndarray, counts: np.ndarray, *, error_rate: floa
     Source: Waudby-Smith and Ramdas (2024). Each bettor's wealth is a martingale at the true mean,
     so their average is too, and Ville's inequality bounds it.
     """
-    values, counts = values[counts > 0], counts[counts > 0]
+    seen = (np.asarray(each[counts > 0], float).tobytes() for each in (values, counts))
+    return _lower_bound(*seen, error_rate)
+
+
+@lru_cache(maxsize=64)  # The bounds of one look share most of their limits.
+def _lower_bound(value_bytes: bytes, count_bytes: bytes, error_rate: float) -> float:
+    values, counts = np.frombuffer(value_bytes), np.frombuffer(count_bytes)
     mean = float(values @ counts / counts.sum()) if counts.size else 0.0
     if mean < 1e-100:
         return 0.0
