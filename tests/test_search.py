@@ -7,7 +7,7 @@ import pytest
 from domain_checks import query_domains, record_domains
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import audit, coin, laplace, runner_of
+from support import ONE_BIT, audit, coin, laplace, runner_of
 
 from auditor import ApproxDP, Integer, KLPrivacy, PureDP, Queries, Records, RenyiDP, TVPrivacy
 from auditor.spec.datasets import Pair, as_data, map_columns
@@ -127,3 +127,25 @@ def test_two_stages_of_noise_are_coupled_at_the_noisier_one(first, second):
     truth = 4 * np.log(truthful / (1 - truthful))
     result = audit(model, data=Records(Integer(0, 1), n=1), samples=1_000_000, method="trace")
     assert 0.93 * truth < result.lower <= truth
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_noisy_weights_do_not_cut_a_tail_into_lucky_slices(seed):
+    def model(x):
+        return coin(0.25) * x[0] + laplace(2.0)
+
+    truth = np.log1p(0.25 * np.expm1(0.5))
+    result = audit(model, PureDP(truth), ONE_BIT, samples=1_000_000, seed=seed)
+    assert len(result.witness.event.cells) == 1
+    assert 0.9 * truth < result.lower <= truth
+
+
+def test_a_leak_in_stripes_still_gets_an_event_of_several():
+    def model(x):
+        stripe = numpyro.sample("stripe", dist.DiscreteUniform(0, 2))
+        told = coin(jnp.where(x[0], 0.75, 0.25))
+        return 2 * stripe + told + numpyro.sample("blur", dist.Uniform())
+
+    # Each of the three stripes holds a third of the total variation.
+    result = audit(model, TVPrivacy(0.5), ONE_BIT)
+    assert 2 / 3 * 0.5 < result.lower <= 0.5

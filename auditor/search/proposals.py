@@ -106,15 +106,28 @@ def best_of(
         else:
             options = _score_functions(table, half, outlook)
         for option in options:
-            # An event of many cells is hard to read, so it must be clearly better.
-            clutter = 0.001 * math.log2(option.scores.size + 1) * (len(axes) > 1)
-            option = option._replace(promise=option.promise * (1 - clutter))
+            option = option._replace(promise=option.promise * (1 - _clutter(axes, option)))
             if (
                 option.caution not in best
                 or option.promise > 1.001 * best[option.caution][0].promise
             ):
                 best[option.caution] = option, table
     return [_proposal(pair, *best.get(lane, best[_SAFE])) for lane in (_SAFE, _RASH, _BOLD)]
+
+
+def _clutter(axes: tuple[Axis, ...], option: _Option) -> float:
+    """An event of many parts is hard to read, so it must promise this share more."""
+    if len(axes) > 1:
+        return 0.001 * math.log2(option.scores.size + 1)
+    if not (_is_continuum(axes) and isinstance(option.measure, EventClaim)):
+        return 0.0
+    # Scattered slices of one number are mostly the lucky ones of a tail, which has more runs.
+    pieces = 1 + np.count_nonzero(np.diff(np.sort(option.order[: option.scores.size])) > 1)
+    return min(0.02 * (pieces - 1), 0.06)
+
+
+def _is_continuum(axes: tuple[Axis, ...]) -> bool:
+    return len(axes) == 1 and not axes[0].atoms
 
 
 def rankings_by_lane(results: Iterable[list[Proposal]]) -> list[list[Proposal]]:
@@ -207,6 +220,7 @@ def _orders(
     if table.replayed is not None and weights is not None:
         # Among few cells there is little luck to be had, so every run can both rank and judge.
         is_few = seen.size <= _FEW_CELLS and all(isinstance(a.statistic, Entry) for a in table.axes)
+        is_few &= not _is_continuum(table.axes)
         runs = slice(None if is_few else half)
         cells, hits = table.on_b[runs], table.counts(table.on_b[runs]) + 1e-9
         kept = weights[runs] * (table.replayed[runs] == cells)
