@@ -157,6 +157,21 @@ def test_a_gibbs_posterior_is_drawn_at_gamma_times_its_gap(compared):
     assert list(spread.axes[0].lines[0].get_xdata()) == pytest.approx([min(losses), max(losses)])
 
 
+def test_one_exposed_person_does_not_squeeze_the_others_off_the_chart(compared):
+    (column,) = compared.results
+    spread = {"minimum": 0.0, "percentile_25": 0.1, "median": 0.2, "percentile_75": 0.4}
+    entry = Fields(column.per_instance.worst_replacement | spread | {"maximum": 5000.0})
+    column = replace(column, per_instance=Fields(worst_replacement=entry))
+    (axes,) = replace(compared, results=[column]).plot()[1].axes
+    left, median, right = (
+        axes.transAxes.inverted().transform(axes.transData.transform((x, 0)))[0]
+        for x in (min(axes.lines[0].get_xdata()), 0.2, 5000.0)
+    )
+    assert "log scale" in axes.get_xlabel()
+    assert left == pytest.approx(0, abs=1e-9)
+    assert 0.2 < median < right < 1
+
+
 def test_figures_neither_read_nor_change_the_callers_settings(gaussian):
     report = replace(gaussian, results=hostile(gaussian).results[2:])
     with matplotlib.rc_context({"text.usetex": True, "figure.facecolor": "black"}):
