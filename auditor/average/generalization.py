@@ -85,9 +85,7 @@ def listed_population(job: Job, population: Population, source: Source) -> Liste
     loss = Loss(job.runner.setting, source.template)
     most = min(loss.affordable / 10 / (population.n + kinds.chances.size), job.budget.left) / traces
     # A loss is averaged over the records, so their order matters only if it does to the mechanism.
-    every = population.every_dataset(
-        min(most, _MOST_LISTED_DATASETS), unordered=lister.ignores_record_order(typical)
-    )
+    every = lister.every_dataset(population, min(most, _MOST_LISTED_DATASETS))
     if every is None:
         raise NotApplicable
     listed = lister.listed(every.items)

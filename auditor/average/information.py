@@ -37,7 +37,7 @@ def measure_information(job: Job, population: Population) -> Information:
     if population.kinds is None:
         raise NotApplicable("the population has too many kinds of record")
     fitting = min(_MOST_DATASETS, MOST_NUMBERS / (traces * job.runner.widest_form.rows))
-    every = population.every_dataset(fitting, unordered=lister.ignores_record_order(typical))
+    every = lister.every_dataset(population, fitting)
     if every is None:
         raise NotApplicable("there are too many datasets to list")
     if every.chances.size * traces > job.budget.left:

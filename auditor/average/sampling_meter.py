@@ -10,7 +10,7 @@ from auditor.methods import counts, trace
 from auditor.methods.trial import SampledTrial
 from auditor.search.forecasts import Outlook
 from auditor.search.proposals import Sample, propose
-from auditor.search.rounding import Rounding
+from auditor.search.rounding import rounding_of
 from auditor.spec.datasets import Pair
 from auditor.stats.betting import margin_in_nats
 from auditor.stats.intervals import Bounds
@@ -80,7 +80,7 @@ class SamplingMeter(Meter):
         sample = Sample.drawn(runner, pair, seed, pilot, is_traced=is_traced)
         left = runs - (2 + is_traced) * pilot
         outlook = Outlook(request.claim, left / 2, margin_in_nats(error_rate), self._methods)
-        rounding = Rounding.generous(runner.float_spacing, *pair)
+        rounding = rounding_of(runner, *pair)
         proposal = propose(pair, sample, rounding, runner.widest_form, outlook)[0]
         trial = SampledTrial(job, proposal, self._methods, error_rate)
         trial.draw(later_seed, int(left / trial.runs_per_unit))()

@@ -155,7 +155,7 @@ class _Listed(Source):
         except NotApplicable as reason:
             raise Inconclusive(f"a resampled dataset has no posterior: {reason}") from reason
         places = _resampled(traces.log_mass, self.draws, rng)
-        return np.take_along_axis(np.moveaxis(traces.releases[1:], 0, 2), places[..., None], 1)
+        return np.take_along_axis(self.entries_of(traces.releases), places[..., None], 1)
 
 
 class _Compiled(Source):

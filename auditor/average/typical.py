@@ -105,9 +105,7 @@ def _on_every_pair(meter: Meter, claim: PopulationClaim, population: Population)
         5 * meter.affordable / each,
         job.budget.left / meter.runs(1, each),
     )
-    every = population.every_dataset(
-        most, unordered=meter.lister.ignores_record_order(job.domain._typical())
-    )
+    every = meter.lister.every_dataset(population, most)
     if every is None:
         return None
 

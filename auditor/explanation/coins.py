@@ -20,7 +20,6 @@ from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.enumerating import outcomes_of
 from auditor.runtime.flow import flows_of
 from auditor.runtime.program import Program, Site
-from auditor.search.rounding import Rounding
 from auditor.spec.claims import Promise
 from auditor.spec.datasets import Pair, stacked
 
@@ -46,12 +45,11 @@ def explain_by_coins(
     except NotApplicable:
         return []
     outcomes = outcomes_of(program, np.arange(traces.log_mass.shape[1])[:, None])
-    rounding = Rounding.generous(runner.float_spacing, *pair)
 
     def loss_with(heads: np.ndarray) -> Callable[[float], float]:
         def loss(change: float) -> float:
             masses = log_softmax(traces.log_mass + change * heads.sum(axis=1), axis=1)
-            laws = laws_of([traces._replace(log_mass=masses)], rounding)
+            laws = laws_of([traces._replace(log_mass=masses)])
             return float(claim._distance._loss(*laws.log_mass))
 
         return loss

@@ -13,7 +13,6 @@ from auditor.methods.outcomes import Laws, laws_of
 from auditor.methods.portraits import of_listing
 from auditor.report.model import Fields
 from auditor.runtime.enumerating import Traces
-from auditor.search.rounding import Rounding
 from auditor.spec.claims import Claim, EventClaim
 from auditor.spec.datasets import Dataset, Pair, length, signature, stacked, take
 from auditor.spec.domain import Listing
@@ -23,6 +22,7 @@ MAX_LISTED_PAIRS = 300_000
 _MOST_REPEATED_PAIRS = 2000
 _MOST_SHAPES = 33
 _SEARCH_NUMBERS = 10_000_000
+_LOG_NEGLIGIBLE = np.log(1e-12)
 
 _ROUNDING_NOTE = (
     "the claim fails only through outputs or probabilities that differ by less than rounding "
@@ -37,6 +37,8 @@ class Listed(NamedTuple):
     lister: Lister
     stacks: Sequence[Dataset]
     traces: Sequence[Traces]
+    # Each stands for other orders of its records, in which probabilities are rounded differently.
+    rounds_by_order: bool = False
 
     @classmethod
     def of(cls, job: Job, lister: Lister, stacks: Sequence[Dataset]) -> "Listed":
@@ -47,7 +49,7 @@ class Listed(NamedTuple):
         return cls(job, lister, stacks, traces)
 
     def laws(self) -> Laws:
-        return laws_of(self.traces, Rounding.generous(self.job.runner.float_spacing, *self.stacks))
+        return laws_of(self.traces)
 
     def floors(self, claim: Claim, laws: Laws, pairs: np.ndarray) -> np.ndarray:
         """Each pair's loss, with probabilities rounded against the accusation."""
@@ -57,20 +59,14 @@ class Listed(NamedTuple):
         return self._each(self._loss(claim), laws.log_mass, laws.log_mass, pairs)
 
     def ceilings(self, claim: Claim, laws: Laws, pairs: np.ndarray) -> np.ndarray:
-        """Here outputs are merged only if they differ in their last few bits."""
-        releases = [traces.releases for traces in self.traces]
-        is_whole = all(np.array_equal(each, each.round(), equal_nan=True) for each in releases)
-        # Such integers lose their low bits as floats.
-        is_vast = is_whole and any(np.any(np.isfinite(x) & (np.abs(x) >= 2**53)) for x in releases)
+        """Each pair's loss, with every two different outputs told apart."""
         # A zero that may be an underflow could hide any ratio.
         is_lost = any(np.any((t.log_mass == -np.inf) & (t.log_mass_high == 0)) for t in self.traces)
-        if is_vast or is_lost or _is_repeated(claim, self.lister):
+        if is_lost or _is_repeated(claim, self.lister):
             return np.full(len(pairs), np.inf)
-        if not is_whole:
-            laws = laws_of(self.traces, Rounding.strict(self.job.runner.float_spacing))
-        return self.lister.draws * self._each(
-            claim._loss_ceiling, laws.log_mass, laws.log_mass, pairs
-        )
+        laws = laws_of(self.traces, merges=False) if laws.merged else laws
+        log_p, log_q = _widened(laws) if self.rounds_by_order else (laws.log_mass,) * 2
+        return self.lister.draws * self._each(claim._loss_ceiling, log_p, log_q, pairs)
 
     def _loss(self, claim: Claim) -> Callable[..., np.ndarray]:
         return lambda log_p, log_q: claim._loss_of_draws(log_p, log_q, self.lister.draws)
@@ -90,6 +86,14 @@ class Listed(NamedTuple):
             losses.append(loss(log_p[chunk[:, 0]], log_q[chunk[:, 1]]))
             self.job.spend(0)
         return np.concatenate(losses)
+
+
+def _widened(laws: Laws) -> tuple[np.ndarray, np.ndarray]:
+    """The log masses, rounded up and rounded down. A zero stays one, unless it may be far off."""
+    is_zero = (laws.log_mass == -np.inf) & (laws.log_mass_high < _LOG_NEGLIGIBLE)
+    with np.errstate(all="ignore"):
+        share = np.fmax(2 - np.exp(laws.log_mass_high - laws.log_mass), 0.0)
+        return np.where(is_zero, -np.inf, laws.log_mass_high), laws.log_mass + np.log(share)
 
 
 def _is_repeated(claim: Claim, lister: Lister) -> bool:
@@ -125,8 +129,15 @@ def audit_by_enumeration(job: Job) -> None:
 
 def whole_listing(job: Job, lister: Lister, numbers_each: int = 0) -> tuple[Listing, bool]:
     """The domain, if affordable with this much more for each trace, and whether unordered."""
+    if lister.symmetry(job.domain._typical()).obstacle is None:
+        listing = _affordable_listing(job, lister, numbers_each, unordered=True)
+        if all(map(lister.ignores_record_order, listing.stacks)):
+            return listing, True
+    return _affordable_listing(job, lister, numbers_each, unordered=False), False
+
+
+def _affordable_listing(job: Job, lister: Lister, numbers_each: int, *, unordered: bool) -> Listing:
     runner, domain = job.runner, job.domain
-    unordered = lister.ignores_record_order(domain._typical())
     most = _MOST_REPEATED_PAIRS if _is_repeated(job.claim, lister) else MAX_LISTED_PAIRS
     if domain._count_pairs(unordered=unordered) > most:
         raise NotApplicable
@@ -134,19 +145,20 @@ def whole_listing(job: Job, lister: Lister, numbers_each: int = 0) -> tuple[List
     examples = [take(stack, (0, ...)) for stack in listing.stacks]
     if len(set(map(signature, examples))) > _MOST_SHAPES or not all(map(runner.can_run, examples)):
         raise NotApplicable
-    if unordered and not all(map(lister.ignores_record_order, examples)):
-        raise NotApplicable
     runs = sum(length(s) * lister.count(e) for s, e in zip(listing.stacks, examples, strict=True))
     if runs > job.budget.left or runs * (runner.widest_form.rows + numbers_each) > MOST_NUMBERS:
         raise NotApplicable
-    return listing, unordered
+    return listing
 
 
 def _on_every_pair(job: Job, lister: Lister) -> Finding:
     domain, (listing, unordered) = job.domain, whole_listing(job, lister)
-    finding = _finding(job, Listed.of(job, lister, listing.stacks), listing.pairs)
+    examples = [take(stack, (0, ...)) for stack in listing.stacks]
+    rounds = unordered and any(lister.symmetry(example).rounds for example in examples)
+    listed = Listed.of(job, lister, listing.stacks)._replace(rounds_by_order=rounds)
+    finding = _finding(job, listed, listing.pairs)
     job.pairs_tried += (len(listing.pairs) + 1) // 2
-    job.sizes_tried.update(length(take(stack, (0, ...))) for stack in listing.stacks)
+    job.sizes_tried.update(map(length, examples))
     is_reduced = domain._count_pairs(unordered=unordered) < domain._count_pairs()
     note = "the model ignores the order of the records, so one order stood for all"
     return replace(finding, is_complete=True, notes=finding.notes + (note,) * is_reduced)

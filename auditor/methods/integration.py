@@ -18,7 +18,7 @@ from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.program import Program
 from auditor.search.events import Axis, Statistic
 from auditor.search.fisher import project_pair
-from auditor.search.rounding import Rounding
+from auditor.search.rounding import generous
 from auditor.search.wording import name_of
 from auditor.spec.claims import Claim
 from auditor.spec.datasets import Pair
@@ -152,7 +152,7 @@ def _line(job: Job, pair: Pair) -> _Line | None:
         scales = [float(slopes[0]) for slopes in projected.slopes]
     if not all(0 < abs(scale) < math.inf for scale in scales):
         return None
-    if math.isclose(*scales, rel_tol=Rounding.generous(job.runner.float_spacing, *pair).relative):
+    if math.isclose(*scales, rel_tol=generous(job.runner.float_spacing)):
         scales[0] = scales[1]
     centres = projected.centre + projected.gap, projected.centre
     return _Line(projected.statistic, law, centres, (scales[0], scales[1]), projected.is_sufficient)

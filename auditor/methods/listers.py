@@ -1,18 +1,22 @@
 """Lists every trace of a mechanism, with its release and its probability."""
 
+import math
 from abc import ABC, abstractmethod
 
 import numpy as np
 from scipy.special import logsumexp
 
 from auditor.job import NotApplicable
+from auditor.population.drawing import Population, Weighted
 from auditor.posterior.runner import PosteriorRunner
 from auditor.runtime.compiled import CompiledRunner
-from auditor.runtime.enumerating import MAX_TRACES, Traces, count_traces, list_traces
+from auditor.runtime.enumerating import MAX_TRACES, Traces, always_holds, count_traces, list_traces
 from auditor.runtime.program import Program
+from auditor.runtime.releases import FORM_ROW
 from auditor.runtime.runner import Runner
 from auditor.runtime.survey import cost_of
-from auditor.runtime.symmetry import ignores_record_order
+from auditor.runtime.symmetry import Symmetry, symmetry_of
+from auditor.runtime.validation import are_accepted
 from auditor.spec.datasets import Dataset, length, take
 
 MOST_NUMBERS = 30_000_000
@@ -28,10 +32,26 @@ class Lister(ABC):
         """Raises NotApplicable if there are too many."""
 
     @abstractmethod
-    def ignores_record_order(self, dataset: Dataset) -> bool: ...
+    def symmetry(self, dataset: Dataset) -> Symmetry:
+        """What the program for this shape of dataset says of the order of the records."""
+
+    @abstractmethod
+    def _always_holds(self, tests: Program, stack: Dataset) -> bool: ...
 
     @abstractmethod
     def _traces(self, stack: Dataset) -> Traces: ...
+
+    def ignores_record_order(self, stack: Dataset) -> bool:
+        """Whether each of these datasets gives the same law in every order of its records."""
+        obstacle, _, exactness = self.symmetry(_first(stack))
+        return obstacle is None and (exactness is None or self._always_holds(exactness, stack))
+
+    def every_dataset(self, population: Population, most: float) -> Weighted | None:
+        """If there are at most so many, once one order stands for all where it can."""
+        every = population.every_dataset(most, unordered=True)
+        if every is None or self.ignores_record_order(every.items):
+            return every
+        return population.every_dataset(most, unordered=False)
 
     def listed(self, stack: Dataset) -> Traces:
         traces = self._traces(stack)
@@ -50,6 +70,10 @@ def lister_for(runner: Runner) -> Lister:
     raise NotApplicable("its traces cannot be listed")
 
 
+def _first(stack: Dataset) -> Dataset:
+    return take(stack, (0, ...))
+
+
 class _OfProgram(Lister):
     _invalid = "a site has invalid parameters on some datasets"
 
@@ -57,7 +81,7 @@ class _OfProgram(Lister):
         self._runner = runner
 
     def count(self, dataset: Dataset) -> int:
-        program = self._runner.program(dataset)
+        program = self._runner.traced(dataset)
         if not isinstance(program, Program):
             return 1
         count = count_traces(program)
@@ -67,17 +91,40 @@ class _OfProgram(Lister):
             )
         return int(count)
 
-    def ignores_record_order(self, dataset: Dataset) -> bool:
-        program = self._runner.program(dataset)
-        return not isinstance(program, Program) or ignores_record_order(program, dataset)
+    def symmetry(self, dataset: Dataset) -> Symmetry:
+        program = self._runner.traced(dataset)
+        if not isinstance(program, Program):
+            return Symmetry()
+        for checks in filter(None, (program.validation_of_data, program.validation_of_draws)):
+            # A check that only a sum's last bit decides is a leak in the low bits, and may pass.
+            if obstacle := symmetry_of(checks, dataset).obstacle:
+                return Symmetry(obstacle)
+        return symmetry_of(program, dataset)
+
+    def _always_holds(self, tests: Program, stack: Dataset) -> bool:
+        return always_holds(tests, stack)
 
     def _traces(self, stack: Dataset) -> Traces:
-        program = self._runner.program(take(stack, (0, ...)))
+        program = self._runner.traced(_first(stack))
         assert program is not None
-        if isinstance(program, Program):
-            return list_traces(program, stack, self._runner.float_spacing)
-        certain = np.zeros((length(stack), 1))
-        return Traces(certain[None] + program.code, certain, certain, certain == 0)
+        if not isinstance(program, Program):
+            certain = np.zeros((length(stack), 1))
+            return Traces.of(program, [], [], certain, certain, certain == 0)
+        traces, is_refused = list_traces(program, stack), ~are_accepted(program, stack)
+        checks = program.validation_of_draws
+        if checks and not (is_refused.all() or always_holds(checks, take(stack, ~is_refused))):
+            self._runner.note_unchecked_parameters("a distribution gets invalid parameters")
+            raise NotApplicable(self._invalid)
+        if not is_refused.any():
+            return traces
+        traces = Traces(*map(np.array, traces))
+        traces.releases[:, is_refused] = np.nan
+        refusal = self._runner.refusal(take(stack, (is_refused.argmax(), ...)))
+        traces.releases[FORM_ROW, is_refused] = refusal.code
+        for log_mass in (traces.log_mass, traces.log_mass_high):
+            log_mass[is_refused] = -math.log(log_mass.shape[1])
+        traces.is_valid[is_refused] = True
+        return traces
 
 
 class _OfPosterior(Lister):
@@ -92,8 +139,11 @@ class _OfPosterior(Lister):
     def count(self, dataset: Dataset) -> int:
         return self._runner.finite(dataset).count
 
-    def ignores_record_order(self, dataset: Dataset) -> bool:
-        return self._runner.finite(dataset).ignores_record_order
+    def symmetry(self, dataset: Dataset) -> Symmetry:
+        return self._runner.finite(dataset).symmetry
+
+    def _always_holds(self, tests: Program, stack: Dataset) -> bool:
+        return self._runner.finite(_first(stack)).always_holds(tests, stack)
 
     def _traces(self, stack: Dataset) -> Traces:
-        return self._runner.finite(take(stack, (0, ...))).listed(stack)
+        return self._runner.finite(_first(stack)).listed(stack)

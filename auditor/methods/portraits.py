@@ -12,7 +12,7 @@ from auditor.runtime.releases import FORM_ROW
 from auditor.runtime.runner import Runner
 from auditor.search.events import Axis, Entry, Event, cell_codes
 from auditor.search.features import Feature
-from auditor.search.rounding import Rounding, Tolerance
+from auditor.search.rounding import Guessed, Tolerance
 from auditor.search.wording import atom_in, describe_cell, name_of
 
 _MOST_RUNS, _MOST_NUMBERS = 20_000, 2**18
@@ -131,7 +131,7 @@ def _along(
     is_listed: bool = False,
 ) -> Fields:
     name = name_of(axis.statistic, runner.widest_form)
-    tolerance = Rounding(runner.float_spacing**0.7, 0.0).of(values)
+    tolerance = Guessed(runner.float_spacing, 0.0).of(values)
     return of_numbers(name, values, masses, tolerance, cuts=cuts, is_listed=is_listed)
 
 

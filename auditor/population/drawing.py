@@ -97,7 +97,7 @@ class Population:
         if self._rows is not None:
             records, chances = self._rows, np.full(length(self._rows), 1 / length(self._rows))
         elif count_traces(self._program) <= _MOST_KINDS:
-            traces = list_traces(self._program, _NO_DATA[None], 0.0)
+            traces = list_traces(self._program, _NO_DATA[None])
             chances = np.exp(traces.log_mass[0])
             entries = traces.releases[1:, 0, chances > 0].T
             records, chances = (

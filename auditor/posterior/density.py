@@ -22,7 +22,7 @@ from auditor.posterior.exposure import revealed_by_release
 from auditor.posterior.model import Model
 from auditor.posterior.precision import is_excluded, rounding_error
 from auditor.runtime.compiling import compiled
-from auditor.runtime.coupling import NO_DERIVATIVE
+from auditor.runtime.interpreter import NO_DERIVATIVE
 from auditor.spec.datasets import Dataset, length, map_columns, stacked, take
 
 MAX_DIMENSION = 1000

@@ -65,7 +65,8 @@ def _followed(
         return [own]
     if op.name == "convert_element_type":
         is_whole = result.dtype.kind == "i" and result.dtype.itemsize >= 4
-        return [np.where(result.dtype.kind == "f" or is_whole & (own >= width), own, np.nan)]
+        is_fine = result.dtype.kind == "f" and result.dtype.itemsize >= 4
+        return [np.where(is_fine or is_whole & (own >= width), own, np.nan)]
     if op.name in ("add", "sub", "mul", "div") and len(others) == 1 and others[0] in constants:
         other = np.asarray(constants[others[0]])
         keeps = np.isfinite(other) & ((other != 0) | (op.name in ("add", "sub")))

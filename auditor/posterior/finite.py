@@ -1,6 +1,8 @@
 """Lists the posterior of a model whose latents are all discrete."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -11,10 +13,14 @@ from scipy.special import logsumexp
 
 from auditor.posterior.batching import OverPoints
 from auditor.posterior.model import Model
-from auditor.posterior.precision import is_excluded, rounding_error
+from auditor.posterior.precision import is_excluded
 from auditor.posterior.sites import every_choice
 from auditor.runtime.enumerating import Traces
-from auditor.runtime.symmetry import ignores_record_order
+from auditor.runtime.interpreter import results_of
+from auditor.runtime.program import Program
+from auditor.runtime.rounding_errors import OVERHEAD, rounding_errors
+from auditor.runtime.survey import cost_of
+from auditor.runtime.symmetry import Symmetry, symmetry_of
 from auditor.spec.datasets import Dataset, length
 
 
@@ -22,36 +28,44 @@ class FinitePosterior:
     def __init__(self, model: Model, float_spacing: float) -> None:
         self._model, self.choices = model, every_choice(model.discrete)
         self.count = len(self.choices)
-        exact, high = model.traced_terms(0.0), model.traced_terms(4 * float_spacing)
-        self._programs = exact.program, model.release.program
-        nothing = np.zeros(0)
+        exact, high = (model.traced_terms(up).program for up in (0.0, 4 * float_spacing))
+        release, nothing = model.release.program, jnp.zeros(0)
+        # The choice stands where a model's key does, since it is what differs from run to run.
+        self._both = _by_choice(model.traced_with_release())
+        self._held = OVERHEAD * cost_of(self._both).held
 
         def one(discrete: Array, data: Any) -> Any:
-            totals = [
-                sum(term.sum() for term in jax.tree.leaves(terms(nothing, discrete, data)))
-                for terms in (exact, high)
-            ]
             inputs = [discrete, *jax.tree.leaves(data)]
-            leaves = [leaf.astype(float) for leaf in model.release(nothing, discrete, data)]
+            run = partial(results_of, data=inputs, key=nothing)
+            totals = [sum(term.sum() for term in run(terms)) for terms in (exact, high)]
+            # The terms are summed here, outside the program, with an error of their own.
+            of_sum = sum(jnp.abs(term).sum() for term in run(high)) * float_spacing**0.9
             return (
-                jnp.concatenate([jnp.array([model.form.code]), *leaves]),
+                run(release),
+                rounding_errors(release, run),
                 *totals,
-                rounding_error(high.program, jnp.zeros(0), inputs),
-                is_excluded(high.program, jnp.zeros(0), inputs),
+                of_sum + sum(error.sum() for error in rounding_errors(high, run)),
+                is_excluded(high, nothing, inputs),
             )
 
-        self._listed = OverPoints(one, min(self.count, 256), 4 * model.terms.cost)
+        self._listed = self._over_choices(one)
 
-    @property
-    def ignores_record_order(self) -> bool:
+    @cached_property
+    def symmetry(self) -> Symmetry:
         """The log density is the sum of the terms, so their own order does not matter."""
-        terms, release = (replace(program, data=program.data[1:]) for program in self._programs)
-        programs = replace(terms, release=()), release
-        return all(ignores_record_order(each, self._model.example) for each in programs)
+        released = self._both.release[: len(self._model.form.leaves)]
+        return symmetry_of(replace(self._both, release=released), self._model.example)
+
+    def always_holds(self, tests: Program, stack: Dataset) -> bool:
+        """Whether a program of `symmetry` releases nothing but true, for every choice and dataset."""
+
+        def one(discrete: Array, data: Any) -> Array:
+            return jnp.concatenate(results_of(tests, jax.tree.leaves(data), discrete)).all()
+
+        return bool(self._over_choices(one)(stack).all())
 
     def listed(self, stack: Dataset) -> Traces:
-        points = np.broadcast_to(self.choices.astype(float), (length(stack), *self.choices.shape))
-        releases, log_mass, high, errors, is_zero = self._listed(points, stack)
+        *arrays, log_mass, high, errors, is_zero = self._listed(stack)
         is_possible = log_mass > -np.inf
         with np.errstate(invalid="ignore"):
             total = logsumexp(log_mass, axis=1, keepdims=True)
@@ -62,4 +76,19 @@ class FinitePosterior:
             errors = 2 * (errors + (np.exp(log_mass) * errors).sum(axis=1, keepdims=True))
             # A zero that may be an underflow could hide any mass.
             high = np.where(high > -np.inf, high - total + errors, np.where(is_zero, -np.inf, 0.0))
-        return Traces(np.moveaxis(releases, 2, 0), log_mass, high, is_valid)
+        leaves, of_leaves = jax.tree.map(lambda array: np.moveaxis(array, 2, 0), arrays)
+        return Traces.of(self._model.form, leaves, of_leaves, log_mass, high, is_valid)
+
+    def _over_choices(self, function: Callable[[Array, Any], Any]) -> Callable[[Dataset], Any]:
+        over_points, points = (
+            OverPoints(function, self.count, self._held),
+            self.choices.astype(float),
+        )
+        return lambda stack: over_points(
+            np.broadcast_to(points, (length(stack), *points.shape)), stack
+        )
+
+
+def _by_choice(program: Program) -> Program:
+    digest = f"by choice, {program.digest}"
+    return replace(program, key=program.data[0], data=program.data[1:], digest=digest)

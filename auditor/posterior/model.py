@@ -4,8 +4,9 @@ Its latents are two flat vectors: the continuous values, and the discrete ones a
 """
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from auditor.errors import AuditError, blame
 from auditor.posterior import sites
 from auditor.runtime import releases
 from auditor.runtime.host_randomness import refusal, refusing_host_randomness
-from auditor.runtime.jaxprs import calls_out, digest, evaluate, read_program
+from auditor.runtime.jaxprs import calls_out, digest, digest_of_program, evaluate, read_program
 from auditor.runtime.model import release_of
 from auditor.runtime.program import Program, walk
 from auditor.runtime.releases import Form
@@ -39,7 +40,7 @@ class Traced:
     @cached_property
     def program(self) -> Program:
         """Its `key` is the vector, and its `data` the discrete values and then the columns."""
-        return read_program(self.closed, {}, Form("")).pruned()
+        return replace(read_program(self.closed, {}, Form("")), unfused=frozenset()).pruned()
 
     @cached_property
     def cost(self) -> int:
@@ -48,17 +49,18 @@ class Traced:
         steps = ((passes, (*step.inputs, *step.outputs)) for step, passes in walk(program.steps))
         return 8 + max((n * max(map(program.size_of, used)) for n, used in steps), default=0)
 
-    def reads(self, inputs: Sequence[int]) -> bool:
-        used = {var for step in self.program.steps for var in step.inputs}
-        return bool(used.union(self.program.release).intersection(inputs))
+    @cached_property
+    def digest_without_data(self) -> str | None:
+        """Equal for two functions that read no data and compute alike, whatever the data's shape."""
+        return None if self.reads_data else digest_of_program(self.program)
 
     @cached_property
     def reads_discrete(self) -> bool:
-        return self.reads(self.program.data[:1])
+        return self.program.reads(self.program.data[0])
 
     @cached_property
     def reads_data(self) -> bool:
-        return self.reads(self.program.data[1:])
+        return any(map(self.program.reads, self.program.data[1:]))
 
 
 class Model:
@@ -111,17 +113,22 @@ class Model:
 
     def traced_terms(self, rounding: float | None) -> Traced:
         """Gives the terms of the log prior, and those of the log likelihood."""
+        return self._traced(partial(self._terms, rounding), self.width)
 
-        def terms(continuous: Array, discrete: Array, data: Any) -> Any:
-            values = self.named(continuous, discrete)
-            found = self._run(data, lambda site: values[site["name"]])[1].values()
-            drawn = [site for site in found if site["type"] == "sample"]
-            return tuple(
-                [sites.log_terms(site, rounding) for site in drawn if site["is_observed"] == kind]
-                for kind in (False, True)
-            )
+    def traced_with_release(self) -> Program:
+        """Its results are the release's arrays, and then the exact terms."""
+        return self._traced(
+            lambda *given: (self._release(*given), self._terms(0.0, *given)), self.width
+        ).program
 
-        return self._traced(terms, self.width)
+    def _terms(self, rounding: float | None, continuous: Array, discrete: Array, data: Any) -> Any:
+        values = self.named(continuous, discrete)
+        found = self._run(data, lambda site: values[site["name"]])[1].values()
+        drawn = [site for site in found if site["type"] == "sample"]
+        return tuple(
+            [sites.log_terms(site, rounding) for site in drawn if site["is_observed"] == kind]
+            for kind in (False, True)
+        )
 
     def named(self, continuous: Any, discrete: Any) -> dict[str, Any]:
         """By site. Any leading axes are kept."""
@@ -139,6 +146,7 @@ class Model:
     def _discover(self, data: Any) -> None:
         returned, found = self._run(data, sites.any_value)
         self.latents = sites.latents_of(found)
+        self.tempered = [name for name, site in found.items() if "jacobian_weight" in site]
         if not self.latents:
             raise AuditError(
                 "this model observes data, but has no latent site to draw. Add a prior."

@@ -12,8 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from auditor.runtime.coupling import NO_DERIVATIVE
-from auditor.runtime.interpreter import interpret
+from auditor.runtime.interpreter import NO_DERIVATIVE, results_of
 from auditor.runtime.program import Draw, Op, Program, Step, rewritten, walk
 
 # Library functions and long sums are off by several roundings, not by one.
@@ -101,4 +100,4 @@ def _run(
         return [replace(op, apply=lambda *operands: apply(op, *operands))]
 
     changed = replace(program, steps=rewritten(program.steps, through))
-    return interpret(changed, inputs, vector, {}, lambda *_: (jnp.zeros(()), None)).leaves
+    return results_of(changed, inputs, vector)

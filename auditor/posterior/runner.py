@@ -48,6 +48,12 @@ class PosteriorRunner(Runner):
                 model = self._models[key] = Model(self.setting, dataset)
                 kinds = (kind.dtype for kind in model.terms.program.types.values())
                 self._note_form(model.form, set(kinds))
+                for name in model.tempered:
+                    self.notes[
+                        f"a scale or mask around latent site {name!r} was applied to the Jacobian "
+                        "of its constraint too, as NumPyro's inference does. To temper only the "
+                        "likelihood, put it around the observed sites alone"
+                    ] = None
             except EmptyPlate:
                 self._models[key] = None
                 self._note_empty_plate()
@@ -72,10 +78,16 @@ class PosteriorRunner(Runner):
         return self.integrator(dataset).density
 
     def shares_values(self, pair: Pair) -> bool:
-        """Whether each side's density can be read at the other's values."""
+        """Whether each side's density can be read at the other's values, and means the same there.
+
+        Two sizes of dataset are two programs, which may release different functions of the values.
+        """
         a, b = map(self.density, pair)
         is_alike = a.model.continuous == b.model.continuous and a.width == b.width
-        return is_alike and a.keeps_discrete == b.keeps_discrete
+        is_alike &= a.keeps_discrete == b.keeps_discrete
+        maps = {side.model.release.digest_without_data for side in (a, b)}
+        is_one_map = a.model == b.model or (len(maps) == 1 and None not in maps)
+        return is_alike and (is_one_map or not (a.revealed.any() or b.revealed.any()))
 
     def climber(self, pair: Pair) -> Climber:
         return _climber(self.density(pair.a), self.density(pair.b))

@@ -6,12 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from numpyro import handlers
 from numpyro.distributions import constraints
+from numpyro.distributions.util import sum_rightmost
 from numpyro.primitives import Messenger
 
 from auditor.errors import AuditError
@@ -20,6 +23,9 @@ from auditor.runtime.families import Finite, Shape, recognise
 from auditor.spec.cases import Setting
 
 Site = dict[str, Any]
+
+_KINDS = ("sample", "deterministic")
+_PROBE = "_dpaudit_jacobian_"
 
 
 @dataclass(frozen=True)
@@ -52,16 +58,41 @@ class _NoOtherRandomness(Messenger):
 def run_with(
     setting: Setting, dataset: Any, value_of: Callable[[Site], Any]
 ) -> tuple[Any, dict[str, Site]]:
-    """What the model returns, and its sample and deterministic sites, with its latents given."""
+    """What the model returns, and its sample and deterministic sites, with its latents given.
+
+    NumPyro's inference adds a constrained latent's log Jacobian as a factor, which the handlers
+    around the site then scale or mask. Where they would, the site gets a `jacobian_weight`.
+    """
 
     def substituted(site: Site) -> Any:
-        return value_of(site) if site["type"] == "sample" and not site["is_observed"] else None
+        if site["type"] != "sample" or site["is_observed"]:
+            return None
+        if _has_jacobian(site["fn"].support):
+            probe = dist.Unit(jnp.ones(site["fn"].batch_shape))
+            nothing = jnp.zeros(probe.shape())
+            numpyro.sample(_PROBE + site["name"], probe, obs=nothing, infer={_PROBE: site["name"]})
+        return value_of(site)
 
     with handlers.trace() as sites, handlers.substitute(substitute_fn=substituted):  # noqa: SIM117
         with _NoOtherRandomness():
             returned = setting.call(dataset)
-    kinds = ("sample", "deterministic")
-    return returned, {name: site for name, site in sites.items() if site["type"] in kinds}
+    found = {name: site for name, site in sites.items() if site["type"] in _KINDS}
+    for probe in [found.pop(name) for name in [*found] if _PROBE in found[name].get("infer", ())]:
+        is_weighed = probe["scale"] is not None or _is_masked(probe["fn"])
+        if is_weighed and probe["infer"][_PROBE] in found:
+            found[probe["infer"][_PROBE]]["jacobian_weight"] = log_terms(probe, None)
+    return returned, found
+
+
+def _has_jacobian(support: Any) -> bool:
+    return (
+        not support.is_discrete and getattr(support, "base_constraint", support) != constraints.real
+    )
+
+
+def _is_masked(law: Any) -> bool:
+    is_wrapped = type(law) is dist.ExpandedDistribution and _is_masked(law.base_dist)
+    return is_wrapped or type(law) is dist.MaskedDistribution
 
 
 def any_value(site: Site) -> Array:
@@ -127,27 +158,36 @@ def log_jacobian(site: Site, free: Array) -> Array:
 
 
 def log_terms(site: Site, rounding: float | None) -> Array:
-    """A site's terms of the log density, tempered, and −inf outside its support.
+    """A site's terms of the log density that NumPyro's inference gives its values.
 
+    Outside its support a latent gets −inf, and an observation whatever its `log_prob` says.
     NumPyro clamps probabilities away from 0, which suits continuous latents. With `rounding`,
     finite families get their true masses instead, rounded up by that much.
     """
-    terms = _log_prob(site["fn"], jnp.asarray(site["value"]), rounding)
-    return terms if site["scale"] is None else site["scale"] * terms
+    value = jnp.asarray(site["value"])
+    terms = _log_prob(site["fn"], value, rounding, site["is_observed"])
+    terms = terms if site["scale"] is None else site["scale"] * terms
+    if "jacobian_weight" not in site:
+        return terms
+    transform = _transform(site)
+    each = transform.log_abs_det_jacobian(transform.inv(value), value)
+    summed = sum_rightmost(each, each.ndim - value.ndim + site["fn"].event_dim)
+    is_inside = site["fn"].support(value)
+    return jnp.where(is_inside, terms + (site["jacobian_weight"] - 1) * summed, -jnp.inf)
 
 
-def _log_prob(law: Any, value: Array, rounding: float | None) -> Array:
+def _log_prob(law: Any, value: Array, rounding: float | None, is_observed: bool) -> Array:
     if type(law) is dist.MaskedDistribution:
         mask = jnp.asarray(law._mask)
         if law._mask is not False:  # A masked-out value may be NaN, which would spoil gradients.
             kept = mask.reshape(mask.shape + (1,) * law.event_dim)
             value = jnp.where(kept, value, law.support.feasible_like(value))
-        return jnp.where(mask, _log_prob(law.base_dist, value, rounding), 0.0)
+        return jnp.where(mask, _log_prob(law.base_dist, value, rounding, is_observed), 0.0)
     if type(law) is dist.Independent:
         axes = tuple(range(-law.reinterpreted_batch_ndims, 0))
-        return _log_prob(law.base_dist, value, rounding).sum(axes)
+        return _log_prob(law.base_dist, value, rounding, is_observed).sum(axes)
     if type(law) is dist.ExpandedDistribution:
-        terms = _log_prob(law.base_dist, value, rounding)
+        terms = _log_prob(law.base_dist, value, rounding, is_observed)
         return jnp.broadcast_to(terms, jnp.broadcast_shapes(terms.shape, law.batch_shape))
     if isinstance(law, dist.Unit) or constraints.is_dependent(law.support):
         return law.log_prob(value)
@@ -158,7 +198,8 @@ def _log_prob(law: Any, value: Array, rounding: float | None) -> Array:
         terms = known[0].log_mass(params, spread, rounding or 0.0)
     else:
         terms = law.log_prob(value)
-    return jnp.where(law.support(value), terms, -jnp.inf)
+    is_unchecked = is_observed and not law._validate_args
+    return jnp.where(law.support(value), terms, law.log_prob(value) if is_unchecked else -jnp.inf)
 
 
 def _transform(site: Site) -> Any:
@@ -182,10 +223,21 @@ def _outcomes(site: Site) -> range:
     law, known = _base(site["fn"]), recognise(site["fn"])
     outcomes = known[0].outcomes(known[1]) if known and isinstance(known[0], Finite) else None
     if outcomes is None and not known and law.has_enumerate_support:
-        outcomes = range(len(law.enumerate_support(expand=False)))
+        outcomes = _listed_by(law)
     if outcomes is None:
         raise AuditError(
             f"latent site {site['name']!r} is discrete, and its values cannot be listed. Give it "
-            "a fixed, finite range, as Categorical and DiscreteUniform have."
+            "a fixed range of consecutive whole numbers, as Categorical and DiscreteUniform have."
         )
     return outcomes
+
+
+def _listed_by(law: Any) -> range | None:
+    """The values of `enumerate_support`, if they are known before a run and form a range."""
+    with jax.ensure_compile_time_eval():
+        support = law.enumerate_support(expand=False)
+    if isinstance(support, jax.core.Tracer) or law.event_shape:
+        return None
+    values = np.unique(support)
+    outcomes = range(int(values[0]), int(values[0]) + values.size)
+    return outcomes if np.array_equal(values, outcomes) else None

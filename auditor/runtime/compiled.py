@@ -1,9 +1,10 @@
 """Runs a model in vmapped batches, compiled once for each shape of dataset."""
 
 import copy
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -14,11 +15,13 @@ from jax import Array
 from auditor.errors import AuditError
 from auditor.runtime.compiling import compiled
 from auditor.runtime.coupling import carried_sites, common_shifter, coupler, mean_scorer, scorer
+from auditor.runtime.families import Finite
 from auditor.runtime.flow import flows_of
 from auditor.runtime.interpreter import interpret
 from auditor.runtime.noise import draw_noise, expanded, noise_rows, unpack
 from auditor.runtime.program import Program, Site
-from auditor.runtime.releases import FORM_ROW, Form
+from auditor.runtime.releases import Form, written
+from auditor.runtime.rounding_errors import OVERHEAD, rounding_errors
 from auditor.runtime.runner import CoupledRuns, Runner
 from auditor.runtime.survey import (
     MOST_DEFAULT_RUNS,
@@ -27,7 +30,8 @@ from auditor.runtime.survey import (
     is_slow_to_compile,
     worthwhile_runs,
 )
-from auditor.runtime.tracing import EmptyPlate, trace
+from auditor.runtime.tracing import EmptyPlate, refusal_of, trace
+from auditor.runtime.validation import is_accepted
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, Pair, columns, numbers_in, signature
 
@@ -36,6 +40,10 @@ _WORK_PER_BATCH = 2**19
 _NUMBERS_IN_MEMORY = 2**24
 _LONG_BATCH = 8
 _MOST_KEPT_NOISE = 2**22
+# The runs whose rounding errors are measured, and the most numbers that they may take.
+_MEASURED_RUNS, _MEASURED_NUMBERS = 128, 2**23
+# NumPyro keeps its handlers in one stack for all threads.
+_CALLING_THE_MODEL = threading.Lock()
 
 
 class CompiledRunner(Runner):
@@ -44,13 +52,14 @@ class CompiledRunner(Runner):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         self._programs: dict[tuple[Any, ...], Program | Form | None] = {}
+        self._refusal: Form | None = None
         self._last_noise: tuple[Any, np.ndarray] | None = None
         self._kept_seed: int | None = None
         self._kept_noise: dict[Any, np.ndarray] = {}
         # Whether a replay draws hidden finite sites from shared noise, or keeps their values.
         self.shares_hidden = False
         self.batch_size, self.default_runs = 1024, MOST_DEFAULT_RUNS
-        self.typical = self.program(setting.domain._typical())
+        self.typical = self.traced(setting.domain._typical())
         if isinstance(self.typical, Program):
             cost = cost_of(self.typical)
             worthwhile = max(_WORK_PER_BATCH, cost.per_dataset) // cost.per_run
@@ -62,6 +71,20 @@ class CompiledRunner(Runner):
             self.hints = constants_of(self.typical)
 
     def program(self, dataset: Dataset) -> Program | Form | None:
+        """The program for this dataset, the exception that a plain call raises on it, or None."""
+        traced = self.traced(dataset)
+        if isinstance(traced, Program) and not is_accepted(traced, dataset):
+            return self.refusal(dataset)
+        return traced
+
+    def refusal(self, dataset: Dataset) -> Form:
+        """The output on a dataset that gives a distribution parameters which NumPyro refuses."""
+        with _CALLING_THE_MODEL:
+            self._refusal = self._refusal or refusal_of(self.setting, dataset)
+        self._note_form(self._refusal)
+        return self._refusal
+
+    def traced(self, dataset: Dataset) -> Program | Form | None:
         """The program for this shape of dataset, the exception that it raises, or None."""
         key = signature(dataset)
         if key not in self._programs:
@@ -97,6 +120,9 @@ class CompiledRunner(Runner):
                 "twice in one process, it repeats its first noise, and that leak was not checked: "
                 "draw the noise outside jax.jit"
             ] = None
+        for site in traced.sites:
+            if caveat := site.family.caveat(site.outcomes):
+                self.notes[f"site {site.label!r} ({site.location}) {caveat}"] = None
         for site in traced.keyless:
             self.notes[
                 f"site {site.label!r} ({site.location}) has no random key of its own, so its noise "
@@ -122,19 +148,31 @@ class CompiledRunner(Runner):
             self._kept_seed, self._kept_noise = None, {}
 
     def can_run(self, dataset: Dataset) -> bool:
-        return self.program(dataset) is not None
+        return self.traced(dataset) is not None
 
     def run(self, dataset: Dataset, seed: int, runs: int) -> np.ndarray:
         program = self.program(dataset)
         if isinstance(program, Form):
             return np.full((1, runs), program.code)
         assert program is not None
-        data, releases = _on_device(dataset), _blank(program.form, runs)
+        data, releases = _on_device(dataset), _Filled(program.form, runs)
         for batch, span in self._batches(runs):
             leaves, valid = _sampler(program)(self._noise(program, seed, batch), data)
-            _fill(releases, program.form, span, leaves)
+            releases.fill(span, leaves)
             self._note_validity(program, np.asarray(valid))
-        return releases
+        return releases.matrix
+
+    def rounding_errors(self, dataset: Dataset) -> tuple[np.ndarray, np.ndarray] | None:
+        """None where that would take a second long compilation, or too much memory."""
+        program = self.program(dataset)
+        if not (isinstance(program, Program) and _releases_floats(program)):
+            return np.zeros((1, 1)), np.zeros((1, 1))
+        cost = cost_of(program)
+        runs = min(_MEASURED_RUNS, (_MEASURED_NUMBERS // OVERHEAD - cost.per_dataset) // cost.held)
+        if runs < 1 or is_slow_to_compile(program):
+            return None
+        values, errors = np.asarray(_error_sampler(program, runs)(columns(dataset)))
+        return values, errors
 
     def can_couple(self, pair: Pair) -> bool:
         on_a, on_b = map(self.program, pair)
@@ -163,7 +201,8 @@ class CompiledRunner(Runner):
         assert isinstance(on_a, Program)
         assert isinstance(on_b, Program)
         a, b = (_on_device(dataset) for dataset in pair)
-        plain, replayed, weights = _blank(on_b.form, runs), _blank(on_a.form, runs), np.empty(runs)
+        plain, replayed = _Filled(on_b.form, runs), _Filled(on_a.form, runs)
+        weights = np.empty(runs)
         common_shift = common_shifter(on_a, on_b, self.shares_hidden)(a, b)
         for batch, span in self._batches(runs):
             noise_b = self._noise(on_b, seed, batch)
@@ -171,24 +210,24 @@ class CompiledRunner(Runner):
             leaves_b, leaves_a, weighed, shift = coupler(on_a, on_b, self.shares_hidden)(
                 noise_a, noise_b, a, b, common_shift
             )
-            _fill(plain, on_b.form, span, leaves_b)
-            _fill(replayed, on_a.form, span, leaves_a)
+            plain.fill(span, leaves_b)
+            replayed.fill(span, leaves_a)
             weights[span] = np.asarray(weighed)[: span.stop - span.start]
         moves = {label: np.asarray(move) for label, move in shift.items()}
-        return CoupledRuns(plain, replayed, weights, moves)
+        return CoupledRuns(plain.matrix, replayed.matrix, weights, moves)
 
     def scores(self, vector: np.ndarray, seed: int, runs: int) -> tuple[np.ndarray, np.ndarray]:
-        program = self.program(vector)
+        program = self.traced(vector)
         assert isinstance(program, Program)
-        releases, scores = _blank(program.form, runs), np.empty((vector.size, runs))
+        releases, scores = _Filled(program.form, runs), np.empty((vector.size, runs))
         for batch, span in self._batches(runs):
             leaves, slopes = scorer(program)(self._noise(program, seed, batch), vector)
-            _fill(releases, program.form, span, leaves)
+            releases.fill(span, leaves)
             scores[:, span] = np.asarray(slopes)[:, : span.stop - span.start]
-        return releases, scores
+        return releases.matrix, scores
 
     def gradient(self, dataset: Dataset, seed: int, inside: np.ndarray) -> Dataset:
-        program = self.program(dataset)
+        program = self.traced(dataset)
         assert isinstance(program, Program)
         totals = [np.zeros(column.shape) for column in columns(dataset)]
         shares = np.pad(inside / max(inside.sum(), 1), (0, self.batch_size))
@@ -205,6 +244,12 @@ class CompiledRunner(Runner):
             else totals[0]
         )
 
+    def note_unchecked_parameters(self, cause: str) -> None:
+        self.notes[
+            f"{cause} in some runs. These were audited as under jax.jit, which draws all the same; "
+            "a plain call may raise a ValueError there, and that leak was not checked"
+        ] = None
+
     def _note_validity(self, program: Program, valid: np.ndarray) -> None:
         """Compiled code draws with parameters that NumPyro would refuse. Say so, or stop."""
         for index in np.flatnonzero(~valid):
@@ -219,7 +264,7 @@ class CompiledRunner(Runner):
                     f"{cause}. A scale must be positive, and a probability between 0 and 1.",
                     draw.site.location,
                 )
-            self.notes[f"{cause} on some datasets ({draw.site.location})"] = None
+            self.note_unchecked_parameters(f"{cause} ({draw.site.location})")
 
     def _batches(self, runs: int) -> Iterator[tuple[int, slice]]:
         for batch, start in enumerate(range(0, runs, self.batch_size)):
@@ -244,16 +289,19 @@ def _on_device(dataset: Dataset) -> Any:
     return jax.device_put(columns(dataset)) if is_large else columns(dataset)
 
 
-def _blank(form: Form, runs: int) -> np.ndarray:
-    releases = np.empty((form.rows, runs))
-    releases[FORM_ROW] = form.code
-    return releases
-
-
-def _fill(releases: np.ndarray, form: Form, runs: slice, leaves: list[Array]) -> None:
+class _Filled:
     """NumPy converts and joins the arrays in one pass, where XLA would transpose them twice."""
-    for rows, leaf in zip(form.spans, leaves, strict=True):
-        releases[rows.start : rows.stop, runs] = np.asarray(leaf)[:, : runs.stop - runs.start]
+
+    def __init__(self, form: Form, runs: int) -> None:
+        self._form, self.matrix = form, np.empty((form.rows, runs))
+
+    def fill(self, runs: slice, leaves: list[Array]) -> None:
+        arrays = [np.asarray(leaf)[:, : runs.stop - runs.start] for leaf in leaves]
+        self.matrix = written(self.matrix, runs, self._form, arrays)
+
+
+def _releases_floats(program: Program) -> bool:
+    return any(jnp.issubdtype(program.types[var].dtype, jnp.floating) for var in program.release)
 
 
 @lru_cache(maxsize=32)
@@ -274,3 +322,25 @@ def _sampler(program: Program) -> Callable[..., Any]:
         return releases, valid.all(axis=1)
 
     return compiled(batch, in_haste=is_slow_to_compile(program))
+
+
+@lru_cache(maxsize=32)
+def _error_sampler(program: Program, runs: int) -> Callable[..., Any]:
+    """dataset → the releases of so many fixed runs, and their rounding errors, both by row."""
+
+    def visit(site: Site, params: list[Array], _: Array, noise: Array) -> Any:
+        fixed = jax.lax.stop_gradient(params) if isinstance(site.family, Finite) else params
+        return site.family.sample(fixed, noise, site.shape), None
+
+    def one(column: Array, data: list[Array]) -> Array:
+        noise, key = unpack(program, column)
+
+        def rows(run: Program) -> list[Array]:
+            return [jnp.append(0.0, interpret(run, data, key, noise, visit).entries)]
+
+        return jnp.stack([*rows(program), *rounding_errors(program, rows)])
+
+    def batch(noise: Array, data: list[Array]) -> Array:
+        return jax.vmap(one, (1, None), 2)(expanded(program, noise), data)
+
+    return partial(compiled(batch, in_haste=True), draw_noise(program, 0, 0, runs))

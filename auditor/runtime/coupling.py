@@ -22,14 +22,11 @@ from auditor.runtime.alignment import Values, aligning_shift
 from auditor.runtime.compiling import compiled
 from auditor.runtime.families import Finite, Shiftable
 from auditor.runtime.flow import flows_of
-from auditor.runtime.interpreter import interpret
+from auditor.runtime.interpreter import NO_DERIVATIVE, interpret
 from auditor.runtime.noise import expanded, unpack
 from auditor.runtime.passes import labels_in, one_pass, training_loops
 from auditor.runtime.program import Draw, Op, Program, Site, Step, Var, rewritten
 from auditor.runtime.survey import is_slow_to_compile
-
-# What JAX raises for a while loop in reverse mode, or for a primitive with no rule.
-NO_DERIVATIVE = (NotImplementedError, TypeError, ValueError)
 
 
 class Carried(NamedTuple):

@@ -1,7 +1,7 @@
 """Lists every trace of a program whose sites are all finite, with its probability."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -10,24 +10,46 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from auditor.runtime.compiling import compiled
 from auditor.runtime.families import Finite
-from auditor.runtime.interpreter import interpret
+from auditor.runtime.interpreter import Run, interpret
 from auditor.runtime.program import Program, Site
+from auditor.runtime.releases import Form, as_matrix
+from auditor.runtime.rounding_errors import OVERHEAD, rounding_errors
 from auditor.runtime.survey import cost_of
 from auditor.spec.datasets import Dataset, columns, length
 
 MAX_TRACES = 2**16
-_NUMBERS_IN_MEMORY = 2**22
+_NUMBERS_IN_MEMORY = 2**23
+# A sampler compares a probability with a uniform of its own type, so it is off by a few steps.
+_STEPS_OFF = 4
 
 
 class Traces(NamedTuple):
     """Arrays whose last two axes are the dataset and the trace."""
 
     releases: np.ndarray
+    # The rounding errors of the releases' first rows. The others have none.
+    errors: np.ndarray
     log_mass: np.ndarray
     # Rounded up: a probability computed as 1 - p or by softmax can be off by more than itself.
     log_mass_high: np.ndarray
     is_valid: np.ndarray
+
+    @classmethod
+    def of(
+        cls, form: Form, leaves: Sequence[np.ndarray], errors: Sequence[np.ndarray], *rest: Any
+    ) -> "Traces":
+        """From the release's arrays and their errors, each with its entries along the first axis."""
+        runs = rest[0].shape
+        is_exact = not any(error.any() for error in errors)
+        known = (
+            np.zeros((0, *runs)) if is_exact else np.concatenate([np.zeros((1, *runs)), *errors])
+        )
+        return cls(as_matrix(form, leaves, runs), known, *rest)
+
+    def errors_in(self, row: int) -> np.ndarray:
+        return self.errors[row] if row < len(self.errors) else np.zeros(self.log_mass.shape)
 
 
 def count_traces(program: Program) -> float:
@@ -37,21 +59,15 @@ def count_traces(program: Program) -> float:
     return round(2**bits) if bits < 40 else math.inf
 
 
-def list_traces(program: Program, stack: Dataset, float_spacing: float) -> Traces:
+def list_traces(program: Program, stack: Dataset) -> Traces:
     """For each dataset along the first axis of `stack`."""
-    cost, count = cost_of(program), length(stack)
-    fitting = _NUMBERS_IN_MEMORY // (cost.held * int(count_traces(program)) + cost.per_dataset)
-    chunk = max(1, min(count, fitting))
-    parts = []
-    for start in range(0, count, chunk):
-        # The last chunk repeats a dataset, to keep the compiled shape.
-        rows = np.minimum(np.arange(start, start + chunk), count - 1)
-        parts.append(
-            _lister(program)([column[rows] for column in columns(stack)], 4 * float_spacing)
-        )
-    return Traces(
-        *(np.concatenate(part, axis=-2)[..., :count, :] for part in zip(*parts, strict=True))
-    )
+    leaves, errors, *rest = _in_chunks(program, stack, _lister(program))
+    return Traces.of(program.form, leaves, errors, *rest)
+
+
+def always_holds(tests: Program, stack: Dataset) -> bool:
+    """Whether a program releases nothing but true, in every possible trace of every dataset."""
+    return bool(_in_chunks(tests, stack, _tester(tests)).all())
 
 
 def outcomes_of(program: Program, number: Any) -> dict[str, Any]:
@@ -68,28 +84,60 @@ def outcomes_of(program: Program, number: Any) -> dict[str, Any]:
     return values
 
 
+def _in_chunks(program: Program, stack: Dataset, function: Callable[..., Any]) -> Any:
+    cost, count = cost_of(program), length(stack)
+    numbers = OVERHEAD * (cost.held * int(count_traces(program)) + cost.per_dataset)
+    chunk = max(1, min(count, _NUMBERS_IN_MEMORY // numbers))
+    parts = []
+    for start in range(0, count, chunk):
+        # The last chunk repeats a dataset, to keep the compiled shape.
+        rows = np.minimum(np.arange(start, start + chunk), count - 1)
+        parts.append(function([column[rows] for column in columns(stack)]))
+    return jax.tree.map(lambda *part: np.concatenate(part, axis=-2)[..., :count, :], *parts)
+
+
+def _on_every_trace(program: Program, one: Callable[..., Any]) -> Callable[..., Any]:
+    each = jax.vmap(jax.vmap(one, (0, None), -1), (None, 0), -2)
+    return compiled(lambda stack: each(jnp.arange(count_traces(program)), stack), in_haste=True)
+
+
+def _weighed(program: Program, number: Array, data: list[Array]) -> tuple[Run, Array, Array, Array]:
+    """One trace, its log mass as computed and rounded up, and whether its parameters are valid."""
+    kinds = {d.site.label: jnp.result_type(program.types[d.params[0]], 1.0) for d in program.draws}
+
+    def visit(site: Site, params: list[Array], taken: Array, value: Array) -> Any:
+        assert isinstance(site.family, Finite)
+        assert site.outcomes is not None
+        rounding = _STEPS_OFF * float(jnp.finfo(kinds[site.label]).eps)
+        masses = [site.family.log_mass(params, value, up).sum() for up in (0.0, rounding)]
+        # A site in a branch that is not taken has no effect, so any law will do.
+        uniform = -value.size * math.log(len(site.outcomes))
+        is_valid = site.family.is_valid(params) | ~jnp.asarray(taken)
+        return value, (*(jnp.where(taken, mass, uniform) for mass in masses), is_valid)
+
+    run = interpret(program, data, None, outcomes_of(program, number), visit)
+    mass, high = (sum((r[k].sum() for r in run.records.values()), jnp.zeros(())) for k in (0, 1))
+    return run, mass, high, jnp.array([r[2].all() for r in run.records.values()]).all()
+
+
 @lru_cache(maxsize=32)
 def _lister(program: Program) -> Callable[..., Any]:
-    def one(number: Array, data: list[Array], rounding: Any) -> Any:
-        def visit(site: Site, params: list[Array], taken: Array, value: Array) -> Any:
-            assert isinstance(site.family, Finite)
-            assert site.outcomes is not None
-            masses = [site.family.log_mass(params, value, up).sum() for up in (0.0, rounding)]
-            # A site in a branch that is not taken has no effect, so any law will do.
-            uniform = -value.size * math.log(len(site.outcomes))
-            is_valid = site.family.is_valid(params) | ~jnp.asarray(taken)
-            return value, (*(jnp.where(taken, mass, uniform) for mass in masses), is_valid)
+    def one(number: Array, data: list[Array]) -> Any:
+        def rounded(moving: Program) -> list[Array]:
+            run, _, high, _ = _weighed(moving, number, data)
+            return [*run.leaves, high]
 
-        run = interpret(program, data, None, outcomes_of(program, number), visit)
-        mass, high = (
-            sum((r[k].sum() for r in run.records.values()), jnp.zeros(())) for k in (0, 1)
-        )
-        release = jnp.append(program.form.code, run.entries)
-        return release, mass, high, jnp.array([r[2].all() for r in run.records.values()]).all()
+        run, mass, high, is_valid = _weighed(program, number, data)
+        *errors, error_of_mass = rounding_errors(program, rounded)
+        return run.leaves, errors, mass, high + jnp.log1p(error_of_mass), is_valid
 
-    def batch(stack: list[Array], rounding: Any) -> Any:
-        each_trace = jax.vmap(one, (0, None, None), (1, 0, 0, 0))
-        each_dataset = jax.vmap(each_trace, (None, 0, None), (1, 0, 0, 0))
-        return each_dataset(jnp.arange(count_traces(program)), stack, rounding)
+    return _on_every_trace(program, one)
 
-    return jax.jit(batch)
+
+@lru_cache(maxsize=32)
+def _tester(tests: Program) -> Callable[..., Any]:
+    def one(number: Array, data: list[Array]) -> Array:
+        run, mass, _, _ = _weighed(tests, number, data)
+        return jnp.concatenate(run.leaves).all() | (mass == -jnp.inf)
+
+    return _on_every_trace(tests, one)

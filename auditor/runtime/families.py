@@ -17,6 +17,8 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import erfinv, gammaln, logit, xlogy
 
+from auditor.runtime.releases import VAST
+
 Params = Sequence[Array]
 Shape = tuple[int, ...]
 
@@ -26,6 +28,9 @@ def key_from(uniforms: Array) -> Array:
 
 
 _LEAST_UNIFORM = 2.0**-54  # Quantile functions are infinite at 0.
+_WIDEST_RANGE = 2**24
+# With fewer trials NumPyro draws a Binomial by inversion, which is exact.
+_LEAST_REJECTION_TRIALS = 20
 _JUST_ABOVE_MINUS_TWO = np.nextafter(-2.0, 0.0)
 
 
@@ -58,6 +63,22 @@ class Family(ABC):
 
     # The draw costs less than a uniform from NumPy, so its uniforms are made in the compiled run.
     is_cheap: ClassVar[bool] = False
+
+    @property
+    def is_discrete(self) -> bool:
+        return bool(self.distribution.support.is_discrete)
+
+    def describes(self, params: Sequence[Any]) -> bool:
+        """Whether NumPyro's sampler has this family's law, as far as is known before a run.
+
+        With parameters in half precision it also draws in half precision, which is visibly coarse.
+        """
+        kinds = map(jnp.result_type, params)
+        return not any(jnp.issubdtype(kind, jnp.floating) and kind.itemsize < 4 for kind in kinds)
+
+    def caveat(self, outcomes: range | None) -> str | None:
+        """How a site with these outcomes is audited, where NumPyro can be read in two ways."""
+        return None
 
     def noise_shape(self, shape: Shape) -> Shape:
         """The shape of the noise behind one value of this shape."""
@@ -94,10 +115,6 @@ class Shiftable(Family):
     @property
     def is_one_sided(self) -> bool:
         return not isinstance(self.distribution.support, type(dist.constraints.real))
-
-    @property
-    def is_discrete(self) -> bool:
-        return bool(self.distribution.support.is_discrete)
 
     def spread(self, params: Params) -> Array:
         """About how far a value can move before its density changes much."""
@@ -162,7 +179,7 @@ class Memoryless(Shiftable):
 
 @dataclass(frozen=True)
 class _ByKey(Family):
-    """Drawn by NumPyro's own sampler, where there is no quick quantile function."""
+    """Drawn by a library's sampler, where there is no quick quantile function."""
 
     def noise_shape(self, shape: Shape) -> Shape:
         return (2,)
@@ -190,6 +207,10 @@ class _Uniform(Family):
 @dataclass(frozen=True)
 class Finite(Family):
     """A distribution on consecutive whole numbers, few enough to list."""
+
+    @property
+    def is_discrete(self) -> bool:
+        return True
 
     @abstractmethod
     def outcomes(self, params: Sequence[Any]) -> range | None:
@@ -275,6 +296,13 @@ class _DiscreteUniform(Finite):
     def outcomes(self, params: Sequence[Any]) -> range | None:
         return _known_range(*params)
 
+    def describes(self, params: Sequence[Any]) -> bool:
+        """Over a wide range, 53 random bits would not give each value the same chance."""
+        outcomes = self.outcomes(params)
+        if outcomes is None or max(-outcomes.start, outcomes.stop) > VAST:
+            return False
+        return super().describes(params) and len(outcomes) <= _WIDEST_RANGE
+
     def sample(self, params: Params, noise: Array, shape: Shape) -> Array:
         low, high = map(jnp.trunc, params)
         return low + jnp.floor(noise * jnp.maximum(high - low + 1, 1))
@@ -293,14 +321,25 @@ class _Binomial(_ByKey, Finite):
     def outcomes(self, params: Sequence[Any]) -> range | None:
         return _known_range(0, params[1])
 
-    def _built(self, params: Params) -> Any:
-        return super()._built([params[0], params[1].astype(int)])
+    def caveat(self, outcomes: range | None) -> str | None:
+        if outcomes is not None and outcomes[-1] < _LEAST_REJECTION_TRIALS:
+            return None
+        return (
+            "was audited with the exact Binomial law, which is NumPyro's log_prob. NumPyro's own "
+            "sampler is slightly off that law once n·min(p, 1 − p) reaches 10"
+        )
+
+    def sample(self, params: Params, noise: Array, shape: Shape) -> Array:
+        return jax.random.binomial(key_from(noise), params[1], params[0].clip(0, 1), shape)
 
     def log_mass(self, params: Params, value: Array, rounding: float) -> Array:
         (p, n), k = params, value.astype(float)
         ways = gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)
         mass = ways + xlogy(k, p + rounding) + xlogy(n - k, 1 - p + rounding)
         return jnp.where(k <= n, mass, -jnp.inf)
+
+    def is_valid(self, params: Params) -> Array:
+        return _is_probability(params[0]) & jnp.all((params[1] >= 0) & (params[1] % 1 == 0))
 
 
 def _normal_quantile(u: Array) -> Array:

@@ -33,6 +33,13 @@ LINEAR_IN = {
     "dynamic_update_slice": slice(2),
     "select_n": slice(1, None),
 }
+# Each entry of the result is a function of the same entry of each operand.
+ELEMENTWISE = {
+    *("add", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "clamp", "select_n"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not", "convert_element_type"),
+    *("exp", "log", "log1p", "sqrt", "square", "pow", "integer_pow", "round", "floor", "ceil"),
+    *("expm1", "logistic", "tanh", "lgamma", "erf", "is_finite", "copy", "stop_gradient"),
+}
 PRODUCTS = ("mul", "dot_general")
 ROUNDINGS = ("convert_element_type", "round", "floor", "ceil")
 

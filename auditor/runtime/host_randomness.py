@@ -40,16 +40,17 @@ class Watch:
         self._last_line = own_file
         self._states = _global_states()
         self.finding: AuditError | None = None
-        # Code that catches JAX's tracing errors takes another path when it is traced.
-        self.met_tracing_error = False
+        # Where JAX raised a tracing error. Code that catches one takes another path when traced.
+        self.tracing_error: str | None = None
 
     def on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         file = frame.f_code.co_filename
         return self._on_line if file == self._own_file or is_user_file(file) else None
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if event == "exception":
-            self.met_tracing_error |= issubclass(argument[0], jax.errors.JAXTypeError)
+        if event == "exception" and issubclass(argument[0], jax.errors.JAXTypeError):
+            here = location(frame.f_code.co_filename, frame.f_lineno)
+            self.tracing_error = self.tracing_error or here
         if self.finding is None:
             self.check_global_generators()
             self._last_line = location(frame.f_code.co_filename, frame.f_lineno)

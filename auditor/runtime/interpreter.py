@@ -9,6 +9,9 @@ from jax import Array
 
 from auditor.runtime.program import Draw, Loop, Program, Site, Step, Var, walk
 
+# What JAX raises for a while loop in reverse mode, or for a primitive with no rule.
+NO_DERIVATIVE = (NotImplementedError, TypeError, ValueError)
+
 # Takes a site, its parameters, whether its branch is taken, and the caller's input for this draw.
 # Gives the draw's value, and anything to record about it.
 Visit = Callable[[Site, list[Array], Array, Any], tuple[Array, Any]]
@@ -33,6 +36,26 @@ class Run(NamedTuple):
     @property
     def entries(self) -> Array:
         return jnp.concatenate([jnp.zeros(0), *(leaf.astype(float) for leaf in self.leaves)])
+
+
+def run_without_draws(program: Program, data: Sequence[Array], key: Array | None = None) -> Run:
+    def visit(site: Site, *_: Any) -> Any:
+        raise AssertionError(f"the program draws {site.label}")
+
+    return interpret(program, data, key, {}, visit)
+
+
+def results_of(program: Program, data: Sequence[Array], key: Array | None = None) -> list[Array]:
+    """The flattened release of a program that has no draws."""
+    return run_without_draws(program, data, key).leaves
+
+
+def _rounded(value: Array) -> Array:
+    """The same floats, behind a selection that XLA neither fuses nor rearranges across.
+
+    Otherwise it would compute x·0.1 + 0.2 with one rounding, and a later comparison could differ.
+    """
+    return jnp.where(jnp.isnan(value), jnp.nan, value)
 
 
 def interpret(
@@ -62,7 +85,8 @@ def interpret(
                 known[step.output] = cast(step.output, jnp.broadcast_to(value, site.shape))
             else:
                 outputs = step.apply(*(known[var] for var in step.inputs))
-                known.update(zip(step.outputs, outputs, strict=True))
+                for var, value in zip(step.outputs, outputs, strict=True):
+                    known[var] = _rounded(value) if var in program.unfused else value
                 watched.update({var: known[var] for var in step.outputs if var in watch})
         return records, watched
 

@@ -1,16 +1,21 @@
 """Reads a jaxpr into a Program. All that depends on JAX's own representation is here."""
 
 import hashlib
+import traceback
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from auditor.errors import is_user_file, user_location
 from auditor.runtime.families import Family
-from auditor.runtime.program import Carry, Draw, Loop, Op, Program, Site, Stacked, Step, Var
+from auditor.runtime.interpreter import results_of
+from auditor.runtime.program import Carry, Draw, Loop, Op, Origin, Program, Site, Stacked, Step, Var
 from auditor.runtime.releases import Form
 
 MARK_PREFIX = "dpaudit_site_"
@@ -42,7 +47,8 @@ def read_program(closed: Any, marks: Mapping[str, Mark], form: Form) -> Program:
     reader = _Reader(marks)
     key, *data = arguments = [reader.new(var.aval) for var in _open(closed).invars]
     steps: list[Step] = []
-    release = reader.inline(closed, arguments, _Scope(steps, (), reader.constant(True, _BOOLEAN)))
+    scope = _Scope(steps, (), reader.constant(True, _BOOLEAN), is_eager=True)
+    release = reader.inline(closed, arguments, scope)
     return Program(
         tuple(steps),
         reader.constants,
@@ -52,7 +58,40 @@ def read_program(closed: Any, marks: Mapping[str, Mark], form: Form) -> Program:
         tuple(release),
         form,
         digest=hashlib.sha256(repr((digest(closed), [*marks.values()], form)).encode()).hexdigest(),
+        unfused=frozenset(reader.eager_results),
     )
+
+
+def location_of(origin: Origin | None, own_file: str) -> str | None:
+    """The user's file and line that an operation comes from, if JAX has recorded one."""
+    stack = origin and origin.traceback
+    frames = [(each.file_name, each.line_num, "", "") for each in stack.frames] if stack else []
+    return user_location(traceback.StackSummary.from_list(frames[::-1]), own_file)
+
+
+def through_bodies(
+    op: Op, run: Callable[[Program, Sequence[Any]], list[Any]]
+) -> Callable[..., Sequence[Any]] | None:
+    """For a `cond` or a `while`, an `apply` that has `run(body, arguments)` run each body."""
+
+    def runner(closed: Any) -> Callable[..., list[Any]]:
+        keyed = jax.make_jaxpr(lambda _, *given: evaluate(closed, *given))(0, *closed.in_avals)
+        body = replace(read_program(keyed, {}, Form("")), unfused=frozenset())
+        return lambda *given: run(body, given)
+
+    def switch(index: Any, *operands: Any) -> Sequence[Any]:
+        return jax.lax.switch(index, list(map(runner, op.params["branches"])), *operands)
+
+    def loop(*operands: Any) -> Sequence[Any]:
+        tested, body = op.params["cond_nconsts"], runner(op.params["body_jaxpr"])
+        fixed = tested + op.params["body_nconsts"]
+        return jax.lax.while_loop(
+            lambda state: evaluate(op.params["cond_jaxpr"], *operands[:tested], *state)[0],
+            lambda state: body(*operands[tested:fixed], *state),
+            list(operands[fixed:]),
+        )
+
+    return {"cond": switch, "while": loop}.get(op.name)
 
 
 def evaluate(closed: Any, *arguments: Any) -> list[Any]:
@@ -60,15 +99,26 @@ def evaluate(closed: Any, *arguments: Any) -> list[Any]:
     return list(core.jaxpr_as_fun(closed)(*arguments))
 
 
-def calls_out(closed: Any) -> bool:
-    """Whether a jaxpr has callbacks or state, which a batch of runs would share."""
-    return any(
-        "callback" in equation.primitive.name
-        or equation.primitive.name == "rng_uniform"
-        or (bool(equation.effects) and not _inner(equation))
-        for equation in _equations(closed)
-        if not equation.primitive.name.startswith("debug_")
-    )
+def calls_out(closed: Any) -> Origin | None:
+    """A jaxpr's first callback or use of state, which a batch of runs would share."""
+    for equation in _equations(closed):
+        name, has_effect = equation.primitive.name, equation.effects and not _inner(equation)
+        is_outside = "callback" in name or name == "rng_uniform" or has_effect
+        if is_outside and not name.startswith("debug_"):
+            return Origin(name, equation.source_info.traceback)
+    return None
+
+
+def digest_of_program(program: Program) -> str:
+    """As `digest`, but of no more than a program's steps, whatever its unread inputs are."""
+    inputs = [var for var in (program.key, *program.data) if program.reads(var)]
+    places = [k for k, var in enumerate((program.key, *program.data)) if var in inputs]
+
+    def results(*values: Any) -> list[Any]:
+        known = dict(zip(inputs, values, strict=True))
+        return results_of(program, [known.get(v) for v in program.data], known.get(program.key))
+
+    return f"{places} {digest(jax.make_jaxpr(results)(*map(program.types.get, inputs)))}"
 
 
 def digest(closed: Any) -> str:
@@ -124,6 +174,10 @@ class _Scope(NamedTuple):
     steps: list[Step]
     loops: tuple[int, ...]
     guard: Var
+    # A plain call runs these equations one by one. Those inside a call or a loop are compiled.
+    is_eager: bool = False
+    # The library call that they are part of, if any.
+    origin: Origin | None = None
 
 
 class _Reader:
@@ -132,6 +186,9 @@ class _Reader:
         self._names: Counter[str] = Counter()
         self.constants: dict[Var, Any] = {}
         self.types: dict[Var, Any] = {}
+        self.eager_results: set[Var] = set()
+        # What is a constant to the compiler in a plain call too.
+        self._folded: set[Var] = set()
 
     def new(self, aval: Any) -> Var:
         var = len(self.types)
@@ -152,11 +209,20 @@ class _Reader:
             known[var] = self.constant(value, var.aval)
 
         def read(atom: Any) -> Var:
-            is_literal = isinstance(atom, core.Literal)
-            return self.constant(atom.val, atom.aval) if is_literal else known[atom]
+            if not isinstance(atom, core.Literal):
+                return known[atom]
+            var = self.constant(atom.val, atom.aval)
+            if not scope.is_eager:
+                self._folded.add(var)
+            return var
 
         for equation in jaxpr.eqns:
-            outputs = self._equation(equation, [read(atom) for atom in equation.invars], scope)
+            inputs = [read(atom) for atom in equation.invars]
+            outputs = self._equation(equation, inputs, scope)
+            if scope.is_eager:
+                self.eager_results.update(outputs)
+            elif self._folded.issuperset(inputs):
+                self._folded.update(outputs)
             known.update(zip(equation.outvars, outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
@@ -167,23 +233,43 @@ class _Reader:
 
     def _equation(self, equation: Any, inputs: list[Var], scope: _Scope) -> Sequence[Var]:
         name, mark = equation.primitive.name, self._mark(equation)
+        origin = scope.origin or Origin(
+            equation.params.get("name", name), equation.source_info.traceback
+        )
         if name in _CALLS and not mark:
-            return self.inline(equation.params[_CALLS[name]], inputs, scope)
+            called = equation.params[_CALLS[name]]
+            # JAX traces a library function once, so its equations hold their first caller's line.
+            is_own = not scope.origin and is_user_file(
+                _open(called).debug_info.func_filename or "<"
+            )
+            is_eager = scope.is_eager and name != "jit"
+            inner = scope._replace(is_eager=is_eager, origin=None if is_own else origin)
+            return self.inline(called, inputs, inner)
         if name == "scan":
             return self._scan(equation, inputs, scope)
         if name == "cond" and any(
             self._mark(inner) for branch in _inner(equation) for inner in _equations(branch)
         ):
-            return self._cond(equation, inputs, scope)
+            return self._cond(equation, inputs, scope._replace(is_eager=False), origin)
+        is_division = name == "div" and self._divides_truly(*inputs)
 
         def apply(*values: Any, **changed: Any) -> Sequence[Any]:
+            if is_division:  # Tied to the dividend, so that XLA cannot multiply by a reciprocal.
+                values = values[0], jnp.where(jnp.isnan(values[0]), jnp.nan, values[1])
             result = equation.primitive.bind(*values, **equation.params | changed)
             return result if equation.primitive.multiple_results else [result]
 
         outputs = tuple(self.new(var.aval) for var in equation.outvars)
-        op = Op(name, tuple(inputs), outputs, apply, equation.params)
+        op = Op(name, tuple(inputs), outputs, apply, equation.params, origin)
         scope.steps.append(self._draw(op, mark, scope) if mark else op)
         return outputs
+
+    def _divides_truly(self, dividend: Var, divisor: Var) -> bool:
+        """In a plain call XLA takes the reciprocal of a divisor that is constant or broadcast."""
+        kind = self.types[divisor]
+        is_whole_array = kind.shape == self.types[dividend].shape
+        is_float = jnp.issubdtype(kind.dtype, jnp.floating)
+        return is_float and is_whole_array and divisor not in self._folded
 
     def _draw(self, call: Op, mark: Mark, scope: _Scope) -> Step:
         key, *params = own = call.inputs[-1 - len(mark.family.parameters) :]
@@ -204,7 +290,7 @@ class _Reader:
         else:
             fixed, carried = params["num_consts"], params["num_carry"]
         inside = [self.new(var.aval) for var in body.invars[fixed:]]
-        inner = _Scope([], (*scope.loops, params["length"]), scope.guard)
+        inner = _Scope([], (*scope.loops, params["length"]), scope.guard, origin=scope.origin)
         results = self.inline(params["jaxpr"], inputs[:fixed] + inside, inner)
         outputs = [self.new(var.aval) for var in equation.outvars]
         loop = Loop(
@@ -218,13 +304,13 @@ class _Reader:
         scope.steps.append(loop)
         return outputs
 
-    def _cond(self, equation: Any, inputs: list[Var], scope: _Scope) -> list[Var]:
+    def _cond(self, equation: Any, inputs: list[Var], scope: _Scope, origin: Origin) -> list[Var]:
         """Run every branch and select, as vmap would."""
         (index, *operands), branches = inputs, equation.params["branches"]
 
         def add(name: str, reads: Sequence[Var], avals: Sequence[Any], apply: Any) -> list[Var]:
             outputs = [self.new(aval) for aval in avals]
-            scope.steps.append(Op(name, tuple(reads), tuple(outputs), apply))
+            scope.steps.append(Op(name, tuple(reads), tuple(outputs), apply, origin=origin))
             return outputs
 
         # Only one branch counts, so each may treat its copy of a key as its own.

@@ -20,7 +20,16 @@ from typing import Any
 import numpy as np
 
 from auditor.errors import AuditError
-from auditor.runtime.releases import MAX_RELEASE_NUMBERS, Form, as_text, require_size
+from auditor.runtime.releases import (
+    LOW_BITS,
+    LOW_BITS_NAME,
+    MAX_RELEASE_NUMBERS,
+    VAST,
+    Form,
+    as_text,
+    has_vast_integer,
+    require_size,
+)
 
 # A hashable sketch of an output: a kind, and what sets it apart from others of that kind.
 Outline = tuple[str, Any]
@@ -67,7 +76,13 @@ class Reader:
             self.entries.append(float(value))
         except OverflowError:
             self.entries.append(np.inf if value > 0 else -np.inf)
+        if isinstance(value, int | np.integer) and not -VAST < value < VAST:
+            return self._with_low_bits(_NUMBER, value)
         return _NUMBER
+
+    def _with_low_bits(self, outline: Outline, value: Any) -> Outline:
+        """A float cannot tell a vast integer from the next, so its low bits follow it."""
+        return "dict", (("value", outline), (LOW_BITS_NAME, self._outline(value % LOW_BITS)))
 
     def _array(self, value: Any) -> Outline:
         if value.dtype.kind == "c":
@@ -79,7 +94,8 @@ class Reader:
         if value.dtype.kind == "f" and value.itemsize < 8:
             self.float_spacing = max(self.float_spacing, float(np.finfo(value.dtype).eps))
         self.entries.frombytes(np.ma.filled(value.astype(float), np.nan).tobytes())
-        return "array", value.shape
+        outline = "array", value.shape
+        return self._with_low_bits(outline, value) if has_vast_integer(value) else outline
 
     def _composite(self, value: Any) -> Outline:
         if isinstance(value, Mapping):

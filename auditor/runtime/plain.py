@@ -14,7 +14,7 @@ from auditor.runtime.host_randomness import refusing_host_randomness
 from auditor.runtime.model import run_model
 from auditor.runtime.releases import Form
 from auditor.runtime.runner import Runner
-from auditor.runtime.tracing import EmptyPlate, NotTraceable, as_output, failure
+from auditor.runtime.tracing import EmptyPlate, NotTraceable, as_output, caught, failure
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, map_columns, numbers_in, signature
 
@@ -54,7 +54,7 @@ class BatchedRunner(_PlainRunner):
     def _try(self, dataset: Dataset) -> None:
         first, second = (self.run(dataset, 0, self.batch_size) for _ in range(2))
         if not np.array_equal(first, second, equal_nan=True):
-            raise NotTraceable("it has randomness of its own")
+            raise NotTraceable(f"{self.setting.mechanism.location} has randomness of its own")
 
     def run(self, dataset: Dataset, seed: int, runs: int) -> np.ndarray:
         batches = [self._batch(dataset, seed, k) for k in range(-(-runs // self.batch_size))]
@@ -73,11 +73,11 @@ class BatchedRunner(_PlainRunner):
                 arrays = jax.vmap(one)(_keys(seed, batch, self.batch_size))
         except (Exception, SystemExit) as error:
             arrays, forms = [], [failure(self.setting, dataset, error)]
-        if watch.met_tracing_error:
-            raise NotTraceable("it catches the errors that tracing raises")
+        if watch.tracing_error:
+            raise caught(watch.tracing_error)
         self._note_form(forms[0], (array.dtype for array in arrays))
-        entries = [np.asarray(array, float).reshape(self.batch_size, -1).T for array in arrays]
-        return np.concatenate([np.full((1, self.batch_size), forms[0].code), *entries])
+        entries = [np.asarray(array).reshape(self.batch_size, -1).T for array in arrays]
+        return releases.as_matrix(forms[0], entries, (self.batch_size,))
 
 
 class LoopedRunner(_PlainRunner):
@@ -107,4 +107,4 @@ class LoopedRunner(_PlainRunner):
         except (Exception, SystemExit) as error:
             form, arrays = as_output(self.setting, error), []
         self._note_form(form, (array.dtype for array in arrays))
-        return np.concatenate([[form.code], *(np.ravel(np.asarray(x)) for x in arrays)])[:, None]
+        return releases.as_matrix(form, [np.reshape(array, (-1, 1)) for array in arrays], (1,))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from auditor.runtime.families import Family, Shape
 from auditor.runtime.releases import Form
@@ -38,6 +38,15 @@ class Site:
         return math.prod(self.stacked_shape)
 
 
+class Origin(NamedTuple):
+    """The call in the user's code that an operation belongs to."""
+
+    # The function's name, such as "clip", or else the primitive's.
+    name: str
+    # JAX's record of the stack, which `jaxprs.location_of` reads.
+    traceback: Any
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     """A pure operation, under its JAX primitive's name."""
@@ -47,6 +56,7 @@ class Op:
     outputs: tuple[Var, ...]
     apply: Callable[..., Sequence[Any]]
     params: Mapping[str, Any] = field(default_factory=dict)
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +137,12 @@ class Program:
     keyless: tuple[Site, ...] = ()
     # A second trace met a draw that JAX had cached, with the key of the first.
     has_cached_site: bool = False
+    # Results that a plain call rounds before it uses them, where XLA would fuse the two steps.
+    unfused: frozenset[Var] = frozenset()
+    # These release whether NumPyro accepts each distribution's parameters: those that the data
+    # alone decide, and those that depend on this program's draws.
+    validation_of_data: "Program | None" = None
+    validation_of_draws: "Program | None" = None
 
     def __hash__(self) -> int:
         return hash(self.digest)
@@ -147,12 +163,20 @@ class Program:
         """Whether the release depends on random draws that belong to no trusted site."""
         return self.key in _pruned(self.steps, set(self.release))[1]
 
+    def reads(self, var: Var) -> bool:
+        return var in self.release or any(var in step.inputs for step in self.steps)
+
     def size_of(self, var: Var) -> int:
         return math.prod(self.types[var].shape)
 
     def pruned(self) -> "Program":
         """Without the steps that cannot reach the release."""
         return replace(self, steps=_pruned(self.steps, set(self.release))[0])
+
+    def releasing(self, results: Sequence[Var]) -> "Program":
+        """The part of this program that computes these variables, which it then releases."""
+        digest = f"{list(results)} of {self.digest}"
+        return replace(self, release=tuple(results), digest=digest).pruned()
 
 
 def walk(steps: Sequence[Step], passes: int = 1) -> Iterator[tuple[Op | Draw, int]]:

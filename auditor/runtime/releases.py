@@ -1,7 +1,10 @@
 """Any output as a column of numbers: a code for its form, then its entries.
 
-A batch of runs is a matrix with one such column per run. JAX is imported only where it is used,
-since the processes that call black boxes start much sooner without it.
+A batch of runs is a matrix with one such column per run. If it holds an integer too large for a
+float to keep apart from the next, every entry gets a second row, with such an integer's low bits.
+
+JAX is imported only where it is used, since the processes that call black boxes start much sooner
+without it.
 """
 
 import hashlib
@@ -20,6 +23,9 @@ from auditor.errors import AuditError, summary
 
 MAX_RELEASE_NUMBERS = 1_000_000
 FORM_ROW = 0
+# From here on, floats that differ by rounding error can be whole numbers apart.
+VAST = 2**50
+LOW_BITS, LOW_BITS_NAME = 2**32, "mod 2³²"
 # Raised by a mechanism, these say nothing about the data, and so are no outputs.
 FAULTS = AuditError, SystemExit, ImportError, NameError, MemoryError
 
@@ -65,6 +71,8 @@ class Form:
             if row in span:
                 index = [int(i) for i in np.unravel_index(row - span.start, shape)]
                 return f"{name}{index or ''}"
+        if self.rows <= row < 2 * self.rows - 1:
+            return f"{self.label(row - self.rows + 1)} {LOW_BITS_NAME}"
         return f"entry {row - 1} of the release"
 
 
@@ -105,6 +113,31 @@ def split(release: Any) -> tuple[Form, list[Any]]:
         parts = [f"{structure}: ", *[" "] * len(texts)]
     text = "".join(part + leaf for part, leaf in zip(parts, [*texts, ""], strict=True))
     return require_size(Form(f"returns {text}", tuple(leaves))), arrays
+
+
+def as_matrix(form: Form, leaves: Sequence[np.ndarray], runs: tuple[int, ...]) -> np.ndarray:
+    """Runs of one form, from its arrays. Each has an axis of entries, and then the axes `runs`."""
+    return written(np.empty((form.rows, *runs)), slice(None), form, leaves)
+
+
+def written(
+    matrix: np.ndarray, runs: slice, form: Form, leaves: Sequence[np.ndarray]
+) -> np.ndarray:
+    """The matrix with these runs filled in: the same one, unless it needs rows for low bits."""
+    matrix[FORM_ROW, runs], width = form.code, form.rows - 1
+    for rows, leaf in zip(form.spans, leaves, strict=True):
+        matrix[rows.start : rows.stop, runs] = leaf
+        if has_vast_integer(leaf):
+            if len(matrix) == form.rows:
+                matrix = np.concatenate([matrix, np.full((width, *matrix.shape[1:]), np.nan)])
+            low_bits = np.where((leaf >= VAST) | (leaf <= -VAST), leaf % LOW_BITS, np.nan)
+            matrix[width + rows.start : width + rows.stop, runs] = low_bits
+    return matrix
+
+
+def has_vast_integer(array: np.ndarray) -> bool:
+    is_wide = array.dtype.kind in "iu" and array.itemsize == 8 and array.size > 0
+    return is_wide and max(int(array.max()), -int(array.min())) >= VAST
 
 
 def require_size(form: Form) -> Form:

@@ -80,6 +80,10 @@ class Runner(ABC):
     def can_run(self, dataset: Dataset) -> bool:
         return True
 
+    def rounding_errors(self, dataset: Dataset) -> tuple[np.ndarray, np.ndarray] | None:
+        """Some releases and the rounding error of each entry, if the arithmetic can be read."""
+        return None
+
     def can_couple(self, pair: Pair) -> bool:
         return False
 

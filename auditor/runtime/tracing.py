@@ -14,17 +14,29 @@ from numpyro import handlers
 from auditor.errors import blame, summary, user_location
 from auditor.runtime import releases
 from auditor.runtime.families import Finite, recognise
+from auditor.runtime.flow import Flow, analyse
 from auditor.runtime.host_randomness import refusal, refusing_host_randomness
-from auditor.runtime.jaxprs import MARK_PREFIX, Mark, calls_out, digest, evaluate, read_program
+from auditor.runtime.jaxprs import (
+    MARK_PREFIX,
+    Mark,
+    calls_out,
+    digest,
+    evaluate,
+    location_of,
+    read_program,
+)
 from auditor.runtime.keys import trust_fresh_draws
 from auditor.runtime.model import run_model
-from auditor.runtime.program import Program
+from auditor.runtime.program import Op, Program, Var
 from auditor.runtime.releases import Form
+from auditor.runtime.validation import recording_validation, with_validation
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, map_columns
 
 # Never reused: JAX may bring a marked call back from the cache of an earlier trace.
 _MARK_NUMBERS = itertools.count()
+# XLA rewrites these together with the operation that takes their result.
+_FUSIBLE = {"add", "sub", "mul", "div", "exp", "log", "sqrt", "pow", "integer_pow", "square"}
 
 
 class NotTraceable(Exception):
@@ -47,16 +59,36 @@ def trace(setting: Setting, dataset: Dataset) -> Program | Form:
             closed, marks, form, _ = _traced(setting, dataset)
     except (Exception, SystemExit) as error:
         return failure(setting, dataset, error)
-    if watch.met_tracing_error:
-        raise NotTraceable("it catches the errors that tracing raises")
-    if calls_out(closed):
-        raise NotTraceable("it calls out of JAX", batches=False)
+    if watch.tracing_error:
+        raise caught(watch.tracing_error)
+    if call := calls_out(closed):
+        where = location_of(call, mechanism.file) or mechanism.location
+        raise NotTraceable(f"{where} calls out of JAX", batches=False)
     again = _traced(setting, dataset)
     if digest(closed) != digest(again.closed):
         cause = f"{mechanism.name} uses a value that changes between calls, from outside NumPyro"
         raise refusal(cause, mechanism.location)
     program = trust_fresh_draws(read_program(closed, marks, form))
-    return replace(program, has_cached_site=again.was_cached)
+    program = replace(program, has_cached_site=again.was_cached, unfused=_unfused(program))
+    return with_validation(program)
+
+
+def caught(where: str) -> NotTraceable:
+    return NotTraceable(f"it catches the error that tracing raises at {where}")
+
+
+def _unfused(program: Program) -> frozenset[Var]:
+    """The floats whose last bit can matter: behind continuous noise, it almost never does."""
+    flows = analyse(
+        program, lambda draw, _: Flow.DATA if draw.site.family.is_discrete else Flow.BENT
+    )
+    computed = (step for step in program.steps if isinstance(step, Op) and step.name in _FUSIBLE)
+    return frozenset(
+        var
+        for op in computed
+        for var in program.unfused.intersection(op.outputs)
+        if flows[var] == Flow.DATA and jnp.issubdtype(program.types[var].dtype, jnp.floating)
+    )
 
 
 def failure(setting: Setting, dataset: Dataset, error: BaseException) -> Form:
@@ -73,6 +105,16 @@ def failure(setting: Setting, dataset: Dataset, error: BaseException) -> Form:
             f"{where} uses Python control flow or NumPy on a traced value"
         ) from error
     raise NotTraceable(f"{where} raises {summary(error).rstrip('.')} when traced") from error
+
+
+def refusal_of(setting: Setting, dataset: Dataset) -> Form:
+    """What a plain call raises, on a dataset that gives a distribution invalid parameters."""
+    try:
+        run_model(setting, map_columns(jnp.asarray, dataset), jax.random.key(0))
+    except ValueError as error:
+        return as_output(setting, error)
+    where = setting.mechanism.location
+    raise NotTraceable(f"{where} catches the error that NumPyro raises for invalid parameters")
 
 
 def as_output(setting: Setting, error: BaseException) -> Form:
@@ -100,10 +142,11 @@ def _traced(setting: Setting, dataset: Dataset) -> _Traced:
     def model(key: jax.Array, data: Any) -> list[Any]:
         marks.clear()
         data = {name: data[name] for name in dataset} if isinstance(dataset, dict) else data
-        with handlers.substitute(substitute_fn=lambda site: _marked(site, marks, setting)):
+        marking = handlers.substitute(substitute_fn=lambda site: _marked(site, marks, setting))
+        with marking, recording_validation() as accepted:
             form, arrays = releases.split(run_model(setting, data, key))
         forms.append(form)
-        return arrays
+        return [*arrays, *accepted]
 
     closed, _, was_cached = _freshly_traced(model, jax.eval_shape(jax.random.key, 0), dataset)
     return _Traced(closed, marks, forms[-1], was_cached)
@@ -136,7 +179,7 @@ def _marked(site: dict[str, Any], marks: dict[str, Mark], setting: Setting) -> A
     if site["type"] != "sample" or site["value"] is not None:
         return None
     known = recognise(site["fn"])
-    if known is None:
+    if known is None or not known[0].describes(known[1]):
         return None
     (family, params), key = known, site["kwargs"]["rng_key"]
 

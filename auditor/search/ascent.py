@@ -6,7 +6,7 @@ import numpy as np
 
 from auditor.job import Job
 from auditor.runtime.compiled import CompiledRunner
-from auditor.runtime.coupling import NO_DERIVATIVE
+from auditor.runtime.interpreter import NO_DERIVATIVE
 from auditor.runtime.noise import draw_noise
 from auditor.runtime.separation import separator
 from auditor.runtime.survey import cost_of

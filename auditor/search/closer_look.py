@@ -14,7 +14,7 @@ from auditor.search.events import Entry, Event, Statistic
 from auditor.search.forecasts import Outlook
 from auditor.search.partitions import fine_axis, tamed
 from auditor.search.proposals import Proposal, Sample, best_of
-from auditor.search.rounding import Rounding
+from auditor.search.rounding import rounding_of
 from auditor.search.wide import WIDE_ROWS, diagonal_projection, step_scores
 from auditor.spec.datasets import NUMBERS_IN_MEMORY
 
@@ -35,7 +35,7 @@ def closer_look(job: Job, leader: Proposal, outlook: Outlook) -> list[Proposal] 
     first = Sample.drawn(runner, pair, job.fresh_seed(), size, is_traced=False)
     a = tamed(first.on_a)
     b = tamed(first.on_b)
-    rounding = Rounding.generous(runner.float_spacing, *pair)
+    rounding = rounding_of(runner, *pair)
     fits = [
         *filter(None, [diagonal_projection(a, b, rounding)]),
         *step_scores(a, b, rounding, form),

@@ -138,9 +138,21 @@ class Axis:
     ) -> "Axis":
         """Edges on both sides of each atom, and after each cut, clear of rounding error."""
         below, above = lowest - tolerance.at(lowest), highest + tolerance.at(highest)
+        after = np.asarray(cuts) + tolerance.at(np.asarray(cuts))
+        return cls.between(statistic, below, above, lowest, after)
+
+    @classmethod
+    def between(
+        cls,
+        statistic: Statistic,
+        below: np.ndarray,
+        above: np.ndarray,
+        lowest: np.ndarray,
+        after: Sequence[float] | np.ndarray = (),
+    ) -> "Axis":
+        """Edges `below` and `above` each atom, whose least value is given, and further ones."""
         values = np.where((below < 0) & (above > 0), 0.0, lowest).tolist()
         atoms = dict(zip([*below.tolist(), *above.tolist()], values * 2, strict=True))
-        after = np.asarray(cuts) + tolerance.at(np.asarray(cuts))
         return cls(statistic, np.unique(np.concatenate([below, above, after])), atoms)
 
     @property

@@ -11,10 +11,11 @@ from auditor.runtime.affine import Projection, is_affine, project
 from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.program import Program
 from auditor.search.events import Entry, Linear, Statistic
-from auditor.search.rounding import Rounding
+from auditor.search.rounding import rounding_of
 from auditor.spec.datasets import Pair
 
 _MOST_SOLVER_STEPS = 200
+_UNIT_STEP = 1e-4
 
 
 class Projected(NamedTuple):
@@ -49,15 +50,18 @@ def project_pair(job: Job, pair: Pair) -> Projected | None:
     a, b = projected(0, direction), projected(1, direction)
     if not all(x.is_valid and np.isfinite([x.centre, x.covariance_product]).all() for x in (a, b)):
         return None
-    rounding = Rounding.generous(job.runner.float_spacing, *pair)
-    error = rounding.relative * (
-        np.maximum(np.abs(a.centre), np.abs(b.centre)) + rounding.cancelled
-    )
+    sizes = np.append(0.0, np.maximum(np.abs(a.centre), np.abs(b.centre)))
+    error = rounding_of(job.runner, *pair).errors(sizes)[1:]
     gap = np.sign(a.centre - b.centre) * np.maximum(np.abs(a.centre - b.centre) - error, 0)
     is_sufficient = width == 1 or np.allclose(a.covariance_product, b.covariance_product, 1e-9, 0)
     if width > 1 and gap.any():
         steps = int(min(_MOST_SOLVER_STEPS, job.budget.left - 4))
-        direction, is_solved = _solve(lambda v: projected(1, v).covariance_product, gap, steps)
+        units = _units(np.maximum(np.sqrt(np.abs(b.covariance_product / direction)), np.abs(gap)))
+        direction, is_solved = _solve(
+            lambda v: projected(1, v / units).covariance_product / units, gap / units, steps
+        )
+        direction = direction / units
+        direction /= direction[np.abs(direction).argmax()]
         is_sufficient &= is_solved
         a, b = projected(0, direction), projected(1, direction)
     rows = np.flatnonzero(direction)
@@ -72,10 +76,19 @@ def project_pair(job: Job, pair: Pair) -> Projected | None:
     )
 
 
+def _units(sizes: np.ndarray) -> np.ndarray:
+    """A rough unit for each entry, so that the solver does not take a small one for none.
+
+    Entries of about one size get the same unit, which keeps the covariance as simple as it was.
+    """
+    shares = np.where(sizes > 0, sizes / sizes.max(), 1.0).clip(1e-140)
+    return _UNIT_STEP ** np.floor(np.log(shares) / np.log(_UNIT_STEP))
+
+
 def _solve(
     covariance_times: Callable[[np.ndarray], np.ndarray], gap: np.ndarray, steps: int
 ) -> tuple[np.ndarray, bool]:
-    """Covariance⁻¹·gap, with a largest weight of 1, and whether the solver converged."""
+    """Covariance⁻¹·gap, up to a factor, and whether the solver converged."""
     gap = gap / np.abs(gap).max()
     variance = float(gap @ covariance_times(gap) / (gap @ gap))
     direction, failed = gap, 0
@@ -88,4 +101,4 @@ def _solve(
             direction, failed = cg(operator, gap, rtol=1e-9, maxiter=steps)
     if not (np.isfinite(direction).all() and direction.any()):
         direction, failed = gap, 1
-    return direction / direction[np.abs(direction).argmax()], not failed
+    return direction, not failed

@@ -12,12 +12,12 @@ import numpy as np
 from auditor.job import Job
 from auditor.runtime.affine import is_affine
 from auditor.runtime.compiled import CompiledRunner
-from auditor.runtime.coupling import NO_DERIVATIVE
+from auditor.runtime.interpreter import NO_DERIVATIVE
 from auditor.runtime.program import Program
 from auditor.runtime.workers import side_by_side
 from auditor.search.partitions import partitions
 from auditor.search.proposals import Proposal, Sample, tabulate
-from auditor.search.rounding import Rounding
+from auditor.search.rounding import rounding_of
 from auditor.spec.datasets import NUMBERS_IN_MEMORY, Dataset, Pair, columns, fingerprint
 
 _SHARE = 0.08
@@ -93,7 +93,7 @@ def _from_base(
         releases, scores = job.runner.scores(b, seed, runs)
     except NO_DERIVATIVE:
         return []
-    rounding, ranked = Rounding.generous(job.runner.float_spacing, b), []
+    rounding, ranked = rounding_of(job.runner, b), []
     for axes in partitions(releases, releases, rounding, job.runner.widest_form):
         table = tabulate(axes, Sample(releases, releases), runs)
         hits = table.counts(table.on_b)

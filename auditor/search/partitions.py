@@ -6,7 +6,7 @@ import numpy as np
 
 from auditor.runtime.releases import FORM_ROW, Form
 from auditor.search.events import Additive, Axis, Entry, Linear, Statistic
-from auditor.search.rounding import Rounding, Tolerance, clusters
+from auditor.search.rounding import LEAST_ABSOLUTE, LEAST_RELATIVE, Rounding, Tolerance, clusters
 from auditor.search.wide import WIDE_ROWS, Fit, diagonal_projection, quiet_direction, step_scores
 
 _FEW_ROWS = 8
@@ -25,11 +25,11 @@ def movement(on_a: np.ndarray, on_b: np.ndarray, rounding: Rounding) -> np.ndarr
     spreads = [
         np.abs(side - centre).mean(axis=1) for side, centre in zip((a, b), centres, strict=True)
     ]
-    floor = rounding.relative * (np.abs(centres[0][:, 0]) + rounding.cancelled) + 1e-300
-    floor[FORM_ROW] = 0.25
+    errors = rounding.errors(np.abs(a))
+    errors[FORM_ROW] = 0.25
     # The quieter side sets the unit, so that a rare large output on one side counts for more.
-    unit = np.minimum(*spreads) + 0.02 * np.maximum(*spreads) + floor
-    distance = np.maximum(np.abs(a - b).mean(axis=1) - floor, 0.0)
+    unit = np.minimum(*spreads) + 0.02 * np.maximum(*spreads) + errors.mean(axis=1)
+    distance = np.maximum(np.abs(a - b) - errors, 0.0).mean(axis=1)
     with np.errstate(over="ignore"):
         return np.minimum(distance / unit, 100.0) + 100.0 * jumps.mean(axis=1)
 
@@ -47,7 +47,9 @@ def partitions(
     varies = (moved > 0) | (few_a != few_a[:, :1]).any(axis=1)
     rows = [row for row in np.argsort(-moved, kind="stable")[:WIDE_ROWS].tolist() if varies[row]]
     rows = rows or [len(on_a) - 1]
-    tolerances = {row: rounding.of(np.append(few_a[row], few_b[row])) for row in [FORM_ROW, *rows]}
+    tolerances = {
+        row: rounding.of(np.append(few_a[row], few_b[row]), row) for row in [FORM_ROW, *rows]
+    }
 
     for row in dict.fromkeys([FORM_ROW] * bool(varies[FORM_ROW]) + rows[:2]):
         yield (fine_axis(Entry(row), tolerances[row], on_a, on_b),)
@@ -152,9 +154,13 @@ def tamed(values: np.ndarray) -> np.ndarray:
     return np.where(np.abs(values) < _HUGE, values, 0.0)
 
 
-def _error_of_sum(slopes: np.ndarray, tolerances: list[Tolerance]) -> Tolerance:
-    absolute = float(np.abs(slopes) @ [tolerance.absolute for tolerance in tolerances])
-    return Tolerance(tolerances[0].relative, 2 * absolute + 1e-300)
+def _error_among(tolerance: Tolerance, values: np.ndarray) -> float:
+    """That of the largest value, even if all are whole: a weighted sum of them is rounded."""
+    return tolerance.relative * float(np.abs(values).max(initial=0)) + tolerance.absolute
+
+
+def _error_of_sum(slopes: np.ndarray, errors: list[float]) -> Tolerance:
+    return Tolerance(LEAST_RELATIVE, 2 * float(np.abs(slopes) @ errors) + LEAST_ABSOLUTE)
 
 
 def _linear(
@@ -165,7 +171,9 @@ def _linear(
         return None
     weights /= np.abs(weights).max()
     kept = np.abs(weights) > 1e-9
-    error = _error_of_sum(weights, [tolerances[row] for row in rows])
+    error = _error_of_sum(
+        weights, [_error_among(tolerances[row], np.append(on_a[row], on_b[row])) for row in rows]
+    )
     return Linear(np.array(rows)[kept], weights[kept]), error
 
 
@@ -191,8 +199,9 @@ def _additive(
         np.abs(rise / np.diff(k)).max() for rise, k in zip(by_row, knots.values(), strict=True)
     ]
     levels = [np.concatenate([[0.0], np.cumsum(rise)]) for rise in by_row]
-    error = _error_of_sum(np.array(slopes), [tolerances[row] for row in knots])
-    error = error._replace(absolute=error.absolute + error.relative)
+    errors = [_error_among(tolerances[row], points) for row, points in knots.items()]
+    of_levels = LEAST_RELATIVE * len(knots) * np.abs(np.concatenate(levels)).sum()
+    error = _error_of_sum(np.array([*slopes, 1.0]), [*errors, of_levels])
     return Additive(np.array(list(knots)), list(knots.values()), levels), error
 
 
@@ -205,5 +214,6 @@ def _knots(on_a: np.ndarray, on_b: np.ndarray, tolerance: Tolerance) -> np.ndarr
         for side, at in zip(sides, shares, strict=True)
         if side.size
     ]
-    coarse = Tolerance(tolerance.relative, 1000 * tolerance.absolute, tolerance.most)
-    return clusters(np.concatenate([[], *points]), coarse).lowest
+    joined = np.concatenate([[], *points])
+    coarse = tolerance._replace(absolute=1000 * _error_among(tolerance, joined))
+    return clusters(joined, coarse).lowest

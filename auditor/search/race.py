@@ -12,7 +12,7 @@ from auditor.search.gradients import ascended_pair, steepest_pairs
 from auditor.search.pairs import affordable_pairs, climb
 from auditor.search.partitions import movement
 from auditor.search.proposals import Proposal, Sample, propose, rankings_by_lane
-from auditor.search.rounding import Rounding
+from auditor.search.rounding import rounding_of
 from auditor.spec.datasets import NUMBERS_IN_MEMORY, Pair
 from auditor.spec.turns import in_turns
 
@@ -86,10 +86,6 @@ def most_runs(rows: int) -> int:
     return max(16, min(numbers // rows, _MOST_RACE_RUNS))
 
 
-def _rounding(job: Job, pair: Pair) -> Rounding:
-    return Rounding.generous(job.runner.float_spacing, *pair)
-
-
 def _screen(job: Job) -> tuple[list[Pair], list[Pair]]:
     """Ordered pairs to race, and the leaders. With shared noise, few runs show what moves."""
     planned, seed = job.budget.planned, job.fresh_seed()
@@ -104,7 +100,7 @@ def _screen(job: Job) -> tuple[list[Pair], list[Pair]]:
             return None
         on_a, on_b = padded([job.runner.run(dataset, seed, runs) for dataset in pair])
         job.spend(2 * runs)
-        return float(movement(on_a, on_b, _rounding(job, pair)).sum())
+        return float(movement(on_a, on_b, rounding_of(job.runner, *pair)).sum())
 
     # Movement misjudges discrete outputs, so the domain's own first choices race too.
     found = climb(job, score, most, time_share=0.2, resolution=1e-3)
@@ -129,7 +125,7 @@ def _round(
 
     def judge(pair: Pair, is_traced: bool) -> list[Proposal]:
         sample = Sample.drawn(runner, pair, seed, runs, is_traced=is_traced)
-        return propose(pair, sample, _rounding(job, pair), runner.widest_form, outlook)
+        return propose(pair, sample, rounding_of(runner, *pair), runner.widest_form, outlook)
 
     with runner.repeating(seed):
         return list(side_by_side(judge, entrants(), job.jobs))

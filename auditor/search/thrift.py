@@ -17,7 +17,7 @@ from auditor.search.keyed import box_partitions
 from auditor.search.pairs import affordable_pairs, climb
 from auditor.search.proposals import Proposal, Sample, best_of, rankings_by_lane
 from auditor.search.race import most_runs
-from auditor.search.rounding import Rounding
+from auditor.search.rounding import rounding_of
 from auditor.spec.datasets import Pair, fingerprint
 from auditor.spec.turns import in_turns
 
@@ -130,7 +130,7 @@ def _fitting(job: Job, runs: _Runs, pairs: int) -> int:
 def _distance(job: Job, runs: _Runs, pair: Pair) -> float | None:
     if (sample := runs.on(pair)) is None:
         return None
-    rounding = Rounding.generous(job.runner.float_spacing, *pair)
+    rounding = rounding_of(job.runner, *pair)
     return distance(sample.on_a, sample.on_b, rounding, are_coupled=job.runner.shares_noise)
 
 
@@ -159,7 +159,7 @@ def _judged(job: Job, runs: _Runs, field: list[Pair], outlook: Outlook) -> list[
     for pair in field:
         if (results and job.budget.is_late(0.5)) or (sample := runs.on(pair)) is None:
             break
-        rounding, form = Rounding.generous(job.runner.float_spacing, *pair), job.runner.widest_form
+        rounding, form = rounding_of(job.runner, *pair), job.runner.widest_form
         for way, own in ((pair, sample), (pair.reversed(), Sample(sample.on_b, sample.on_a))):
             a, b = (side[:, : runs.each // 2] for side in (own.on_a, own.on_b))
             candidates = box_partitions(a, b, rounding, form, are_coupled=job.runner.shares_noise)

@@ -9,7 +9,7 @@ from scipy import linalg, sparse
 
 from auditor.runtime.releases import FORM_ROW, Form
 from auditor.search.events import Linear, Statistic, Stepwise
-from auditor.search.rounding import Rounding, Tolerance
+from auditor.search.rounding import LEAST_RELATIVE, Rounding, Tolerance
 from auditor.search.steps import groupings, innovations, rates_and_shifts, step_directions
 from auditor.stats.step_scores import HIGHEST, StepScores
 
@@ -52,7 +52,7 @@ def step_scores(a: np.ndarray, b: np.ndarray, rounding: Rounding, form: Form) ->
         kept = np.flatnonzero(shifts)
         directions = sparse.diags_array(np.sign(shifts), format="csr")[kept] @ directions
         # Rounding must not decide a step's cell, as it could where a step has next to no noise.
-        error = rounding.relative * abs(directions) @ (np.abs(a).max(axis=1) + rounding.cancelled)
+        error = abs(directions) @ rounding.errors(np.abs(a).max(axis=1))
         if error.max() < _MOST_ROUNDING:
             centres = directions @ b.mean(axis=1) + _OFF_CENTRE
             scores = StepScores(rates[kept], np.abs(shifts[kept]))
@@ -134,6 +134,6 @@ def _diagonal_weights(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def _linear(rows: np.ndarray, weights: np.ndarray, a: np.ndarray, rounding: Rounding) -> Fit:
     weights = weights / np.abs(weights).max()
-    error = rounding.relative * np.abs(weights) @ (np.abs(a[rows]).max(axis=1) + rounding.cancelled)
+    error = np.abs(weights) @ rounding.errors(np.abs(a).max(axis=1))[rows]
     kept = np.flatnonzero(weights)
-    return Linear(rows[kept], weights[kept]), Tolerance(rounding.relative, error + 1e-300)
+    return Linear(rows[kept], weights[kept]), Tolerance(LEAST_RELATIVE, error)
