@@ -12,6 +12,7 @@ import jax
 
 from auditor.average.typical import measure_typical
 from auditor.budget import Budget
+from auditor.crosscheck.witnesses import crosscheck, keeping_calls_back
 from auditor.errors import AuditError
 from auditor.explanation.sites import keeping_runs_back, sites_of
 from auditor.job import Job
@@ -105,10 +106,11 @@ class Audit(Series[Result]):
 
         def work(job: Job) -> Result:
             self._jobs[number] = job
-            with keeping_runs_back(job):
+            with keeping_runs_back(job), keeping_calls_back(job):
                 self._audit(number, job, self._options.method)
             self._keep_for_saving(number, job)
             sites = sites_of(job, case.claim)
+            crosscheck(job)
             return replace(result_of(case, job, is_finished=True), sites=sites)
 
         run = partial(self._workbench.run, case, on_progress=partial(self._progress, number))

@@ -1,8 +1,9 @@
 """The state of one audit in progress: its budget, and the best bound so far."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,18 @@ from auditor.runtime.runner import Runner
 from auditor.spec.claims import Claim
 from auditor.spec.datasets import Dataset, Pair, length
 from auditor.spec.domain import Domain
+
+
+class Stated(NamedTuple):
+    """What a method takes the release's law to be on one dataset, for plain runs to check."""
+
+    dataset: Dataset
+    # For each run of a batch, its cell. Sets of cells are checked from the highest score down.
+    cell_of: Callable[[np.ndarray], np.ndarray]
+    scores: np.ndarray
+    masses: np.ndarray
+    # Those that were counted for the masses: infinite if they were computed, None if weighted.
+    runs: float | None = math.inf
 
 
 @dataclass(frozen=True)
@@ -39,6 +52,10 @@ class Finding:
     distributions: Callable[[], Fields | None] = lambda: None
     # The bound by the runs that had tested this witness, rising. Empty if it rests on no runs.
     progress: Callable[[], dict[int, float]] = dict
+    # What the bound rests on besides the witness's two probabilities, given a way to choose.
+    stated: Callable[[np.random.Generator], list[Stated]] = lambda _: []
+    # False if those two are of a release that was blurred to hide its rounding.
+    states_probabilities: bool = True
 
     @classmethod
     def of_nothing(cls, method: str, *notes: str) -> "Finding":

@@ -10,6 +10,7 @@ from auditor.average.excess import measure_excess
 from auditor.average.instances import measure_instances
 from auditor.average.stability import measure_stability
 from auditor.average.typical import measure_typical
+from auditor.crosscheck.witnesses import crosscheck, keeping_calls_back
 from auditor.job import Job, NotApplicable
 from auditor.methods.choice import apply_methods
 from auditor.report.model import Fields
@@ -110,7 +111,9 @@ class Planner:
 
         def measure(job: Job) -> list[Fields]:
             job.effort = min(weight, 1.0)
-            apply_methods(job, self.method)
+            with keeping_calls_back(job):
+                apply_methods(job, self.method)
+            crosscheck(job)
             return [entries.of_finding(case, job.best)]
 
         return Task((claim._notion,), case, weight, measure)

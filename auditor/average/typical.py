@@ -11,15 +11,17 @@ import numpy as np
 from auditor.average.choice import with_best_meter
 from auditor.average.exact_meters import ListingMeter
 from auditor.average.meters import Meter, Request, Stars
-from auditor.job import Finding, Inconclusive, Job
+from auditor.job import Finding, Inconclusive, Job, Stated
+from auditor.methods.enumeration import Listed, shuffled
 from auditor.population.drawing import Population
 from auditor.spec.claims import RELATIVE_SLACK
-from auditor.spec.datasets import Dataset, joined, length, map_columns, parted, take
+from auditor.spec.datasets import Dataset, joined, length, map_columns, parted, take, unstacked
 from auditor.spec.records import Records
 from auditor.spec.relaxations import PopulationClaim
 from auditor.stats.betting import mean_lower_bound
 from auditor.stats.intervals import Bounds, mean_interval, quantile_lower_bound
 
+_SPOT_CHECKS = 4
 _MOST_LISTED_PAIRS = 200_000
 _MOST_QUANTILE_PAIRS = 2048
 _LEAST_FOR_A_MEAN = 16
@@ -132,9 +134,17 @@ def _on_every_pair(meter: Meter, claim: PopulationClaim, population: Population)
             limits = [float(side.max()) for side in bounds]
     else:
         limits = [math.inf if np.isinf(side).any() else float(side @ chances) for side in bounds]
-    return Typical(
-        replace(_finding(meter, "exact", *limits), is_complete=True), bounds.estimate, chances
-    )
+
+    def stated(rng: np.random.Generator) -> list[Stated]:
+        stack = take(every.items, rng.integers(every.chances.size, size=_SPOT_CHECKS))
+        laws = Listed.of(job.apart(), meter.lister, [stack]).laws()
+        # Where order matters, every order was listed, and so none stands for another.
+        is_unordered = meter.lister.order_obstacle(every.items) is None
+        datasets = (shuffled(each, rng) if is_unordered else each for each in unstacked(stack))
+        return list(itertools.starmap(laws.stated, enumerate(datasets)))
+
+    found = replace(_finding(meter, "exact", *limits), is_complete=True, stated=stated)
+    return Typical(found, bounds.estimate, chances)
 
 
 def _drawn(meter: Meter, population: Population, count: int, neighbours: int) -> Iterator[Stars]:

@@ -8,6 +8,7 @@ from auditor.job import Job, NotApplicable
 from auditor.methods.enumeration import audit_by_enumeration
 from auditor.methods.impossible import audit_impossible_outputs, may_have_impossible_outputs
 from auditor.methods.integration import audit_by_integration, known_law
+from auditor.methods.obstacles import exact_obstacle, note_on_obstacle, why_only_a_bound
 from auditor.methods.posterior import audit_posterior
 from auditor.methods.sampling import audit_by_sampling
 from auditor.posterior.runner import PosteriorRunner
@@ -22,7 +23,7 @@ _SHARE_FOR_IMPOSSIBLE = 0.1
 
 def apply_methods(job: Job, method: str) -> None:
     """Leaves the best bound found in `job.best`."""
-    runner = job.runner
+    runner, obstacle = job.runner, None
     try:
         if isinstance(runner, PosteriorRunner):
             return _apply_to_posterior(job, runner, method)
@@ -32,13 +33,21 @@ def apply_methods(job: Job, method: str) -> None:
     except NotApplicable as reason:
         if method != "auto" or isinstance(runner, PosteriorRunner):
             raise refusal(job, method, reason) from reason
-        methods = sampling_methods(job, method)
+        methods, obstacle = sampling_methods(job, method), note_on_obstacle(job, str(reason))
+    _apply_sampling(job, methods)
+    # A violation needs no tighter bound, but against a claim of 0 the loss is being measured.
+    if obstacle and job.best and not (job.is_refuted and job.claim._claimed):
+        job.best = replace(job.best, notes=(*job.best.notes, obstacle))
+    return None
+
+
+def _apply_sampling(job: Job, methods: tuple[str, ...]) -> None:
     if "trace" in methods and may_have_impossible_outputs(job):
         audit_impossible_outputs(job, _SHARE_FOR_IMPOSSIBLE * job.error_rate)
         if job.best and job.best.lower == math.inf:
-            return None
+            return
         job.error_rate *= 1 - _SHARE_FOR_IMPOSSIBLE
-    return audit_by_sampling(job, methods)
+    audit_by_sampling(job, methods)
 
 
 def sampling_methods(job: Job, method: str) -> tuple[str, ...]:
@@ -95,11 +104,14 @@ def _is_settled_exactly(job: Job, *, is_forced: bool) -> bool:
         try:
             audit_by_enumeration(job)
         except NotApplicable as reason:
-            raise NotApplicable(f"{reason}, and its release has no known density") from reason
+            cause = exact_obstacle(job) or f"{reason} ({job.runner.setting.mechanism.location})"
+            raise NotApplicable(cause) from reason
         return True
     # A moderate pure epsilon under heavy-tailed noise shows in common events. There `trace` is
     # as tight for any practical purpose, and its witness is one that was seen to happen.
     is_common = isinstance(job.claim, PureDP) and 0 < job.claim.epsilon <= _LARGEST_SAMPLED_EPSILON
     if is_common and law == "laplace" and not is_forced:
         return False
-    return audit_by_integration(job) or job.is_refuted or is_forced
+    if audit_by_integration(job) or job.is_refuted or is_forced:
+        return True
+    raise NotApplicable(why_only_a_bound(job))

@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from auditor.job import Finding, Job, NotApplicable
+from auditor.job import Finding, Job, NotApplicable, Stated
 from auditor.methods import exact
 from auditor.methods.listers import MOST_NUMBERS, Lister, lister_for
+from auditor.methods.obstacles import why_not_every_order
 from auditor.methods.outcomes import Laws, laws_of
 from auditor.methods.portraits import of_listing
 from auditor.report.model import Fields
 from auditor.runtime.enumerating import Traces
 from auditor.spec.claims import Claim, EventClaim
-from auditor.spec.datasets import Dataset, Pair, length, signature, stacked, take
+from auditor.spec.datasets import Dataset, Pair, joined, length, parted, signature, stacked, take
 from auditor.spec.domain import Listing
 
 MAX_LISTED_PAIRS = 300_000
@@ -22,12 +23,8 @@ MAX_LISTED_PAIRS = 300_000
 _MOST_REPEATED_PAIRS = 2000
 _MOST_SHAPES = 33
 _SEARCH_NUMBERS = 10_000_000
+_SPOT_CHECKS = 3
 _LOG_NEGLIGIBLE = np.log(1e-12)
-
-_ROUNDING_NOTE = (
-    "the claim fails only through outputs or probabilities that differ by less than rounding "
-    "error, so it is neither refuted nor verified"
-)
 
 
 class Listed(NamedTuple):
@@ -88,6 +85,14 @@ class Listed(NamedTuple):
         return np.concatenate(losses)
 
 
+def _rounding_note(job: Job, laws: Laws) -> str:
+    entry = f" (as {job.runner.widest_form.label(laws.merged[0])} does)" if laws.merged else ""
+    return (
+        "the claim fails only through outputs or probabilities that differ by less than rounding "
+        f"error{entry}, so it is neither refuted nor verified"
+    )
+
+
 def _widened(laws: Laws) -> tuple[np.ndarray, np.ndarray]:
     """The log masses, rounded up and rounded down. A zero stays one, unless it may be far off."""
     is_zero = (laws.log_mass == -np.inf) & (laws.log_mass_high < _LOG_NEGLIGIBLE)
@@ -107,8 +112,8 @@ def audit_by_enumeration(job: Job) -> None:
     try:
         job.best = _on_every_pair(job, lister)
         return
-    except NotApplicable:
-        pass
+    except NotApplicable as reason:
+        notes = tuple(f"not every pair was computed, because {cause}" for cause in reason.args)
     both_ways = np.array([[0, 1], [1, 0]])
 
     def listed(pair: Pair) -> Listed:
@@ -124,16 +129,27 @@ def audit_by_enumeration(job: Job) -> None:
     pair = exact.worst_pair(job, loss, min(exact.MOST_PAIRS, affordable))
     if pair is None:
         raise NotApplicable(f"listing its {traces:,} traces takes more runs than the budget allows")
-    job.best = _finding(job, listed(pair), both_ways)
+    found = _finding(job, listed(pair), both_ways)
+    job.best = replace(
+        found, notes=found.notes + notes * (not job.claim._is_refuted_by(found.lower))
+    )
 
 
 def whole_listing(job: Job, lister: Lister, numbers_each: int = 0) -> tuple[Listing, bool]:
     """The domain, if affordable with this much more for each trace, and whether unordered."""
-    if lister.symmetry(job.domain._typical()).obstacle is None:
+    obstacle = lister.order_obstacle(stacked([job.domain._typical()]))
+    if obstacle is None:
         listing = _affordable_listing(job, lister, numbers_each, unordered=True)
-        if all(map(lister.ignores_record_order, listing.stacks)):
+        obstacle = next(filter(None, map(lister.order_obstacle, listing.stacks)), None)
+        if obstacle is None:
             return listing, True
-    return _affordable_listing(job, lister, numbers_each, unordered=False), False
+    try:
+        return _affordable_listing(job, lister, numbers_each, unordered=False), False
+    except NotApplicable as reason:
+        if job.domain._count_pairs(unordered=True) > MAX_LISTED_PAIRS:
+            raise
+        cause = f"{why_not_every_order(obstacle, job)}, and there are too many orders to list"
+        raise NotApplicable(cause) from reason
 
 
 def _affordable_listing(job: Job, lister: Lister, numbers_each: int, *, unordered: bool) -> Listing:
@@ -156,7 +172,7 @@ def _on_every_pair(job: Job, lister: Lister) -> Finding:
     examples = [take(stack, (0, ...)) for stack in listing.stacks]
     rounds = unordered and any(lister.symmetry(example).rounds for example in examples)
     listed = Listed.of(job, lister, listing.stacks)._replace(rounds_by_order=rounds)
-    finding = _finding(job, listed, listing.pairs)
+    finding = _finding(job, listed, listing.pairs, spot_checks=_SPOT_CHECKS, shuffles=unordered)
     job.pairs_tried += (len(listing.pairs) + 1) // 2
     job.sizes_tried.update(map(length, examples))
     is_reduced = domain._count_pairs(unordered=unordered) < domain._count_pairs()
@@ -164,7 +180,16 @@ def _on_every_pair(job: Job, lister: Lister) -> Finding:
     return replace(finding, is_complete=True, notes=finding.notes + (note,) * is_reduced)
 
 
-def _finding(job: Job, listed: Listed, pairs: np.ndarray) -> Finding:
+def shuffled(dataset: Dataset, rng: np.random.Generator) -> Dataset:
+    """With its private records in a random order."""
+    private, public = parted(dataset)
+    return joined(take(private, rng.permutation(length(private))), public)
+
+
+def _finding(
+    job: Job, listed: Listed, pairs: np.ndarray, *, spot_checks: int = 0, shuffles: bool = False
+) -> Finding:
+    """A pass also states the laws of so many random pairs, in any order if it `shuffles`."""
     claim, laws = job.claim, listed.laws()
     certain = listed.floors(claim, laws, pairs)
     a, b = pairs[certain.argmax()]
@@ -183,15 +208,27 @@ def _finding(job: Job, listed: Listed, pairs: np.ndarray) -> Finding:
         masses, is_set = exact.masses(claim, log_p, log_q), isinstance(claim, EventClaim)
         return of_listing(job.runner, laws.axes, laws.cells, masses, is_set=is_set)
 
+    witness = job.domain._in_order(Pair(listing.dataset(a), listing.dataset(b)))
+
+    def stated(rng: np.random.Generator) -> list[Stated]:
+        with np.errstate(invalid="ignore"):
+            ratios = np.nan_to_num(log_p - log_q)
+        found = [laws.stated(*side, ratios) for side in zip((a, b), witness, strict=True)]
+        for number in rng.choice(pairs, spot_checks * (not is_refuted)).ravel():
+            dataset = listing.dataset(number)
+            found.append(laws.stated(number, shuffled(dataset, rng) if shuffles else dataset))
+        return found
+
     return Finding(
         "exact",
         "exact",
         estimate if believed else lower,
         max(estimate, lower) if is_refuted or not claim._is_refuted_by(estimate) else lower,
         None if is_repeated else upper,
-        job.domain._in_order(Pair(listing.dataset(a), listing.dataset(b))),
+        witness,
         exact.evidence(job, laws.axes, laws.cells, log_p, log_q),
         exact.curve(log_p, log_q),
-        notes=(_ROUNDING_NOTE,) * is_unsettled,
+        notes=(_rounding_note(job, laws),) * is_unsettled,
         distributions=distributions,
+        stated=stated,
     )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from auditor.job import Finding, Job, NotApplicable
+from auditor.job import Finding, Job, NotApplicable, Stated
 from auditor.methods import exact
 from auditor.methods.histograms import of_cells
 from auditor.report.model import Fields
@@ -28,6 +28,8 @@ from auditor.stats.standard_laws import log_cell_masses
 _OUTWARD = np.concatenate(
     [np.arange(0.01, 8, 0.01), np.geomspace(8, 64, 900), np.geomspace(65, 1e4, 200)]
 )
+# Of the noise's scale.
+_UNNOTICED = 1e-4
 _GRID = np.concatenate([-_OUTWARD[::-1], [0.0], _OUTWARD])
 
 
@@ -40,6 +42,8 @@ class _Line(NamedTuple):
     scales: tuple[float, float]
     # It holds all that the release says about which dataset was used.
     is_sufficient: bool
+    # Its noise is so faint that the allowance for rounding shows in its law.
+    is_blurred: bool
 
     def reversed(self) -> "_Line":
         return self._replace(centres=self.centres[::-1], scales=self.scales[::-1])
@@ -99,6 +103,16 @@ def audit_by_integration(job: Job) -> bool:
         masses = exact.masses(job.claim, log_p, log_q)
         return Fields(source="computed", **of_cells(name, axis.edges, masses))
 
+    def stated(_: np.random.Generator) -> list[Stated]:
+        """The whole law of the statistic; or if it is blurred, which side of the gap it is on."""
+        scores: np.ndarray = np.arange(axis.bin_count)
+        if line.is_blurred:
+            if abs(line.centres[0] - line.centres[1]) < 20 * max(map(abs, line.scales)):
+                return []
+            scores = scores > 1 + np.searchsorted(axis.edges, sum(line.centres) / 2)
+        laws = (np.pad(np.exp(side), (1, 2)) for side in (log_p, log_q))
+        return [Stated(x, axis.bins, 1.0 * scores, law) for x, law in zip(pair, laws, strict=True)]
+
     job.best = Finding(
         "exact",
         "exact",
@@ -110,6 +124,8 @@ def audit_by_integration(job: Job) -> bool:
         exact.curve(log_p, log_q),
         notes=(note,) * is_far,
         distributions=distributions,
+        stated=stated,
+        states_probabilities=not line.is_blurred,
     )
     return is_complete
 
@@ -155,4 +171,6 @@ def _line(job: Job, pair: Pair) -> _Line | None:
     if math.isclose(*scales, rel_tol=generous(job.runner.float_spacing)):
         scales[0] = scales[1]
     centres = projected.centre + projected.gap, projected.centre
-    return _Line(projected.statistic, law, centres, (scales[0], scales[1]), projected.is_sufficient)
+    is_blurred = projected.blur > _UNNOTICED * min(map(abs, scales))
+    both = scales[0], scales[1]
+    return _Line(projected.statistic, law, centres, both, projected.is_sufficient, is_blurred)

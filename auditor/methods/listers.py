@@ -11,7 +11,7 @@ from auditor.population.drawing import Population, Weighted
 from auditor.posterior.runner import PosteriorRunner
 from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.enumerating import MAX_TRACES, Traces, always_holds, count_traces, list_traces
-from auditor.runtime.program import Program
+from auditor.runtime.program import Program, Step
 from auditor.runtime.releases import FORM_ROW
 from auditor.runtime.runner import Runner
 from auditor.runtime.survey import cost_of
@@ -41,15 +41,17 @@ class Lister(ABC):
     @abstractmethod
     def _traces(self, stack: Dataset) -> Traces: ...
 
-    def ignores_record_order(self, stack: Dataset) -> bool:
-        """Whether each of these datasets gives the same law in every order of its records."""
+    def order_obstacle(self, stack: Dataset) -> Step | str | None:
+        """None if each of these datasets gives the same law in every order of its records."""
         obstacle, _, exactness = self.symmetry(_first(stack))
-        return obstacle is None and (exactness is None or self._always_holds(exactness, stack))
+        if exactness is None or self._always_holds(exactness.tests, stack):
+            return obstacle
+        return exactness.sums[0]
 
     def every_dataset(self, population: Population, most: float) -> Weighted | None:
         """If there are at most so many, once one order stands for all where it can."""
         every = population.every_dataset(most, unordered=True)
-        if every is None or self.ignores_record_order(every.items):
+        if every is None or self.order_obstacle(every.items) is None:
             return every
         return population.every_dataset(most, unordered=False)
 

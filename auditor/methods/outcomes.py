@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from auditor.job import NotApplicable
+from auditor.job import NotApplicable, Stated
 from auditor.runtime.enumerating import Traces
 from auditor.runtime.releases import padded
-from auditor.search.events import Axis, Entry, cell_codes
+from auditor.search.events import Axis, Entry, Event, cell_codes
 from auditor.search.rounding import LEAST_ABSOLUTE, LEAST_RELATIVE, cap_for, capped
+from auditor.spec.datasets import Dataset
 
 _MOST_CELLS = 30_000_000
 
@@ -23,6 +24,13 @@ class Laws(NamedTuple):
     log_mass_high: np.ndarray
     # The rows in which some different numbers were taken for one.
     merged: tuple[int, ...]
+
+    def stated(self, number: int, dataset: Dataset, ranked_by: np.ndarray | None = None) -> Stated:
+        """The law of that dataset, with its outcomes in this order or else in their own."""
+        order = np.lexsort(self.cells.T[::-1] if ranked_by is None else [ranked_by])
+        event = Event(self.axes, self.cells[order], np.arange(1.0, order.size + 1))
+        masses = np.append(np.exp(self.log_mass[number][order]), 0.0)
+        return Stated(dataset, event.cell_of, event.all_scores, masses)
 
 
 def laws_of(listed: Sequence[Traces], *, merges: bool = True) -> Laws:

@@ -11,6 +11,7 @@ from auditor.job import Finding, Job
 from auditor.methods.curve import DELTAS
 from auditor.methods.posterior_portraits import of_posteriors
 from auditor.posterior import distances, witnesses
+from auditor.posterior.exposure import why_hidden
 from auditor.posterior.extremes import GROWING, Peak
 from auditor.posterior.marginals import highest_marginal_ratio
 from auditor.posterior.nodes import UNSEEN_MODES, Nodes, typical_rounding, worst_diagnostics
@@ -31,9 +32,10 @@ _VAST = 1e30
 _GROWING_WITH_DATA = "the loss was still growing with the size of the records, which have no bound"
 _NO_TAILS = "the chains show no event rarer than about 1 in 100, so a loss in the tails is missed"
 _HIDDEN = (
-    "the release does not determine every latent, or it reads the data, so its loss was bounded "
-    "through {}; the bound may be loose"
+    "the ratio of the two posteriors is not the release's own, because {} ({}), so the loss was "
+    "bounded through {}; the bound may be loose"
 )
+_UNLIKE = "its latents, or the function of them that it releases, differ between the two datasets"
 
 
 def _no_curve() -> tuple[float, ...]:
@@ -250,7 +252,7 @@ class Confirmation:
                 offset = distances.log_normaliser_ratio(way.laws, self._error_rate)
                 evidence = witnesses.of_peak(self._density, found.values)
                 notes = (
-                    (GROWING,) if found.is_growing else (_HIDDEN.format("its marginal density"),)
+                    (GROWING,) if found.is_growing else (self._on_hidden("its marginal density"),)
                 )
                 self._found(
                     way,
@@ -259,13 +261,18 @@ class Confirmation:
                     *notes,
                 )
 
+    def _on_hidden(self, means: str) -> str:
+        mechanism = self._runner.setting.mechanism
+        cause = why_hidden(self._density.model, mechanism.file) or _UNLIKE
+        return _HIDDEN.format(cause, mechanism.location, means)
+
     def _by_cells(self, both: Paired) -> None:
         are_apart = False
         for way in (both, both.reversed()):
             partition, claim = way.partition(0), self._job.claim
             evidence = witnesses.of_cells(partition, claim, self._density.model.form)
             bounds = way.on_cells(claim, self._error_rate, [partition])
-            self._found(way, bounds, evidence, _HIDDEN.format("a partition of its likely values"))
+            self._found(way, bounds, evidence, self._on_hidden("a partition of its likely values"))
             are_apart |= partition.table.is_saturated
         if are_apart:
             self._give_up(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from auditor.posterior.model import Model
+from auditor.runtime.jaxprs import described
 from auditor.runtime.program import Op, Program, Var
 
 # The operands that each of these rearranges. Its others must be constants.
@@ -24,7 +25,28 @@ _LARGEST_CONSTANT = 100_000
 
 def revealed_by_release(model: Model) -> np.ndarray:
     """For each continuous number and then each discrete one, whether the release determines it."""
+    return _exposure(model)[0]
+
+
+def why_hidden(model: Model, own_file: str) -> str | None:
+    """What keeps the release from saying just what the latents do, to follow "because"."""
+    program, (revealed, blurring) = model.release.program, _exposure(model)
+    readers = (
+        s for s in program.steps if isinstance(s, Op) and set(s.inputs) & {*program.data[1:]}
+    )
+    if model.release.reads_data:
+        return f"{described(op, own_file) if (op := next(readers, None)) else 'it'} reads the data"
+    if blurring and not revealed.all():
+        return f"{described(blurring, own_file)} is not known to be one-to-one in the latents"
+    owners = [each.name for each in model.latents for _ in range(each.size)]
+    hidden = np.flatnonzero(~revealed)
+    return f"latent site {owners[hidden[0]]!r} is not released in full" if hidden.size else None
+
+
+def _exposure(model: Model) -> tuple[np.ndarray, Op | None]:
+    """The revealed numbers, and the first operation that could not be followed."""
     program, count = model.release.program, model.width + model.first_outcomes.size
+    blurring = None
     # For each entry of a variable, the number that it is a one-to-one function of, or else NaN.
     everything = np.arange(count, dtype=float)
     sources = {program.key: everything[: model.width], program.data[0]: everything[model.width :]}
@@ -38,6 +60,7 @@ def revealed_by_release(model: Model) -> np.ndarray:
         elif any(var in sources for var in op.inputs):
             followed = _followed(op, program, sources, constants, model.width)
             sources.update(zip(op.outputs, followed, strict=False))
+            blurring = blurring or (op if all(np.isnan(each).all() for each in followed) else None)
             if op.name not in _MOVES or altered.intersection(op.inputs):
                 altered.update(op.outputs)
         elif all(var in constants for var in op.inputs) and all(
@@ -45,7 +68,7 @@ def revealed_by_release(model: Model) -> np.ndarray:
         ):
             constants.update(zip(op.outputs, op.apply(*map(constants.get, op.inputs)), strict=True))
     found = [np.ravel(sources[var]) for var in program.release if var in sources]
-    return np.isin(everything, np.concatenate([[], *found]))
+    return np.isin(everything, np.concatenate([[], *found])), blurring
 
 
 def _followed(

@@ -32,7 +32,7 @@ class FinitePosterior:
         release, nothing = model.release.program, jnp.zeros(0)
         # The choice stands where a model's key does, since it is what differs from run to run.
         self._both = _by_choice(model.traced_with_release())
-        self._held = OVERHEAD * cost_of(self._both).held
+        self.numbers_per_choice = OVERHEAD * cost_of(self._both).held
 
         def one(discrete: Array, data: Any) -> Any:
             inputs = [discrete, *jax.tree.leaves(data)]
@@ -57,7 +57,7 @@ class FinitePosterior:
         return symmetry_of(replace(self._both, release=released), self._model.example)
 
     def always_holds(self, tests: Program, stack: Dataset) -> bool:
-        """Whether a program of `symmetry` releases nothing but true, for every choice and dataset."""
+        """Whether a program from `symmetry` releases only true, for every choice and dataset."""
 
         def one(discrete: Array, data: Any) -> Array:
             return jnp.concatenate(results_of(tests, jax.tree.leaves(data), discrete)).all()
@@ -80,10 +80,8 @@ class FinitePosterior:
         return Traces.of(self._model.form, leaves, of_leaves, log_mass, high, is_valid)
 
     def _over_choices(self, function: Callable[[Array, Any], Any]) -> Callable[[Dataset], Any]:
-        over_points, points = (
-            OverPoints(function, self.count, self._held),
-            self.choices.astype(float),
-        )
+        over_points = OverPoints(function, self.count, self.numbers_per_choice)
+        points = self.choices.astype(float)
         return lambda stack: over_points(
             np.broadcast_to(points, (length(stack), *points.shape)), stack
         )

@@ -5,7 +5,6 @@ Its latents are two flat vectors: the continuous values, and the discrete ones a
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -40,7 +39,7 @@ class Traced:
     @cached_property
     def program(self) -> Program:
         """Its `key` is the vector, and its `data` the discrete values and then the columns."""
-        return replace(read_program(self.closed, {}, Form("")), unfused=frozenset()).pruned()
+        return read_program(self.closed, {}, Form("")).pruned()
 
     @cached_property
     def cost(self) -> int:
@@ -51,7 +50,7 @@ class Traced:
 
     @cached_property
     def digest_without_data(self) -> str | None:
-        """Equal for two functions that read no data and compute alike, whatever the data's shape."""
+        """Equal for functions that read no data and compute alike, whatever the data's shape."""
         return None if self.reads_data else digest_of_program(self.program)
 
     @cached_property

@@ -19,7 +19,7 @@ from numpyro.primitives import Messenger
 
 from auditor.errors import AuditError
 from auditor.runtime.enumerating import MAX_TRACES
-from auditor.runtime.families import Finite, Shape, recognise
+from auditor.runtime.families import Finite, Shape, recognise, unwrapped
 from auditor.spec.cases import Setting
 
 Site = dict[str, Any]
@@ -204,7 +204,7 @@ def _log_prob(law: Any, value: Array, rounding: float | None, is_observed: bool)
 
 def _transform(site: Site) -> Any:
     try:
-        if not isinstance(_base(site["fn"]), dist.Delta):
+        if not isinstance(unwrapped(site["fn"]), dist.Delta):
             return dist.biject_to(site["fn"].support)
     except NotImplementedError:
         pass
@@ -214,13 +214,8 @@ def _transform(site: Site) -> Any:
     )
 
 
-def _base(law: Any) -> Any:
-    wrappers = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
-    return _base(law.base_dist) if type(law) in wrappers else law
-
-
 def _outcomes(site: Site) -> range:
-    law, known = _base(site["fn"]), recognise(site["fn"])
+    law, known = unwrapped(site["fn"]), recognise(site["fn"])
     outcomes = known[0].outcomes(known[1]) if known and isinstance(known[0], Finite) else None
     if outcomes is None and not known and law.has_enumerate_support:
         outcomes = _listed_by(law)

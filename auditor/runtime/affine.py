@@ -33,13 +33,18 @@ def is_affine(program: Program) -> bool:
         return False
     if not all(isinstance(site.family, LocationScale) for site in program.sites):
         return False
+    flows = affine_flows(program)
+    return not any(Flow.BENT in flows[var] for var in program.release)
+
+
+def affine_flows(program: Program) -> Flows:
+    """For a program whose sites all have a location and a scale."""
 
     def of_draw(draw: Draw, flows: Flows) -> Flow:
         location, scale = (flows[var] for var in draw.params)
         return location | Flow.LINEAR | (Flow.BENT if scale & Flow.RANDOM else Flow.NONE)
 
-    flows = analyse(program, of_draw)
-    return not any(Flow.BENT in flows[var] for var in program.release)
+    return analyse(program, of_draw)
 
 
 def _laws(program: Program) -> list[str]:

@@ -40,7 +40,7 @@ class Traces(NamedTuple):
     def of(
         cls, form: Form, leaves: Sequence[np.ndarray], errors: Sequence[np.ndarray], *rest: Any
     ) -> "Traces":
-        """From the release's arrays and their errors, each with its entries along the first axis."""
+        """From the release's arrays and their errors, with entries along the first axis."""
         runs = rest[0].shape
         is_exact = not any(error.any() for error in errors)
         known = (

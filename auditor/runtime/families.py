@@ -68,13 +68,12 @@ class Family(ABC):
     def is_discrete(self) -> bool:
         return bool(self.distribution.support.is_discrete)
 
-    def describes(self, params: Sequence[Any]) -> bool:
-        """Whether NumPyro's sampler has this family's law, as far as is known before a run.
-
-        With parameters in half precision it also draws in half precision, which is visibly coarse.
-        """
+    def doubt(self, params: Sequence[Any]) -> str | None:
+        """Why this family may not describe NumPyro's draws, to follow a site's name."""
         kinds = map(jnp.result_type, params)
-        return not any(jnp.issubdtype(kind, jnp.floating) and kind.itemsize < 4 for kind in kinds)
+        if any(jnp.issubdtype(kind, jnp.floating) and kind.itemsize < 4 for kind in kinds):
+            return "whose parameters in half precision make its draws visibly coarse"
+        return None
 
     def caveat(self, outcomes: range | None) -> str | None:
         """How a site with these outcomes is audited, where NumPyro can be read in two ways."""
@@ -296,12 +295,14 @@ class _DiscreteUniform(Finite):
     def outcomes(self, params: Sequence[Any]) -> range | None:
         return _known_range(*params)
 
-    def describes(self, params: Sequence[Any]) -> bool:
-        """Over a wide range, 53 random bits would not give each value the same chance."""
+    def doubt(self, params: Sequence[Any]) -> str | None:
+        """Over a wide range, one float would not give each value the same chance."""
         outcomes = self.outcomes(params)
-        if outcomes is None or max(-outcomes.start, outcomes.stop) > VAST:
-            return False
-        return super().describes(params) and len(outcomes) <= _WIDEST_RANGE
+        if outcomes is None:
+            return "whose range is not known before the model runs"
+        if max(-outcomes.start, outcomes.stop) > VAST or len(outcomes) > _WIDEST_RANGE:
+            return "whose range is too wide to draw through a float"
+        return super().doubt(params)
 
     def sample(self, params: Params, noise: Array, shape: Shape) -> Array:
         low, high = map(jnp.trunc, params)
@@ -394,14 +395,15 @@ def is_gaussian(family: Family) -> bool:
     return isinstance(family, LocationScale) and family.law == "normal"
 
 
+def unwrapped(distribution: Any) -> Any:
+    """The distribution inside those that only change its shape or mask its density."""
+    wrappers = dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution
+    return unwrapped(distribution.base_dist) if type(distribution) in wrappers else distribution
+
+
 def recognise(distribution: Any) -> tuple[Family, list[Any]] | None:
     """A distribution's family and parameters. A subclass may sample otherwise, so it has none."""
-    while type(distribution) in (
-        dist.ExpandedDistribution,
-        dist.Independent,
-        dist.MaskedDistribution,
-    ):
-        distribution = distribution.base_dist
+    distribution = unwrapped(distribution)
     family = FAMILIES.get(type(distribution))
     if family is None:
         return None

@@ -14,6 +14,7 @@ from jax.extend import core
 
 from auditor.errors import is_user_file, user_location
 from auditor.runtime.families import Family
+from auditor.runtime.flow import Flow, analyse
 from auditor.runtime.interpreter import results_of
 from auditor.runtime.program import Carry, Draw, Loop, Op, Origin, Program, Site, Stacked, Step, Var
 from auditor.runtime.releases import Form
@@ -28,6 +29,8 @@ _CALLS = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
+# XLA rewrites these together with the operation that takes their result.
+_FUSIBLE = {"add", "sub", "mul", "div", "exp", "log", "sqrt", "pow", "integer_pow", "square"}
 _BOOLEAN = jax.ShapeDtypeStruct((), bool)
 
 
@@ -49,7 +52,7 @@ def read_program(closed: Any, marks: Mapping[str, Mark], form: Form) -> Program:
     steps: list[Step] = []
     scope = _Scope(steps, (), reader.constant(True, _BOOLEAN), is_eager=True)
     release = reader.inline(closed, arguments, scope)
-    return Program(
+    program = Program(
         tuple(steps),
         reader.constants,
         reader.types,
@@ -58,8 +61,28 @@ def read_program(closed: Any, marks: Mapping[str, Mark], form: Form) -> Program:
         tuple(release),
         form,
         digest=hashlib.sha256(repr((digest(closed), [*marks.values()], form)).encode()).hexdigest(),
-        unfused=frozenset(reader.eager_results),
     )
+    return replace(program, unfused=_unfused(program, reader.eager_results))
+
+
+def _unfused(program: Program, eager_results: set[Var]) -> frozenset[Var]:
+    """The floats whose last bit can matter: behind continuous noise, it almost never does."""
+    flows = analyse(
+        program, lambda draw, _: Flow.DATA if draw.site.family.is_discrete else Flow.BENT
+    )
+    computed = (step for step in program.steps if isinstance(step, Op) and step.name in _FUSIBLE)
+    return frozenset(
+        var
+        for op in computed
+        for var in eager_results.intersection(op.outputs)
+        if flows[var] == Flow.DATA and jnp.issubdtype(program.types[var].dtype, jnp.floating)
+    )
+
+
+def described(op: Op, own_file: str) -> str:
+    """An operation as its user would know it, as in "`clip` at mean.py:9"."""
+    where = location_of(op.origin, own_file)
+    return f"`{(op.origin or op).name.lstrip('_')}`" + (f" at {where}" if where else "")
 
 
 def location_of(origin: Origin | None, own_file: str) -> str | None:
@@ -115,7 +138,7 @@ def digest_of_program(program: Program) -> str:
     places = [k for k, var in enumerate((program.key, *program.data)) if var in inputs]
 
     def results(*values: Any) -> list[Any]:
-        known = dict(zip(inputs, values, strict=True))
+        known: Any = dict(zip(inputs, values, strict=True))
         return results_of(program, [known.get(v) for v in program.data], known.get(program.key))
 
     return f"{places} {digest(jax.make_jaxpr(results)(*map(program.types.get, inputs)))}"
@@ -125,7 +148,7 @@ def digest(closed: Any) -> str:
     """A hash of a jaxpr's operations and constants. Its printed form leaves constants out."""
     jaxpr, numbers = _open(closed), dict[Any, int]()
 
-    def described(item: Any) -> Any:
+    def hashable(item: Any) -> Any:
         if isinstance(item, core.Literal):
             return _bytes(item.val), str(item.aval)
         if isinstance(item, core.Var):
@@ -133,16 +156,16 @@ def digest(closed: Any) -> str:
         if isinstance(item, core.Jaxpr | core.ClosedJaxpr):
             return digest(item)
         if isinstance(item, tuple | list):
-            return [described(part) for part in item]
+            return [hashable(part) for part in item]
         if isinstance(item, str) and item.startswith(MARK_PREFIX):
             return MARK_PREFIX
         return None if " at 0x" in repr(item) or "Wrapped" in type(item).__name__ else repr(item)
 
-    parts = [list(map(_bytes, _constants(closed))), described([*jaxpr.constvars, *jaxpr.invars])]
+    parts = [list(map(_bytes, _constants(closed))), hashable([*jaxpr.constvars, *jaxpr.invars])]
     for equation in jaxpr.eqns:
         name, params = equation.primitive.name, sorted(equation.params.items())
-        parts.append(described([name, equation.invars, params, equation.outvars]))
-    return hashlib.sha256(repr([parts, described(jaxpr.outvars)]).encode()).hexdigest()
+        parts.append(hashable([name, equation.invars, params, equation.outvars]))
+    return hashlib.sha256(repr([parts, hashable(jaxpr.outvars)]).encode()).hexdigest()
 
 
 def _bytes(value: Any) -> bytes:

@@ -135,6 +135,8 @@ class Program:
     digest: str
     # Sites that were left to their own samplers because their keys are not theirs alone.
     keyless: tuple[Site, ...] = ()
+    # By line, what is known of the other sites whose densities are not trusted.
+    untrusted: Mapping[str | None, str] = field(default_factory=dict)
     # A second trace met a draw that JAX had cached, with the key of the first.
     has_cached_site: bool = False
     # Results that a plain call rounds before it uses them, where XLA would fuse the two steps.

@@ -54,7 +54,7 @@ def rounding_errors(program: Program, results: Callable[[Program], Sequence[Arra
     def along(direction: Array) -> list[Array]:
         return jax.jvp(moved, (jnp.zeros(direction.shape),), (direction,))[1]
 
-    moves = jax.vmap(along)(_DIRECTIONS)
+    moves = jax.vmap(along)(jnp.asarray(_DIRECTIONS))
     return [_finite(jnp.abs(each).sum(axis=0)) for each in moves]
 
 

@@ -25,14 +25,21 @@ _JUMPS = {"floor", "ceil", "round", "sign", "rem"}
 _CONTINUOUS = (ELEMENTWISE - _JUMPS) | LINEAR_IN.keys() | _REDUCTIONS | {"dot_general", "sort"}
 
 
+class Exactness(NamedTuple):
+    """Float sums over the records whose rounding would matter, unless they are exact."""
+
+    sums: list[Op]
+    # It releases whether each is, in a run.
+    tests: Program
+
+
 class Symmetry(NamedTuple):
     # The first step that may tell one order from another, or "release" if the release may.
     obstacle: Step | str | None = None
     # A float sum over the records moves some probabilities by its rounding error.
     rounds: bool = False
-    # Where rounding would matter more, order is ignored only on the runs in which this program
-    # releases nothing but true: their sums are exact.
-    exactness: Program | None = None
+    # Order is ignored only on datasets on which these are exact in every run.
+    exactness: Exactness | None = None
 
 
 class _Axes(NamedTuple):
@@ -174,7 +181,7 @@ def _tests_finiteness(op: Op) -> bool:
     return op.name == "is_finite" or (op.name in ("eq", "ne") and op.inputs[0] == op.inputs[1])
 
 
-def _exactness(program: Program, sums: list[Op]) -> Program | None:
+def _exactness(program: Program, sums: list[Op]) -> Exactness | None:
     if not sums:
         return None
     first = max(program.types) + 1
@@ -184,7 +191,8 @@ def _exactness(program: Program, sums: list[Op]) -> Program | None:
     ]
     results = [op.outputs[0] for op in tests]
     types = {**program.types, **dict.fromkeys(results, jax.ShapeDtypeStruct((), bool))}
-    return replace(program, steps=(*program.steps, *tests), types=types).releasing(results)
+    tested = replace(program, steps=(*program.steps, *tests), types=types)
+    return Exactness(sums, tested.releasing(results))
 
 
 def _is_exact(*parts: Any) -> list[Any]:

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +14,7 @@ from numpyro import handlers
 
 from auditor.errors import blame, summary, user_location
 from auditor.runtime import releases
-from auditor.runtime.families import Finite, recognise
-from auditor.runtime.flow import Flow, analyse
+from auditor.runtime.families import Finite, recognise, unwrapped
 from auditor.runtime.host_randomness import refusal, refusing_host_randomness
 from auditor.runtime.jaxprs import (
     MARK_PREFIX,
@@ -27,7 +27,7 @@ from auditor.runtime.jaxprs import (
 )
 from auditor.runtime.keys import trust_fresh_draws
 from auditor.runtime.model import run_model
-from auditor.runtime.program import Op, Program, Var
+from auditor.runtime.program import Program
 from auditor.runtime.releases import Form
 from auditor.runtime.validation import recording_validation, with_validation
 from auditor.spec.cases import Setting
@@ -35,8 +35,6 @@ from auditor.spec.datasets import Dataset, map_columns
 
 # Never reused: JAX may bring a marked call back from the cache of an earlier trace.
 _MARK_NUMBERS = itertools.count()
-# XLA rewrites these together with the operation that takes their result.
-_FUSIBLE = {"add", "sub", "mul", "div", "exp", "log", "sqrt", "pow", "integer_pow", "square"}
 
 
 class NotTraceable(Exception):
@@ -56,7 +54,7 @@ def trace(setting: Setting, dataset: Dataset) -> Program | Form:
     mechanism = setting.mechanism
     try:
         with refusing_host_randomness(mechanism.file) as watch:
-            closed, marks, form, _ = _traced(setting, dataset)
+            closed, marks, untrusted, form, _ = _traced(setting, dataset)
     except (Exception, SystemExit) as error:
         return failure(setting, dataset, error)
     if watch.tracing_error:
@@ -69,26 +67,12 @@ def trace(setting: Setting, dataset: Dataset) -> Program | Form:
         cause = f"{mechanism.name} uses a value that changes between calls, from outside NumPyro"
         raise refusal(cause, mechanism.location)
     program = trust_fresh_draws(read_program(closed, marks, form))
-    program = replace(program, has_cached_site=again.was_cached, unfused=_unfused(program))
+    program = replace(program, has_cached_site=again.was_cached, untrusted=untrusted)
     return with_validation(program)
 
 
 def caught(where: str) -> NotTraceable:
     return NotTraceable(f"it catches the error that tracing raises at {where}")
-
-
-def _unfused(program: Program) -> frozenset[Var]:
-    """The floats whose last bit can matter: behind continuous noise, it almost never does."""
-    flows = analyse(
-        program, lambda draw, _: Flow.DATA if draw.site.family.is_discrete else Flow.BENT
-    )
-    computed = (step for step in program.steps if isinstance(step, Op) and step.name in _FUSIBLE)
-    return frozenset(
-        var
-        for op in computed
-        for var in program.unfused.intersection(op.outputs)
-        if flows[var] == Flow.DATA and jnp.issubdtype(program.types[var].dtype, jnp.floating)
-    )
 
 
 def failure(setting: Setting, dataset: Dataset, error: BaseException) -> Form:
@@ -131,25 +115,27 @@ def as_output(setting: Setting, error: BaseException) -> Form:
 class _Traced(NamedTuple):
     closed: Any
     marks: dict[str, Mark]
+    untrusted: dict[str | None, str]
     form: Form
     was_cached: bool
 
 
 def _traced(setting: Setting, dataset: Dataset) -> _Traced:
     marks: dict[str, Mark] = {}
+    untrusted: dict[str | None, str] = {}
     forms: list[Form] = []
 
     def model(key: jax.Array, data: Any) -> list[Any]:
         marks.clear()
         data = {name: data[name] for name in dataset} if isinstance(dataset, dict) else data
-        marking = handlers.substitute(substitute_fn=lambda site: _marked(site, marks, setting))
+        marking = handlers.substitute(substitute_fn=partial(_marked, setting, marks, untrusted))
         with marking, recording_validation() as accepted:
             form, arrays = releases.split(run_model(setting, data, key))
         forms.append(form)
         return [*arrays, *accepted]
 
     closed, _, was_cached = _freshly_traced(model, jax.eval_shape(jax.random.key, 0), dataset)
-    return _Traced(closed, marks, forms[-1], was_cached)
+    return _Traced(closed, marks, untrusted, forms[-1], was_cached)
 
 
 def _freshly_traced(function: Callable[..., Any], *example: Any) -> tuple[Any, Any, bool]:
@@ -174,13 +160,23 @@ def traced_once(function: Callable[..., Any], *example: Any) -> Callable[..., An
     return lambda *given: jax.tree.unflatten(structure, evaluate(closed, *jax.tree.leaves(given)))
 
 
-def _marked(site: dict[str, Any], marks: dict[str, Mark], setting: Setting) -> Any:
+def _no_density(distribution: Any) -> str:
+    return f"and a {type(unwrapped(distribution)).__name__} has no trusted density"
+
+
+def _marked(
+    setting: Setting, marks: dict[str, Mark], untrusted: dict[str | None, str], site: dict[str, Any]
+) -> Any:
     """Draw a site's value inside a named call, so that the jaxpr shows where the site is."""
     if site["type"] != "sample" or site["value"] is not None:
         return None
-    known = recognise(site["fn"])
-    if known is None or not known[0].describes(known[1]):
+    stack = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
+    stack.reverse()
+    known, where = recognise(site["fn"]), user_location(stack, setting.mechanism.file)
+    if doubt := known[0].doubt(known[1]) if known else _no_density(site["fn"]):
+        untrusted[where] = f"is site {site['name']!r}, {doubt}"
         return None
+    assert known is not None
     (family, params), key = known, site["kwargs"]["rng_key"]
 
     def draw(key: jax.Array, *_: Any) -> Any:
@@ -188,13 +184,11 @@ def _marked(site: dict[str, Any], marks: dict[str, Mark], setting: Setting) -> A
 
     draw.__name__ = f"{MARK_PREFIX}{next(_MARK_NUMBERS)}"
     value = jax.jit(draw)(key, *params)
-    stack = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
-    stack.reverse()
     marks[draw.__name__] = Mark(
         str(site["name"]),
         family,
         family.outcomes(params) if isinstance(family, Finite) else None,
-        user_location(stack, setting.mechanism.file),
+        where,
         tuple(jnp.shape(array) for array in (key, *params, value)),
     )
     return value

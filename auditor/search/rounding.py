@@ -57,7 +57,7 @@ class Rounding(ABC):
 
     @abstractmethod
     def of(self, values: np.ndarray, row: int | None = None) -> Tolerance:
-        """The tolerance for a row that takes these values, or for another reading of the release."""
+        """The tolerance for a row that takes these values, or for any reading of the release."""
 
 
 def rounding_of(runner: Runner, *datasets: Dataset) -> Rounding:
@@ -99,7 +99,7 @@ class _Measured(Rounding):
 
     def of(self, values: np.ndarray, row: int | None = None) -> Tolerance:
         both = self._both.max(axis=1) if row is None else self._both.take(row, 1, mode="clip")
-        return Tolerance(*both.tolist(), cap_for(values))
+        return Tolerance(float(both[0]), float(both[1]), cap_for(values))
 
 
 class Guessed(Rounding):

@@ -1,0 +1,139 @@
+"""Says what kept a tighter method from a mechanism, and at which line."""
+
+import math
+
+import jax
+
+from auditor.job import Job
+from auditor.runtime.affine import affine_flows
+from auditor.runtime.compiled import CompiledRunner
+from auditor.runtime.enumerating import MAX_TRACES, count_traces
+from auditor.runtime.families import Finite, LocationScale, is_gaussian
+from auditor.runtime.flow import Flow, linear_operands
+from auditor.runtime.jaxprs import described, location_of
+from auditor.runtime.program import Draw, Op, Program, Site, Step, walk
+
+
+def note_on_obstacle(job: Job, cause: str) -> str | None:
+    """For a model that was sampled. One that fell back to plain runs has a note of its own."""
+    if (program := _typical(job)) is None:
+        return None
+    if not program.has_other_randomness:
+        return f"the exact method did not apply, because {cause}"
+    if program.sites:
+        return f"the exact method did not apply, and trace weighed only some noise, because {cause}"
+    return f"neither the exact nor the trace method applied, because {cause}"
+
+
+def exact_obstacle(job: Job) -> str | None:
+    """The step that rules out both listing and integration, to follow "because"."""
+    mechanism = job.runner.setting.mechanism
+    if (program := _typical(job)) is None:
+        return None
+    if program.has_other_randomness:
+        return _on_untrusted_noise(program, mechanism.file, mechanism.location)
+    if all(isinstance(site.family, Finite) for site in program.sites):
+        return _against_listing(program)
+    return _against_integration(program, mechanism.file)
+
+
+def why_only_a_bound(job: Job) -> str:
+    """Why integration left part of some pair's loss out, to follow "because"."""
+    program = _typical(job)
+    assert program is not None
+    sites = " and ".join(map(_named, program.sites[:2]))
+    return (
+        f"on some pairs the release is no shift of the noise of {sites}: its covariance, its form "
+        "or its parameters' validity depends on the data"
+    )
+
+
+def _typical(job: Job) -> Program | None:
+    program = job.runner.typical if isinstance(job.runner, CompiledRunner) else None
+    return program if isinstance(program, Program) else None
+
+
+def why_not_every_order(step: Step | str, job: Job) -> str:
+    """What may read the order of the records, to follow "because"."""
+    mechanism = job.runner.setting.mechanism
+    if isinstance(step, Draw):
+        return f"{_named(step.site)} draws for each record"
+    if isinstance(step, Op):
+        return f"{described(step, mechanism.file)} may depend on the order of the records"
+    what = "the release" if isinstance(step, str) else "a loop"
+    return f"{what} ({mechanism.location}) may depend on the order of the records"
+
+
+def _named(site: Site) -> str:
+    return f"site {site.label!r} ({site.location})"
+
+
+def _on_untrusted_noise(program: Program, own_file: str, fallback: str) -> str:
+    def is_key(var: int) -> bool:
+        return bool(jax.dtypes.issubdtype(program.types[var].dtype, jax.dtypes.prng_key))
+
+    spending = (
+        op
+        for op, _ in walk(program.steps)
+        if isinstance(op, Op) and any(map(is_key, op.inputs)) and not all(map(is_key, op.outputs))
+    )
+    where = next(filter(None, (location_of(op.origin, own_file) for op in spending)), fallback)
+    cause = program.untrusted.get(where, "is not drawn by numpyro.sample with a key of its own")
+    return f"the noise at {where} {cause}"
+
+
+def _against_listing(program: Program) -> str | None:
+    def bits(site: Site) -> float:
+        return site.size * math.log2(len(site.outcomes or [0]))
+
+    for site in program.sites:
+        if site.outcomes is None:
+            return f"the range of {_named(site)} is not known before the model runs"
+    if count_traces(program) <= MAX_TRACES:
+        return None
+    return (
+        f"its draws have over {MAX_TRACES:,} outcomes together, most of them from "
+        f"{_named(max(program.sites, key=bits))}"
+    )
+
+
+def _against_integration(program: Program, own_file: str) -> str | None:
+    for site in program.sites:
+        if not isinstance(site.family, LocationScale):
+            return (
+                f"{_named(site)} draws from {site.family.distribution.__name__}, so the draws "
+                "are neither all finite nor all noise with a location and a scale"
+            )
+    if bend := _first_bend(program):
+        if isinstance(bend, Draw):
+            return f"the scale of {_named(bend.site)} depends on other noise"
+        return (
+            f"{described(bend, own_file)} is not linear in the noise. The bounds on rare events "
+            "do not reach past such a step either"
+        )
+    for site in program.sites:
+        if not is_gaussian(site.family):
+            return (
+                f"{_named(site)} draws {site.family.distribution.__name__} noise, which is "
+                "integrated only as one draw in one released number"
+            )
+    return None
+
+
+def _first_bend(program: Program) -> Op | Draw | None:
+    """The first step that is not linear in noise, from a draw onwards if a loop has such a one."""
+    flows, bends = affine_flows(program), list[Op | Draw]()
+    fresh = set[int]()
+    for step, _ in walk(program.steps):
+        if isinstance(step, Draw):
+            others = step.params[1:]
+        else:
+            linear = linear_operands(program, step, flows, through_rounding=False)
+            others = tuple(var for place, var in enumerate(step.inputs) if place not in linear)
+        if fresh.intersection(others):
+            return step
+        if any(flows[var] & Flow.RANDOM for var in others):
+            bends.append(step)
+        if isinstance(step, Draw) or fresh.intersection(step.inputs):
+            fresh.update(step.outputs)
+    return bends[0] if bends else None
