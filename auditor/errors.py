@@ -1,12 +1,20 @@
-"""The one error that users see, and where in their code it arose."""
+"""The one error that users see, where in their code it arose, and the log of what is no error."""
 
 import difflib
+import logging
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
+
+# Not warnings, which a test suite may turn into errors.
+LOG = logging.getLogger("auditor")
+# A module's global that holds, for each name whose definition failed, the reason why.
+UNBOUND = "__dpaudit_unbound__"
 
 _PACKAGE = Path(__file__).resolve().parent
 _INSTALLED = {Path(sysconfig.get_path(kind)).resolve() for kind in ("stdlib", "purelib", "platlib")}
@@ -22,6 +30,39 @@ class AuditError(ValueError):
 
     def __str__(self) -> str:
         return f"{self.location}: {self.message}" if self.location else self.message
+
+
+class Failure(NamedTuple):
+    """A mechanism that cannot be audited, or a whole file that cannot be loaded."""
+
+    name: str
+    error: AuditError
+    # Where the mechanism is defined. None for a whole file.
+    location: str | None
+
+    @property
+    def message(self) -> str:
+        """The error, after the mechanism's own place if it arose in another file, like a table."""
+        file = (self.location or "").rpartition(":")[0]
+        is_elsewhere = file and not str(self.error).startswith(f"{file}:")
+        return f"{self.location}: {self.error}" if is_elsewhere else str(self.error)
+
+
+OnFailure = Callable[[Failure], None]
+
+
+def stop(failure: Failure) -> None:
+    """Raise the failure's error, for a caller who wants all of the mechanisms or none."""
+    raise failure.error
+
+
+@contextmanager
+def contained(name: str, location: str | None, on_failure: OnFailure) -> Iterator[None]:
+    """End the block at an AuditError, and hand that to `on_failure` under this name."""
+    try:
+        yield
+    except AuditError as error:
+        on_failure(Failure(name, error, location))
 
 
 @cache
@@ -68,6 +109,7 @@ def blame(
     """Restate what the user's code raised, at their own file and line, or else at `fallback`."""
     where = user_location(traceback.extract_tb(error.__traceback__), own_file)
     where = where or fallback or display_path(own_file)
+    error = cause_of_unbound(error) or error
     if isinstance(error, AuditError):
         return AuditError(error.message, error.location or where)
     if isinstance(error, SyntaxError):
@@ -87,6 +129,14 @@ def blame(
         else "Correct this line and run again."
     )
     return AuditError(f"{doing} raised {summary(error).rstrip('.')}. {fix}", where)
+
+
+def cause_of_unbound(error: BaseException) -> AuditError | None:
+    """If this is the NameError of a definition that failed as its file loaded, why that failed."""
+    if not (isinstance(error, NameError) and error.__traceback__):
+        return None
+    frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
+    return frame.f_globals.get(UNBOUND, {}).get(error.name)
 
 
 def _fix_for_import(error: ImportError) -> str:

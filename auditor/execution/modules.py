@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from auditor.errors import is_user_file
+from auditor.spec.statements import run_statements
 
 # Under another name, a script skips what stands under `if __name__ == "__main__":`.
 _MAIN = "_dpaudit_main"
@@ -128,7 +129,7 @@ class SourceFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         source = self.sources[module.__name__]
         if module.__name__ == _MAIN:
             module.__package__, module.__spec__ = source.package, None
-        exec(compile(source.text, source.file, "exec", dont_inherit=True), vars(module))
+        run_statements(source.text, source.file, vars(module))
 
 
 class _EmptyPackages(importlib.abc.MetaPathFinder):

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from auditor.errors import AuditError
+from auditor.errors import AuditError, Failure, OnFailure, contained, stop
 from auditor.spec.arguments import whole_number
 from auditor.spec.claims import Promise
 from auditor.spec.datasets import Dataset, length, map_columns, parted
@@ -82,25 +82,41 @@ class Case:
     domain: Domain
 
 
-def expand(mechanisms: Sequence[Mechanism], overrides: Mapping[str, Any]) -> list[Case]:
-    """Every case, checked before any is run."""
+def expand(
+    mechanisms: Sequence[Mechanism], overrides: Mapping[str, Any], on_failure: OnFailure = stop
+) -> list[Case]:
+    """Every case, checked before any is run. `on_failure` gets each one that cannot be made."""
     for mechanism in mechanisms:
         if mechanism.claim is None:
-            raise AuditError(
-                f"{mechanism.name} makes no claim. Add one, such as claim=PureDP(1.0), or measure "
-                "it with `dpaudit compare`.",
-                mechanism.location,
-            )
-    settings = settings_of(mechanisms, overrides)
-    return [case_of(setting, claim) for setting in settings for claim in claims_of(setting)]
+            advice = "Add one, such as claim=PureDP(1.0), or measure it with `dpaudit compare`."
+            error = AuditError(f"{mechanism.name} makes no claim. {advice}", mechanism.location)
+            on_failure(Failure(mechanism.name, error, mechanism.location))
+    cases = []
+    for setting in settings_of(mechanisms, overrides, on_failure):
+        if setting.mechanism.claim is None:
+            continue
+        with contained(setting.mechanism.name, setting.mechanism.location, on_failure):
+            for claim in claims_of(setting):
+                with contained(setting.mechanism.name, setting.mechanism.location, on_failure):
+                    cases.append(case_of(setting, claim))
+    return cases
 
 
-def settings_of(mechanisms: Sequence[Mechanism], overrides: Mapping[str, Any]) -> list[Setting]:
+def settings_of(
+    mechanisms: Sequence[Mechanism], overrides: Mapping[str, Any], on_failure: OnFailure = stop
+) -> list[Setting]:
     """An override goes to each mechanism that has such a parameter."""
-    settings = [each for mechanism in mechanisms for each in _settings(mechanism, overrides)]
-    known = {name for setting in settings for name in setting.params}
-    where = mechanisms[0].location if len(mechanisms) == 1 else None
-    require_known(overrides, known, "cannot set", where)
+    settings: list[Setting] = []
+    known: set[str] = set()
+    for mechanism in mechanisms:
+        own: list[Setting] = []
+        with contained(mechanism.name, mechanism.location, on_failure):
+            own += _settings(mechanism, overrides, on_failure)
+        known.update(*([setting.params for setting in own] or [defaults_of(mechanism)]))
+        settings += own
+    if settings:
+        where = mechanisms[0].location if len(mechanisms) == 1 else None
+        require_known(overrides, known, "cannot set", where)
     return settings
 
 
@@ -130,7 +146,9 @@ def claims_of(setting: Setting) -> list[Promise]:
     return claims
 
 
-def _settings(mechanism: Mechanism, overrides: Mapping[str, Any]) -> Iterator[Setting]:
+def _settings(
+    mechanism: Mechanism, overrides: Mapping[str, Any], on_failure: OnFailure
+) -> Iterator[Setting]:
     defaults = defaults_of(mechanism)
     given = {name: value for name, value in overrides.items() if name in defaults}
     for name, value in given.items():
@@ -142,13 +160,13 @@ def _settings(mechanism: Mechanism, overrides: Mapping[str, Any]) -> Iterator[Se
     swept = {name: values for name, values in mechanism.sweep.items() if name not in given}
     for combination in itertools.product(*swept.values()):
         values = defaults | dict(zip(swept, combination, strict=True)) | given
-        with located(mechanism):
+        with contained(mechanism.name, mechanism.location, on_failure), located(mechanism):
             setting = setting_with(
                 mechanism, {k: v for k, v in values.items() if v is not REQUIRED}
             )
-        known = setting.params.keys() & defaults.keys()
-        require_known(mechanism.sweep, known, "cannot sweep", mechanism.location)
-        yield setting
+            known = setting.params.keys() & defaults.keys()
+            require_known(mechanism.sweep, known, "cannot sweep", mechanism.location)
+            yield setting
 
 
 def setting_with(mechanism: Mechanism, values: dict[str, Any]) -> Setting:
