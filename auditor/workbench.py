@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from auditor.budget import Budget
-from auditor.errors import AuditError
+from auditor.errors import LOG, AuditError
 from auditor.execution.dispatch import NoAnswer
 from auditor.execution.placement import Placement
-from auditor.execution.preparation import prepare, require_output
+from auditor.execution.preparation import fall_back_note, prepare, require_output
 from auditor.job import Job
 from auditor.options import ONE_RUN, Options
 from auditor.population.drawing import Population
@@ -38,6 +38,7 @@ class Workbench:
         self._runner: Runner | None = None
         self._population: tuple[Setting, Population] | None = None
         self._obstacles: list[NotTraceable] = []
+        self._logged: set[tuple[str, str, str]] = set()
 
     def run(
         self,
@@ -98,7 +99,17 @@ class Workbench:
             self._prepared_with_one_draw(setting)
         if self._obstacles and self._options.method == ONE_RUN:
             return LoopedRunner(setting)
+        if self._obstacles:
+            self._log_fall_back(setting)
         return prepare(setting, self._obstacles, self._placement)
+
+    def _log_fall_back(self, setting: Setting) -> None:
+        """Tell the user before the slow runs begin, and not again for each value of a sweep."""
+        mechanism = setting.mechanism
+        said = mechanism.location, mechanism.name, fall_back_note(self._obstacles[-1])
+        if said not in self._logged:
+            self._logged.add(said)
+            LOG.warning("%s: %s: %s.", *said)
 
     def _prepared_with_one_draw(self, setting: Setting) -> None:
         """Raises IsPosterior, if that is what allows so many draws."""

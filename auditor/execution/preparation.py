@@ -33,11 +33,15 @@ def prepare(setting: Setting, obstacles: list[NotTraceable], placement: Placemen
         return ClusterRunner(setting, placement) if placement.cluster else CompiledRunner(setting)
     is_batched = len(obstacles) == 1 and obstacles[0].batches
     runner = BatchedRunner(setting) if is_batched else LoopedRunner(setting)
-    runner.notes[
-        f"the model cannot be compiled, because {obstacles[-1]}; it fell back to plain runs, which "
-        "are slower and allow only the counts method. jnp.where and cond compile"
-    ] = None
+    runner.notes[fall_back_note(obstacles[-1])] = None
     return runner
+
+
+def fall_back_note(obstacle: NotTraceable) -> str:
+    return (
+        f"the model cannot be compiled, because {obstacle}; it fell back to plain runs, which "
+        "are slower and allow only the counts method. jnp.where and cond compile"
+    )
 
 
 def require_output(runner: Runner, most_runs: float) -> int:
