@@ -5,22 +5,24 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Generic
 
 import jax
 
 from auditor.average.typical import measure_typical
 from auditor.budget import Budget
-from auditor.errors import AuditError
+from auditor.errors import AuditError, Failure
 from auditor.explanation.sites import keeping_runs_back, sites_of
 from auditor.job import Job
 from auditor.methods.choice import apply_methods
+from auditor.methods.curve import DELTAS
 from auditor.methods.floats import audit_floats
 from auditor.methods.one_run import audit_in_one_run
 from auditor.options import ONE_RUN, Options
 from auditor.posterior.runner import PosteriorRunner
 from auditor.report.model import Fields, Outcome, Report, Result
+from auditor.runtime.workers import within
 from auditor.spec.cases import Case, Setting
 from auditor.spec.relaxations import PopulationClaim
 from auditor.spec.targets import target_of
@@ -32,6 +34,8 @@ from auditor.workbench import Workbench
 Progress = Callable[[int, Job | None], None]
 # Of the budget and of the error rate.
 _SHARE_FOR_FLOATS = 0.25
+# For the curve and the distributions of a result that was interrupted.
+_SECONDS_FOR_FIGURES = 0.4
 
 
 class Series(ABC, Generic[Outcome]):
@@ -44,9 +48,21 @@ class Series(ABC, Generic[Outcome]):
         self._error_rate = options.error_share * (1 - options.confidence) / max(len(settings), 1)
         # By result, a job on a posterior sampler whose draws could be saved.
         self.sampled: dict[int, Job] = {}
+        # What could not be made into a setting, and so is only among the report's errors.
+        self.left_out: Sequence[Failure] = ()
+        self._target_of = cache(target_of)
 
-    def run(self, progress: Progress | None = None, *, keep_going: bool) -> None:
-        """With `keep_going`, a mechanism that cannot be audited is reported and the others run."""
+    def run(
+        self,
+        progress: Progress | None = None,
+        *,
+        keep_going: bool,
+        on_final: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        """With `keep_going`, a mechanism that cannot be audited is reported and the others run.
+
+        After each result or error, `on_final` gets how many of the report's results are final.
+        """
         self._progress = progress or self._progress
         deadline = time.monotonic() + (self._options.time or math.inf)
         for number in range(len(self.settings)):
@@ -58,10 +74,12 @@ class Series(ABC, Generic[Outcome]):
                 if not keep_going:
                     raise
                 self._errors[number] = error
+            on_final(number + 1 - len(self._errors))
 
     def report(self) -> Report[Outcome]:
         numbers = (number for number in range(len(self.settings)) if number not in self._errors)
-        failed = {(self.settings[n].mechanism.name, str(e)) for n, e in self._errors.items()}
+        failed = {(self.settings[n].mechanism.name, str(e)) for n, e in self._errors.copy().items()}
+        failed |= {(failure.name, failure.message) for failure in self.left_out}
         errors = [Fields(mechanism=name, message=message) for name, message in sorted(failed)]
         options, results = self._options, [self._traceable(number) for number in numbers]
         return Report(__version__, options.seed, options.confidence, results, errors)
@@ -73,7 +91,7 @@ class Series(ABC, Generic[Outcome]):
         mechanism = setting.mechanism
         return replace(
             self._result(number),
-            target=target_of(mechanism),
+            target=self._target_of(mechanism),
             chosen=chosen,
             description=mechanism.description,
         )
@@ -150,7 +168,21 @@ class Audit(Series[Result]):
             apply_methods(job, method)
 
     def _result(self, number: int) -> Result:
+        return self._results.get(number) or _unfinished(self.cases[number], self._jobs.get(number))
+
+
+def _unfinished(case: Case, job: Job | None) -> Result:
+    """What a job has shown so far. It is quick, and another thread may still be at the job."""
+
+    def result(of: Job | None) -> Result:
         with jax.enable_x64(True):
-            return self._results.get(number) or result_of(
-                self.cases[number], self._jobs.get(number), is_finished=False
-            )
+            return result_of(case, of, is_finished=False)
+
+    if job is None or job.best is None:
+        return result(job and replace(job, best=None))
+    best = job.best
+    try:
+        return within(_SECONDS_FOR_FIGURES, partial(result, replace(job, best=best)))
+    except TimeoutError:
+        bare = replace(best, curve=lambda: (0.0,) * len(DELTAS), distributions=lambda: None)
+        return replace(result(replace(job, best=bare)), curve=[])

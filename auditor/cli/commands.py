@@ -2,9 +2,9 @@
 
 import os
 import shlex
-import signal
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,20 +12,19 @@ import click
 from click.core import ParameterSource
 
 from auditor.cli.flags import run_options, search_options
-from auditor.cli.interrupts import Interrupt
-from auditor.cli.measuring import complain, measure, searching
-from auditor.cli.streams import claim_stdout, console_on
+from auditor.cli.interrupts import INTERRUPT
+from auditor.cli.measuring import measure, searching
+from auditor.cli.streams import claim_stdout, complain, console_on
 from auditor.cli.template import STARTER
-from auditor.errors import AuditError, summary
+from auditor.errors import AuditError, Failure, contained, summary
 from auditor.options import DEFAULT_DELTA, DEFAULT_FAILURE_PROBABILITY, Options, probability
 from auditor.project import project_defaults
 from auditor.regression.stored import StoredReport
 from auditor.report.files import OutputFile
 from auditor.report.listing import print_mechanisms
 from auditor.report.status import INTERRUPTED, PASSED, UNUSABLE
-from auditor.spec.cases import expand, settings_of
+from auditor.spec.cases import Case, Setting, expand, settings_of
 from auditor.spec.loading import load
-from auditor.spec.mechanism import Mechanism
 from auditor.version import __version__
 
 # A replay takes its method and its budget from the report.
@@ -59,12 +58,12 @@ def check(targets: tuple[str, ...], baseline: str | None, **given: Any) -> int:
       130  interrupted
     """
 
-    def plan(mechanisms: list[Mechanism], overrides: dict[str, Any], options: Options) -> Any:
+    def audit(cases: list[Case], options: Options) -> Any:
         from auditor.engine import Audit  # Not at the top, so that --help does not import JAX.
 
-        return Audit(expand(mechanisms, overrides), options)
+        return Audit(cases, options)
 
-    return measure(searching(plan, targets, baseline), **given)
+    return measure(searching(expand, audit, targets, baseline), **given)
 
 
 @cli.command()
@@ -94,12 +93,12 @@ def compare(
     """
     held = probability("--delta", delta), probability("--failure-probability", failure_probability)
 
-    def plan(mechanisms: list[Mechanism], overrides: dict[str, Any], options: Options) -> Any:
+    def comparison(settings: list[Setting], options: Options) -> Any:
         from auditor.comparison import Comparison
 
-        return Comparison(settings_of(mechanisms, overrides), options, *held, only)
+        return Comparison(settings, options, *held, only)
 
-    return measure(searching(plan, targets, baseline, only), **given)
+    return measure(searching(settings_of, comparison, targets, baseline, only), **given)
 
 
 @cli.command()
@@ -129,9 +128,14 @@ def replay(path: str, **given: Any) -> int:
 def list_mechanisms(target: str) -> int:
     """List a file's mechanisms, or the bundled ones."""
     stdout = claim_stdout()
-    print_mechanisms(load(target), console_on(stdout))
+    failures: list[Failure] = []
+    for mechanism in load(target, failures.append):
+        with contained(mechanism.name, mechanism.location, failures.append):
+            print_mechanisms([mechanism], console_on(stdout))
     stdout.flush()
-    return PASSED
+    for message in dict.fromkeys(failure.message for failure in failures):
+        complain(message)
+    return UNUSABLE if failures else PASSED
 
 
 @cli.command()
@@ -149,26 +153,37 @@ def init(path: str) -> int:
 
 def main() -> NoReturn:
     """Only a finished audit may exit with 0 or 1, whatever goes wrong."""
-    signal.signal(signal.SIGINT, Interrupt.handle)
-    sys.unraisablehook = Interrupt.hide_if_lost
     status = UNUSABLE
+    with suppress(KeyboardInterrupt):
+        INTERRUPT.watch()
+        status = _status_of_command()
+    if INTERRUPT.happened:
+        INTERRUPT.await_report()
+        status = INTERRUPTED
+    sys.exit(status)
+
+
+def _status_of_command() -> int:
     try:
         with cli.make_context("dpaudit", sys.argv[1:]) as context:
-            status = cli.invoke(context)
+            return cli.invoke(context)
     except click.exceptions.Exit as request:
-        status = request.exit_code
+        return request.exit_code
     except click.ClickException as error:
         error.show()
-    except AuditError as error:
-        complain(str(error))
     except BrokenPipeError:
         pass
+    except KeyboardInterrupt:
+        return INTERRUPTED
     except BaseException as error:
+        INTERRUPT.raise_if_happened()  # A library may have turned Ctrl-C into another error.
+        if isinstance(error, AuditError):
+            complain(str(error))
+            return UNUSABLE
         if os.environ.get("DPAUDIT_DEBUG"):
             traceback.print_exc()
-        if not Interrupt.happened:
-            complain(
-                f"dpaudit itself failed with {summary(error).rstrip('.')}. Please report this, "
-                "with the traceback that DPAUDIT_DEBUG=1 shows."
-            )
-    sys.exit(INTERRUPTED if Interrupt.happened else status)
+        complain(
+            f"dpaudit itself failed with {summary(error).rstrip('.')}. Please report this, "
+            "with the traceback that DPAUDIT_DEBUG=1 shows."
+        )
+    return UNUSABLE

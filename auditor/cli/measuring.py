@@ -2,45 +2,36 @@
 
 import ast
 import os
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import click
-from rich.console import Console
-
-from auditor.cli.interrupts import Interrupt
+from auditor.cli.interrupts import INTERRUPT
 from auditor.cli.process import configure_process
-from auditor.cli.streams import claim_stdout, console_on, progress_display
-from auditor.errors import AuditError
+from auditor.cli.reporting import Destinations, Reporter
+from auditor.cli.streams import claim_stdout, complain
+from auditor.errors import AuditError, Failure, OnFailure
 from auditor.options import Options
 from auditor.regression.stored import StoredReport
-from auditor.report.changes import print_changes
-from auditor.report.columns import print_comparison
 from auditor.report.files import OutputFile
-from auditor.report.junit import to_junit
-from auditor.report.model import Report
-from auditor.report.results import print_report
-from auditor.report.status import status_of
+from auditor.report.status import INTERRUPTED, status_of
 from auditor.spec.loading import load
 from auditor.spec.mechanism import Mechanism
+from auditor.spec.parameters import defaults_of
 
 if TYPE_CHECKING:
     from auditor.engine import Series
 
-
-def complain(message: str, kind: str = "error") -> None:
-    click.echo(f"{kind}: {message}", file=sys.__stderr__)
-
-
+# A case or a setting.
+Subject = TypeVar("Subject")
 # Takes the parameters that were set, and the options.
 Plan = Callable[[dict[str, Any], Options], "Series[Any]"]
 
 
 def searching(
-    plan: Callable[[list[Mechanism], dict[str, Any], Options], "Series[Any]"],
+    subjects_of: Callable[[list[Mechanism], dict[str, Any], OnFailure], list[Subject]],
+    series_of: Callable[[list[Subject], Options], "Series[Any]"],
     targets: Sequence[str],
     baseline: str | None,
     only: Sequence[str] = (),
@@ -51,8 +42,20 @@ def searching(
     def planned(overrides: dict[str, Any], options: Options) -> "Series[Any]":
         from auditor.regression.changes import AgainstBaseline  # It imports JAX.
 
-        usual = partial(plan, [found for target in targets for found in load(target)], overrides)
-        return AgainstBaseline(usual, stored, options, only) if stored else usual(options)
+        failures: list[Failure] = []
+        mechanisms = [found for target in targets for found in load(target, failures.append)]
+        if not mechanisms and len(failures) == 1 and failures[0].location is None:
+            raise failures[0].error  # There is nothing to report on, so earlier reports are kept.
+        if failures:  # A parameter that none of the others has may be a broken mechanism's.
+            known = {name for mechanism in mechanisms for name in defaults_of(mechanism)}
+            overrides = {name: value for name, value in overrides.items() if name in known}
+        subjects = subjects_of(mechanisms, overrides, failures.append)
+        usual = partial(series_of, subjects)
+        series = (
+            AgainstBaseline(usual, stored, options, only) if stored and subjects else usual(options)
+        )
+        series.left_out = failures
+        return series
 
     return planned
 
@@ -82,46 +85,24 @@ def measure(
     stdout = claim_stdout()
     configure_process()
     series = plan(overrides, options)
-    with progress_display(series.settings) as display:
-
-        def progress(*state: Any) -> None:
-            Interrupt.raise_if_lost()
-            display(*state)
-
-        try:
-            series.run(progress, keep_going=True)
-        except KeyboardInterrupt:
-            Interrupt.happened = True
-
-    report = series.report()
-    for error in report.errors:
-        complain(error.message)
+    INTERRUPT.claim_signal()
+    reporter = Reporter(
+        series, Destinations(stdout, json_path == "-", json_file, junit_file, html_file)
+    )
+    INTERRUPT.report = reporter.finish_after_interrupt
     try:
-        if json_file:
-            json_file.write(
-                replace(report, directory=json_file.route_to(report.directory)).to_json()
-            )
-        if junit_file:
-            junit_file.write(to_junit(report))
-        if html_file:
-            from auditor.report.page import to_html  # It imports matplotlib, which is slow.
-
-            html_file.write(to_html(report))
+        reporter.start()
+        series.run(reporter.show_progress, keep_going=True, on_final=reporter.show_final)
+    except KeyboardInterrupt:
+        INTERRUPT.raise_if_happened()
+        reporter.finish()  # There was no signal: the mechanism raised it.
+        return INTERRUPTED
     finally:
-        if json_path == "-":
-            stdout.write(report.to_json())
-        else:
-            _show(report, console_on(stdout))
-        stdout.flush()
-    if chains_file and not Interrupt.happened:
+        reporter.stop_progress()
+    report = reporter.finish()
+    if chains_file:
         _save_chains(series, chains_file)
     return status_of(report)
-
-
-def _show(report: Report[Any], console: Console) -> None:
-    (print_comparison if report._is_comparison else print_report)(report, console)
-    if report.baseline is not None:
-        print_changes(report.baseline, console)
 
 
 def _outputs(paths: dict[str, str | None]) -> list[OutputFile | None]:
@@ -146,7 +127,9 @@ def _save_chains(series: "Series[Any]", file: OutputFile) -> None:
     from auditor.posterior.saving import inference_data  # It imports xarray, which is slow.
 
     for place, job in enumerate(series.sampled.values(), 1):
-        (file if place == 1 else file.numbered(place)).write(inference_data(job))
+        content = inference_data(job)
+        with INTERRUPT.deferred():
+            (file if place == 1 else file.numbered(place)).write(content)
     if not series.sampled:
         complain(
             "--inference-data wrote nothing, because no posterior sampler was audited.", "note"

@@ -1,20 +1,12 @@
-"""Keeps the user's code off standard output, and shows progress on a terminal."""
+"""Keeps the user's code off standard output, and writes to both streams ourselves."""
 
 import codecs
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
+import click
 from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
-from auditor.spec.cases import Setting
-
-if TYPE_CHECKING:
-    from auditor import engine
-    from auditor.job import Job
 
 _SPELLED = {
     "ε": "eps",
@@ -62,36 +54,5 @@ def console_on(stream: TextIO) -> Console:
     return Console(file=stream, width=width, highlight=False, markup=False, emoji=False)
 
 
-@contextmanager
-def progress_display(settings: Sequence[Setting]) -> Iterator["engine.Progress"]:
-    if not sys.stderr.isatty():
-        yield lambda *_: None
-        return
-    label, status = (
-        TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[status]}")
-    )
-    bar = Progress(
-        SpinnerColumn("line"),
-        label,
-        BarColumn(20),
-        status,
-        TimeElapsedColumn(),
-        console=Console(stderr=True),
-        transient=True,
-    )
-    task = bar.add_task("", total=len(settings), status="")
-
-    def update(number: int, job: "Job | None") -> None:
-        name = settings[number].mechanism.name
-        text = f"{job.stage}, {job.budget.used:,} runs" if job else "compiling"
-        if job and job.best:
-            text += f", loss ≥ {job.best.lower:.4g}"
-        bar.update(
-            task,
-            description=f"{name} ({number + 1}/{len(settings)})" if len(settings) > 1 else name,
-            completed=number + (job.budget.share_spent if job else 0),
-            status=text,
-        )
-
-    with bar:
-        yield update
+def complain(message: str, kind: str = "error") -> None:
+    click.echo(f"{kind}: {message}", file=sys.__stderr__)

@@ -15,9 +15,10 @@ from auditor.report.text import describe_setting, details_of, print_trimmed
 _STYLES = {"violated": "red", "inconclusive": "yellow", "not_refuted": "green", "verified": "green"}
 
 
-def print_report(report: Report[Result], console: Console) -> None:
-    for result in report.results:
-        _print_result(result, report.confidence, console)
+def print_report(report: Report[Result], console: Console, start: int = 0) -> None:
+    """Print the results from number `start` on, and then the summary of them all."""
+    for result in report.results[start:]:
+        print_result(result, report.confidence, console)
     if len(report.results) + len(report.errors) > 1:
         counts = Counter(result.verdict for result in report.results)
         parts = [f"{counts[v]} {v.replace('_', ' ')}" for v in _STYLES if counts[v]]
@@ -29,11 +30,11 @@ def print_report(report: Report[Result], console: Console) -> None:
 
 def as_text(result: Result, confidence: float) -> str:
     stream = io.StringIO()
-    _print_result(result, confidence, Console(file=stream, width=10_000, color_system=None))
+    print_result(result, confidence, Console(file=stream, width=10_000, color_system=None))
     return stream.getvalue()
 
 
-def _print_result(result: Result, confidence: float, console: Console) -> None:
+def print_result(result: Result, confidence: float, console: Console) -> None:
     console.print(_heading(result))
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim", no_wrap=True)

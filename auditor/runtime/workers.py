@@ -1,6 +1,7 @@
 """Spreads batches of compiled runs over threads. NumPy and XLA both release the GIL."""
 
 import itertools
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -51,7 +52,7 @@ def side_by_side(
             return function(*task)
 
     pending: deque[Future[Value]] = deque()
-    pool = ThreadPoolExecutor(jobs)
+    pool, is_interrupted = ThreadPoolExecutor(jobs), False
     try:
         for task in tasks:
             pending.append(pool.submit(in_float64, task))
@@ -59,6 +60,26 @@ def side_by_side(
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    except KeyboardInterrupt:
+        is_interrupted = True  # A native call cannot be stopped, so it is left to end by itself.
+        raise
     finally:
         abandon()
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=not is_interrupted, cancel_futures=True)
+
+
+def within(seconds: float, function: Callable[[], Value]) -> Value:
+    """Call a function on a thread of its own, and raise TimeoutError if it takes longer than this.
+
+    The call then goes on, but unlike one in a pool it does not keep the process alive.
+    """
+    outcome: Future[Value] = Future()
+
+    def call() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return outcome.result(seconds)
