@@ -14,10 +14,12 @@ from numpyro.infer.util import compute_log_probs, constrain_fn, potential_energy
 from scipy.special import softmax
 
 from auditor.posterior.runner import PosteriorRunner
+from auditor.posterior.sites import cut
 from auditor.runtime import releases
+from auditor.runtime.compiling import compiled
 from auditor.runtime.model import release_of
 from auditor.spec.cases import Setting
-from auditor.spec.datasets import Dataset, Pair, map_columns, stacked
+from auditor.spec.datasets import Dataset, Pair, map_columns, signature, stacked, take
 
 _POINTS = 4
 _NUMBERS_IN_MEMORY = 2**22
@@ -30,43 +32,46 @@ class ClampedProbability(Exception):
     """NumPyro's posterior rests on values that are impossible. The message is a note on that."""
 
 
-def listed_plainly(
-    runner: PosteriorRunner, dataset: Dataset, *, slowly: bool = False
-) -> tuple[np.ndarray, np.ndarray]:
-    """For a model with discrete latents only, the release of each choice and its probability.
+class PlainPosterior:
+    """For a model with discrete latents only. Their choices come from the sites' supports."""
 
-    The choices come from the sites' supports. They are evaluated under `vmap`, or `slowly` in turn.
-    """
-    setting, model = runner.setting, _on(runner.setting, dataset)
-    forms: list[releases.Form] = []
+    def __init__(self, runner: PosteriorRunner) -> None:
+        self._runner, self._setting = runner, runner.setting
+        self._forms: dict[Any, releases.Form] = {}
+        self._batch = compiled(jax.vmap(self._one, (0, None)), in_haste=True)
 
-    def one(values: dict[str, Any]) -> Any:
+    def law(self, dataset: Dataset, *, one_by_one: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """The release of each choice, and its probability."""
+        with warnings.catch_warnings(action="ignore"):  # Of values outside a support.
+            choices, count = _every_choice(self._setting, dataset)
+            if one_by_one and count <= _MOST_ONE_BY_ONE:
+                data = map_columns(jnp.asarray, dataset)
+                rows = (take(choices, k) for k in range(count))
+                singles = [self._one(map_columns(jnp.asarray, row), data) for row in rows]
+                found = jax.tree.map(lambda *each: np.stack(each), *singles)
+            else:
+                step = max(1, _NUMBERS_IN_MEMORY // self._runner.finite(dataset).numbers_per_choice)
+                chunks = (take(choices, slice(k, k + step)) for k in range(0, count, step))
+                batches = [self._batch(chunk, dataset) for chunk in chunks]
+                found = jax.tree.map(lambda *each: np.concatenate(each), *batches)
+        leaves, log_masses, lowest = found
+        masses = softmax(log_masses)
+        if one_by_one and masses[lowest < _LOG_CLAMPED].sum() > 1e-5:
+            raise ClampedProbability(
+                "probabilities of 0 and 1 were audited as exact. NumPyro's log_prob keeps them "
+                "away from 0 and 1, which gives another posterior on some datasets"
+            )
+        form = self._forms[signature(dataset)]
+        return releases.as_matrix(form, [leaf.T for leaf in leaves], (count,)), masses
+
+    def _one(self, values: dict[str, Any], data: Any) -> Any:
+        """The release, the log density, and its lowest term among those of discrete sites."""
+        model = _on(self._setting, data)
         terms, sites = compute_log_probs(model, (), {}, values, sum_log_prob=False)
-        form, arrays = _release(setting, model, values)
-        forms.append(form)
+        self._forms[signature(data)], arrays = _release(self._setting, model, values)
         discrete = (x for name, x in terms.items() if sites[name]["fn"].support.is_discrete)
         lowest = jnp.stack([jnp.min(term, initial=0.0) for term in discrete]).min()
         return list(map(jnp.ravel, arrays)), sum(map(jnp.sum, terms.values())), lowest
-
-    with warnings.catch_warnings(action="ignore"):  # NumPyro warns of values outside a support.
-        choices, count = _every_choice(model)
-        step = max(1, _NUMBERS_IN_MEMORY // runner.finite(dataset).numbers_per_choice)
-        if slowly and count <= _MOST_ONE_BY_ONE:
-            singles = [one({name: x[k] for name, x in choices.items()}) for k in range(count)]
-            found = jax.tree.map(lambda *each: np.stack(each), *singles)
-        else:
-            chunks = (
-                {n: x[k : k + step] for n, x in choices.items()} for k in range(0, count, step)
-            )
-            found = jax.tree.map(lambda *each: np.concatenate(each), *map(jax.vmap(one), chunks))
-    leaves, log_masses, lowest = found
-    masses = softmax(log_masses)
-    if slowly and masses[lowest < _LOG_CLAMPED].sum() > 1e-5:
-        raise ClampedProbability(
-            "probabilities of 0 and 1 were audited as exact. NumPyro's log_prob keeps them away "
-            "from 0 and 1, which gives another posterior on some datasets"
-        )
-    return releases.as_matrix(forms[0], [leaf.T for leaf in leaves], (count,)), masses
 
 
 def flaw_in_density(runner: PosteriorRunner, pair: Pair, rng: np.random.Generator) -> str | None:
@@ -75,20 +80,17 @@ def flaw_in_density(runner: PosteriorRunner, pair: Pair, rng: np.random.Generato
     A model that has discrete latents beside continuous ones is not checked.
     """
     released: list[Any] = []
+    at_points = compiled(jax.vmap(partial(_at, runner.setting), (0, None)), in_haste=True)
     for dataset in pair:
-        density, model = runner.density(dataset), _on(runner.setting, dataset)
+        density = runner.density(dataset)
         if density.model.discrete:
             return None
         if not (released and runner.shares_values(pair)):
             free = rng.normal(size=(_POINTS, density.dimension)) / 2
         shapes = {each.name: each.free_shape for each in density.model.continuous}
-        ends = np.cumsum([np.prod(shape, dtype=int) for shape in shapes.values()])
-        parts = zip(shapes.items(), np.split(free, ends[:-1], axis=1), strict=True)
-        points = {name: part.reshape(_POINTS, *shape) for (name, shape), part in parts}
+        points = cut(free, shapes)
         with warnings.catch_warnings(action="ignore"):
-            energies, values, arrays = jax.jit(jax.vmap(partial(_at, runner.setting, model)))(
-                points
-            )
+            energies, values, arrays = at_points(points, dataset)
         ours = density.at_free(free[None], density.targets(stacked([dataset])))[0]
         theirs = np.nan_to_num(-np.asarray(energies), nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
         tolerance = runner.float_spacing**0.4
@@ -101,8 +103,9 @@ def flaw_in_density(runner: PosteriorRunner, pair: Pair, rng: np.random.Generato
     return None if _are_close(on_a, on_b) else "the same latents give two different releases"
 
 
-def _at(setting: Setting, model: Callable[[], Any], free: Mapping[str, Any]) -> Any:
+def _at(setting: Setting, free: Mapping[str, Any], data: Any) -> Any:
     """The potential energy, the latents' values and the release, at unconstrained numbers."""
+    model = _on(setting, data)
     values = constrain_fn(model, (), {}, free)
     return potential_energy(model, (), {}, free), values, _release(setting, model, values)[1]
 
@@ -112,7 +115,10 @@ def _are_close(first: Any, second: Any) -> bool:
 
 
 def _on(setting: Setting, dataset: Dataset) -> Callable[[], Any]:
-    return partial(setting.call, map_columns(jnp.asarray, dataset))
+    """With the columns in the domain's order, which JAX does not keep."""
+    example = setting.domain._typical()
+    in_order = {name: dataset[name] for name in example} if isinstance(dataset, dict) else dataset
+    return partial(setting.call, in_order)
 
 
 def _release(
@@ -124,16 +130,26 @@ def _release(
     return releases.split(release_of(setting, returned, drawn, list(values)))
 
 
-def _every_choice(model: Callable[[], Any]) -> tuple[dict[str, Any], int]:
+def _every_choice(setting: Setting, dataset: Dataset) -> tuple[Any, int]:
     """By latent site, its values in each choice; and the number of choices."""
-    shapes, ranges = {}, []
-    for name, site in handlers.trace(handlers.seed(model, 0)).get_trace().items():
-        if site["type"] == "sample" and not site["is_observed"]:
-            support = getattr(site["fn"].support, "base_constraint", site["fn"].support)
-            low, high = getattr(support, "lower_bound", 0), getattr(support, "upper_bound", 1)
-            shapes[name] = jnp.shape(site["value"])
-            ranges += [range(int(np.min(low)), int(np.max(high)) + 1)] * jnp.size(site["value"])
+    shapes, ranges = {}, list[range]()
+
+    def lowest(site: dict[str, Any]) -> Any:
+        if site["type"] != "sample" or site["is_observed"]:
+            return None
+        support = getattr(site["fn"].support, "base_constraint", site["fn"].support)
+        low, high = getattr(support, "lower_bound", 0), getattr(support, "upper_bound", 1)
+        values[site["name"]] = range(int(np.min(low)), int(np.max(high)) + 1)
+        return np.full(site["fn"].shape(site["kwargs"]["sample_shape"]), int(np.min(low)))
+
+    def read_sites(data: Any) -> None:
+        model = handlers.substitute(_on(setting, data), substitute_fn=lowest)
+        for name, site in handlers.trace(model).get_trace().items():
+            if name in values:
+                shapes[name] = jnp.shape(site["value"])
+                ranges.extend([values[name]] * jnp.size(site["value"]))
+
+    values: dict[str, range] = {}
+    jax.eval_shape(read_sites, dataset)
     rows = np.array(list(itertools.product(*ranges)))
-    ends = np.cumsum([np.prod(shape, dtype=int) for shape in shapes.values()])
-    parts = zip(shapes.items(), np.split(rows, ends[:-1], axis=1), strict=True)
-    return {name: jnp.reshape(x, (len(rows), *shape)) for (name, shape), x in parts}, len(rows)
+    return cut(rows, shapes), len(rows)

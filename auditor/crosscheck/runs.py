@@ -1,18 +1,25 @@
-"""Plain runs of the user's function: never compiled as a whole, and with NumPyro's own samplers."""
+"""Runs of the user's function as it is written, with NumPyro's own samplers."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from auditor.job import Job
 from auditor.runtime.compiled import CompiledRunner
-from auditor.runtime.plain import BatchedRunner, LoopedRunner
+from auditor.runtime.compiling import compiled
+from auditor.runtime.model import run_model
+from auditor.runtime.plain import LoopedRunner
 from auditor.runtime.program import Program
+from auditor.runtime.releases import Form, as_matrix, split
 from auditor.runtime.runner import Runner
 from auditor.runtime.survey import cost_of
-from auditor.runtime.tracing import NotTraceable
+from auditor.runtime.tracing import traced_once
+from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset
 
 _MOST_RUNS, _FEW_RUNS, _STEP = 2048, 128, 16
@@ -32,22 +39,37 @@ def black_box_runs(job: Job) -> int:
 
 
 def in_one_batch(runner: Runner, dataset: Dataset, seed: int) -> np.ndarray | None:
-    """Runs under `vmap`, on concrete data. None if that is how the audit ran, or it cannot be."""
-    if not isinstance(runner, CompiledRunner):
-        return None
-    program, plain = runner.traced(dataset), BatchedRunner(runner.setting)
+    """Runs of `jit(vmap(model))`. None for a model that does not compile."""
+    program = runner.traced(dataset) if isinstance(runner, CompiledRunner) else None
     if not isinstance(program, Program):
         return None
-    cost = cost_of(program)
-    fitting = min(_MOST_RUNS, _NUMBERS_IN_MEMORY // cost.held, _MOST_WORK // cost.per_run)
-    # A power of two, so that audits share the operations that JAX has compiled.
-    plain.batch_size = 2 ** int(math.log2(max(fitting, 1)))
-    if program.has_cached_site:
-        jax.clear_caches()
-    try:
-        return plain.run(dataset, seed, plain.batch_size)
-    except NotTraceable:
-        return None
+    cost, known = cost_of(program), _compiled_for(program, id(runner.setting.mechanism.function))
+    runs = max(1, min(_MOST_RUNS, _NUMBERS_IN_MEMORY // cost.held, _MOST_WORK // cost.per_run))
+    if not known:
+        known.append(_batched(runner.setting, dataset))
+    keys = np.random.default_rng(seed).integers(2**32, size=(runs, 2), dtype=np.uint32)
+    form, batch = known[0]
+    return as_matrix(form, jax.device_get(batch(keys, dataset)), (runs,))
+
+
+@lru_cache(maxsize=32)
+def _compiled_for(program: Program, function_id: int) -> list[tuple[Form, Callable[..., Any]]]:
+    """A place for what `_batched` gives, so that audits of one model compile it once."""
+    return []
+
+
+def _batched(setting: Setting, example: Dataset) -> tuple[Form, Callable[..., Any]]:
+    forms: list[Form] = []
+
+    def one(key: jax.Array, data: Any) -> list[jax.Array]:
+        data = {name: data[name] for name in example} if isinstance(example, dict) else data
+        seeded = jax.random.wrap_key_data(key, impl="threefry2x32")
+        form, arrays = split(run_model(setting, data, seeded))
+        forms.append(form)
+        return list(map(jnp.ravel, arrays))
+
+    traced = traced_once(one, np.zeros(2, np.uint32), example)
+    return forms[-1], compiled(jax.vmap(traced, (0, None), 1), in_haste=True)
 
 
 def one_by_one(

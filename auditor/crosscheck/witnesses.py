@@ -4,18 +4,20 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import betaincinv
 
-from auditor.crosscheck.posteriors import ClampedProbability, flaw_in_density, listed_plainly
+from auditor.crosscheck.posteriors import ClampedProbability, PlainPosterior, flaw_in_density
 from auditor.crosscheck.runs import black_box_runs, in_one_batch, one_by_one, share_for_checking
 from auditor.errors import AuditError
 from auditor.execution.dispatch import NoAnswer
 from auditor.job import Finding, Job, Stated
 from auditor.posterior.runner import PosteriorRunner
 from auditor.runtime.releases import padded
+from auditor.runtime.runner import Runner
 from auditor.search.stored_events import event_of
 from auditor.spec.datasets import as_data, format_value, parted
 
@@ -58,6 +60,44 @@ class _Limits(NamedTuple):
         return not np.any(self.gaps(other) > 0)
 
 
+class _Sets:
+    """Nested sets of outputs, each of all cells above some score, and their stated chances."""
+
+    def __init__(self, stated: Stated) -> None:
+        self._stated, self.dataset = stated, stated.dataset
+        order = np.argsort(-stated.scores, kind="stable")
+        ends = np.flatnonzero(np.diff(stated.scores[order], append=-np.inf))
+        reached = np.cumsum(stated.masses[order])[ends]
+        evenly = np.searchsorted(reached, np.linspace(0, 1 - _ROUNDING, _MOST_LEVELS))
+        # The last but one leaves out only the outputs that are stated to be impossible, if any.
+        chosen = np.union1d(evenly, [max(ends.size - 2, 0)]).clip(max=ends.size - 1)
+        self._levels, chances = stated.scores[order][ends[chosen]], reached[chosen]
+        low, high = chances / _WEIGHTED_FACTOR, chances * _WEIGHTED_FACTOR
+        weighted = _Limits(low - _WEIGHTED_MARGIN, chances, high + _WEIGHTED_MARGIN)
+        self.expected = weighted if stated.runs is None else _Limits.counted(chances, stated.runs)
+
+    def counted(self, releases: np.ndarray) -> _Limits:
+        return _Limits.counted(self._hold(releases).mean(axis=1), releases.shape[1])
+
+    def summed(self, releases: np.ndarray, masses: np.ndarray) -> _Limits:
+        return _Limits.counted(self._hold(releases) @ masses, math.inf)
+
+    def worst_of(self, seen: _Limits) -> str:
+        worst = seen.gaps(self.expected).argmax()
+        return (
+            f"on {format_value(as_data(parted(self.dataset)[0]))}, an event has probability "
+            f"{self.expected.middle[worst]:.3g} by the audit and {seen.middle[worst]:.3g} in "
+            "plain runs"
+        )
+
+    def _hold(self, releases: np.ndarray) -> np.ndarray:
+        return self._stated.scores[self._stated.cell_of(releases)] >= self._levels[:, None]
+
+
+# Takes the sets and a seed, and gives what the function itself shows, if it can.
+_Look = Callable[[_Sets, int], _Limits | None]
+
+
 def keeping_calls_back(job: Job) -> AbstractContextManager[None]:
     """The user's cap on a black box's calls holds for those of `crosscheck` too."""
     budget, is_black_box = job.budget, job.runner.setting.mechanism.is_black_box
@@ -82,10 +122,17 @@ def crosscheck(job: Job) -> None:
             raise _mismatch(job, flaw)
         return
     statements = [*_of_witness(finding), *finding.stated(rng)]
+    look: _Look = partial(_in_runs, runner)
+    if isinstance(runner, PosteriorRunner):
+        look = partial(_in_listing, runner, PlainPosterior(runner))
+    elif runner.setting.mechanism.is_black_box:
+        look = partial(_in_calls, job, black_box_runs(job) // max(len(statements), 1))
     with suppress(NoAnswer):  # The runner's notes say that a call hung or crashed.
-        runs = black_box_runs(job) // max(len(statements), 1)
         for stated in statements:
-            _check(job, stated, runs, rng)
+            sets = _Sets(stated)
+            seen = look(sets, int(rng.integers(2**62)))
+            if seen is not None and not seen.fit(sets.expected):
+                raise _mismatch(job, sets.worst_of(seen))
 
 
 def _of_witness(finding: Finding) -> Iterator[Stated]:
@@ -107,70 +154,36 @@ def _of_witness(finding: Finding) -> Iterator[Stated]:
         yield Stated(dataset, event.cell_of, event.all_scores, masses, runs)
 
 
-def _check(job: Job, stated: Stated, calls: int, rng: np.random.Generator) -> None:
-    """Compares the chances that the score reaches each of some levels."""
-    order = np.argsort(-stated.scores, kind="stable")
-    ends = np.flatnonzero(np.diff(stated.scores[order], append=-np.inf))
-    reached = np.cumsum(stated.masses[order])[ends]
-    chosen = np.unique(np.searchsorted(reached, np.linspace(0, 1 - _ROUNDING, _MOST_LEVELS)))
-    chosen = np.union1d(chosen, [max(ends.size - 2, 0)]).clip(max=ends.size - 1)
-    levels, chances = stated.scores[order][ends[chosen]], reached[chosen]
-    if stated.runs is None:
-        low, high = chances / _WEIGHTED_FACTOR, chances * _WEIGHTED_FACTOR
-        expected = _Limits(low - _WEIGHTED_MARGIN, chances, high + _WEIGHTED_MARGIN)
-    else:
-        expected = _Limits.counted(chances, stated.runs)
-
-    def seen_in(releases: np.ndarray, masses: np.ndarray | None = None) -> _Limits:
-        reaches = stated.scores[stated.cell_of(releases)] >= levels[:, None]
-        if masses is None:
-            return _Limits.counted(reaches.mean(axis=1), releases.shape[1])
-        return _Limits.counted(reaches @ masses, math.inf)
-
-    seen = _seen(job, stated, expected, seen_in, calls, rng)
-    if seen is not None and not seen.fit(expected):
-        worst = seen.gaps(expected).argmax()
-        shown = format_value(as_data(parted(stated.dataset)[0]))
-        raise _mismatch(
-            job,
-            f"on {shown}, an event has probability {chances[worst]:.3g} by the audit and "
-            f"{seen.middle[worst]:.3g} in plain runs",
-        )
+def _in_calls(job: Job, calls: int, sets: _Sets, seed: int) -> _Limits | None:
+    job.spend(calls)
+    return sets.counted(job.runner.run(sets.dataset, seed, calls)) if calls else None
 
 
-def _seen(
-    job: Job,
-    stated: Stated,
-    expected: _Limits,
-    seen_in: Callable[..., _Limits],
-    calls: int,
-    rng: np.random.Generator,
-) -> _Limits | None:
-    """What plain runs show. `vmap` rounds some divisions otherwise, so single calls overrule it."""
-    runner, dataset, seed = job.runner, stated.dataset, int(rng.integers(2**62))
-    if runner.setting.mechanism.is_black_box:
-        job.spend(calls)
-        return seen_in(runner.run(dataset, seed, calls)) if calls else None
-    if isinstance(runner, PosteriorRunner):
-        seen = seen_in(*listed_plainly(runner, dataset))
-        try:
-            return (
-                seen
-                if seen.fit(expected)
-                else seen_in(*listed_plainly(runner, dataset, slowly=True))
-            )
-        except ClampedProbability as reading:
-            runner.notes[str(reading)] = None
-            return None
-    batch = in_one_batch(runner, dataset, seed)
-    batched = None if batch is None else seen_in(batch)
-    if batched and batched.fit(expected):
+def _in_listing(runner: Runner, plain: PlainPosterior, sets: _Sets, _: int) -> _Limits | None:
+    seen = sets.summed(*plain.law(sets.dataset))
+    if seen.fit(sets.expected):
+        return seen
+    try:
+        return sets.summed(*plain.law(sets.dataset, one_by_one=True))
+    except ClampedProbability as reading:
+        runner.notes[str(reading)] = None
+        return None
+
+
+def _in_runs(runner: Runner, sets: _Sets, seed: int) -> _Limits | None:
+    """A compiled batch rounds and validates unlike a plain call, so single calls can overrule it.
+
+    They do once they have told its chances from their own. Until then the batch stands.
+    """
+    batch = in_one_batch(runner, sets.dataset, seed)
+    batched = None if batch is None else sets.counted(batch)
+    if batched and batched.fit(sets.expected):
         return batched
     drawn, deadline = [], time.monotonic() + _SECONDS_ONE_BY_ONE
-    for releases in one_by_one(runner, dataset, seed + 1, are_few=batched is None):
+    for releases in one_by_one(runner, sets.dataset, seed + 1, are_few=batched is None):
         drawn.append(releases)
-        single = seen_in(np.concatenate(padded(drawn), axis=1))
-        if not (single.fit(expected) and (batched is None or single.fit(batched))):
+        single = sets.counted(np.concatenate(padded(drawn), axis=1))
+        if not (single.fit(sets.expected) and (batched is None or single.fit(batched))):
             return single
         if time.monotonic() > deadline:
             break

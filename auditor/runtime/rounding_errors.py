@@ -73,15 +73,25 @@ def _relative_error(dtype: Any) -> float:
 
 
 @jax.custom_jvp
-def _moved(value: Array, size: Array, direction: Array) -> Array:
+def _moved(value: Array, directions: Array, start: Array, times: Array) -> Array:
     return value
 
 
 @_moved.defjvp
 def _move(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (value, _, start, times), (earlier, directions, _, _) = primals, tangents
+    return value, _with_move(value, earlier, directions, start, times)
+
+
+@jax.jit  # So that JAX transforms it once for each shape, and not for each operation.
+def _with_move(
+    value: Array, earlier: Array, directions: Array, start: Array, times: Array
+) -> Array:
+    own = jax.lax.dynamic_slice(directions, [start], [min(value.size, _PERIOD)])
+    shaped = own.reshape(value.shape) if own.size == value.size else jnp.resize(own, value.shape)
+    size = jnp.abs(value).astype(float) * _relative_error(value.dtype) * times
     # A slope is NaN at the root of 0, and would wipe out the errors that it is later added to.
-    (value, size, _), (earlier, _, direction) = primals, tangents
-    return value, _finite(earlier) + (_finite(size) * direction).astype(value.dtype)
+    return _finite(earlier) + (_finite(size) * shaped).astype(value.dtype)
 
 
 class _Moves:
@@ -109,13 +119,7 @@ class _Moves:
         value = jnp.asarray(value)
         if not (_is_float(value) and value.size):
             return value
-        start = next(self._starts) % _PERIOD
-        own = self._direction[start : start + min(value.size, _PERIOD)]
-        size = jnp.abs(value).astype(float) * _relative_error(value.dtype) * times
-        shaped = (
-            own.reshape(value.shape) if own.size == value.size else jnp.resize(own, value.shape)
-        )
-        return _moved(value, jax.lax.stop_gradient(size), shaped)
+        return _moved(value, self._direction, next(self._starts) % _PERIOD, times)
 
     def _rounding(self, program: Program, op: Op) -> Callable[..., Sequence[Any]]:
         """The operation's `apply`, with its rounding as a move."""
