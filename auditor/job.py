@@ -8,6 +8,7 @@ import numpy as np
 
 from auditor.budget import Budget
 from auditor.report.model import Fields
+from auditor.report.power import Sight
 from auditor.runtime.runner import Runner
 from auditor.spec.claims import Claim
 from auditor.spec.datasets import Dataset, Pair, length
@@ -39,6 +40,8 @@ class Finding:
     distributions: Callable[[], Fields | None] = lambda: None
     # The bound by the runs that had tested this witness, rising. Empty if it rests on no runs.
     progress: Callable[[], dict[int, float]] = dict
+    # What the runs could see, if a search and its confirmation sampled the mechanism.
+    sight: Sight | None = None
 
     @classmethod
     def of_nothing(cls, method: str, *notes: str) -> "Finding":

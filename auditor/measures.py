@@ -12,6 +12,7 @@ from auditor.average.stability import measure_stability
 from auditor.average.typical import measure_typical
 from auditor.job import Job, NotApplicable
 from auditor.methods.choice import apply_methods
+from auditor.methods.limits import with_growth_noted
 from auditor.report.model import Fields
 from auditor.spec.cases import (
     NEEDS_ONE_PERSON,
@@ -111,7 +112,7 @@ class Planner:
         def measure(job: Job) -> list[Fields]:
             job.effort = min(weight, 1.0)
             apply_methods(job, self.method)
-            return [entries.of_finding(case, job.best)]
+            return [entries.of_finding(case, job.best and with_growth_noted(job, job.best))]
 
         return Task((claim._notion,), case, weight, measure)
 

@@ -1,13 +1,13 @@
 """Turns what a job found into a result."""
 
 import math
-from dataclasses import replace
 
 from auditor.errors import display_path
 from auditor.job import Finding, Job
 from auditor.methods.curve import DELTAS
+from auditor.methods.limits import is_whole, with_growth_noted
 from auditor.report.model import Fields, Result
-from auditor.report.power import detectable_loss
+from auditor.report.power import with_power
 from auditor.spec.cases import Case
 from auditor.spec.datasets import pair_as_data
 from auditor.spec.relaxations import PopulationClaim
@@ -17,6 +17,8 @@ _MOST_LOOKS = 24
 
 def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
     setting, finding = case.setting, job.best if job else None
+    if job and finding and is_finished:
+        finding = with_growth_noted(job, finding)
     verdict = _verdict(case, finding, is_finished)
     notes = [*job.runner.notes] if job else []
     if not is_finished:
@@ -55,7 +57,9 @@ def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
         distributions=finding.distributions() if finding else None,
         progress=_progress(finding) if finding else [],
     )
-    return replace(result, detectable=detectable_loss(result))
+    if not (job and finding and verdict == "not_refuted"):
+        return result
+    return with_power(result, finding.sight, is_whole=is_whole(job, finding))
 
 
 def _verdict(case: Case, finding: Finding | None, is_finished: bool) -> str:

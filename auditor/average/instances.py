@@ -10,6 +10,7 @@ from auditor.average.choice import with_best_meter
 from auditor.average.meters import Meter, Request, Stars
 from auditor.average.typical import replaced
 from auditor.job import Inconclusive, Job
+from auditor.methods.limits import growth_notes
 from auditor.spec.datasets import Dataset, joined, length, map_columns, parted, take
 from auditor.spec.records import Records
 from auditor.stats.intervals import Bounds
@@ -70,9 +71,15 @@ def measure_instances(job: Job, datasets: Dataset, method: str) -> Instances:
             raise Inconclusive(
                 f"the budget ran out after {done:,} of {people:,} people: raise --samples or --time"
             )
+        notes = sorted(meter.notes)
+        if domain._replaces and meter.method == "exact":
+            person, new = divmod(int(bounds.lower.argmax()), each)
+            centre, place = take(datasets, [person // size]), np.array([[person % size]])
+            worst = replaced(centre, np.zeros(1, int), place, take(candidates, [new])).pair(0)
+            notes += growth_notes(job, worst, float(bounds.lower.max()))
         lower, estimate, upper = (side.reshape(people, each).max(axis=1) for side in bounds)
         upper = upper if is_listed or not domain._replaces else np.full(people, math.inf)
-        bounds, notes = Bounds(lower, estimate, upper), sorted(meter.notes)
+        bounds = Bounds(lower, estimate, upper)
         return Instances(
             bounds, meter.typical(bounds), meter.method, meter.guarantee, notes, meter.diagnostics
         )

@@ -2,9 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+
+import numpy as np
 
 from auditor.execution.dispatch import NoAnswer
 from auditor.job import Finding, Job
@@ -13,12 +15,17 @@ from auditor.methods.baseline import audit_against_baseline, may_have_baseline
 from auditor.methods.bundle import Bundle
 from auditor.methods.rare_events import TiltedTrial, propose_rare_event
 from auditor.methods.trial import SampledTrial, Trial
+from auditor.report.power import Sight
+from auditor.runtime.compiled import CompiledRunner
+from auditor.runtime.program import Program
 from auditor.runtime.workers import side_by_side, single_threaded_blas
 from auditor.search.race import find_witnesses
 from auditor.search.thrift import find_with_few_runs
+from auditor.spec.datasets import Pair
 from auditor.stats.betting import margin_in_nats
 
 _MOST_WITNESSES = 3
+_BOUNDS = _MOST_WITNESSES * (counts.BOUNDS + trace.BOUNDS + curve.BOUNDS)
 _BASELINE_SHARE = 0.2
 # A short audit comes first, on this share of the error rate, and ends the search for gross leaks.
 _QUICK_RUNS, _QUICK_SHARE = 4900, 0.25
@@ -31,6 +38,8 @@ _LATEST_FIRST_LOOK = 1_000_000
 _STALLED, _SETTLED = 0.003, 0.0005
 # Hits on a that the search needs before it can tell an event from luck.
 _HITS_TO_NOTICE = 30
+# Replays that must share the highest weight, to show that no rarer run would weigh more.
+_RUNS_AT_CEILING = 20
 
 
 def audit_by_sampling(job: Job, methods: tuple[str, ...]) -> None:
@@ -85,11 +94,21 @@ def _search_and_confirm(job: Job, methods: tuple[str, ...], error_rate: float) -
             return
         findings |= {trial: trial.look() for trial in trials}
         spent |= {trial: spent[trial] + allowance / len(trials) for trial in trials}
-        best = max(findings.values(), key=lambda finding: finding.lower)
-        best = _qualified(job, best, max(trial.reach() for trial in findings), search_runs)
+        leader = max(findings, key=lambda trial: findings[trial].lower)
+        best, reach = findings[leader], max(trial.reach() for trial in findings)
+        sight = Sight(
+            search_runs,
+            spent[leader] / leader.runs_per_unit,
+            margin_in_nats(error_rate / _BOUNDS),
+            job.runner.widest_form.rows - 1,
+            _ceiling(job, findings, best.pair),
+        )
+        best = replace(_qualified(job, best, reach, search_runs), sight=sight)
         job.best = best if earlier is None or best.lower > earlier.lower else earlier
         if earlier and job.best is earlier and best.could_refute and not job.is_refuted:
-            job.best = replace(earlier, notes=(*earlier.notes, *best.notes))
+            # These runs do not show another sampler's reach, but mark an exact result as a bound.
+            seen = sight if earlier.guarantee == "exact" else None
+            job.best = replace(earlier, notes=(*earlier.notes, *best.notes), sight=seen)
         if budget.is_late() or (
             not budget.is_given and _can_stop(job, best, previous, len(trials))
         ):
@@ -104,6 +123,23 @@ def _search_and_confirm(job: Job, methods: tuple[str, ...], error_rate: float) -
             trials = suspects or trials
             if suspects and budget.left < budget.planned / 5:
                 budget.allow_overtime()
+
+
+def _ceiling(job: Job, trials: Iterable[Trial], pair: Pair | None) -> float | None:
+    """The highest log weight of this pair's replays, if many of them have it.
+
+    Laplace weights level off at the whole cost of the shift, while Gaussian ones have no highest.
+    """
+    program = job.runner.typical if isinstance(job.runner, CompiledRunner) else None
+    if not isinstance(program, Program) or program.has_other_randomness:
+        return None  # The weights say nothing of noise that is not shifted.
+    for trial in trials:
+        if isinstance(trial, SampledTrial) and trial.tallier.trace and trial.tallier.pair is pair:
+            weights = trial.tallier.opening.series[-1]
+            highest = float(weights.max(initial=0.0))
+            if highest > 1 and np.sum(weights > highest * (1 - 1e-5)) >= _RUNS_AT_CEILING:
+                return math.log(highest)
+    return None
 
 
 def _contenders(
@@ -128,7 +164,7 @@ def _contenders(
 
 def _trials(job: Job, methods: tuple[str, ...], error_rate: float) -> tuple[list[Trial], int]:
     """The safe witness, and bolder ones if there are any; and the size of their search."""
-    error_rate /= _MOST_WITNESSES * (counts.BOUNDS + trace.BOUNDS + curve.BOUNDS)
+    error_rate /= _BOUNDS
     if job.runner.setting.mechanism.is_black_box:
         by_pair, search_runs = find_with_few_runs(job, margin_in_nats(error_rate))
         return [Bundle(job, each, error_rate) for each in by_pair[:_MOST_WITNESSES]], search_runs

@@ -18,8 +18,9 @@ from auditor.report.charts import (
     number,
     power_of_ten,
 )
+from auditor.report.losses import at_least, format_bound, in_words
 from auditor.report.model import Result
-from auditor.report.text import format_bound
+from auditor.report.text import notes_on
 from auditor.spec.claims import ApproxDP, Claim
 from auditor.spec.notions import claim_of, symbol_of
 
@@ -57,11 +58,15 @@ def curve_chart(result: Result) -> Chart | NoChart:
     deltas, lowers = np.array(sorted(shown.items())).T
     fine = np.unique([*deltas, *np.geomspace(deltas[1], max(deltas[-1], 0.5), 90)])
     claimed = implied_epsilons(claim_of(result.claim)._distance, fine.tolist())
+    # A note on growth speaks of the result's own bound, and so of any that is as high.
+    notes = [result.notes if lower >= 0.99 * result.lower else [] for lower in lowers]
+    words = [in_words(*point) for point in zip(lowers, notes, strict=True)]
+    is_worded = [bool(each) for each in words]
 
     def draw(figure: "Figure") -> None:
         axes = figure.add_subplot()
-        high = _height(lowers, claimed)
-        top = _vertical(axes, high, lowers)
+        high = _height(np.where(is_worded, np.inf, lowers), claimed)
+        top = _vertical(axes, high, lowers, words)
         places, line = np.maximum(fine, _ZERO / 2), np.where(np.isinf(claimed), np.nan, claimed)
         floor = line.clip(max=high if top > high else np.inf)
         axes.fill_between(places, floor, floor.clip(min=2 * top), color=_FORBIDDEN, linewidth=0)
@@ -69,7 +74,7 @@ def curve_chart(result: Result) -> Chart | NoChart:
         axes.plot(places, line, "--", color=INK, linewidth=1.3, label="most that the claim allows")
         axes.plot(
             np.maximum(deltas, _ZERO),
-            np.minimum(lowers, top),
+            np.where(is_worded, top, np.minimum(lowers, top)),
             "o-",
             color=BLUE,
             linewidth=0.8,
@@ -91,10 +96,10 @@ def curve_chart(result: Result) -> Chart | NoChart:
         "Low points prove nothing, since the true ε may be higher.": result.verdict != "verified",
     }
     caption = " ".join(text for text, applies in sentences.items() if applies)
-    points = zip(deltas, lowers, claimed[np.searchsorted(fine, deltas)], strict=True)
+    points = zip(deltas, lowers, notes, claimed[np.searchsorted(fine, deltas)], strict=True)
     summary = " ".join(
-        f"At δ = {delta:g}, ε is at least {_floor(lower)}, and the claim allows {number(limit)}."
-        for delta, lower, limit in points
+        f"At δ = {delta:g}, ε {_at_least(lower, own)}, and the claim allows {number(limit)}."
+        for delta, lower, own, limit in points
     )
     return Chart(_CURVE, caption, summary, draw)
 
@@ -135,10 +140,13 @@ def progress_chart(result: Result) -> Chart | NoChart:
     return Chart(_PROGRESS, caption, summary, draw)
 
 
-def range_chart(result: Result) -> Chart:
+def range_chart(result: Result) -> Chart | NoChart:
     """For a claim about the population, which has no one pair of datasets and so no other chart."""
     symbol, is_known = symbol_of(result.claim.notion), result.upper is not None
+    if in_words(result.lower, notes_on(result), result.claimed):
+        return NoChart(_RANGE, f"{symbol} {at_least(result.lower, result.notes, result.claimed)}")
     every = np.array([result.lower, result.estimate, result.upper if is_known else math.inf])
+    every[[bool(in_words(each, claimed=result.claimed)) for each in every]] = math.inf
 
     def draw(figure: "Figure") -> None:
         axes = figure.add_subplot()
@@ -188,16 +196,22 @@ def _height(lowers: np.ndarray, claimed: np.ndarray) -> float:
     return 1.18 * (highest or 1.0)
 
 
-def _vertical(axes: "Axes", high: float, values: np.ndarray) -> float:
+def _vertical(
+    axes: "Axes", high: float, values: np.ndarray, words: Sequence[str | None] = ()
+) -> float:
     """Sets the scale. Values beyond it get a row of their own, whose height this gives."""
     axes.set_ylim(0, high)
     axes.locator_params("y", nbins=6)
     axes.grid(axis="y")
-    if not (beyond := values[values > high]).size:
+    labels = words or [None] * values.size
+    beyond = [(x, said) for x, said in zip(values, labels, strict=True) if said or x > high]
+    if not beyond:
         return high
+    least, said = min(beyond, key=lambda each: each[0])
+    label = (said or _floor(least)).replace(" ", "\n", 1)
     top = 1.15 * high
     ticks = [tick for tick in axes.get_yticks() if 0 <= tick <= high]
-    axes.set_yticks([*ticks, top], [*(f"{tick:.9g}" for tick in ticks), _floor(beyond.min())])
+    axes.set_yticks([*ticks, top], [*(f"{tick:.9g}" for tick in ticks), label])
     axes.set_ylim(0, 1.2 * high)
     # The usual mark of a broken axis.
     axes.text(
@@ -210,6 +224,10 @@ def _vertical(axes: "Axes", high: float, values: np.ndarray) -> float:
         va="center",
     )
     return top
+
+
+def _at_least(lower: float, notes: list[str]) -> str:
+    return at_least(lower, notes) if in_words(lower, notes) else f"is at least {_floor(lower)}"
 
 
 def _floor(lower: float, claimed: float = math.inf) -> str:

@@ -11,12 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from auditor.report.charts import number
+from auditor.report.losses import format_bound, in_words, is_growing, notes_on_pairs
 from auditor.report.model import Column, Fields, Report
-from auditor.report.text import (
-    format_bound,
-    format_parameter,
-    print_trimmed,
-)
+from auditor.report.text import format_parameter, print_trimmed
 from auditor.spec.datasets import format_value
 from auditor.spec.domain import describe_neighbours
 
@@ -138,6 +135,21 @@ def is_exact(entry: Fields) -> bool:
     return is_known and math.isclose(entry.lower, entry.upper, rel_tol=1e-6, abs_tol=1e-9)
 
 
+def words_for(entry: Fields) -> str | None:
+    """What stands in place of its figure, if that is still growing or vast."""
+    if is_exact(entry):
+        return None
+    if entry.scope == "population":
+        return in_words(entry.lower, notes_on_pairs(entry.lower, entry.notes))
+    return in_words(entry.lower, entry.notes)
+
+
+def words_for_part(spread: Fields, field: str) -> str | None:
+    """The same for one figure of a spread. If any person's loss is growing, the highest is."""
+    value, notes = spread[field], spread.notes
+    return in_words(value, notes if field == "maximum" else notes_on_pairs(value, notes))
+
+
 def is_sampled(spread: Fields) -> bool:
     """Its figures are then lower bounds."""
     return spread.method in ("trace", "counts")
@@ -233,9 +245,11 @@ def _cell(entry: Fields, footnotes: _Footnotes) -> str:
 
 def describe_entry(entry: Fields) -> str:
     lower, upper = entry.lower, entry.upper
+    if words := words_for(entry):
+        return words
     if is_exact(entry):
         text = "= ∞" if lower == math.inf else f"= {round(entry.estimate, 12) + 0.0:.7g}"
-    elif entry.scope != "population":
+    elif entry.scope != "population" or in_words(entry.estimate, entry.notes):
         text = f"≥ {format_bound(lower, math.inf, ROUND_FLOOR)}"
     elif upper is not None:
         ends = (
@@ -259,7 +273,8 @@ def _people(entry: Fields, footnotes: _Footnotes) -> str:
 def _part(entry: Fields, field: str) -> str:
     if field not in entry:
         return ""
-    return f"{'≥' if is_sampled(entry) else '≈'} {number(entry[field])}"
+    sign = "≥" if is_sampled(entry) or is_growing(entry.notes) else "≈"
+    return words_for_part(entry, field) or f"{sign} {number(entry[field])}"
 
 
 def _highest_rows(entry: Fields) -> str:

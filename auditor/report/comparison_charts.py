@@ -20,9 +20,16 @@ from auditor.report.charts import (
     number,
     power_of_ten,
 )
-from auditor.report.columns import heading_of, is_exact, is_sampled, label_of
+from auditor.report.columns import (
+    heading_of,
+    is_exact,
+    is_sampled,
+    label_of,
+    words_for,
+    words_for_part,
+)
+from auditor.report.losses import UNBOUNDED, format_bound, in_words
 from auditor.report.model import Column, Fields
-from auditor.report.text import format_bound
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -106,10 +113,13 @@ def _shown(entry: Fields) -> float:
 
 
 def _is_floor(entry: Fields) -> bool:
-    return entry.scope != "population" and not is_exact(entry)
+    is_sample = entry.scope == "population" and not in_words(entry.estimate or 0.0, entry.notes)
+    return not (is_sample or is_exact(entry))
 
 
 def _in_words(entry: Fields) -> str:
+    if words := words_for(entry):
+        return words
     if _is_floor(entry):
         return f"at least {format_bound(entry.lower, math.inf, ROUND_FLOOR)}"
     return "about " * (not is_exact(entry)) + number(_shown(entry))
@@ -119,7 +129,7 @@ def _variant_charts(named: list[_Named]) -> list[Chart | NoChart]:
     entries = [entry for each in named for entry in each.column.variants.values()]
     if not any("lower" in entry for entry in entries):
         return [NoChart(_VARIANTS, _why_not(entries))]
-    scale = _Scale.of(_shown(entry) for entry in entries if "lower" in entry)
+    scale = _Scale.of(_shown(each) for each in entries if "lower" in each and not words_for(each))
     rows = [k for k in named[0].column.variants if any("lower" in c.variants[k] for _, c in named)]
     return [_variant_chart(group, rows, scale) for group in _in_groups(named, len(_MARKS))]
 
@@ -149,6 +159,8 @@ def _variant_chart(named: Sequence[_Named], rows: list[str], scale: _Scale) -> C
         "limits. Any other mark is exact. Each row measures something else, so compare results "
         "within a row."
     )
+    if any(words_for(v) for _, c in named for v in c.variants.values() if "lower" in v):
+        caption += " A mark with words beside it is off the scale, and is no measurement."
     summary = " ".join(
         f"{folded(name, 200, 1)}: "
         + ", ".join(
@@ -164,6 +176,14 @@ def _variant_chart(named: Sequence[_Named], rows: list[str], scale: _Scale) -> C
 def _draw_variant(
     axes: "Axes", entry: Fields, scale: _Scale, row: float, colour: str, marker: str
 ) -> None:
+    if words := words_for(entry):
+        # It has no place on the scale, and no mark at ∞, which was not shown.
+        place = scale.most + 0.5 * scale.step
+        axes.plot([place, place + 0.5 * scale.step], [row, row], ":", color=colour, linewidth=1)
+        axes.plot(place, row, marker, color=colour)
+        at = (place, row), (-6, 0)
+        axes.annotate(words, *at, textcoords="offset points", ha="right", va="center", fontsize=7)
+        return
     place, is_estimate = scale.place(_shown(entry)), not (_is_floor(entry) or is_exact(entry))
     if _is_floor(entry):
         axes.plot([place, place + 0.8 * scale.step], [row, row], color=colour, linewidth=1)
@@ -184,20 +204,36 @@ def _spread_charts(named: list[_Named]) -> list[Chart | NoChart]:
     if not boxes:
         entries = (entry for each in named for entry in each.column.per_instance.values())
         return [NoChart(_SPREAD, _why_not(entries))]
-    values = [entry[field] for _, entry in boxes for field in _BOX]
+    if all(words_for_part(entry, "percentile_25") for _, entry in boxes):
+        words = words_for_part(boxes[0][1], "percentile_25")
+        verb = "" if words == UNBOUNDED else "is "
+        return [NoChart(_SPREAD, f"for most people ε {verb}{words}, so there is no spread to draw")]
+    values = [_drawn(entry, field) for _, entry in boxes for field in _BOX]
     return [_spread_chart(group, values) for group in _in_groups(boxes, _MOST_BOXES)]
+
+
+def _drawn(spread: Fields, field: str) -> float:
+    """A figure that is still growing or vast goes past the end of the scale."""
+    return math.inf if words_for_part(spread, field) else spread[field]
+
+
+def _part_in_words(spread: Fields, field: str) -> str:
+    return words_for_part(spread, field) or number(spread[field])
 
 
 def _spread_chart(boxes: Sequence[tuple[str, Fields]], values: list[float]) -> Chart:
     highest = max(filter(math.isfinite, values), default=0.0) or 1.0
-    typical = min((entry.median for _, entry in boxes if entry.median > 0), default=highest)
+    medians = (_drawn(entry, "median") for _, entry in boxes)
+    typical = min((each for each in medians if 0 < each < math.inf), default=highest)
     is_log = highest > _WIDEST_LINEAR * typical
     start, end = (typical / 30, 4 * highest) if is_log else (0.0, 1.15 * highest)
 
     def draw(figure: "Figure") -> None:
         axes = figure.add_subplot()
         for row, (name, entry) in enumerate(boxes):
-            least, lower, median, upper, most = (min(max(entry[x], start), end) for x in _BOX)
+            least, lower, median, upper, most = (
+                min(max(_drawn(entry, field), start), end) for field in _BOX
+            )
             axes.plot(
                 [least, most],
                 [row, row],
@@ -236,7 +272,9 @@ def _spread_chart(boxes: Sequence[tuple[str, Fields]], values: list[float]) -> C
             axes.locator_params("x", nbins=6)
         if math.inf in values:
             ticks = [tick for tick in axes.get_xticks() if 0 <= tick <= highest]
-            axes.set_xticks([*ticks, end], [*map(number, ticks), "∞"])
+            beyond = {_part_in_words(x, "maximum") for _, x in boxes if _drawn(x, "maximum") > end}
+            last = (beyond.pop() if len(beyond) == 1 else "off the scale").replace(" ", "\n", 1)
+            axes.set_xticks([*ticks, end], [*map(number, ticks), last])
         axes.set_xlabel("one person's ε" + " (log scale)" * is_log)
         axes.grid(axis="x")
         add_legend(figure)
@@ -249,8 +287,9 @@ def _spread_chart(boxes: Sequence[tuple[str, Fields]], values: list[float]) -> C
     if any(is_sampled(entry) for _, entry in boxes):
         caption += " Rows that say “at least” come from runs, and the true values may be higher."
     summary = " ".join(
-        f"{folded(name, 200, 1)}: from {number(entry.minimum)} to {number(entry.maximum)}, "
-        f"with a median of {number(entry.median)}."
+        f"{folded(name, 200, 1)}: "
+        + ", ".join(f"{x} {_part_in_words(entry, x)}" for x in ("minimum", "median", "maximum"))
+        + "."
         for name, entry in boxes
     )
     return Chart(_SPREAD, caption, summary, draw, 1.0 + 0.48 * len(boxes))
@@ -264,11 +303,15 @@ def _gap_charts(named: list[_Named]) -> list[Chart | NoChart]:
     known = [each for each in points if "lower" in each.kl and "lower" in each.gap]
     if not known:
         return [NoChart(_GAP, _why_not([points[0].kl, points[0].gap]))]
-    finite = [each for each in known if math.isfinite(_shown(each.kl) + _shown(each.gap))]
+    finite = [each for each in known if _has_place(each.kl) and _has_place(each.gap)]
     if not finite:
-        return [NoChart(_GAP, "one of the two is infinite")]
+        return [NoChart(_GAP, "one of the two is infinite or vast")]
     left_out = len(points) - len(finite)
     return [_gap_chart(group, left_out) for group in _in_groups(finite, 2 * len(_MARKS))]
+
+
+def _has_place(entry: Fields) -> bool:
+    return math.isfinite(_shown(entry)) and not words_for(entry)
 
 
 def _gap_chart(points: Sequence[_Point], left_out: int) -> Chart:
@@ -297,7 +340,7 @@ def _gap_chart(points: Sequence[_Point], left_out: int) -> Chart:
         "figure's limits. For a Gibbs posterior, on-average KL is exactly γ times the gap."
     )
     if left_out:
-        caption += f" It leaves out {left_out} with no finite value for one of the two."
+        caption += f" It leaves out {left_out} where one of the two is infinite, vast or missing."
     summary = " ".join(
         f"{folded(name, 200, 1)}: on-average KL {_in_words(kl)}, gap {_in_words(gap)}."
         for _, name, kl, gap in points

@@ -56,7 +56,7 @@ class Result(Subject):
     curve: list[Fields]
     diagnostics: Fields | None
     notes: list[str]
-    # For a pass: about the least loss on its witness that would have been caught.
+    # For a pass: a true loss that would have been caught, if its evidence can name one.
     detectable: float | None = None
     # What the search of the low bits found, if it was asked for.
     floats: Fields | None = None

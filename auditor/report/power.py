@@ -1,38 +1,260 @@
-"""How large a leak a passing audit would have caught."""
+"""How large a leak a passing audit would have caught, or why that cannot be said.
+
+An audit sees only a share of a mechanism's loss. A forecast needs evidence that the share is large,
+since a mechanism that shows a third of its loss passes at nearly three times its claim.
+"""
 
 import math
+from dataclasses import replace
+from decimal import ROUND_CEILING
+from typing import NamedTuple
 
 import numpy as np
 
+from auditor.options import ONE_RUN
+from auditor.report.losses import format_bound, is_growing
 from auditor.report.model import Result
-from auditor.spec.claims import Scale
-from auditor.spec.notions import notion_named
+from auditor.spec.claims import Claim, Scale
+from auditor.spec.notions import claim_of, symbol_of
+
+_SHOWS_LITTLE = "this pass shows little: "
+_MORE_RUNS = "Raise --samples or --time"
+_USE_SITES = "Noise from numpyro.sample, in a @mechanism, can often be measured in full"
+# As multiples of the claim: a forecast that more runs would improve, and one that is of no use.
+_WEAK, _USELESS = 1.2, 4.0
+# A bound lies about 6 standard errors below its estimate. Half as much again covers the luck of
+# this audit and of the next.
+_ALLOWANCE = 1.5
+# Runs find the best common event of a release with at most this many numbers.
+_MOST_NUMBERS = 4
+# Hits that a search needs to place an event well, and the standard errors that it allows for.
+_HITS_TO_PLACE, _SEARCH_ERRORS = 100, 2.5
+# Gaussian noise is ruled out if it would have given this many times the bound that was found.
+_RULED_OUT = 1.2
 
 
-def detectable_loss(result: Result) -> float | None:
-    """About the least loss, on the same pair and event, whose lower bound would pass the claim.
+class Sight(NamedTuple):
+    """How far into the release the runs behind a sampled bound could see."""
 
-    Guarantee: none. It is a forecast, and None where the result gives no ground for one.
-    Assumes: the bound would fall short of that loss by at most this result's two-sided error, grown
-    as counting errors grow: an event that is e times rarer on b has √e times the relative error.
+    # Runs on each dataset of a pair: to choose the event, and to confirm it.
+    search_runs: int
+    confirming_runs: float
+    # The log wealth that a bound needed, as in `stats.betting`.
+    margin_in_nats: float
+    # How many numbers the release holds.
+    numbers: int
+    # The highest log weight of a replayed run, if the weights level off there.
+    ceiling: float | None
+
+
+class _Trust(NamedTuple):
+    """How far a kind of search is trusted to find the worst pair and event."""
+
+    # Of the claim, the least that it must have seen.
+    least_share: float
+    # The share that another audit would see is taken to be at least the share seen, to this power,
+    exponent: int
+    # and divided by this.
+    margin: float
+
+
+_COMPUTED, _INTEGRATED, _SAMPLED = _Trust(0.3, 1, 1.02), _Trust(0.3, 1, 1.05), _Trust(0.75, 3, 1.05)
+
+
+class _NoGround(Exception):
+    """The message says why no loss can be named, and what would help."""
+
+
+def with_power(result: Result, sight: Sight | None, *, is_whole: bool) -> Result:
+    """Give a pass its `detectable` loss, or else a note on why it shows little.
+
+    `is_whole` says that an exact result is all of its pair's loss, and not just a bound on it.
+
+    Guarantee: none, since it is a forecast. `auditor.audits.power` measures that a mechanism whose
+    noise is cut until it has this loss is caught in at least 9 audits of 10.
+    Assumes: the claim is about tight, so that what the audit did not see of it is loss that it
+    cannot see, and a mechanism with less noise would show the same share of its loss.
     """
-    if result.verdict != "not_refuted" or result.estimate is None:
-        return None
-    claimed, seen = result.claimed, min(result.estimate, result.claimed)
+    try:
+        return replace(result, detectable=_forecast(result, sight, is_whole))
+    except _NoGround as reason:
+        return replace(result, notes=[*result.notes, f"{_SHOWS_LITTLE}{reason}"])
+
+
+def is_about_power(note: str) -> bool:
+    return note.startswith(_SHOWS_LITTLE)
+
+
+def describe_power(result: Result) -> str:
+    if result.detectable is None:
+        unknown = f"{_SHOWS_LITTLE}it is not known how large a leak would have been caught"
+        return next(filter(is_about_power, result.notes), unknown)
+    least = format_bound(result.detectable, result.claimed, ROUND_CEILING)
+    text = (
+        f"with the noise cut, a true {symbol_of(result.claim.notion)} of {least} or more would "
+        "have been caught in at least 9 audits of 10"
+    )
+    error = (result.estimate or 0.0) - result.lower
+    is_weak = result.detectable > _WEAK * result.claimed and error > 0.03 * result.claimed
+    return f"{text}. {_MORE_RUNS} to catch less" if is_weak else text
+
+
+def _forecast(result: Result, sight: Sight | None, is_whole: bool) -> float:
+    if result.method == ONE_RUN:
+        raise _NoGround(
+            "one run tries one attack, which can fail even on a mechanism with no noise. If the "
+            "mechanism can be run many times, leave out --method one-run"
+        )
+    if is_growing(result.notes):
+        raise _NoGround("the loss was still growing where the audit stopped, and may have no bound")
+    if result.scope == "population":
+        return _of_population(result)
     if result.guarantee == "exact":
+        return _of_exact(result, is_whole)
+    if result.guarantee == "asymptotic":
+        return _of_posterior(result)
+    return _of_runs(result, sight)
+
+
+def _of_exact(result: Result, is_whole: bool) -> float:
+    if result.witness and "or_near" in result.witness.event:
         # Half the range of a posterior's log ratio is at least half of its loss.
-        return claimed * (2 if result.witness and "or_near" in result.witness.event else 1)
-    error = 2 * (result.estimate - result.lower)
-    if result.upper is not None and math.isfinite(result.upper):
-        error = result.upper - result.lower
-    scale = notion_named(result.claim.notion)._scale
-    if scale is None or not 0 < error < math.inf:
-        return None
-    losses = claimed + error * np.geomspace(1, 1e4, 400)
-    growths = np.ones(losses.size)
-    if scale is Scale.LOG_ODDS and result.upper is not None:
-        growths = np.exp(np.minimum(losses - seen, 100) / 2)
-    elif scale is Scale.SQUARE:
-        growths = np.sqrt(losses / max(seen, error))
-    caught = losses[losses - error * growths >= claimed]
-    return float(caught[0]) if caught.size else None
+        return max(_caught_at(result, _INTEGRATED), 2 * _INTEGRATED.margin * result.claimed)
+    if result.upper is not None and claim_of(result.claim)._is_refuted_by(result.upper):
+        raise _NoGround("rounding error leaves room for a loss above the claim")
+    if not is_whole:
+        raise _NoGround(
+            "only a lower bound on each pair's loss could be computed, and the loss itself may be "
+            "far higher"
+        )
+    return _caught_at(result, _COMPUTED)
+
+
+def _of_posterior(result: Result) -> float:
+    # Only an integral over all values, or the highest density ratio, has an upper limit.
+    if not (result.witness and result.witness.get("interval")):
+        raise _NoGround(
+            "the posteriors were compared only on their likely values, and a loss in their tails, "
+            "or behind a hidden latent, may be far higher. A claim of KLPrivacy on a release of "
+            "every latent is measured in full"
+        )
+    return _caught_at(result, _INTEGRATED, most=result.witness.interval[1])
+
+
+def _of_population(result: Result) -> float:
+    if result.method in ("trace", "counts") or result.upper is None:
+        raise _NoGround(
+            "each resampled pair's loss was only bounded from below, so much of it may be unseen"
+        )
+    if result.guarantee == "exact":
+        raise _NoGround("rounding error leaves room for a loss above the claim")
+    if "failure_probability" in result.claim:
+        raise _NoGround(
+            "a leak of any size is missed if it is on only a few more pairs than the claim exempts"
+        )
+    # Every pair is measured in full, so only the relative error of their mean matters.
+    least = result.lower - (_ALLOWANCE - 1) * (_seen(result) - result.lower)
+    if least * _USELESS <= _seen(result):
+        raise _NoGround(f"too few datasets were resampled to pin down the mean. {_MORE_RUNS}")
+    return _INTEGRATED.margin * max(result.claimed * _seen(result) / least, result.upper)
+
+
+def _of_runs(result: Result, sight: Sight | None) -> float:
+    claim, witness = claim_of(result.claim), result.witness
+    distance, is_of_odds = claim._distance, claim._scale is Scale.LOG_ODDS
+    if sight and sight.ceiling is not None and is_of_odds:
+        return _caught_at(result, _SAMPLED, most=sight.ceiling)
+    if sight is None or witness is None or "tilt" in witness:
+        raise _NoGround(
+            "its bound comes from one chosen event, and nothing shows how much more of the loss "
+            "lies in others"
+        )
+    is_forgiven = distance._forgiven * sight.search_runs >= _HITS_TO_PLACE
+    counts_tails = not (distance._is_mean or is_forgiven)
+    advice = f". {_USE_SITES}" if result.method == "counts" else ""
+    # The tails of one number can level off while those of the others add to the loss.
+    if sight.numbers > (1 if counts_tails else _MOST_NUMBERS):
+        raise _NoGround(
+            f"the release has {sight.numbers:,} numbers, and these runs would miss a loss that is "
+            f"spread thinly over them{advice}"
+        )
+    if counts_tails and not (is_of_odds and _levels_off(result, sight)):
+        raise _NoGround(
+            "the loss may go on rising in outputs too rare for these runs, as it does under "
+            f"Gaussian or subsampled noise. More --samples see further{advice}"
+        )
+    return _caught_at(result, _SAMPLED, most=_if_gaussian(result, distance) if is_forgiven else 0.0)
+
+
+def _shift(result: Result) -> tuple[float, float]:
+    """The Gaussian shift that gives the witness's two probabilities, and its threshold on b."""
+    from scipy.special import ndtri  # Here, so that --help is quick.
+
+    assert result.witness is not None
+    chances = [result.witness.get(f"probability_{side}", 0.5) for side in "ab"]
+    on_a, on_b = ndtri(np.clip(chances, 1e-12, 1 - 1e-12))
+    return max(float(on_a - on_b), 0.0), -float(on_b)
+
+
+def _if_gaussian(result: Result, distance: Claim) -> float:
+    return distance._of_gaussian(_shift(result)[0])
+
+
+def _levels_off(result: Result, sight: Sight) -> bool:
+    """Whether Gaussian noise that fits the witness would have shown much more in a rarer event.
+
+    The search would then have chosen that event, so the loss does not rise in the tails as it does
+    under Gaussian noise. Subsampled noise rises faster still.
+    """
+    from scipy.special import ndtr
+
+    shift, threshold = _shift(result)
+    thresholds = threshold + np.linspace(0, 5, 100)
+    p, q = ndtr(shift - thresholds), ndtr(-thresholds)
+    doubt = max(
+        _SEARCH_ERRORS / math.sqrt(sight.search_runs),
+        math.sqrt(2 * sight.margin_in_nats / sight.confirming_runs),
+    )
+    limits = p - doubt * np.sqrt(p), q + doubt * np.sqrt(q) + doubt**2 / 2
+    shown = claim_of(result.claim)._distance._loss_of_event(limits[0].clip(0), limits[1].clip(0, 1))
+    return bool(shown.max() > _RULED_OUT * result.lower)
+
+
+def _seen(result: Result) -> float:
+    return result.estimate or 0.0
+
+
+def _caught_at(result: Result, trust: _Trust, most: float = 0.0) -> float:
+    """The least true loss whose bound should pass the claim. The loss now may be up to `most`."""
+    claimed, scale = result.claimed, claim_of(result.claim)._scale
+    if scale is None:
+        raise _NoGround("dpaudit has no forecast for this kind of claim")
+    seen, error = min(_seen(result), claimed), _seen(result) - result.lower
+    if claimed == 0:
+        raise _NoGround("a claim of 0 leaves no loss to measure the audit's reach by")
+    share = seen / claimed
+    if share < trust.least_share:
+        raise _NoGround(
+            f"the audit saw only {math.floor(100 * share)}% of the claimed loss. Either the "
+            "mechanism has more noise than it needs, or the rest lies on pairs or outputs that "
+            "were not reached. A claim near the measured loss would be tested better"
+        )
+    # What another audit would see, and how much larger its error would be.
+    later = claimed * np.geomspace(1, _USELESS, 2000)
+    growth = np.ones(later.size)
+    if scale is not Scale.LINEAR and result.guarantee == "finite_sample":
+        # An event that is e times rarer on b has √e times the relative error. Weights and scores
+        # spread out as well.
+        is_counted = scale is Scale.LOG_ODDS and result.method == "counts"
+        growth = np.exp(np.minimum(later - seen, 100) / (2 if is_counted else 1))
+    if scale is Scale.SQUARE or result.guarantee == "asymptotic":
+        growth *= later / seen
+    enough = later[later - _ALLOWANCE * error * growth >= claimed]
+    unseen = max(share**-trust.exponent, most / _seen(result))
+    loss = trust.margin * unseen * float(enough.min(initial=math.inf))
+    loss = max(loss, trust.margin * max(most, _seen(result) + error))
+    # Without any noise a loss is infinite, but a total variation is only 1.
+    without_noise = claim_of(result.claim)._distance._loss_of_event(1.0, 0.0)
+    if not loss < min(_USELESS * claimed, float(without_noise)):
+        raise _NoGround(f"the bound is too loose to catch any likely error. {_MORE_RUNS}")
+    return loss

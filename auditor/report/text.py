@@ -1,20 +1,20 @@
 """The numbers and settings of a report, in words."""
 
 import math
-from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
+from decimal import ROUND_CEILING
 
 from rich.console import Console, RenderableType
 from rich.text import Text
 
 from auditor.options import ONE_RUN
+from auditor.report.losses import at_least, format_bound, in_words, notes_on_pairs
 from auditor.report.model import Fields, Result
+from auditor.report.power import describe_power, is_about_power
 from auditor.spec.datasets import format_value
 from auditor.spec.domain import describe_neighbours
 from auditor.spec.notions import claim_of, describe_claim, symbol_of
 
 _MOST_SITES = 5
-# As a multiple of the claim.
-_WEAK_POWER = 1.2
 
 
 def print_trimmed(block: RenderableType, console: Console) -> None:
@@ -38,8 +38,9 @@ def format_parameter(value: object) -> str:
 def details_of(result: Result, confidence: float) -> list[tuple[str, str]]:
     """All that is shown under a verdict. A row without a label continues the one before."""
     rows = rows_of(result, confidence)
-    rows += [("power", _power(result))] if result.verdict == "not_refuted" else []
-    return [*rows, *(("note", note) for note in result.notes), *_float_rows(result)]
+    rows += [("power", describe_power(result))] if result.verdict == "not_refuted" else []
+    rows += [("note", note) for note in result.notes if not is_about_power(note)]
+    return [*rows, *_float_rows(result)]
 
 
 def rows_of(result: Result, confidence: float) -> list[tuple[str, str]]:
@@ -104,37 +105,35 @@ def _probability(value: float, result: Result) -> str:
     return "under 1e-300" if is_underflow else f"{value:.4g}"
 
 
-def format_bound(value: float, claimed: float, rounding: str) -> str:
-    """Rounded outwards, with enough digits to tell on which side of the claim it lies."""
-    if math.isinf(value):
-        return "∞"
-    for digits in range(4, 12):
-        shown = float(Context(digits, rounding).create_decimal(Decimal(value)))
-        if (shown > claimed) == (value > claimed):
-            break
-    return f"{shown:.12g}" if abs(shown) < 1e6 else f"{shown:.{digits}g}"
+def notes_on(result: Result) -> list[str]:
+    """The notes that bear on how its `lower` reads."""
+    if result.scope == "population":
+        return notes_on_pairs(result.lower, result.notes)
+    return result.notes
 
 
 def _measured(result: Result, confidence: float) -> str:
     symbol = symbol_of(result.claim.notion)
+    lower = at_least(result.lower, notes_on(result), result.claimed)
+    has_figure = not in_words(result.lower, notes_on(result), result.claimed)
     if result.guarantee == "exact":
         is_whole = result.scope != "witness" and math.isclose(
             result.upper or 0, result.lower, rel_tol=1e-6, abs_tol=1e-9
         )
-        if math.isinf(result.lower):
-            return f"{symbol} = ∞ (exact)"
+        if math.isinf(result.lower) or not has_figure:
+            return f"{symbol} {lower} (exact)"
         return f"{symbol} {'=' if is_whole else '≥'} {round(result.lower, 12):.7g} (exact)"
-    lower = format_bound(result.lower, result.claimed, ROUND_FLOOR)
     how = result.method + ", asymptotic" * (result.guarantee == "asymptotic")
-    sign = "=" if math.isinf(result.lower) else "≥"
-    text = f"{symbol} {sign} {lower} with {100 * confidence:.12g}% confidence ({how})"
+    if not has_figure:  # The confidence is that of a figure, and not of a guess beyond it.
+        return f"{symbol} {lower} ({how})"
+    text = f"{symbol} {lower} with {100 * confidence:.12g}% confidence ({how})"
     if result.method == ONE_RUN and (result.estimate or 0) > result.lower:
         is_pure = math.isinf(claim_of(result.claim)._distance._of_gaussian(1.0))
         shape = "" if is_pure else ", if the noise is Gaussian"
         text += f"; estimate {result.estimate:.4g}{shape}"
     if result.scope == "population" and result.estimate is not None and math.isfinite(result.lower):
-        text += f"; estimate {result.estimate:.4g}"
-        if result.upper is not None:
+        text += f"; estimate {in_words(result.estimate) or f'{result.estimate:.4g}'}"
+        if result.upper is not None and not in_words(result.upper):
             text += (
                 f", and about {format_bound(result.upper, result.claimed, ROUND_CEILING)} at most"
             )
@@ -177,29 +176,14 @@ def _checked(result: Result) -> str:
     return f"{text}. This is a search, not a proof"
 
 
-def _power(result: Result) -> str:
-    symbol = symbol_of(result.claim.notion)
-    where = "pairs like these" if result.witness is None else "this pair and event"
-    if result.method == ONE_RUN:
-        where = "these canaries"
-    if result.detectable is None:
-        return f"too little was seen on {where} to say how large a leak would have been caught"
-    if result.detectable == result.claimed:
-        return "any excess over the claim would have been caught on the pairs that were computed"
-    least = format_bound(result.detectable, result.claimed, ROUND_CEILING)
-    text = f"on {where}, a true {symbol} of about {least} or more would have been caught"
-    is_weak = result.guarantee != "exact" and result.detectable > _WEAK_POWER * result.claimed
-    return text + ". Raise --samples to catch less" * (is_weak and result.method != ONE_RUN)
-
-
 def _float_rows(result: Result) -> list[tuple[str, str]]:
     """Apart from the verdict, which is about real numbers."""
     found = result.floats
     if found is None:
         return []
-    lower = format_bound(found.lower, result.claimed, ROUND_FLOOR)
+    lower = at_least(found.lower, claimed=result.claimed)
     verdict, symbol = found.verdict.replace("_", " ").upper(), symbol_of(result.claim.notion)
-    lines = [f"{verdict} in the low bits: {symbol} ≥ {lower}, from {found.samples:,} runs"]
+    lines = [f"{verdict} in the low bits: {symbol} {lower}, from {found.samples:,} runs"]
     if found.witness and found.verdict == "violated":
         lines += [found.witness["difference"], found.witness["event"]["description"]]
     return [("floats" * (not k), line) for k, line in enumerate([*lines, *found.notes])]
