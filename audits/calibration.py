@@ -31,6 +31,7 @@ from auditor import (
     mechanism,
 )
 from auditor.audits.effort import quick_option, sized
+from auditor.audits.power import print_power
 from auditor.audits.tables import print_table
 
 CONFIDENCE, RUNS = 0.9, 20_000
@@ -151,7 +152,7 @@ def _rows(seeds: int) -> Iterator[list[str]]:
 @click.option("--seeds", type=click.IntRange(1), help="Seeds for each row.  [default: 50]")
 @quick_option
 def main(seeds: int | None) -> None:
-    """Audit mechanisms with a known loss, by every method and notion."""
+    """Audit mechanisms with a known loss, by every method and notion. Then test `power`."""
     headings = (
         "mechanism",
         "notion",
@@ -161,6 +162,7 @@ def main(seeds: int | None) -> None:
         "median lower / truth",
     )
     print_table(headings, _rows(seeds or sized(50, 2)))
+    print_power()
 
 
 if __name__ == "__main__":
