@@ -11,7 +11,7 @@ from support import ONE, UNIT, audit, laplace, normal
 from auditor import ApproxDP, Real, Records, check, compare, mechanism
 from auditor.models.normal_mean import normal_mean
 from auditor.report.changes import details_of
-from auditor.report.columns import sheet_of
+from auditor.report.columns import describe_entry, sheet_of
 from auditor.report.losses import at_least
 from auditor.report.model import Fields
 from auditor.report.overview import in_brief
@@ -67,6 +67,12 @@ def test_a_persons_worst_change_among_unbounded_records_looks_unbounded():
 def test_a_comparison_keeps_a_large_finite_loss():
     model = mechanism(data=UNIT, population=dist.Uniform())(lambda data: data.sum() + laplace(0.02))
     assert re.search("pure ε ≥ (49.99|50)", in_brief(compare(model, only=["pure_dp"], samples=400)))
+
+
+def test_a_vast_risk_is_in_the_users_units_and_stays_a_number():
+    limits = Fields(lower=3e7, estimate=4e7, upper=5e7)
+    risk = Fields(limits, guarantee="asymptotic", scope="population", notes=[])
+    assert describe_entry(risk) == "≈ 4e+07 (3e+07 to 5e+07)"
 
 
 def test_a_vast_figure_is_called_no_more_than_vast():

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from auditor.report.charts import number
-from auditor.report.losses import format_bound, in_words, is_growing, notes_on_pairs
+from auditor.report.losses import format_figure, in_words, is_growing, notes_on_pairs
 from auditor.report.model import Column, Fields, Report
 from auditor.report.text import format_parameter, print_trimmed
 from auditor.spec.datasets import format_value
@@ -140,7 +140,9 @@ def words_for(entry: Fields) -> str | None:
     if is_exact(entry):
         return None
     if entry.scope == "population":
-        return in_words(entry.lower, notes_on_pairs(entry.lower, entry.notes))
+        # A vast mean is a measurement, and a risk is in the user's own units.
+        notes = notes_on_pairs(entry.lower, entry.notes)
+        return in_words(entry.lower, notes) if is_growing(notes) else None
     return in_words(entry.lower, entry.notes)
 
 
@@ -249,16 +251,16 @@ def describe_entry(entry: Fields) -> str:
         return words
     if is_exact(entry):
         text = "= ∞" if lower == math.inf else f"= {round(entry.estimate, 12) + 0.0:.7g}"
-    elif entry.scope != "population" or in_words(entry.estimate, entry.notes):
-        text = f"≥ {format_bound(lower, math.inf, ROUND_FLOOR)}"
+    elif entry.scope != "population" or is_growing(entry.notes):
+        text = f"≥ {format_figure(lower, math.inf, ROUND_FLOOR)}"
     elif upper is not None:
         ends = (
-            format_bound(lower, math.inf, ROUND_FLOOR),
-            format_bound(upper, math.inf, ROUND_CEILING),
+            format_figure(lower, math.inf, ROUND_FLOOR),
+            format_figure(upper, math.inf, ROUND_CEILING),
         )
         text = f"≈ {number(entry.estimate)} ({ends[0]} to {ends[1]})"
     else:
-        text = f"≈ {number(entry.estimate)} (≥ {format_bound(lower, math.inf, ROUND_FLOOR)})"
+        text = f"≈ {number(entry.estimate)} (≥ {format_figure(lower, math.inf, ROUND_FLOOR)})"
     return text
 
 

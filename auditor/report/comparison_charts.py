@@ -28,7 +28,7 @@ from auditor.report.columns import (
     words_for,
     words_for_part,
 )
-from auditor.report.losses import UNBOUNDED, format_bound, in_words
+from auditor.report.losses import UNBOUNDED, format_bound, is_growing
 from auditor.report.model import Column, Fields
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ def _shown(entry: Fields) -> float:
 
 
 def _is_floor(entry: Fields) -> bool:
-    is_sample = entry.scope == "population" and not in_words(entry.estimate or 0.0, entry.notes)
+    is_sample = entry.scope == "population" and not is_growing(entry.notes)
     return not (is_sample or is_exact(entry))
 
 

@@ -30,11 +30,14 @@ def in_words(value: float, notes: Iterable[str] = (), claimed: float = math.inf)
 
 
 def format_bound(value: float, claimed: float, rounding: str) -> str:
+    """As `format_figure`, but in words if it is vast."""
+    return in_words(value, claimed=claimed) or format_figure(value, claimed, rounding)
+
+
+def format_figure(value: float, claimed: float, rounding: str) -> str:
     """Rounded outwards, with enough digits to tell on which side of the claim it lies."""
     if math.isinf(value):
         return "∞"
-    if words := in_words(value, claimed=claimed):
-        return words
     for digits in range(4, 12):
         shown = float(Context(digits, rounding).create_decimal(Decimal(value)))
         if (shown > claimed) == (value > claimed):
