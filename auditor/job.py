@@ -9,6 +9,7 @@ import numpy as np
 
 from auditor.budget import Budget
 from auditor.report.model import Fields
+from auditor.report.power import Sight
 from auditor.runtime.runner import Runner
 from auditor.spec.claims import Claim
 from auditor.spec.datasets import Dataset, Pair, length
@@ -56,6 +57,8 @@ class Finding:
     stated: Callable[[np.random.Generator], list[Stated]] = lambda _: []
     # False if those two are of a release that was blurred to hide its rounding.
     states_probabilities: bool = True
+    # What the runs could see, if a search and its confirmation sampled the mechanism.
+    sight: Sight | None = None
 
     @classmethod
     def of_nothing(cls, method: str, *notes: str) -> "Finding":

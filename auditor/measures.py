@@ -13,6 +13,7 @@ from auditor.average.typical import measure_typical
 from auditor.crosscheck.witnesses import crosscheck, keeping_calls_back
 from auditor.job import Job, NotApplicable
 from auditor.methods.choice import apply_methods
+from auditor.methods.limits import with_growth_noted
 from auditor.report.model import Fields
 from auditor.spec.cases import (
     NEEDS_ONE_PERSON,
@@ -114,7 +115,7 @@ class Planner:
             with keeping_calls_back(job):
                 apply_methods(job, self.method)
             crosscheck(job)
-            return [entries.of_finding(case, job.best)]
+            return [entries.of_finding(case, job.best and with_growth_noted(job, job.best))]
 
         return Task((claim._notion,), case, weight, measure)
 
