@@ -67,7 +67,9 @@ class ShiftMeter(Meter):
             raise NotApplicable
         self._program, laws = program, laws_by_draw(program)
         self._is_normal = laws == "normal"
-        is_square = laws.size == program.form.rows - 1 <= _MOST_NOISES
+        is_square = (
+            sum(site.size for site in program.sites) == program.form.rows - 1 <= _MOST_NOISES
+        )
         if not (
             is_square
             and set(laws) <= {"normal", "laplace"}

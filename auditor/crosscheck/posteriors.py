@@ -19,7 +19,7 @@ from auditor.runtime import releases
 from auditor.runtime.compiling import compiled
 from auditor.runtime.model import release_of
 from auditor.spec.cases import Setting
-from auditor.spec.datasets import Dataset, Pair, map_columns, signature, stacked, take
+from auditor.spec.datasets import Dataset, Pair, in_order, map_columns, signature, stacked, take
 
 _POINTS = 4
 _NUMBERS_IN_MEMORY = 2**22
@@ -115,10 +115,7 @@ def _are_close(first: Any, second: Any) -> bool:
 
 
 def _on(setting: Setting, dataset: Dataset) -> Callable[[], Any]:
-    """With the columns in the domain's order, which JAX does not keep."""
-    example = setting.domain._typical()
-    in_order = {name: dataset[name] for name in example} if isinstance(dataset, dict) else dataset
-    return partial(setting.call, in_order)
+    return partial(setting.call, in_order(dataset, setting.domain._typical()))
 
 
 def _release(

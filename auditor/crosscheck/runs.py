@@ -13,19 +13,26 @@ from auditor.job import Job
 from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.compiling import compiled
 from auditor.runtime.model import run_model
-from auditor.runtime.plain import LoopedRunner
+from auditor.runtime.plain import BatchedRunner, LoopedRunner
 from auditor.runtime.program import Program
 from auditor.runtime.releases import Form, as_matrix, split
 from auditor.runtime.runner import Runner
 from auditor.runtime.survey import cost_of
 from auditor.runtime.tracing import traced_once
 from auditor.spec.cases import Setting
-from auditor.spec.datasets import Dataset
+from auditor.spec.datasets import Dataset, in_order
 
 _MOST_RUNS, _FEW_RUNS, _STEP = 2048, 128, 16
+# Fewer runs could not contradict any probability that is worth stating.
+_LEAST_RUNS = 16
+_MOST_COMPILED_SAMPLERS = 6
 # What one batch may hold, and compute.
 _NUMBERS_IN_MEMORY, _MOST_WORK = 2**23, 2**27
 _SHARE_OF_CALLS, _MOST_CALLS = 0.01, 512
+
+
+class TooLarge(Exception):
+    """Too few runs are affordable to check anything."""
 
 
 def share_for_checking(calls: float) -> int:
@@ -39,17 +46,30 @@ def black_box_runs(job: Job) -> int:
 
 
 def in_one_batch(runner: Runner, dataset: Dataset, seed: int) -> np.ndarray | None:
-    """Runs of `jit(vmap(model))`. None for a model that does not compile."""
+    """Runs of the model under `vmap`. None for one that does not compile."""
     program = runner.traced(dataset) if isinstance(runner, CompiledRunner) else None
     if not isinstance(program, Program):
         return None
     cost, known = cost_of(program), _compiled_for(program, id(runner.setting.mechanism.function))
-    runs = max(1, min(_MOST_RUNS, _NUMBERS_IN_MEMORY // cost.held, _MOST_WORK // cost.per_run))
+    runs = min(_MOST_RUNS, _NUMBERS_IN_MEMORY // cost.held, _MOST_WORK // cost.per_run)
+    if runs < _LEAST_RUNS:
+        raise TooLarge
+    if max(len(program.sites), runner.setting.draws) > _MOST_COMPILED_SAMPLERS:
+        return (
+            None if program.has_cached_site else _step_by_step(runner.setting, dataset, seed, runs)
+        )
     if not known:
         known.append(_batched(runner.setting, dataset))
     keys = np.random.default_rng(seed).integers(2**32, size=(runs, 2), dtype=np.uint32)
     form, batch = known[0]
     return as_matrix(form, jax.device_get(batch(keys, dataset)), (runs,))
+
+
+def _step_by_step(setting: Setting, dataset: Dataset, seed: int, runs: int) -> np.ndarray:
+    """Without `jit`, sites of one kind share one compiled sampler."""
+    plain = BatchedRunner(setting)
+    plain.batch_size = runs
+    return plain.run(dataset, seed, runs)
 
 
 @lru_cache(maxsize=32)
@@ -62,9 +82,8 @@ def _batched(setting: Setting, example: Dataset) -> tuple[Form, Callable[..., An
     forms: list[Form] = []
 
     def one(key: jax.Array, data: Any) -> list[jax.Array]:
-        data = {name: data[name] for name in example} if isinstance(example, dict) else data
         seeded = jax.random.wrap_key_data(key, impl="threefry2x32")
-        form, arrays = split(run_model(setting, data, seeded))
+        form, arrays = split(run_model(setting, in_order(data, example), seeded))
         forms.append(form)
         return list(map(jnp.ravel, arrays))
 

@@ -11,7 +11,13 @@ import numpy as np
 from scipy.special import betaincinv
 
 from auditor.crosscheck.posteriors import ClampedProbability, PlainPosterior, flaw_in_density
-from auditor.crosscheck.runs import black_box_runs, in_one_batch, one_by_one, share_for_checking
+from auditor.crosscheck.runs import (
+    TooLarge,
+    black_box_runs,
+    in_one_batch,
+    one_by_one,
+    share_for_checking,
+)
 from auditor.errors import AuditError
 from auditor.execution.dispatch import NoAnswer
 from auditor.job import Finding, Job, Stated
@@ -175,7 +181,11 @@ def _in_runs(runner: Runner, sets: _Sets, seed: int) -> _Limits | None:
 
     They do once they have told its chances from their own. Until then the batch stands.
     """
-    batch = in_one_batch(runner, sets.dataset, seed)
+    try:
+        batch = in_one_batch(runner, sets.dataset, seed)
+    except TooLarge:
+        runner.notes["one run is so large that the witness was not checked on plain runs"] = None
+        return None
     batched = None if batch is None else sets.counted(batch)
     if batched and batched.fit(sets.expected):
         return batched

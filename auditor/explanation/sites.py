@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from auditor.explanation.coins import explain_by_coins
 from auditor.explanation.shifts import explain_by_shift
 from auditor.job import Job
+from auditor.methods.obstacles import trace_obstacle
 from auditor.report.model import Fields
 from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.displacements import displacements
@@ -35,7 +36,7 @@ def sites_of(job: Job, claim: Promise) -> list[Fields]:
         return []
     pair, sites = finding.pair, []
     programs = runner.programs_alike(pair)
-    if programs is None:
+    if programs is None or trace_obstacle(job):
         return []
     replays = int(min(_MOST_REPLAYS, job.budget.left // 2 if job.budget.is_given else math.inf))
     if replays >= _LEAST_REPLAYS and runner.can_couple(pair):

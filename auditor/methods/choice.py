@@ -8,7 +8,12 @@ from auditor.job import Job, NotApplicable
 from auditor.methods.enumeration import audit_by_enumeration
 from auditor.methods.impossible import audit_impossible_outputs, may_have_impossible_outputs
 from auditor.methods.integration import audit_by_integration, known_law
-from auditor.methods.obstacles import exact_obstacle, note_on_obstacle, why_only_a_bound
+from auditor.methods.obstacles import (
+    exact_obstacle,
+    note_on_obstacle,
+    trace_obstacle,
+    why_only_a_bound,
+)
 from auditor.methods.posterior import audit_posterior
 from auditor.methods.sampling import audit_by_sampling
 from auditor.posterior.runner import PosteriorRunner
@@ -55,7 +60,7 @@ def sampling_methods(job: Job, method: str) -> tuple[str, ...]:
         raise NotApplicable("it observes nothing (it has no obs= or factor site)")
     if method == "trace" and not _has_densities(job):
         raise NotApplicable("it has no compiled site with a known density and a key of its own")
-    both = ("trace", "counts") if _has_densities(job) else ("counts",)
+    both = ("trace", "counts") if _has_densities(job) and not trace_obstacle(job) else ("counts",)
     return both if method == "auto" else (method,)
 
 

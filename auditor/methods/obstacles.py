@@ -12,12 +12,19 @@ from auditor.runtime.families import Finite, LocationScale, is_gaussian
 from auditor.runtime.flow import Flow, linear_operands
 from auditor.runtime.jaxprs import described, location_of
 from auditor.runtime.program import Draw, Op, Program, Site, Step, walk
+from auditor.runtime.survey import cost_of
+
+# A replay holds a dozen copies of them.
+_MOST_REPLAYED_NUMBERS = 2**23
+_SECONDS_FOR_EACH_SITE, _UNNOTICED_SECONDS = 0.4, 10.0
 
 
 def note_on_obstacle(job: Job, cause: str) -> str | None:
     """For a model that was sampled. One that fell back to plain runs has a note of its own."""
     if (program := _typical(job)) is None:
         return None
+    if costly := trace_obstacle(job):
+        return f"the exact method did not apply, because {cause}. Nor did trace, because {costly}"
     if not program.has_other_randomness:
         return f"the exact method did not apply, because {cause}"
     if program.sites:
@@ -35,6 +42,23 @@ def exact_obstacle(job: Job) -> str | None:
     if all(isinstance(site.family, Finite) for site in program.sites):
         return _against_listing(program)
     return _against_integration(program, mechanism.file)
+
+
+def trace_obstacle(job: Job) -> str | None:
+    """Why replaying traces would not fit the time or the memory, to follow "because"."""
+    program = _typical(job)
+    if program is None or not program.sites:
+        return None
+    if cost_of(program).held > _MOST_REPLAYED_NUMBERS:
+        largest = max(program.sites, key=lambda site: site.size)
+        return f"one run is too large to replay, with {largest.size:,} draws at {_named(largest)}"
+    seconds = _SECONDS_FOR_EACH_SITE * len(program.sites)
+    if job.budget.fills_time and seconds > max(job.budget.seconds_left, _UNNOTICED_SECONDS):
+        return (
+            f"compiling it for {len(program.sites):,} sites, such as {_named(program.sites[-1])}, "
+            "would take longer than --time. Draw them in a plate or a scan"
+        )
+    return None
 
 
 def why_only_a_bound(job: Job) -> str:

@@ -23,7 +23,7 @@ from auditor.runtime.program import Program, walk
 from auditor.runtime.releases import Form
 from auditor.runtime.tracing import as_output
 from auditor.spec.cases import Setting
-from auditor.spec.datasets import Dataset, signature
+from auditor.spec.datasets import Dataset, in_order, signature
 
 
 class Traced:
@@ -139,8 +139,7 @@ class Model:
         return Traced(function, np.zeros(size), self.first_outcomes, self.example)
 
     def _run(self, data: Any, value_of: Callable[[sites.Site], Any]) -> Any:
-        in_order = {name: data[name] for name in self.example} if isinstance(data, dict) else data
-        return sites.run_with(self._setting, in_order, value_of)
+        return sites.run_with(self._setting, in_order(data, self.example), value_of)
 
     def _discover(self, data: Any) -> None:
         returned, found = self._run(data, sites.any_value)

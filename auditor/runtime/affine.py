@@ -15,6 +15,8 @@ from auditor.runtime.interpreter import interpret
 from auditor.runtime.program import Draw, Program, Site
 from auditor.spec.datasets import Dataset, columns
 
+_MOST_DRAWS = 2**21
+
 
 class Projection(NamedTuple):
     """The release is centre + M·z. For a direction θ, θ·release is θ·centre + slopes·z."""
@@ -51,8 +53,15 @@ def _laws(program: Program) -> list[str]:
     return [site.family.law for site in program.sites if isinstance(site.family, LocationScale)]
 
 
+def _is_pooled(program: Program) -> bool:
+    """Whether a projection takes its very many Gaussian draws for the one that they add up to."""
+    return set(_laws(program)) == {"normal"} and sum(s.size for s in program.sites) > _MOST_DRAWS
+
+
 def laws_by_draw(program: Program) -> np.ndarray:
     """For an affine program, the law of each number of z."""
+    if _is_pooled(program):
+        return np.array(["normal"])
     return np.repeat(_laws(program), [site.size for site in program.sites])
 
 
@@ -98,6 +107,8 @@ def _projector(program: Program) -> Callable[..., Any]:
         centre, forward, is_valid = jax.linearize(release, zero, has_aux=True)
         (pulled,) = jax.linear_transpose(forward, zero)(direction)
         slopes = jnp.concatenate([pulled[site.label].ravel() for site in program.sites])
+        if _is_pooled(program):
+            slopes = jnp.linalg.norm(slopes, keepdims=True)
         return centre, slopes, forward(pulled), is_valid
 
     return jax.jit(projection)

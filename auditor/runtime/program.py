@@ -130,6 +130,7 @@ class Program:
     types: Mapping[Var, Any]
     key: Var
     data: tuple[Var, ...]
+    # Flattened and joined, these give the entries of the form's arrays.
     release: tuple[Var, ...]
     form: Form
     digest: str

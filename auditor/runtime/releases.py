@@ -125,13 +125,14 @@ def written(
 ) -> np.ndarray:
     """The matrix with these runs filled in: the same one, unless it needs rows for low bits."""
     matrix[FORM_ROW, runs], width = form.code, form.rows - 1
-    for rows, leaf in zip(form.spans, leaves, strict=True):
-        matrix[rows.start : rows.stop, runs] = leaf
+    ends = itertools.accumulate(map(len, leaves), initial=1)
+    for (start, stop), leaf in zip(itertools.pairwise(ends), leaves, strict=True):
+        matrix[start:stop, runs] = leaf
         if has_vast_integer(leaf):
             if len(matrix) == form.rows:
                 matrix = np.concatenate([matrix, np.full((width, *matrix.shape[1:]), np.nan)])
             low_bits = np.where((leaf >= VAST) | (leaf <= -VAST), leaf % LOW_BITS, np.nan)
-            matrix[width + rows.start : width + rows.stop, runs] = low_bits
+            matrix[width + start : width + stop, runs] = low_bits
     return matrix
 
 

@@ -29,12 +29,15 @@ from auditor.runtime.keys import trust_fresh_draws
 from auditor.runtime.model import run_model
 from auditor.runtime.program import Program
 from auditor.runtime.releases import Form
+from auditor.runtime.repeating import repeated
 from auditor.runtime.validation import recording_validation, with_validation
 from auditor.spec.cases import Setting
-from auditor.spec.datasets import Dataset, map_columns
+from auditor.spec.datasets import Dataset, in_order, map_columns
 
 # Never reused: JAX may bring a marked call back from the cache of an earlier trace.
 _MARK_NUMBERS = itertools.count()
+# Up to here each draw is traced by itself, and so has sites and training loops of its own.
+_MOST_UNROLLED_DRAWS = 12
 
 
 class NotTraceable(Exception):
@@ -51,6 +54,13 @@ class EmptyPlate(Exception):
 
 def trace(setting: Setting, dataset: Dataset) -> Program | Form:
     """The model's program, or the exception that it raises on every dataset of this shape."""
+    if setting.draws > _MOST_UNROLLED_DRAWS:
+        once = trace(replace(setting, draws=1), dataset)
+        if isinstance(once, Form):
+            return once
+        # A function that JAX has cached would give all of the draws the same noise.
+        if not once.has_cached_site:
+            return repeated(once, setting.draws, _form_of_draws(setting, dataset))
     mechanism = setting.mechanism
     try:
         with refusing_host_randomness(mechanism.file) as watch:
@@ -69,6 +79,17 @@ def trace(setting: Setting, dataset: Dataset) -> Program | Form:
     program = trust_fresh_draws(read_program(closed, marks, form))
     program = replace(program, has_cached_site=again.was_cached, untrusted=untrusted)
     return with_validation(program)
+
+
+def _form_of_draws(setting: Setting, dataset: Dataset) -> Form:
+    forms: list[Form] = []
+
+    def model(key: jax.Array, data: Any) -> None:
+        release = run_model(replace(setting, draws=1), in_order(data, dataset), key)
+        forms.append(releases.split([release] * setting.draws)[0])
+
+    _freshly_traced(model, jax.eval_shape(jax.random.key, 0), dataset)
+    return forms[-1]
 
 
 def caught(where: str) -> NotTraceable:
@@ -127,10 +148,9 @@ def _traced(setting: Setting, dataset: Dataset) -> _Traced:
 
     def model(key: jax.Array, data: Any) -> list[Any]:
         marks.clear()
-        data = {name: data[name] for name in dataset} if isinstance(dataset, dict) else data
         marking = handlers.substitute(substitute_fn=partial(_marked, setting, marks, untrusted))
         with marking, recording_validation() as accepted:
-            form, arrays = releases.split(run_model(setting, data, key))
+            form, arrays = releases.split(run_model(setting, in_order(data, dataset), key))
         forms.append(form)
         return [*arrays, *accepted]
 

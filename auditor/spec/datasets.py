@@ -55,6 +55,11 @@ def map_columns(function: Callable[..., Any], *datasets: Any) -> Any:
     return function(*datasets)
 
 
+def in_order(dataset: Any, example: Dataset) -> Any:
+    """With its columns in the example's order, since JAX sorts those of an argument."""
+    return {name: dataset[name] for name in example} if isinstance(example, dict) else dataset
+
+
 def joined(private: Any, public: Any) -> Any:
     """One dataset, as the engine passes it round. Its `length` is that of the private part."""
     if public is None:
