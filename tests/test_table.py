@@ -19,6 +19,7 @@ PERSON = {"age": Integer(0, 120), "net_pay": Real(-10, 5000), "city": OneOf("Zü
 CLEAN = "id,age,net_pay,city\na,34,1234.5,Zürich\nb,51,-2.25,Bern\n"
 PEOPLE = {"age": [34, 51], "net_pay": [1234.5, -2.25], "city": ["Zürich", "Bern"]}
 XY = {"x": ANY, "y": ANY}
+STRAY_QUOTES = '"1"5,2', '1, "2"5', '"1" 5,2', '""5,2', '"1""5,2', '1,"2', '"1"".5"0,2'
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +53,7 @@ def read(tmp_path_factory):
         CLEAN.replace("1234.5", "1'234.5").replace("a,34", "a,34.0"),
         CLEAN.replace("Zürich", " ZU\u0308RICH"),
         CLEAN.replace("a,34", '"a\n""b"", c",34'),
+        CLEAN.replace("51", ' "51" ').replace("Bern", '"Bern"\t').replace("a,", '5" disk,'),
         CLEAN.replace("Bern", "Bern,,") + ",,,\n\n",
         "city;net-pay;age\nZürich;1.234,5;34\nBern;-2,25;51",
         "city;net-pay;age\nZürich;1\u202f234,5;34\nBern;-225E-2;51",
@@ -142,6 +144,10 @@ def test_a_vector_takes_numbered_columns_in_numeric_order(read, pattern, first):
         (CLEAN.replace("net_pay", "netpai"), PERSON, 1, "has 'id', 'age'.*mean 'netpai'"),
         (CLEAN.replace("id", "age"), PERSON, 1, r"'age' \(column 1\) and 'age' \(column 2\)"),
         (CLEAN.replace("\nb", '\n"b') + 'c,1,2,"Bern"\n', PERSON, 3, "opens a quote"),
+        *((f"x,y\n1,2\n{row}\n", XY, 3, "after its closing quote") for row in STRAY_QUOTES),
+        ('x;y;note\n"1";"2";"a" b\n', XY, 2, "after its closing quote"),
+        ('"1"5\n2\n', ANY, 1, "after its closing quote"),
+        ('x\n1,5\n"2"5\n', ANY, 3, "after its closing quote"),
         (CLEAN + "Total,85,1232.25,Bern\n", PERSON, 4, "starts with 'Total'"),
         (CLEAN + "Source: payroll\n", PERSON, 4, "has 1 cell.*footer"),
         ("id,x\na,1\nSubtotal,1\nb,2\n", {"x": ANY}, 3, "starts with 'Subtotal'"),
@@ -265,3 +271,16 @@ def test_written_records_are_read_back(read, rows, delimiter, mark, encoding, en
     records, numbers = read(text.getvalue().encode(encoding), record)
     assert records == {name: [row[at] for row in rows] for at, name in enumerate(record, 1)}
     assert numbers == [len(title) + 2 + at for at in range(len(rows))]
+
+
+@pytest.mark.parametrize("text", ["a", "7", "_", "a, b; ", 'a ""b""\n'])
+def test_a_long_cell_in_an_unused_column_is_read_and_the_limit_is_put_back(read, text):
+    limit, cell = csv.field_size_limit(), text * (140_000 // len(text)) + "z"
+    assert read(f'x,note,y\n1,"{cell}",2\n3,,4\n', XY) == ({"x": [1, 3], "y": [2, 4]}, [2, 3])
+    with pytest.raises(AuditError, match=r"^.{,500}$"):
+        read(f'x,y\n1,"{cell}"\n', XY)
+    assert csv.field_size_limit() == limit
+
+
+def test_a_title_may_go_on_after_a_quote(read):
+    assert read('"Pay" survey\n\nx,y\n1,2\n', XY)[0] == {"x": [1], "y": [2]}

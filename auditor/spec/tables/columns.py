@@ -16,7 +16,8 @@ from auditor.spec.tables.text import TableError
 Names = tuple[str, ...]
 
 _LETTER = re.compile(r"[^\W\d_]")
-_NUMBERED = re.compile(r"(.*?)[\s_.-]*[\[(]?(\d{1,9})[\])]?")
+# With no limit on the separators, a long run of them would take quadratic time.
+_NUMBERED = re.compile(r"(.*?)[\s_.-]{0,20}+[\[(]?(\d{1,9})[\])]?")
 
 
 class Field(NamedTuple):

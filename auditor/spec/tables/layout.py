@@ -10,6 +10,7 @@ from auditor.spec.tables.dialect import (
     NO_DELIMITER,
     Row,
     find_delimiter,
+    refuse_stray_quotes,
     split_lines,
     split_rows,
     usual_width,
@@ -32,13 +33,16 @@ class Layout(NamedTuple):
 def find_layout(text: str, fields: Sequence[Field], decimal: str | None) -> Layout:
     lines, declared = split_lines(text)
     delimiter = declared or find_delimiter(lines, fields)
-    rows = list(split_rows(lines, delimiter))
+    rows = split_rows(lines, delimiter)
+    # A title may quote what it likes, as long as it swallows no other row.
+    refuse_stray_quotes(row for row in rows if row.spans_lines)
     if not rows:
         raise TableError("this file is empty. Export the table again, or pass another file.")
     header, rows = split_header(rows, fields)
     if delimiter == "," and not declared and _is_one_column(header, rows, lines, fields, decimal):
         delimiter, first = NO_DELIMITER, rows[0].number
         rows = [row for row in split_rows(lines, delimiter) if row.number >= first]
+    refuse_stray_quotes([header, *rows] if header else rows)
     positions = None
     if header and fields[0].headers:
         positions = match_columns(fields, header.cells, header.number)
