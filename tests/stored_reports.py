@@ -6,13 +6,14 @@ from functools import partial
 
 import jax
 
+from auditor.comparison import Comparison
 from auditor.engine import Audit
 from auditor.options import Options
 from auditor.regression.changes import AgainstBaseline
 from auditor.regression.replaying import ReportReplay
 from auditor.regression.stored import StoredReport
 from auditor.report.reading import flaw_in
-from auditor.spec.cases import expand
+from auditor.spec.cases import expand, settings_of
 from auditor.spec.loading import load
 
 # The sum's sensitivity is 1, so its true epsilon is 1 / scale.
@@ -40,6 +41,10 @@ def finished(make, overrides=None, seed=0, confidence=0.999999, samples=None, me
 
 def audit_of(path, overrides, options):
     return Audit(expand(load(str(path)), overrides), options)
+
+
+def comparison_of(path, overrides, options):
+    return Comparison(settings_of(load(str(path)), overrides), options, 0.01, 0.05)
 
 
 def saved(path, plan=audit_of, **how):

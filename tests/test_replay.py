@@ -7,17 +7,14 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from stored_reports import against_baseline, replayed, saved, summed
+from stored_reports import against_baseline, comparison_of, replayed, saved, summed
 
 from auditor import AuditError, Ball, Integer, OneOf, Pairs, Queries, Real, Records, Users
-from auditor.comparison import Comparison
 from auditor.regression.rebuilding import event_of, pair_of
 from auditor.report.model import plain
 from auditor.report.status import status_of
 from auditor.search.events import Additive, Axis, Entry, Event, Linear
-from auditor.spec.cases import settings_of
 from auditor.spec.datasets import fingerprint, pair_as_data
-from auditor.spec.loading import load
 from auditor.spec.public import WithPublic
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -158,10 +155,6 @@ def test_what_is_gone_is_an_error_and_no_pass(write, old, new, message):
     report = replayed(path)
     assert (status_of(report), report.results) == (2, [])
     assert message in report.errors[0].message
-
-
-def comparison_of(path, overrides, options):
-    return Comparison(settings_of(load(str(path)), overrides), options, 0.01, 0.05)
 
 
 def test_a_comparison_is_replayed_and_compared_by_variant(write):

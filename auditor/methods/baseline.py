@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from auditor.job import Finding, Job
-from auditor.methods.comparable import control, half_space
+from auditor.methods.comparable import Control, beside_rare_event, half_space
 from auditor.methods.curve import curve_of
 from auditor.methods.histograms import Masses, of_cells
 from auditor.report.model import Fields
@@ -42,6 +42,7 @@ _SHARE_OF_RUNS = 0.5
 _SETTLED = 0.99
 # The control: its share of the runs and of the error rate, and the hits that it should get on b.
 _SHARE_FOR_CONTROL, _CONTROL_HITS = 0.05, 2000
+_CONTROL_BINS = 24
 
 
 class _Laws(NamedTuple):
@@ -130,7 +131,10 @@ def audit_against_baseline(
     size, pair = event.baseline.runs_per_batch, event.baseline.pair
     common = half_space(event.baseline.statistic, event.control_edge, is_above=True)
     spare = _SHARE_FOR_CONTROL * (end - budget.used)
-    controlled = control(job, pair, common, spare, _SHARE_FOR_CONTROL * error_rate)
+    control = Control.along(event.baseline.statistic, _even_edges(event.laws))
+    controlled = beside_rare_event(
+        job, pair, common, control, spare, _SHARE_FOR_CONTROL * error_rate
+    )
 
     def batches() -> Iterator[tuple[int]]:
         """Each look about doubles the runs."""
@@ -204,6 +208,13 @@ def _laws(thresholds: np.ndarray, pilots: list[_Pilot], log_tails: np.ndarray) -
     trust = np.nan_to_num([np.append(each.hits[0], each.hits) for each in pilots]) + 1e-9
     on_a = np.average([each.masses for each in pilots], axis=0, weights=trust)
     return _Laws(thresholds, on_a, -np.diff(np.exp(log_tails), prepend=1.0, append=0.0))
+
+
+def _even_edges(laws: _Laws) -> np.ndarray:
+    """Thresholds that cut the runs of both datasets into bins of about equal size."""
+    below = (laws.on_a + laws.on_b).cumsum()
+    places = np.searchsorted(below, below[-1] * np.arange(1, _CONTROL_BINS) / _CONTROL_BINS)
+    return np.unique(laws.thresholds.take(places, mode="clip"))
 
 
 def _distributions(job: Job, event: BaselineEvent, probability_a: float) -> Fields:

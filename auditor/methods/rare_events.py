@@ -13,7 +13,7 @@ import numpy as np
 from scipy.linalg import solve_banded
 
 from auditor.job import Finding, Job
-from auditor.methods.comparable import control, half_space
+from auditor.methods.comparable import Control, beside_rare_event, half_space
 from auditor.methods.curve import curve_of
 from auditor.methods.histograms import Masses, of_cells
 from auditor.methods.trial import chunk_size
@@ -30,6 +30,8 @@ from auditor.stats.tilting import Tail
 _KEPT = np.array([1.0, 0.0])
 _LEAST_LOG_PROBABILITY = -600.0
 _SHARE_FOR_CONTROL = 0.04
+# The control's edges, in standard deviations of the noise, around each dataset's centre.
+_CONTROL_EDGES = np.linspace(-2.5, 2.5, 11)
 # For the picture: cells on each side of 0, and the Laplace draws that do not count as Gaussian.
 _DRAWN_CELLS, _MOST_CONVOLVED = 4000, 100
 
@@ -78,6 +80,11 @@ def propose_rare_event(job: Job, pair: Pair, error_rate: float) -> RareEvent | N
     return RareEvent(float(promises[best]), pair, projected, tails[best], log_p[best] - log_q[best])
 
 
+def _spread_of(tail: Tail) -> float:
+    """The standard deviation of the untilted sum."""
+    return math.sqrt(tail.normal @ tail.normal + 2 * tail.laplace @ tail.laplace)
+
+
 def _law_of_sum(tail: Tail, middles: np.ndarray) -> np.ndarray:
     """About the untilted sum's masses on even cells, with their digits kept far into the tails.
 
@@ -97,7 +104,7 @@ class TiltedTrial:
     """Confirms a rare event S. A kept draw is a trace on b given S, and its replay is in S too.
 
     Guarantee: `lower` fails with probability at most three times `error_rate`, over all looks, and
-    the control's interval with at most `error_rate`.
+    the common event's interval with at most `error_rate`.
     Assumes: trusted densities, and a release that `runtime.affine` showed to be affine in them.
     Source: as `trace`, with P_b(S) known from the share of draws that are kept.
     """
@@ -112,7 +119,10 @@ class TiltedTrial:
         line = event.projected
         midway = half_space(line.statistic, line.centre + line.gap / 2, is_above=line.gap > 0)
         runs = _SHARE_FOR_CONTROL * min(job.budget.planned, job.budget.left)
-        self._control = control(job, event.pair, midway, runs, error_rate)
+        centres = line.centre + np.array([[0.0], [line.gap / 2], [line.gap]])
+        edges = np.unique(centres + _spread_of(event.tail) * _CONTROL_EDGES)
+        control = Control.along(line.statistic, edges)
+        self._comparable = beside_rare_event(job, event.pair, midway, control, runs, error_rate)
 
     def draw(self, seed: int, runs: int) -> Callable[[], None]:
         tail, gap = self._event.tail, abs(self._event.projected.gap)
@@ -156,7 +166,7 @@ class TiltedTrial:
             "probability_a": min(1.0, float(p)),
             "probability_b": float(q),
             "tilt": sign * float(tail.tilt),
-            **self._control,
+            **self._comparable,
         }
         estimate = max(lower, self._loss(mean, share))
         corners = [tuple(np.exp(self._log_probabilities(least, share))) for share in shares]
@@ -177,8 +187,7 @@ class TiltedTrial:
         """From the law of the noise, since the tilted draws show nothing outside the event."""
         projected, tail = self._event.projected, self._event.tail
         gap, sign = abs(projected.gap), 1 if projected.gap > 0 else -1
-        spread = math.sqrt(tail.normal @ tail.normal + 2 * tail.laplace @ tail.laplace)
-        step = (tail.threshold + gap + 12 * spread) / _DRAWN_CELLS
+        step = (tail.threshold + gap + 12 * _spread_of(tail)) / _DRAWN_CELLS
         # The threshold is an edge, and the cells reach equally far to both sides of 0.
         step = (
             tail.threshold / (round(tail.threshold / step) + 0.5) if tail.threshold > step else step

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from auditor.methods.comparable import Control
 from auditor.methods.counts import Counts
 from auditor.methods.curve import Ladder
 from auditor.methods.opening import Opening
@@ -22,6 +23,7 @@ class Tallies(NamedTuple):
     # On a and on b.
     cells: tuple[np.ndarray, np.ndarray]
     rungs: list[np.ndarray]
+    control: np.ndarray
     specimens: list[np.ndarray]
     opening: list[np.ndarray]
     payoffs: np.ndarray
@@ -36,6 +38,7 @@ class Tallier:
     event: Event
     counts: Counts
     ladder: Ladder
+    control: Control | None
     specimens: Specimens
     opening: Opening
     trace: Trace | None
@@ -56,12 +59,13 @@ class Tallier:
             side.astype(np.min_scalar_type(side.max(initial=0)))
             for side in self.ladder.cells(on_a, on_b)
         ]
+        control = self.control.tally((on_a, on_b)) if self.control else np.zeros(0)
         if not (coupled and self.trace):
             opening = self.opening.pick(cells_a, cells_b)
-            return Tallies(cells, rungs, specimens, opening, np.zeros(0), {})
+            return Tallies(cells, rungs, control, specimens, opening, np.zeros(0), {})
         traced = cells_b, cell_of(coupled.replayed), coupled.weights
         opening, payoffs = self.opening.pick(cells_a, *traced), self.trace.tally(*traced)
-        return Tallies(cells, rungs, specimens, opening, payoffs, coupled.shift)
+        return Tallies(cells, rungs, control, specimens, opening, payoffs, coupled.shift)
 
 
 def tally_together(

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from auditor.job import Finding, Job
-from auditor.methods.comparable import for_replay
+from auditor.methods.comparable import Control, for_replay
 from auditor.methods.counts import Counts
 from auditor.methods.curve import Ladder, curve_of
 from auditor.methods.opening import Opening
@@ -47,7 +47,12 @@ def chunk_size(job: Job, numbers_per_unit: int) -> int:
 
 class SampledTrial:
     def __init__(
-        self, job: Job, proposal: Proposal, methods: tuple[str, ...], error_rate: float
+        self,
+        job: Job,
+        proposal: Proposal,
+        methods: tuple[str, ...],
+        error_rate: float,
+        control_for: Callable[[Proposal], Control | None] = Control.of,
     ) -> None:
         self._job, self._methods = job, methods
         self._pair, self._event = proposal.pair, proposal.event.simplified()
@@ -59,12 +64,13 @@ class SampledTrial:
         is_traced = proposal.method == "trace" and job.runner.can_couple(self._pair)
         self._trace = Trace(self._counts) if is_traced else None
         self._ladder = Ladder(proposal.ladder, error_rate)
+        self._control = control_for(proposal)
         self._specimens = Specimens(self._event)
         # The cells on a and on b and, under a trace, the replays' cells and weights.
         self._opening = Opening([_LAST_SHOWN] * (4 if is_traced else 2))
         self._looks: dict[int, float] = {}
-        parts = self._counts, self._ladder, self._specimens, self._opening, self._trace
-        self.tallier = Tallier(self._pair, self._event, *parts)
+        parts = self._counts, self._ladder, self._control, self._specimens, self._opening
+        self.tallier = Tallier(self._pair, self._event, *parts, self._trace)
         self._shift: dict[str, np.ndarray] = {}
         self.runs_per_unit = 2 + SHARE_ON_A if is_traced else 2.0
         self._runner, rows = job.runner, job.runner.widest_form.rows
@@ -87,6 +93,8 @@ class SampledTrial:
     def add(self, tallies: Tallies) -> None:
         self._counts.add(*tallies.cells)
         self._ladder.add(tallies.rungs)
+        if self._control:
+            self._control.add(tallies.control)
         self._specimens.add(tallies.specimens)
         self._opening.add(tallies.opening)
         if self._trace:
@@ -105,6 +113,7 @@ class SampledTrial:
         estimate = max(winner.estimate(), lower)
         evidence: dict[str, Any] = {"event": event_as_data(self._event, self._job.runner)}
         evidence |= for_replay(counts, lower, self._job.claim, self._job.runner)
+        evidence |= self._control.as_evidence() if self._control else {}
         limits = []
         if counts.is_of_event:
             evidence["probability_a"], evidence["probability_b"] = counts.means

@@ -8,22 +8,17 @@ from typing import Any
 from auditor.engine import Audit, Series
 from auditor.errors import AuditError, display_path
 from auditor.options import Options
+from auditor.regression.judging import Change, judged
 from auditor.regression.matching import matches
 from auditor.regression.replay import Replay, why_no_replay
-from auditor.regression.retrial import Shown
 from auditor.regression.stored import Stored, StoredReport, Task, tasks_of_column
 from auditor.report.model import Fields, Report, Result, plain
 from auditor.report.text import format_parameter
-from auditor.stats.changes import FALL, change_between
 
 # Of the error rate. The remaining third is for the stored upper limits, which may fail too.
-_FOR_SEARCH, _FOR_WITNESSES = 1 / 2, 1 / 6
+_FOR_SEARCH, _FOR_WITNESSES, _FOR_CONTROLS = 1 / 2, 1 / 8, 1 / 24
 # Of a given number of runs, or of seconds.
 _SHARE_OF_BUDGET = 0.3
-
-_NO_LIMIT = "its event is fitted anew in each run, or has no upper limit"
-_CONTROL = "the event is too rare to count, so these figures are of a common one beside it"
-_MOVED = "the stored event shows much less, but another one does not, so the release has moved"
 
 
 class AgainstBaseline(Series[Any]):
@@ -112,7 +107,9 @@ class AgainstBaseline(Series[Any]):
             return
         for place in places:
             case, stored = self._tasks[place]
-            found = _compared(stored, self._replay.shown.get(place), self._replay._result(place))
+            shown, result = self._replay.shown.get(place), self._replay._result(place)
+            rate = _FOR_CONTROLS * (1 - self._options.confidence) / len(self._tasks)
+            found = judged(stored, shown, result, rate).as_data()
             found["notes"] += self._differences(number)
             yield Fields(about | found, claim=Fields(case.claim._as_data()))
         if self._cases and not places:
@@ -136,20 +133,5 @@ class AgainstBaseline(Series[Any]):
         return notes + [f"the baseline's confidence is only {confidence}"] * is_weaker
 
 
-def _compared(stored: Stored, shown: Shown | None, result: Result) -> dict[str, Any]:
-    before, (now, obstacle) = stored.interval, shown or Shown()
-    if not (before and now):
-        unfinished = result.notes[:1] if result.verdict == "inconclusive" else []
-        return _change("not_compared", obstacle or [*unfinished, _NO_LIMIT][0])
-    change, note = change_between(before, now), None
-    if change == "fell" and obstacle and result.lower >= FALL * before[0]:
-        change, note = "not_compared", _MOVED
-    elif change == "fell" and stored.was_violated:
-        note = "the baseline violated its claim, so this may be the repair"
-    elif "control_edge" in (stored.witness or ()):
-        note = _CONTROL
-    return _change(change, note) | {"before": before, "now": now}
-
-
 def _change(change: str, note: str | None = None) -> dict[str, Any]:
-    return {"change": change, "before": None, "now": None, "notes": [note] if note else []}
+    return Change(change, (note,) if note else ()).as_data()

@@ -8,6 +8,7 @@ import numpy as np
 from auditor.job import Finding, Job
 from auditor.methods import counts, curve, trace
 from auditor.methods.choice import sampling_methods
+from auditor.methods.comparable import Control
 from auditor.methods.rare_events import TiltedTrial, propose_rare_event
 from auditor.methods.sampling import advance
 from auditor.methods.trial import SampledTrial, Trial
@@ -41,7 +42,8 @@ class Resampling:
     def _error_rate(self) -> float:
         return self._job.error_rate / (counts.BOUNDS + trace.BOUNDS + curve.BOUNDS)
 
-    def count(self, event: Event) -> None:
+    def count(self, event: Event, control: Control | None) -> None:
+        """With no stored control there is none, since the event's own bins are too few for one."""
         job, witness = self._job, self._stored.witness or Fields()
         if isinstance(job.runner, CompiledRunner):
             job.runner.shares_hidden = bool(witness.get("shares_hidden"))
@@ -53,7 +55,8 @@ class Resampling:
         ladder = Event(event.axes, likelier, np.ones(len(likelier)))
         proposal = Proposal(0.0, self._pair, event, method, measure, ladder)
         most = self._plan()
-        self._confirm(SampledTrial(job, proposal, methods, self._error_rate), most)
+        trial = SampledTrial(job, proposal, methods, self._error_rate, lambda _: control)
+        self._confirm(trial, most)
 
     def tilt(self) -> None:
         job, most = self._job, self._plan()
@@ -109,6 +112,6 @@ class Resampling:
 
 
 def _top(found: Finding) -> float:
-    """Of the event's loss. A tilted one has none: its interval is that of its control."""
+    """Of the event's loss. A tilted one has none: its interval is that of a common event."""
     interval = None if "tilt" in found.evidence else interval_of(found)
     return interval[1] if interval else np.inf

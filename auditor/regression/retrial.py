@@ -1,20 +1,22 @@
 """Measures a stored witness again, by the method that first confirmed it."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from auditor.job import Finding, Job, NotApplicable
 from auditor.methods.baseline import audit_against_baseline, may_have_baseline
 from auditor.methods.choice import apply_methods
-from auditor.methods.comparable import control
+from auditor.methods.comparable import Control, beside_rare_event
 from auditor.methods.enumeration import audit_by_enumeration
 from auditor.methods.integration import audit_by_integration, known_law
 from auditor.posterior.runner import PosteriorRunner
+from auditor.regression.damage import require_known_entries
 from auditor.regression.posteriors import Recheck
-from auditor.regression.rebuilding import event_of
+from auditor.regression.rebuilding import control_of, event_of, refusing_damage
 from auditor.regression.resampling import Resampling
 from auditor.regression.stored import Stored
 from auditor.report.model import Fields
@@ -25,7 +27,7 @@ from auditor.spec.claims import EventClaim
 from auditor.spec.datasets import Pair
 from auditor.verdict import interval_of
 
-# Of the error rate: the stored event, its control, and a new search on the pair.
+# Of the error rate: the stored event, a common one beside it, and a new search on the pair.
 _STAGES = 3
 _RUNS_FOR_FORM = 16
 _SHARE_FOR_CONTROL = 0.1
@@ -44,6 +46,8 @@ class Shown(NamedTuple):
     interval: list[float] | None = None
     # Why a new event had to be searched for.
     obstacle: str | None = None
+    # Today's witness, if the stored event was sampled.
+    evidence: Mapping[str, Any] = {}
 
 
 class Retrial:
@@ -62,7 +66,10 @@ class Retrial:
     def run(self) -> Shown:
         job = self._job
         job.error_rate, job.stage = job.error_rate / _STAGES, "replaying"
+        event = self._witness.get("event", {})
+        self._require_sound(event)
         shown = self._on_stored_event()
+        require_known_entries(event, job.runner)  # By now a black box has shown more of its forms.
         if shown.obstacle:
             job.best = None
             job.budget.plan(job.runner)
@@ -74,6 +81,17 @@ class Retrial:
         if job.best and job.best.lower == np.inf:
             return Shown([np.inf, np.inf])
         return shown
+
+    def _require_sound(self, data: Mapping[str, Any]) -> None:
+        """Also for an event that will not be counted, as an exact one is not."""
+        event_of(data)
+        require_known_entries(data, self._job.runner)
+
+    def _control(self, event: Event) -> Control | None:
+        if "control" not in self._witness:
+            return None
+        with refusing_damage():
+            return control_of(self._witness["control"], event)
 
     def _on_stored_event(self) -> Shown:
         job, data = self._job, self._witness.get("event")
@@ -93,13 +111,13 @@ class Retrial:
             return self._on_rare_event(event)
         if isinstance(job.claim, EventClaim) and not event.is_set:
             return Shown(obstacle=_OTHER_METHOD)
-        self._resampling.count(event)
+        self._resampling.count(event, self._control(event))
         if job.best is None:
             return Shown()
         if "description" in data:  # It names single values, which the edges alone do not.
             job.best.evidence["event"]["description"] = data["description"]
         is_stale = job.best.lower == 0 and self._stored.lower != 0
-        return Shown(interval_of(job.best), _SHOWS_NOTHING if is_stale else None)
+        return Shown(interval_of(job.best), _SHOWS_NOTHING if is_stale else None, job.best.evidence)
 
     def _on_posterior(self, event: Fields) -> Shown:
         job = self._job
@@ -130,17 +148,18 @@ class Retrial:
 
     def _on_rare_event(self, event: Event) -> Shown:
         """A tilt fits one law of the noise only, so it is made again, with its threshold."""
-        job, interval = self._job, None
+        job, today = self._job, {}
         if self._is_compared and "control_edge" in self._witness:
             axis = replace(event.axes[0], edges=np.array([float(self._witness.control_edge)]))
             runs = min(_SHARE_FOR_CONTROL * self._resampling.usual_runs, job.budget.left / 4)
-            common = replace(event, axes=(axis,))
-            interval = control(job, self._pair, common, runs, job.error_rate)["interval"]
+            common, control = replace(event, axes=(axis,)), self._control(event)
+            today = beside_rare_event(job, self._pair, common, control, runs, job.error_rate)
         if may_have_baseline(job):
             audit_against_baseline(job, job.error_rate, self._says_enough)
         else:
             self._resampling.tilt()
-        return Shown(interval, None if job.best else "no rare event can be reached as it was")
+        obstacle = None if job.best else "no rare event can be reached as it was"
+        return Shown(today.get("interval"), obstacle, today)
 
     def _says_enough(self, found: Finding) -> bool:
         refutes, estimate = self._job.claim._is_refuted_by, found.estimate or 0.0

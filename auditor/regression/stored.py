@@ -61,7 +61,10 @@ class Task(NamedTuple):
 
 class StoredReport:
     def __init__(self, name: str) -> None:
+        from auditor.regression.damage import require_possible  # Here, so that --help is quick.
+
         self.name, self.data = name, read_report(name)
+        require_possible(self.data, name)
         self.is_comparison = any("variants" in result for result in self.data.results)
         beside, directory = Path(os.path.abspath(name)).parent, self.data.get("directory", ".")
         # A relative directory moves with the project. An absolute one may be a stale copy of it.

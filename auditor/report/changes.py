@@ -10,10 +10,11 @@ from auditor.report.text import describe_setting, format_bound
 from auditor.spec.notions import claim_of, describe_claim, symbol_of
 
 _STYLES = {"rose": "red", "fell": "yellow", "unchanged": "green"}
+_SEPARATION = "the separation of the two datasets' releases, as a μ of Gaussian DP,"
 _MEANINGS = {
     "rose": "the loss rose beyond statistical error",
     "fell": "the loss fell a lot, so there may be too much noise",
-    "unchanged": "no rise and no large fall is beyond statistical error",
+    "unchanged": "no rise or large fall is beyond statistical error, and a rise of 25% would be",
     "new": "the baseline has no such result",
     "gone": "the baseline has this result, and this run does not",
 }
@@ -40,7 +41,8 @@ def subject_of(change: Fields) -> str:
 def details_of(change: Fields) -> list[str]:
     lines = [_MEANINGS[change.change]] if change.change in _MEANINGS else []
     if change.before and change.now:
-        symbol = symbol_of(change.claim.notion)
+        is_loss = change.get("quantity") != "separation"
+        symbol = symbol_of(change.claim.notion) if is_loss else _SEPARATION
         lines.append(f"{symbol} was {_range(*change.before)}, and is {_range(*change.now)}")
     return lines + change.notes
 

@@ -1,0 +1,155 @@
+"""Says how a stored witness's loss has changed, from its event's interval and its control."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import ndtri
+
+from auditor.regression.retrial import Shown
+from auditor.regression.stored import Stored
+from auditor.report.model import Fields, Result
+from auditor.stats.changes import FALL, RISE, change_between
+from auditor.stats.separation import Separation, laws_differ, moved_apart, separation
+
+# The stored control is one of those that its audit counted, and luck had a part in the choice. An
+# audit counts under a hundred, and `compare` keeps the best of one audit for each kind of record.
+_MOST_CONTROLS = 10_000
+# The chance that a release which changed, and kept its separation, is taken for one that rose.
+_DOUBT = 1e-3
+# Of a separation: what it may move by when the release is only put in other bins.
+_LEAST_MARGIN = 0.025
+# A cut of 20% in the noise raises an event's μ by more than this share, even under Laplace noise.
+_DRIFT = 0.1
+
+_AGAIN = "write the baseline again with --json, on code that you trust"
+_NO_LIMIT = "its event is fitted anew in each run, or has no upper limit"
+_COMMON = "the event is too rare to count, so these figures are of a common one beside it"
+_MOVED = "the stored event shows much less, but another one does not, so the release has moved"
+_REPAIR = "the baseline violated its claim, so this may be the repair"
+_BULK = "the event's own interval cannot settle it, so a rise in rare outputs alone could be missed"
+_TOO_WIDE = (
+    f"the intervals are too wide to show a rise of {RISE:.0%}: raise --samples, and {_AGAIN}"
+)
+_OTHER_LAW = "the law of the release has changed since the baseline, so check its noise"
+_NO_CONTROL = (
+    "the baseline holds only one event, which cannot show a cut in the noise here, since less "
+    f"noise makes it rarer or it is nearly certain already: {_AGAIN}"
+)
+_OLD_AND_WIDE = (
+    "the baseline holds only one event, whose intervals are too wide to show a rise of "
+    f"{RISE:.0%}: {_AGAIN}. It then holds counts of all outputs, which show a cut in the noise"
+)
+
+
+class Change(NamedTuple):
+    change: str
+    notes: tuple[str, ...] = ()
+    before: list[float] | None = None
+    now: list[float] | None = None
+    # What the two intervals are of.
+    quantity: str = "loss"
+
+    def as_data(self) -> dict[str, Any]:
+        return self._asdict() | {"notes": list(self.notes)}
+
+    def as_(self, change: str, *notes: str) -> "Change":
+        return self._replace(change=change, notes=(*self.notes, *notes))
+
+
+def judged(stored: Stored, shown: Shown | None, result: Result, error_rate: float) -> Change:
+    """Compares what a witness showed with what it shows today.
+
+    Guarantee: on unchanged code it says "rose" only if one of the event's two intervals misses
+    its loss or, with probability at most `error_rate`, the control's counts mislead.
+    """
+    witness, before = stored.witness or Fields(), stored.interval
+    now, obstacle, today = shown or Shown()
+    if not (before and now):
+        unfinished = result.notes[:1] if result.verdict == "inconclusive" else []
+        return Change("not_compared", (obstacle or [*unfinished, _NO_LIMIT][0],))
+    found = Change(change_between(before, now), (_COMMON,) * ("tilt" in witness), before, now)
+    if found.change == "rose":
+        return found
+    if "control" in witness and "control" in today:
+        tables = (np.array(each["control"]["counts"], float) for each in (witness, today))
+        found = _with_control(found, *tables, error_rate=error_rate / _MOST_CONTROLS)
+    elif today:
+        found = _without_control(found, witness, today)
+    elif found.change == "not_compared":
+        found = found.as_("not_compared", _TOO_WIDE)
+    if found.change == "fell" and obstacle and result.lower >= FALL * before[0]:
+        return found.as_("not_compared", _MOVED)
+    return found.as_("fell", _REPAIR) if found.change == "fell" and stored.was_violated else found
+
+
+def _with_control(event: Change, old: np.ndarray, new: np.ndarray, *, error_rate: float) -> Change:
+    """A rise needs both a law that is shown to differ, and a separation that is higher.
+
+    The first keeps unchanged code from being accused, at any number of runs. So the second, which
+    tells less noise from a release that was only moved or scaled, can do with fewer runs.
+    """
+    if separation(old).mu < 0:
+        old, new = old[:, ::-1], new[:, ::-1]
+    differs = laws_differ(old, new, error_rate=error_rate)
+    likely = _of_separation(old, new, _DOUBT)
+    if differs and likely.change == "rose":
+        return likely
+    if event.change == "fell" and separation(new).mu < separation(old).mu:
+        return event
+    if differs and likely.change == "fell":
+        return likely
+    sure = _of_separation(old, new, error_rate)
+    if event.change == "unchanged" and (sure.change == "unchanged" or not differs):
+        return event
+    if sure.change == "unchanged" and _would_show_rise(old, new, error_rate):
+        return sure.as_("unchanged", _BULK)
+    if differs:
+        return sure.as_("not_compared", _OTHER_LAW, _TOO_WIDE)
+    return event.as_("not_compared", _TOO_WIDE)
+
+
+def _would_show_rise(old: np.ndarray, new: np.ndarray, error_rate: float) -> bool:
+    """Of all ways for a separation to rise, moving the two laws apart changes them least."""
+    expected = old * (new.sum(axis=1) / old.sum(axis=1))[:, None]
+    return laws_differ(old, moved_apart(expected, RISE * separation(old).mu), error_rate=error_rate)
+
+
+def _of_separation(old: np.ndarray, new: np.ndarray, error_rate: float) -> Change:
+    """From two intervals, of which one lies above the other by chance at about this rate.
+
+    Source: the margin of the difference, shared between them (Goldstein and Healy 1995).
+    """
+    both = [separation(table, np.sum([old, new], axis=2).min()) for table in (old, new)]
+    errors = [each.standard_error for each in both]
+    width = -float(ndtri(error_rate)) * math.hypot(*errors) / sum(errors)
+
+    def interval(found: Separation) -> list[float]:
+        margin = max(width * found.standard_error, _LEAST_MARGIN * found.mu)
+        top = math.inf if found.is_saturated else found.mu + margin
+        return [max(found.mu - margin, 0.0), max(top, 0.0)]
+
+    before, now = map(interval, both)
+    return Change(change_between(before, now), (), before, now, "separation")
+
+
+def _without_control(event: Change, then: Mapping[str, Any], today: Mapping[str, Any]) -> Change:
+    """For a sampled event that stands alone, whose loss may stay or fall as the noise is cut.
+
+    The μ of its frequencies rises even so. That only ever withholds a verdict, so it needs no
+    guarantee.
+    """
+    if event.change == "not_compared":
+        return event.as_("not_compared", _OLD_AND_WIDE)
+    if "tilt" in then or not all("probability_a" in each for each in (then, today)):
+        return event  # A common event and a score function both show more with less noise.
+    was, mu = (
+        float(ndtri(float(each["probability_a"]))) - float(ndtri(float(each["probability_b"])))
+        for each in (then, today)
+    )
+    if event.change == "fell":
+        is_borne_out = mu < was or today["probability_a"] == today["probability_b"] == 1
+    else:
+        is_borne_out = mu < (1 + _DRIFT) * was < math.inf
+    return event if is_borne_out else event.as_("not_compared", _NO_CONTROL)
