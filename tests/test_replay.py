@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from stored_reports import against_baseline, comparison_of, replayed, saved, summed
 
 from auditor import AuditError, Ball, Integer, OneOf, Pairs, Queries, Real, Records, Users
-from auditor.regression.rebuilding import event_of, pair_of
+from auditor.regression.rebuilding import pair_of
 from auditor.report.model import plain
 from auditor.report.status import status_of
 from auditor.search.events import Additive, Axis, Entry, Event, Linear
+from auditor.search.stored_events import event_of
 from auditor.spec.datasets import fingerprint, pair_as_data
 from auditor.spec.public import WithPublic
 

@@ -38,9 +38,7 @@ class Control:
 
     @classmethod
     def along(cls, statistic: Statistic, edges: np.ndarray) -> "Control":
-        axis = Axis(statistic, edges)
-        numbers = np.arange(1, axis.bin_count)
-        return cls(Event((axis,), numbers[:, None], numbers.astype(float)))
+        return cls(Axis(statistic, edges).numbered_bins())
 
     @classmethod
     def of(cls, proposal: Proposal) -> "Control | None":

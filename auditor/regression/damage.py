@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from auditor.errors import AuditError
-from auditor.regression.rebuilding import RESTORE, control_of, entries_of, read_event
-from auditor.runtime.releases import Form
 from auditor.runtime.runner import Runner
+from auditor.search.stored_events import RESTORE, entries_of, read_bins, read_event
 
 # What the rounding of long sums may add to a number.
 _SLACK = 1e-6
@@ -54,7 +53,7 @@ def _check_measurement(found: Mapping[str, Any]) -> None:
         raise ValueError(f"the witness's order is {witness['order']}, and no order is below 1")
     event = read_event(witness.get("event", {}))
     if event and "control" in witness:
-        control_of(witness["control"], event)
+        read_bins(witness["control"], event)
 
 
 def _check_limits(what: str, lower: Any, upper: Any) -> None:
@@ -70,11 +69,6 @@ def _number(value: Any) -> float:
     return float(str(value))
 
 
-def entry_count(form: Form) -> int:
-    """How many entries an event may read in a release of this form."""
-    return form.rows - 1
-
-
 def require_known_entries(event: Mapping[str, Any], runner: Runner) -> None:
     """Refuses an event that reads past every form of release that its audit saw.
 
@@ -85,8 +79,9 @@ def require_known_entries(event: Mapping[str, Any], runner: Runner) -> None:
     if not codes or not all(code in runner.forms for code in codes):
         return
     forms = [runner.forms[code] for code in codes]
+    entries = max(form.rows - 1 for form in forms) * (2 if event.get("reads_low_bits") else 1)
     for axis in event.get("axes", ()):
-        read, count, holder = entries_of(axis), max(map(entry_count, forms)), "the release"
+        read, count, holder = entries_of(axis), entries, "the release"
         if axis["kind"] == "feature" and axis["reading"] == "named":
             read, holder = [int(axis["number"])], axis["name"]
             count = max(len(form.spans_by_name.get(str(holder), ())) for form in forms)

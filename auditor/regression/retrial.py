@@ -16,13 +16,13 @@ from auditor.methods.integration import audit_by_integration, known_law
 from auditor.posterior.runner import PosteriorRunner
 from auditor.regression.damage import require_known_entries
 from auditor.regression.posteriors import Recheck
-from auditor.regression.rebuilding import control_of, event_of, refusing_damage
 from auditor.regression.resampling import Resampling
 from auditor.regression.stored import Stored
 from auditor.report.model import Fields
 from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.releases import FORM_ROW
 from auditor.search.events import Event
+from auditor.search.stored_events import event_of, read_bins, refusing_damage
 from auditor.spec.claims import EventClaim
 from auditor.spec.datasets import Pair
 from auditor.verdict import interval_of
@@ -91,7 +91,7 @@ class Retrial:
         if "control" not in self._witness:
             return None
         with refusing_damage():
-            return control_of(self._witness["control"], event)
+            return Control(read_bins(self._witness["control"], event))
 
     def _on_stored_event(self) -> Shown:
         job, data = self._job, self._witness.get("event")

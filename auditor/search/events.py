@@ -159,6 +159,11 @@ class Axis:
     def bin_count(self) -> int:
         return self.edges.size + 4
 
+    def numbered_bins(self) -> "Event":
+        """The function that scores each bin by its number."""
+        numbers = np.arange(1, self.bin_count)
+        return Event((self,), numbers[:, None], numbers.astype(float))
+
     @cached_property
     def _all_edges(self) -> np.ndarray:
         return np.concatenate(

@@ -9,6 +9,7 @@ from auditor.runtime.releases import FORM_ROW, Form
 from auditor.runtime.runner import Runner
 from auditor.search.events import Additive, Axis, Entry, Event, Statistic, Stepwise
 from auditor.search.features import Feature
+from auditor.search.stored_events import entries_of
 from auditor.spec.datasets import format_value
 
 _MOST_SHOWN, _MOST_FORMS = 3, 16
@@ -22,6 +23,9 @@ def event_as_data(event: Event, runner: Runner) -> dict[str, Any]:
     }
     if len(runner.forms) <= _MOST_FORMS:  # Entries are numbered within these.
         data["forms"] = sorted(map(int, runner.forms))
+        read = [entry for axis in data["axes"] for entry in entries_of(axis)]
+        if max(read, default=-1) >= runner.widest_form.rows - 1:
+            data["reads_low_bits"] = True
     return data if event.is_set else data | {"scores": event.scores.tolist()}
 
 
