@@ -12,7 +12,7 @@ from auditor.runtime.runner import Runner
 _PLANNED_SECONDS, _MOST_SECONDS = 60.0, 105.0
 _LEAST_PLANNED_RUNS = 256
 _OVERTIME = 2
-_UNNOTICED_SECONDS = 10.0
+_LEAST_CUTOFF = 20.0
 
 
 class Budget:
@@ -54,8 +54,9 @@ class Budget:
         return self.fills_time and self.elapsed > self._seconds
 
     @property
-    def is_far_overdue(self) -> bool:
-        return self.fills_time and self.elapsed > 2 * self._seconds + _UNNOTICED_SECONDS
+    def seconds_to_cutoff(self) -> float:
+        """Twice the time that the user gave, and at least enough to compile most mechanisms."""
+        return max(2 * self._seconds, _LEAST_CUTOFF) - self.elapsed if self.fills_time else math.inf
 
     @property
     def share_spent(self) -> float:

@@ -3,7 +3,8 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import Generic
@@ -13,9 +14,10 @@ import jax
 from auditor.average.typical import measure_typical
 from auditor.budget import Budget
 from auditor.crosscheck.witnesses import crosscheck, keeping_calls_back
+from auditor.cutoff import CutOff, cut_off_after
 from auditor.errors import AuditError, Failure
 from auditor.explanation.sites import keeping_runs_back, sites_of
-from auditor.job import Job
+from auditor.job import Finding, Job
 from auditor.methods.choice import apply_methods
 from auditor.methods.curve import DELTAS
 from auditor.methods.floats import audit_floats
@@ -124,10 +126,13 @@ class Audit(Series[Result]):
 
         def work(job: Job) -> Result:
             self._jobs[number] = job
-            with keeping_runs_back(job), keeping_calls_back(job):
-                self._audit(number, job, self._options.method)
+            sites: list[Fields] = []
+            with cut_off_after(job.budget.seconds_to_cutoff):
+                with keeping_runs_back(job), keeping_calls_back(job), _unless_cut_off(job):
+                    self._audit(number, job, self._options.method)
+                with suppress(CutOff):
+                    sites = sites_of(job, case.claim)
             self._keep_for_saving(number, job)
-            sites = sites_of(job, case.claim)
             crosscheck(job)
             return replace(result_of(case, job, is_finished=True), sites=sites)
 
@@ -171,6 +176,19 @@ class Audit(Series[Result]):
 
     def _result(self, number: int) -> Result:
         return self._results.get(number) or _unfinished(self.cases[number], self._jobs.get(number))
+
+
+@contextmanager
+def _unless_cut_off(job: Job) -> Iterator[None]:
+    """A violation that was shown stands. Anything less is no pass."""
+    try:
+        yield
+    except CutOff:
+        if not job.is_refuted:
+            note = "the audit did not fit in the time: raise --time, or audit a smaller instance"
+            method = "posterior" if isinstance(job.runner, PosteriorRunner) else "counts"
+            found = job.best or Finding.of_nothing(method)
+            job.best = replace(found, could_refute=False, notes=(note,))
 
 
 def _unfinished(case: Case, job: Job | None) -> Result:

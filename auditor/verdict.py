@@ -26,10 +26,8 @@ def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
     elif finding is None:
         notes.append("the budget ran out before any bound was confirmed: raise --samples or --time")
     notes += finding.notes if finding else ()
-    if job and job.budget.is_far_overdue:
-        notes.append(
-            "this took longer than --time: compiling and a first round cannot be cut short"
-        )
+    if job and job.budget.seconds_to_cutoff < 0:
+        notes.append("this took longer than --time: compiling and a batch cannot be cut short")
     result = Result(
         mechanism=setting.mechanism.name,
         file=display_path(setting.mechanism.file),

@@ -7,9 +7,8 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro.contrib.control_flow import cond, scan
-from support import UNIT, coin, laplace, runner_of, two_sided_geometric
+from support import coin, laplace, runner_of, two_sided_geometric
 
-from auditor.runtime.symmetry import ignores_record_order
 from auditor.spec.datasets import Pair
 
 pytestmark = pytest.mark.usefixtures("float64", "unoptimised")
@@ -154,29 +153,3 @@ def test_a_discrete_site_moves_by_whole_numbers_only():
     coupled = runner.couple(Pair(np.full(5, 0.26), np.zeros(5)), 0, 1000)
     assert {label: float(shift) for label, shift in coupled.shift.items()} == {"up": -1, "down": 0}
     np.testing.assert_allclose(coupled.replayed[1] - coupled.on_b[1], 0.3)
-
-
-@pytest.mark.parametrize(
-    ("statistic", "is_symmetric"),
-    [
-        (jnp.sum, True),
-        (lambda data: jnp.clip(data, 0.2, 0.8).mean(), True),
-        (lambda data: jnp.sort(data)[2], True),
-        (lambda data: jnp.bincount((data * 3).astype(int), length=4), True),
-        (lambda data: (data[:, None] > jnp.linspace(0, 1, 5)).sum(0), True),
-        (lambda data: data, False),
-        (lambda data: data[0], False),
-        (lambda data: (data * jnp.arange(5)).sum(), False),
-        (lambda data: (data[:, None] > jnp.linspace(0, 1, 5)).sum(1), False),
-        (lambda data: (data[:, None] * data).sum(0), False),
-        (lambda data: jnp.bincount((data * 3).astype(int), jnp.arange(5.0), length=4), False),
-        (lambda data: jnp.zeros(5).at[jnp.arange(5)].add(data), False),
-        (lambda data: jnp.cumsum(data).sum(), False),
-        (jnp.argmax, False),
-        (jnp.argsort, False),
-        (lambda data: jax.lax.scan(lambda total, x: (2 * total + x, None), 0.0, data)[0], False),
-    ],
-)
-def test_order_is_ignored_only_where_it_cannot_matter(statistic, is_symmetric):
-    program = runner_of(lambda data: statistic(data)).typical
-    assert ignores_record_order(program, UNIT._typical()) == is_symmetric

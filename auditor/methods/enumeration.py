@@ -226,7 +226,7 @@ def _finding(
         max(estimate, lower) if is_refuted or not claim._is_refuted_by(estimate) else lower,
         None if is_repeated else upper,
         witness,
-        exact.evidence(job, laws.axes, laws.cells, log_p, log_q),
+        exact.evidence(job, laws.axes, laws.cells, log_p, log_q, laws.log_mass[b]),
         exact.curve(log_p, log_q),
         notes=(_rounding_note(job, laws),) * is_unsettled,
         distributions=distributions,

@@ -41,9 +41,17 @@ def worst_pair(job: Job, loss: Callable[[Pair], float | None], most: int) -> Pai
 
 
 def evidence(
-    job: Job, axes: tuple[Axis, ...], cells: np.ndarray, log_p: np.ndarray, log_q: np.ndarray
+    job: Job,
+    axes: tuple[Axis, ...],
+    cells: np.ndarray,
+    log_p: np.ndarray,
+    log_q: np.ndarray,
+    unrounded_log_q: np.ndarray | None = None,
 ) -> dict[str, Any]:
-    """The event, or the score function, that attains the loss."""
+    """The event, or the score function, that attains the loss.
+
+    If `log_q` was rounded up for the bound's sake, the event's probability is the unrounded one.
+    """
     if not isinstance(job.claim, EventClaim):
         possible = np.flatnonzero(np.maximum(log_p, log_q) > -_HIGHEST_SCORE)
         scores = (log_p[possible] - log_q[possible]).clip(-_HIGHEST_SCORE, _HIGHEST_SCORE)
@@ -52,7 +60,8 @@ def evidence(
     chosen = chosen[np.argsort(-log_p[chosen], kind="stable")]
     others = np.setdiff1d(np.flatnonzero(np.maximum(log_p, log_q) > -np.inf), chosen)
     event = _on_fewest_axes(axes, cells[chosen], cells[others]).simplified()
-    p, q = (min(1.0, math.exp(logsumexp(side[chosen]))) for side in (log_p, log_q))
+    sides = log_p, log_q if unrounded_log_q is None else unrounded_log_q
+    p, q = (min(1.0, math.exp(logsumexp(side[chosen]))) for side in sides)
     return {"event": event_as_data(event, job.runner), "probability_a": p, "probability_b": q}
 
 

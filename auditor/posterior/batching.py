@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from auditor.cutoff import require_time
 from auditor.runtime.compiling import compiled
 
 # A call is sized to do about this many numbers' work, in a small job and in a large one.
@@ -38,6 +39,7 @@ class OverPoints:
         leaves, structure = jax.tree.flatten(contexts)
         results = []
         for start in range(0, total, step):
+            require_time()
             chosen = np.minimum(np.arange(start, start + step), total - 1)
             own = jax.tree.unflatten(structure, [leaf[chosen // parts] for leaf in leaves])
             results.append(jax.tree.map(np.asarray, self._compiled(rows[chosen], own)))

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import expit, logit
 
 from auditor.posterior.nodes import effective_size
+from auditor.runtime.releases import is_finely_varied
 from auditor.stats.log_space import normalised
 
 _MOST_ENTRIES = 48
@@ -77,7 +78,9 @@ def fitted_score(a: Side, b: Side) -> Score:
     entries, signed, mass = entries[mass > 1e-14], signed[mass > 1e-14], mass[mass > 1e-14]
     centres = mass @ entries / mass.sum()
     spreads = np.sqrt(mass @ (entries - centres) ** 2)
-    varied = np.flatnonzero(spreads > 1e-9 * (np.abs(centres) + 1e-3))
+    varied = np.flatnonzero(spreads > 1e-9 * np.abs(centres))
+    # A tiny entry is in small units, or else it is what rounding left of a zero.
+    varied = varied[[spreads[k] > 1e-12 or is_finely_varied(entries[:, k]) for k in varied]]
     standard = (entries[:, varied] - centres[varied]) / spreads[varied]
     moved = np.abs(signed @ standard) + np.abs(signed @ standard**2) / 2
     kept = np.sort(np.argsort(-moved, kind="stable")[:_MOST_ENTRIES])

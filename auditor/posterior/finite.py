@@ -13,7 +13,7 @@ from scipy.special import logsumexp
 
 from auditor.posterior.batching import OverPoints
 from auditor.posterior.model import Model
-from auditor.posterior.precision import is_excluded
+from auditor.posterior.precision import coarsest_spacing, is_excluded
 from auditor.posterior.sites import every_choice
 from auditor.runtime.enumerating import Traces
 from auditor.runtime.interpreter import results_of
@@ -25,10 +25,11 @@ from auditor.spec.datasets import Dataset, length
 
 
 class FinitePosterior:
-    def __init__(self, model: Model, float_spacing: float) -> None:
+    def __init__(self, model: Model) -> None:
         self._model, self.choices = model, every_choice(model.discrete)
         self.count = len(self.choices)
-        exact, high = (model.traced_terms(up).program for up in (0.0, 4 * float_spacing))
+        exact = model.traced_terms(0.0).program
+        high = model.traced_terms(4 * coarsest_spacing(exact)).program
         release, nothing = model.release.program, jnp.zeros(0)
         # The choice stands where a model's key does, since it is what differs from run to run.
         self._both = _by_choice(model.traced_with_release())
@@ -39,7 +40,7 @@ class FinitePosterior:
             run = partial(results_of, data=inputs, key=nothing)
             totals = [sum(term.sum() for term in run(terms)) for terms in (exact, high)]
             # The terms are summed here, outside the program, with an error of their own.
-            of_sum = sum(jnp.abs(term).sum() for term in run(high)) * float_spacing**0.9
+            of_sum = sum(jnp.abs(t).sum() * float(jnp.finfo(t.dtype).eps) ** 0.9 for t in run(high))
             return (
                 run(release),
                 rounding_errors(release, run),

@@ -9,6 +9,7 @@ from auditor.posterior.density import Density, Targets
 _MOST_STEPS = 60
 _STEP_SHARES = np.array([0.0, 3.0, 1.0, 0.5, 0.2, 0.04, 4e-3, 1e-4])
 _WIDEST = 1e7
+_NUMBERS_IN_MEMORY = 2**21
 
 
 class Gaussians(NamedTuple):
@@ -39,8 +40,17 @@ def climbed(
     density: Density, targets: Targets, start: Gaussians, steps: int = _MOST_STEPS
 ) -> Gaussians:
     """Newton's method. Curvature is taken across the fit's own width, which smooths over kinks."""
-    fit, axes = Gaussians(start.centre.copy(), start.root.copy()), np.eye(density.dimension)
-    active = np.arange(len(fit.centre))
+    fit = Gaussians(start.centre.copy(), start.root.copy())
+    rows = np.arange(len(fit.centre))
+    for active in np.array_split(rows, min(1 + fit.root.size // _NUMBERS_IN_MEMORY, rows.size)):
+        _climb(density, targets, fit, active, steps)
+    return fit
+
+
+def _climb(
+    density: Density, targets: Targets, fit: Gaussians, active: np.ndarray, steps: int
+) -> None:
+    axes = np.eye(density.dimension)
     for _ in range(steps):
         now, own = fit.take(active), targets.take(active)
         slopes = density.slopes(now.placed(np.concatenate([axes, -axes])), own)[1]
@@ -65,7 +75,6 @@ def climbed(
         active = active[(moved > 0.3) | ~is_fitted]
         if not active.size:
             break
-    return fit
 
 
 def _tamed(root: np.ndarray) -> np.ndarray:

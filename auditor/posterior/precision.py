@@ -83,6 +83,13 @@ def is_excluded(program: Program, vector: Array, inputs: Sequence[Array]) -> Arr
     return jnp.array([(term == -jnp.inf).any() for term in terms], bool).any()
 
 
+def coarsest_spacing(program: Program) -> float:
+    """Of the floats that a program computes on the way to its results."""
+    kinds = (program.types[var] for op, _ in walk(program.pruned().steps) for var in op.outputs)
+    dtypes = {kind.dtype for kind in kinds if _is_float(kind)} | {jnp.dtype(float)}
+    return max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
+
+
 def _rounded(op: Op) -> tuple[int, ...]:
     """Its results, and the operands of an operation that sums many of them inside."""
     return op.outputs + (op.inputs if op.name in ("dot_general", "reduce_sum", "cumsum") else ())

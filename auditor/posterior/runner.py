@@ -96,7 +96,7 @@ class PosteriorRunner(Runner):
         model = self.model(dataset)
         if model not in self._solvers:
             with located(self.setting.mechanism):
-                self._solvers[model] = _solver_of(model, self.float_spacing)
+                self._solvers[model] = _solver_of(model)
         return self._solvers[model]
 
 
@@ -104,7 +104,7 @@ _climber = lru_cache(maxsize=16)(Climber)
 
 
 @lru_cache(maxsize=8)
-def _solver_of(model: Model, float_spacing: float) -> Integrator | FinitePosterior:
+def _solver_of(model: Model) -> Integrator | FinitePosterior:
     if model.continuous:
         return (Quadrature if model.dimension <= MAX_DIMENSION else Nuts)(Density(model))
-    return FinitePosterior(model, float_spacing)
+    return FinitePosterior(model)

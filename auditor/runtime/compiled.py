@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from auditor.cutoff import require_time
 from auditor.errors import AuditError
 from auditor.runtime.compiling import compiled
 from auditor.runtime.coupling import carried_sites, common_shifter, coupler, mean_scorer, scorer
@@ -268,6 +269,7 @@ class CompiledRunner(Runner):
 
     def _batches(self, runs: int) -> Iterator[tuple[int, slice]]:
         for batch, start in enumerate(range(0, runs, self.batch_size)):
+            require_time()
             yield batch, slice(start, min(start + self.batch_size, runs))
 
     def _noise(self, program: Program, seed: int, batch: int) -> np.ndarray:

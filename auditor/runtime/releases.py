@@ -26,6 +26,7 @@ FORM_ROW = 0
 # From here on, floats that differ by rounding error can be whole numbers apart.
 VAST = 2**50
 LOW_BITS, LOW_BITS_NAME = 2**32, "mod 2³²"
+_LEAST_VARIED = 16
 # Raised by a mechanism, these say nothing about the data, and so are no outputs.
 FAULTS = AuditError, SystemExit, ImportError, NameError, MemoryError
 
@@ -139,6 +140,18 @@ def written(
 def has_vast_integer(array: np.ndarray) -> bool:
     is_wide = array.dtype.kind in "iu" and array.itemsize == 8 and array.size > 0
     return is_wide and max(int(array.max()), -int(array.min())) >= VAST
+
+
+def is_finely_varied(values: np.ndarray) -> bool:
+    """Whether these are mostly different floats, which use their low bits.
+
+    What is left when large numbers cancel is a multiple of their spacing, so it is not like this.
+    """
+    distinct = np.unique(values[np.isfinite(values)])
+    if distinct.size < max(_LEAST_VARIED, values.size / 4):
+        return False
+    bits = 20 if np.all(distinct.clip(-1e38, 1e38).astype(np.float32) == distinct) else 45
+    return bool(np.mean(np.ldexp(np.frexp(distinct)[0], bits) % 1 != 0) > 0.8)
 
 
 def require_size(form: Form) -> Form:

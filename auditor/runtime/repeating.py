@@ -9,6 +9,10 @@ from auditor.runtime.program import Draw, Loop, Op, Program, Stacked, Step, Var,
 from auditor.runtime.releases import Form
 
 
+def _by_draw(*arrays: jax.Array) -> list[jax.Array]:
+    return [jnp.hstack([each.reshape(len(each), -1).astype(jnp.float64) for each in arrays])]
+
+
 def repeated(once: Program, draws: int, form: Form) -> Program:
     """The program that releases a list of so many runs of this one, in this form."""
     types = dict(once.types)
@@ -29,7 +33,14 @@ def repeated(once: Program, draws: int, form: Form) -> Program:
     loop = Loop(body, (), (Stacked(keys, once.key),), writes, draws, reverse=False)
     steps: list[Step] = [splitting, loop]
     release = [write.whole for write in writes]
-    if len(release) > 1:  # Their entries must come draw by draw. One array's do already.
+    kinds = [types[var].dtype for var in release]
+    # The entries must come draw by draw. One array's do already.
+    if len(release) > 1 and not any(kind.kind in "iu" and kind.itemsize == 8 for kind in kinds):
+        width = sum(types[write.part].size for write in writes)
+        types[joined := len(types)] = jax.ShapeDtypeStruct((draws, width), jnp.float64)
+        steps.append(Op("stack", tuple(release), (joined,), _by_draw))
+        release = [joined]
+    elif len(release) > 1:  # A float would lose a wide integer's low bits.
         parts = [tuple(like(write.part) for _ in range(draws)) for write in writes]
         steps += [
             Op("unstack", (v,), own, jnp.unstack) for v, own in zip(release, parts, strict=True)

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from contextvars import copy_context
 from functools import cache
 from typing import Any, TypeVar
 
@@ -55,7 +56,7 @@ def side_by_side(
     pool, is_interrupted = ThreadPoolExecutor(jobs), False
     try:
         for task in tasks:
-            pending.append(pool.submit(in_float64, task))
+            pending.append(pool.submit(copy_context().run, in_float64, task))
             if len(pending) >= 2 * jobs:  # With fewer, one slow task leaves the others idle.
                 yield pending.popleft().result()
         while pending:

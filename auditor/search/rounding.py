@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from auditor.runtime.releases import VAST
+from auditor.runtime.releases import VAST, is_finely_varied
 from auditor.runtime.runner import Runner
 from auditor.spec.datasets import Dataset, magnitude
 
@@ -20,6 +20,12 @@ LEAST_RELATIVE, LEAST_ABSOLUTE = 4 * float(np.finfo(float).eps), 1e-300
 _MARGIN = 2.0
 # A value or two that stand this many times above all others are codes, as for a missing answer.
 _SENTINEL_GAP = 100
+# As a share of the numbers that may have cancelled in an entry.
+_TINY = 0.01
+_ALL_MERGED = (
+    "an entry of the release takes values so near 0 that they were taken for rounding errors, and "
+    "a leak in them was not checked. If they are meant, release it in larger units"
+)
 
 
 class Tolerance(NamedTuple):
@@ -67,7 +73,7 @@ def rounding_of(runner: Runner, *datasets: Dataset) -> Rounding:
         return _Measured([_fitted(*each, runner.float_spacing) for each in measured if each])
     cancelled = min(max(map(magnitude, datasets)), 1000.0) / 10
     is_black_box = runner.setting.mechanism.is_black_box
-    return Guessed(runner.float_spacing, cancelled, knows_only_outputs=is_black_box)
+    return Guessed(runner.float_spacing, cancelled, runner.notes, knows_only_outputs=is_black_box)
 
 
 def _fitted(values: np.ndarray, errors: np.ndarray, float_spacing: float) -> np.ndarray:
@@ -106,9 +112,15 @@ class Guessed(Rounding):
     """Numbers as large as the data, or as an entry's usual values, may have cancelled in it."""
 
     def __init__(
-        self, float_spacing: float, cancelled: float, *, knows_only_outputs: bool = False
+        self,
+        float_spacing: float,
+        cancelled: float,
+        notes: dict[str, None] | None = None,
+        *,
+        knows_only_outputs: bool = False,
     ) -> None:
         self._spacing, self._cancelled = float_spacing, cancelled
+        self._notes = {} if notes is None else notes
         self._knows_only_outputs = knows_only_outputs
 
     def errors(self, sizes: np.ndarray) -> np.ndarray:
@@ -121,7 +133,12 @@ class Guessed(Rounding):
         spacing = min(self._spacing, _spacing_of(few) if self._knows_only_outputs else 1.0)
         sizes = _without_sentinels(np.sort(np.abs(few)), spacing)
         typical = float(sizes[int(0.9 * sizes.size)]) if sizes.size else 0.0
-        absolute = generous(spacing) * (typical + self._cancelled) + LEAST_ABSOLUTE
+        cancelled = self._cancelled
+        if typical < _TINY * cancelled and is_finely_varied(few):  # Its units are small.
+            cancelled = 0.0
+        absolute = generous(spacing) * (typical + cancelled) + LEAST_ABSOLUTE
+        if sizes.size and 3 * generous(spacing) * typical < np.ptp(few / 2) * 2 < 3 * absolute:
+            self._notes[_ALL_MERGED] = None
         return Tolerance(generous(spacing), absolute, cap_for(finite))
 
 

@@ -103,7 +103,7 @@ def _runs(program: Program, model: Callable[..., Any], data: Any) -> Iterator[tu
     if program.has_inner_site:
         batch = _output(jax.vmap(run), jax.tree.map(lambda *x: np.stack(x), *choices))
         rows = range(len(choices))
-        found = [
+        found: list[Any] = [
             batch if isinstance(batch, str) else jax.tree.map(lambda x, k=k: x[k], batch)
             for k in rows
         ]

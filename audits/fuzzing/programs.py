@@ -25,7 +25,7 @@ def grown(x): return 2 * jnp.abs(x) + 0.7
 def chance(x): return 0.1 + 0.8 * jax.nn.sigmoid(x * 1.0)
 """
 
-_RECORDS = [
+_RECORDS: list[tuple[Integer | OneOf, tuple[float, ...]]] = [
     (Integer(0, 1), (0, 1)),
     (Integer(0, 2), (0, 1, 2)),
     (OneOf(0.0, 0.5, 1.0), (0.0, 0.5, 1.0)),
