@@ -106,7 +106,8 @@ def test_own_records_get_their_epsilon_by_row_and_stay_out_of_the_report(dpaudit
     saved = "My survey\n\nName; Score \nx;0,43219\n\ny;0,12345\nz;0,75319\n"
     (tmp_path / "study/people.csv").write_text(saved, encoding="utf-8-sig")
     done = dpaudit("compare", "study", "--samples", "4000", "--json", "report.json")
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0
+    assert all(line.startswith("note: after ") for line in done.stderr.splitlines())
     for part in ("scale=1", "scale=2", "95th percentile", "6, 7, 4", "it needs a loss", "overfits"):
         assert part in done.stdout
     text = (tmp_path / "report.json").read_text()

@@ -60,6 +60,80 @@ def test_draws_and_density_match_numpyro_and_scipy(kind):
     assert family.is_valid(params)
 
 
+def by_scale(kind, *first):
+    extremes = (0.0, 1e-300), (1e300, 1e299), (-1e9, 1e-3), (1e17, 1.0)
+    return [kind(*first, *map(np.float64, each)) for each in extremes]
+
+
+# Each is made only once floats have 64 bits.
+EXTREMES = {
+    dist.Normal: by_scale,
+    dist.Laplace: by_scale,
+    dist.Logistic: by_scale,
+    dist.Cauchy: by_scale,
+    dist.Gumbel: by_scale,
+    dist.StudentT: lambda kind: [*by_scale(kind, 3.0), kind(0.05), kind(1e9)],
+    dist.Exponential: lambda kind: [kind(1e-300), kind(1e300)],
+    dist.GeometricProbs: lambda kind: [kind(1e-12), kind(1 - 1e-12), kind(1.0)],
+    dist.GeometricLogits: lambda kind: [kind(-30.0), kind(30.0), kind(800.0)],
+    dist.Gamma: lambda kind: [kind(0.02, 1.0), kind(1e9, 1e-9), kind(1.0, 1e200)],
+    dist.Uniform: lambda kind: [kind(0.0, 1e-200), kind(-1e300, 1e300), kind(1e15, 1e15 + 1)],
+    dist.BernoulliProbs: lambda kind: [kind(0.0), kind(1e-300), kind(1 - 1e-12), kind(1.0)],
+    dist.BernoulliLogits: lambda kind: [kind(-800.0), kind(40.0), kind(1e300)],
+    dist.CategoricalProbs: lambda kind: [
+        kind(np.array(each)) for each in ([0, 1.0, 0], [0.5, 0, 1e-300, 0.5, 0], np.eye(99)[50])
+    ],
+    dist.CategoricalLogits: lambda kind: [
+        kind(np.array(each)) for each in ([-np.inf, 0, 0], [1e9, 1e9 + 1], [-800, 800, 799.0])
+    ],
+    dist.DiscreteUniform: lambda kind: [kind(5, 5), kind(-(2**49), 2 - 2**49), kind(0, 2**24 - 1)],
+    dist.BinomialProbs: lambda kind: [
+        kind(p, n)
+        for p, n in ((0.0, 5), (1.0, 5), (0.5, 0), (0.5, 19), (1e-9, 10**9), (0.3, 10**6))
+    ],
+}
+
+
+@pytest.mark.parametrize("kind", EXAMPLES, ids=lambda kind: kind.__name__)
+def test_draws_and_density_match_numpyro_at_extreme_parameters(kind):
+    for law in EXTREMES[kind](kind):
+        family, params = recognise(law)
+        assert family.doubt(params) is None
+        params = [jnp.asarray(param, float) for param in params]
+        assert family.is_valid(params)
+        ours, theirs = draws(family, params, (RUNS,)), law.sample(jax.random.key(0), (RUNS,))
+        # By the same inequality for each sample, this fails with probability under 1e-6.
+        assert stats.ks_2samp(ours, theirs, method="asymp").statistic < 0.04, params
+        expected = law.log_prob(theirs[:50])
+        np.testing.assert_allclose(family.log_density(params, theirs[:50]), expected, 1e-5, 1e-9)
+        if family.is_discrete and ours.max() < 2**53:
+            assert np.mean(ours % 2) == pytest.approx(np.mean(theirs % 2), abs=0.04)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: dist.DiscreteUniform(0, 2**54 - 1),
+        lambda: dist.DiscreteUniform(2**60, 2**60 + 3),
+        lambda: dist.Normal(jnp.float16(0), jnp.float16(1)),
+    ],
+)
+def test_parameters_that_a_float_draw_would_misread_are_not_trusted(make):
+    family, params = recognise(make())
+    assert family.doubt(params)
+
+
+@pytest.mark.parametrize("units", [1e-100, 1e100])
+def test_a_nearly_singular_multivariate_normal_matches_numpyro(units):
+    root = units * np.array([[1.0, 0.0], [1.0, 1e-9]])
+    law = dist.MultivariateNormal(jnp.zeros(2), scale_tril=root)
+    family, params = recognise(law)
+    ours, theirs = draws(family, params, (RUNS, 2)), law.sample(jax.random.key(0), (RUNS,))
+    for weights in np.array([[1, 0], [1, -1]]):
+        assert stats.ks_2samp(ours @ weights, theirs @ weights, method="asymp").statistic < 0.04
+    np.testing.assert_allclose(family.log_density(params, theirs[:5]), law.log_prob(theirs[:5]))
+
+
 def test_the_multivariate_normal_has_its_covariance():
     covariance = np.array([[2.0, -1.0], [-1.0, 1.0]])
     family, params = recognise(dist.MultivariateNormal(jnp.ones(2), covariance))

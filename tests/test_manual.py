@@ -63,7 +63,7 @@ def run_line(line, folder):
     done = warm.python(*PROGRAMS[program], *arguments, cwd=folder)
     status = re.search(r"# exits (\d+)$", line)
     assert done.returncode == (int(status[1]) if status else 0), done.stdout + done.stderr
-    assert re.fullmatch(r"(Wrote \S+\n)?", done.stderr), done.stderr
+    assert re.fullmatch(r"(note: after .*\n)*(Wrote \S+\n)?", done.stderr), done.stderr
     return done.stdout
 
 

@@ -4,14 +4,16 @@ import json
 import math
 import re
 
+import numpyro
 import numpyro.distributions as dist
 import pytest
 from support import ONE, UNIT, audit, laplace, normal
 
-from auditor import ApproxDP, Real, Records, check, compare, mechanism
+from auditor import ApproxDP, KLPrivacy, Real, Records, check, compare, mechanism
 from auditor.models.normal_mean import normal_mean
 from auditor.report.changes import details_of
 from auditor.report.columns import describe_entry, sheet_of
+from auditor.report.junit import to_junit
 from auditor.report.losses import at_least
 from auditor.report.model import Fields
 from auditor.report.overview import in_brief
@@ -32,6 +34,7 @@ def test_a_pure_claim_on_gaussian_noise_looks_unbounded():
     assert measured(report.results[0]).startswith("ε looks unbounded: still growing past a million")
     assert 1e6 < json.loads(report.to_json())["results"][0]["lower"] < math.inf
     assert "At δ = 0, ε looks unbounded" in to_html(report)
+    assert not VAST_FIGURE.search(to_junit(report).decode())
 
 
 @pytest.mark.parametrize(
@@ -81,3 +84,15 @@ def test_a_vast_figure_is_called_no_more_than_vast():
     ranges = {"before": [1.0, 1.0], "now": [2.5e11, 3.5e155]}
     change = Fields(change="rose", claim=Fields(notion="pure_dp"), notes=[], **ranges)
     assert details_of(change)[-1] == "ε was 1, and is over a million"
+
+
+@pytest.mark.parametrize(("clip", "is_growing"), [(math.inf, True), (30.0, False)])
+def test_a_posterior_of_clipped_records_does_not_look_unbounded(clip, is_growing):
+    def model(data):
+        mean = numpyro.sample("mean", dist.Normal())
+        numpyro.sample("seen", dist.Normal(mean), obs=data.clip(0, clip))
+
+    # The posterior is Normal(x / 2, 1 / 2), so a clipped record gives a KL of 30² / 4.
+    result = audit(model, KLPrivacy(1.0), Records(Real(0, math.inf), n=1))
+    assert ("looks unbounded" in measured(result)) == is_growing
+    assert is_growing or result.lower == pytest.approx(225, rel=0.01)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from auditor.report.losses import at_least
 from auditor.spec.cases import Setting
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ class ProgressDisplay:
         name, count = self._settings[number].mechanism.name, len(self._settings)
         text = f"{job.stage}, {job.budget.used:,} runs" if job else "compiling"
         if job and job.best and self._has_bar:  # A line would not say which variant's loss it is.
-            text += f", loss ≥ {job.best.lower:.4g}"
+            text += f", loss {at_least(job.best.lower, job.best.notes)}"
         self._bar.update(
             self._task,
             description=f"{name} ({number + 1}/{count})" if count > 1 else name,

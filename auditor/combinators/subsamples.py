@@ -12,6 +12,7 @@ import numpyro
 import numpyro.distributions as dist
 
 from auditor.errors import AuditError
+from auditor.runtime.tracing import NotTraceable
 
 _MOST_LISTED_SUBSAMPLES = 4096
 # Past this, sorting all rows is quicker.
@@ -39,18 +40,23 @@ def on_poisson_rows(run: Callable[[Any, str], Any], n: int, q: float) -> Any:
     """`run(rows, scope)` on the rows that are kept, each with probability q, in their order.
 
     The model gets the true size. A compiled program has fixed shapes, so it runs every size and
-    picks one. Where that cannot be done, reading the mask sends the audit to plain runs.
+    picks one. Where that cannot be done, the audit falls back to plain runs.
     """
     kept = numpyro.sample("kept", dist.Bernoulli(q), sample_shape=(n,)) if n else np.zeros(0, int)
-    if isinstance(kept, jax.core.Tracer) and n <= _MOST_COMPILED_SIZES:
+    if isinstance(kept, jax.core.Tracer):
+        if n > _MOST_COMPILED_SIZES:
+            raise NotTraceable(f"takes a Poisson subsample of over {_MOST_COMPILED_SIZES} records")
         order, size = jnp.argsort(1 - kept, stable=True), kept.sum()
         try:
             each = [run(order[:count], f"size {count}") for count in range(n + 1)]
             return jax.tree.map(lambda *leaves: jnp.stack(leaves)[size], *each)
         except AuditError:
             raise
-        except Exception:  # Some size raises, or gives another form. That is an output too.
-            pass
+        except Exception as error:  # Raising, or another form, is an output too.
+            raise NotTraceable(
+                "takes a Poisson subsample, and some size of it raises, gives another form of "
+                "release or does not compile"
+            ) from error
     try:
         return run(np.flatnonzero(np.asarray(kept)), "subsampled")
     except AssertionError as error:

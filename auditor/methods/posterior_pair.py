@@ -17,10 +17,10 @@ from auditor.posterior.marginals import highest_marginal_ratio
 from auditor.posterior.nodes import UNSEEN_MODES, Nodes, typical_rounding, worst_diagnostics
 from auditor.posterior.pairing import Paired, paired
 from auditor.posterior.runner import PosteriorRunner
-from auditor.posterior.surrogates import Guess
+from auditor.posterior.surrogates import Guess, Surrogate
 from auditor.report.model import Fields
 from auditor.spec.claims import ApproxDP, PureDP
-from auditor.spec.datasets import Pair, magnitude, stacked
+from auditor.spec.datasets import Pair, magnitude, map_columns, stacked
 from auditor.spec.record_types import FAR
 from auditor.stats.intervals import Bounds
 
@@ -28,6 +28,7 @@ from auditor.stats.intervals import Bounds
 _BOUNDS = 8
 # A loss that only the limits of floats can have kept finite.
 _VAST = 1e30
+_GROWTH = 1.2
 
 _GROWING_WITH_DATA = "the loss was still growing with the size of the records, which have no bound"
 _NO_TAILS = "the chains show no event rarer than about 1 in 100, so a loss in the tails is missed"
@@ -53,9 +54,20 @@ class Confirmation:
         self._density = job.runner.density(guess.pair.a)
         self._error_rate = error_rate / _BOUNDS
         self._both: Paired | None = None
-        self._notes = (_GROWING_WITH_DATA,) * (
-            max(map(magnitude, guess.pair)) >= FAR and guess.loss > 100
-        )
+        self._notes = (_GROWING_WITH_DATA,) if self._grows_with_data() else ()
+
+    def _grows_with_data(self) -> bool:
+        """Whether a large loss on the farthest records falls when they are pulled in."""
+        if max(map(magnitude, self._pair)) < FAR or not self._guess.loss > 100:
+            return False
+
+        def pulled_in(column: np.ndarray) -> np.ndarray:
+            return np.where(np.abs(column) >= FAR, column / 2, column).astype(column.dtype)
+
+        nearer = Pair(*(map_columns(pulled_in, dataset) for dataset in self._pair))
+        surrogate = Surrogate(self._runner, self._job.claim, np.random.default_rng(0))
+        losses = [surrogate.both_ways([pair])[0].loss for pair in (self._pair, nearer)]
+        return losses[0] > _GROWTH * losses[1] or losses[0] > _VAST
 
     def run(self) -> None:
         job, runner, is_pure = self._job, self._runner, isinstance(self._job.claim, PureDP)

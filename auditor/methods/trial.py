@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from auditor.job import Finding, Job
+from auditor.job import Finding, Job, Stated
 from auditor.methods.comparable import Control, for_replay
 from auditor.methods.counts import Counts
 from auditor.methods.curve import Ladder, curve_of
@@ -132,7 +132,16 @@ class SampledTrial:
             lambda: curve_of(limits + self._ladder.limits()),
             distributions=partial(self._specimens.distributions, self._job.runner, tallies),
             progress=partial(self._progress, dict(self._looks)),
+            stated=lambda _: [] if counts.is_of_event else self._stated(tallies),
         )
+
+    def _stated(self, tallies: tuple[np.ndarray, np.ndarray]) -> list[Stated]:
+        """The frequencies of a score's cells, which its witness does not report."""
+        return [
+            Stated(dataset, self._event.cell_of, self._event.all_scores, tally / runs, runs)
+            for dataset, tally in zip(self._pair, tallies, strict=True)
+            if (runs := tally.sum())
+        ]
 
     def _best_of(self, counts: Counts, trace: Trace | None) -> tuple[str, float]:
         bounds: dict[str, Any] = {"trace": trace, "counts": counts}

@@ -12,6 +12,7 @@ from auditor.options import ONE_RUN, Options
 from auditor.regression.rebuilding import OnePair, pair_of
 from auditor.regression.retrial import Retrial, Shown
 from auditor.regression.stored import Task
+from auditor.report.losses import at_least
 from auditor.report.model import Result
 from auditor.spec.cases import Case
 from auditor.spec.relaxations import PopulationClaim
@@ -86,6 +87,6 @@ class Replay(Audit):
     def _result(self, number: int) -> Result:
         result, stored = super()._result(number), self._tasks[number].stored
         if stored.was_violated and stored.lower and result.verdict != "violated":
-            note = f"the report had a violation here, with a loss of at least {stored.lower:.4g}"
+            note = f"the report had a violation here, in which the loss {at_least(stored.lower)}"
             return replace(result, notes=[*result.notes, note])
         return result

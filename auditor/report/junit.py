@@ -7,6 +7,8 @@ from xml.etree import ElementTree
 
 from auditor.report.changes import details_of, subject_of
 from auditor.report.characters import legible
+from auditor.report.columns import words_for
+from auditor.report.losses import at_least, in_words
 from auditor.report.model import Column, Report, Result
 from auditor.report.results import as_text
 from auditor.report.text import describe_setting
@@ -75,11 +77,17 @@ def _cases(report: Report[Any]) -> Iterator[_Case]:
 def _of_result(result: Result, report: Report[Result]) -> Iterator[_Case]:
     claim, text = describe_claim(result.claim), as_text(result, report.confidence)
     name = f"{describe_setting(result.mechanism, result.params)}: {claim}"
-    message = f"{result.verdict}: the loss is at least {result.lower:.6g}"
+    message = f"{result.verdict}: {_on_loss(result.lower, result.notes)}"
     yield _Case(result.file, name, result.verdict, message, text, result.seconds)
     if floats := result.floats:
-        message = f"{floats.verdict}: in the low bits, the loss is at least {floats.lower:.6g}"
+        message = f"{floats.verdict}: in the low bits, {_on_loss(floats.lower, floats.notes)}"
         yield _Case(result.file, f"{name}, in floats", floats.verdict, message, text)
+
+
+def _on_loss(lower: float, notes: list[str]) -> str:
+    if in_words(lower, notes):
+        return f"the loss {at_least(lower, notes)}"
+    return f"the loss is at least {lower:.6g}"
 
 
 def _of_column(column: Column) -> Iterator[_Case]:
@@ -90,4 +98,5 @@ def _of_column(column: Column) -> Iterator[_Case]:
             yield _Case(column.file, name, outcome, entry.unavailable)
         else:
             numbers = (f"{k} = {v:.6g}" for k, v in entry.items() if isinstance(v, float))
-            yield _Case(column.file, name, "measured", ", ".join(numbers))
+            words = words_for(entry) if "scope" in entry else None
+            yield _Case(column.file, name, "measured", words or ", ".join(numbers))

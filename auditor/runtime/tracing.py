@@ -98,6 +98,8 @@ def caught(where: str) -> NotTraceable:
 
 def failure(setting: Setting, dataset: Dataset, error: BaseException) -> Form:
     """The output of a model that raised `error` while traced, if a plain run raises it too."""
+    if isinstance(error, NotTraceable):  # From a combinator, which does not know its line.
+        raise NotTraceable(f"{setting.mechanism.location} {error}", batches=False) from error
     form = as_output(setting, error)
     try:
         run_model(setting, map_columns(jnp.asarray, dataset), jax.random.key(0))
