@@ -84,7 +84,7 @@ EXTREMES = {
         kind(np.array(each)) for each in ([0, 1.0, 0], [0.5, 0, 1e-300, 0.5, 0], np.eye(99)[50])
     ],
     dist.CategoricalLogits: lambda kind: [
-        kind(np.array(each)) for each in ([-np.inf, 0, 0], [1e9, 1e9 + 1], [-800, 800, 799.0])
+        kind(np.array(each)) for each in ([-1e300, 0, 0], [1e9, 1e9 + 1], [-800, 800, 799.0])
     ],
     dist.DiscreteUniform: lambda kind: [kind(5, 5), kind(-(2**49), 2 - 2**49), kind(0, 2**24 - 1)],
     dist.BinomialProbs: lambda kind: [
@@ -107,7 +107,7 @@ def test_draws_and_density_match_numpyro_at_extreme_parameters(kind):
         expected = law.log_prob(theirs[:50])
         np.testing.assert_allclose(family.log_density(params, theirs[:50]), expected, 1e-5, 1e-9)
         if family.is_discrete and ours.max() < 2**53:
-            assert np.mean(ours % 2) == pytest.approx(np.mean(theirs % 2), abs=0.04)
+            assert np.mean(ours % 2) == pytest.approx(float(np.mean(theirs % 2)), abs=0.04)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def test_a_posterior_with_the_most_hypotheses_is_listed():
 
 
 def test_much_gaussian_noise_is_integrated_exactly():
-    size = 1_000_000
+    size = 2_200_000
     result = audit(lambda data: data.sum() + normal(0.5, (size,)).sum() / size**0.5, GaussianDP(1))
     assert result.method == "exact"
     assert result.lower == pytest.approx(2, rel=1e-5)

@@ -51,7 +51,7 @@ def marked_place(model):
     ("model", "words"),
     [
         (by_key, "neither the exact nor the trace method applied.* not drawn by numpyro.sample"),
-        (rounded, "the exact method did not apply.* round.* not linear in the noise"),
+        (rounded, "the exact method did not apply.*`round`.* not linear in the noise"),
         (untrusted, "neither the exact nor the trace.* SoftLaplace has no trusted density"),
         (many_coins, "the exact method did not apply.* over 65,536 outcomes.* 'coins'"),
         (branching, "Python control flow.* fell back to plain runs"),

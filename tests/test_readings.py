@@ -116,7 +116,7 @@ def beta_kl(first, second):
 @pytest.mark.parametrize("tempers_prior", [True, False])
 def test_a_tempered_latent_has_its_jacobian_tempered_too(tempers_prior):
     def model(data):
-        with numpyro.handlers.scale(scale=0.2 if tempers_prior else None):
+        with numpyro.handlers.scale(scale=0.2 if tempers_prior else 1.0):
             rate = numpyro.sample("rate", dist.Beta(2.0, 2.0))
         with numpyro.handlers.scale(scale=0.2):
             numpyro.sample("seen", dist.Bernoulli(rate), obs=data)

@@ -153,9 +153,10 @@ def _without_sentinels(sizes: np.ndarray, spacing: float) -> np.ndarray:
     """Of rising sizes. The largest stay if the others could be what their rounding leaves."""
     distinct = np.unique(sizes)
     for top, below in zip(distinct[:-3:-1], distinct[-2::-1], strict=False):
-        is_residue = spacing * top / 64 <= below <= 16 * spacing * top
-        if below < top / _SENTINEL_GAP and not is_residue:
-            return sizes[sizes < top]
+        others = sizes[sizes < top]
+        may_be_residue = spacing * top / 64 <= below <= 16 * spacing * top
+        if below < top / _SENTINEL_GAP and (not may_be_residue or is_finely_varied(others)):
+            return others
     return sizes
 
 
