@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from contextlib import nullcontext
 
 import jax.numpy as jnp
 import numpy as np
@@ -116,7 +117,7 @@ def beta_kl(first, second):
 @pytest.mark.parametrize("tempers_prior", [True, False])
 def test_a_tempered_latent_has_its_jacobian_tempered_too(tempers_prior):
     def model(data):
-        with numpyro.handlers.scale(scale=0.2 if tempers_prior else 1.0):
+        with numpyro.handlers.scale(scale=0.2) if tempers_prior else nullcontext():
             rate = numpyro.sample("rate", dist.Beta(2.0, 2.0))
         with numpyro.handlers.scale(scale=0.2):
             numpyro.sample("seen", dist.Bernoulli(rate), obs=data)
