@@ -50,7 +50,7 @@ class Fitted:
     ("output", "text", "entries"),
     [
         (Decimal("1.5"), "a number", [1.5]),
-        (10**400, "a number", [math.inf]),
+        (10**400 + 7, "{value: a number, mod 2³²: a number}", [math.inf, 7]),
         ([1, 2.5, True], "an array of shape (3,)", [1, 2.5, 1]),
         ((x for x in (1, 2)), "an array of shape (2,)", [1, 2]),
         (

@@ -133,14 +133,19 @@ def test_outputs_that_differ_only_by_rounding_are_one_output():
             data[0] == 1, 0.1 + 0.2 * (1 - flipped), 0.3 * flipped + 0.1 * (1 - flipped)
         )
 
-    assert audit(model, PureDP(LN3), ONE_BIT).verdict == "verified"
+    result = audit(model, PureDP(LN3), ONE_BIT)
+    assert (result.verdict, result.lower) == ("not_refuted", pytest.approx(LN3))
 
 
-@pytest.mark.parametrize("hide", [lambda bit: 1 + 1e-13 * bit, lambda bit: 2**60 + bit])
-def test_a_leak_too_fine_to_tell_from_rounding_is_never_verified(hide):
-    result = audit(lambda data: hide(data[0]) + coin(0.5), data=ONE_BIT)
+def test_a_leak_too_fine_to_tell_from_rounding_is_never_verified():
+    result = audit(lambda data: 1 + 1e-15 * data[0] + coin(0.5), data=ONE_BIT)
     assert result.verdict == "not_refuted"
     assert "rounding" in result.notes[0]
+
+
+@pytest.mark.parametrize("hide", [lambda bit: 1 + 1e-12 * bit, lambda bit: 2**60 + bit])
+def test_a_leak_that_is_fine_but_past_rounding_is_caught(hide):
+    assert audit(lambda data: hide(data[0]) + coin(0.5), data=ONE_BIT).lower == math.inf
 
 
 def test_only_the_listed_pairs_count():

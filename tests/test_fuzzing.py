@@ -9,8 +9,8 @@ from auditor.audits.fuzzing.judging import judge
 from auditor.audits.fuzzing.programs import random_program
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
-# In 158, the witness has a probability that the bound rounds far up.
-SEEDS = [*range(24), 158]
+# In 158 the bound rounds a probability far up, and in 567 a coin is in half precision.
+SEEDS = [*range(23), 158, 567]
 
 
 def test_the_seeds_cover_each_kind_of_program_and_of_neighbour():

@@ -101,6 +101,41 @@ def test_an_error_that_only_some_draws_raise_is_never_a_silent_pass():
     assert result.verdict == "violated" or says(result, "as under jax.jit")
 
 
+def top_choices(data, rounds, mask, **options):
+    """The exponential mechanism without replacement, among candidates that `mask` allows."""
+    logits, chosen = jnp.where(mask, jnp.bincount(data, length=3) / 4, -jnp.inf), []
+    for k in range(rounds):
+        chosen.append(numpyro.sample(f"pick {k}", dist.Categorical(logits=logits, **options)))
+        logits = logits.at[chosen[-1]].set(-jnp.inf)
+    return chosen
+
+
+@pytest.mark.parametrize(
+    ("rounds", "mask", "options", "is_noted"),
+    [
+        (1, (True, True, True), {}, False),
+        (1, (True, True, False), {}, True),
+        (2, (True, True, True), {}, True),
+        (2, (True, True, True), {"validate_args": False}, False),
+    ],
+)
+def test_a_mask_of_infinite_logits_is_audited_as_meant(rounds, mask, options, is_noted):
+    def model(data):
+        return top_choices(data, rounds, np.array(mask), **options)
+
+    result = audit(model, data=Records(Integer(0, 2), n=2))
+    assert result.verdict == "verified"
+    assert says(result, "give it validate_args=False") == is_noted
+
+
+def test_plain_runs_that_check_a_mask_do_not_raise():
+    def model(data):
+        logits = jnp.where(jnp.arange(3) < 2, data[0] / 10, -jnp.inf)
+        return [numpyro.sample(f"pick {k}", dist.Categorical(logits=logits)) for k in range(7)]
+
+    assert audit(model, data=Records(Integer(0, 1), n=1)).verdict == "verified"
+
+
 def test_a_large_binomial_says_which_law_was_audited():
     def model(data):
         return numpyro.sample("out", dist.Binomial(40, 0.5 + data[0] / 1000))

@@ -22,8 +22,10 @@ from auditor.errors import AuditError
 from auditor.execution.dispatch import NoAnswer
 from auditor.job import Finding, Job, Stated
 from auditor.posterior.runner import PosteriorRunner
+from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.releases import padded
 from auditor.runtime.runner import Runner
+from auditor.runtime.validation import allowing_infinite_logits
 from auditor.search.stored_events import event_of
 from auditor.spec.datasets import as_data, format_value, parted
 
@@ -133,7 +135,9 @@ def crosscheck(job: Job) -> None:
         look = partial(_in_listing, runner, PlainPosterior(runner))
     elif runner.setting.mechanism.is_black_box:
         look = partial(_in_calls, job, black_box_runs(job) // max(len(statements), 1))
-    with suppress(NoAnswer):  # The runner's notes say that a call hung or crashed.
+    is_compiled = isinstance(runner, CompiledRunner | PosteriorRunner)
+    # The runner's notes tell of infinite logits, and of a call that hung or crashed.
+    with allowing_infinite_logits() if is_compiled else suppress(NoAnswer):
         for stated in statements:
             sets = _Sets(stated)
             seen = look(sets, int(rng.integers(2**62)))

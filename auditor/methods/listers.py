@@ -97,7 +97,7 @@ class _OfProgram(Lister):
         program = self._runner.traced(dataset)
         if not isinstance(program, Program):
             return Symmetry()
-        for checks in filter(None, (program.validation_of_data, program.validation_of_draws)):
+        for checks in filter(None, program.validity):
             # A check that only a sum's last bit decides is a leak in the low bits, and may pass.
             if obstacle := symmetry_of(checks, dataset).obstacle:
                 return Symmetry(obstacle)
@@ -112,8 +112,11 @@ class _OfProgram(Lister):
         if not isinstance(program, Program):
             certain = np.zeros((length(stack), 1))
             return Traces.of(program, [], [], certain, certain, certain == 0)
-        traces, is_refused = list_traces(program, stack), ~are_accepted(program, stack)
-        checks = program.validation_of_draws
+        traces, is_refused = list_traces(program, stack), ~are_accepted(program.validity, stack)
+        finite, checks = program.finite_logits, program.validity.of_draws
+        are_finite = finite.of_draws is None or always_holds(finite.of_draws, stack)
+        if not (are_finite and are_accepted(finite, stack).all()):
+            self._runner.note_infinite_logits()
         if checks and not (is_refused.all() or always_holds(checks, take(stack, ~is_refused))):
             self._runner.note_unchecked_parameters("a distribution gets invalid parameters")
             raise NotApplicable(self._invalid)

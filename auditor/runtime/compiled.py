@@ -45,6 +45,10 @@ _MOST_KEPT_NOISE = 2**22
 _MEASURED_RUNS, _MEASURED_NUMBERS = 128, 2**23
 # NumPyro keeps its handlers in one stack for all threads.
 _CALLING_THE_MODEL = threading.Lock()
+_INFINITE_LOGITS = (
+    "a distribution gets infinite logits, which were audited as under jax.jit. A plain call raises "
+    "a ValueError there, and that leak was not checked: give it validate_args=False"
+)
 
 
 class CompiledRunner(Runner):
@@ -74,8 +78,12 @@ class CompiledRunner(Runner):
     def program(self, dataset: Dataset) -> Program | Form | None:
         """The program for this dataset, the exception that a plain call raises on it, or None."""
         traced = self.traced(dataset)
-        if isinstance(traced, Program) and not is_accepted(traced, dataset):
+        if not isinstance(traced, Program):
+            return traced
+        if not is_accepted(traced.validity, dataset):
             return self.refusal(dataset)
+        if not (_INFINITE_LOGITS in self.notes or is_accepted(traced.finite_logits, dataset)):
+            self.note_infinite_logits()
         return traced
 
     def refusal(self, dataset: Dataset) -> Form:
@@ -244,6 +252,9 @@ class CompiledRunner(Runner):
             if isinstance(dataset, dict)
             else totals[0]
         )
+
+    def note_infinite_logits(self) -> None:
+        self.notes[_INFINITE_LOGITS] = None
 
     def note_unchecked_parameters(self, cause: str) -> None:
         self.notes[

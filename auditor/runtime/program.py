@@ -120,6 +120,16 @@ class Loop:
 Step = Op | Draw | Loop
 
 
+class Checks(NamedTuple):
+    """Programs that release whether parameters pass, by what decides them."""
+
+    of_data: "Program | None" = None
+    of_draws: "Program | None" = None
+
+
+_NO_CHECKS = Checks()
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """Programs are equal when their digests are, so a model traced again is not compiled again."""
@@ -142,10 +152,9 @@ class Program:
     has_cached_site: bool = False
     # Results that a plain call rounds before it uses them, where XLA would fuse the two steps.
     unfused: frozenset[Var] = frozenset()
-    # These release whether NumPyro accepts each distribution's parameters: those that the data
-    # alone decide, and those that depend on this program's draws.
-    validation_of_data: "Program | None" = None
-    validation_of_draws: "Program | None" = None
+    # What NumPyro checks of each distribution's parameters in a plain call.
+    validity: Checks = _NO_CHECKS
+    finite_logits: Checks = _NO_CHECKS
 
     def __hash__(self) -> int:
         return hash(self.digest)

@@ -64,7 +64,7 @@ def trace(setting: Setting, dataset: Dataset) -> Program | Form:
     mechanism = setting.mechanism
     try:
         with refusing_host_randomness(mechanism.file) as watch:
-            closed, marks, untrusted, form, _ = _traced(setting, dataset)
+            closed, marks, untrusted, form, *_ = _traced(setting, dataset)
     except (Exception, SystemExit) as error:
         return failure(setting, dataset, error)
     if watch.tracing_error:
@@ -78,7 +78,7 @@ def trace(setting: Setting, dataset: Dataset) -> Program | Form:
         raise refusal(cause, mechanism.location)
     program = trust_fresh_draws(read_program(closed, marks, form))
     program = replace(program, has_cached_site=again.was_cached, untrusted=untrusted)
-    return with_validation(program)
+    return with_validation(program, again.logit_checks)
 
 
 def _form_of_draws(setting: Setting, dataset: Dataset) -> Form:
@@ -141,23 +141,25 @@ class _Traced(NamedTuple):
     untrusted: dict[str | None, str]
     form: Form
     was_cached: bool
+    logit_checks: int
 
 
 def _traced(setting: Setting, dataset: Dataset) -> _Traced:
     marks: dict[str, Mark] = {}
     untrusted: dict[str | None, str] = {}
-    forms: list[Form] = []
+    found: list[tuple[Form, int]] = []
 
     def model(key: jax.Array, data: Any) -> list[Any]:
         marks.clear()
         marking = handlers.substitute(substitute_fn=partial(_marked, setting, marks, untrusted))
-        with marking, recording_validation() as accepted:
+        with marking, recording_validation() as checks:
             form, arrays = releases.split(run_model(setting, in_order(data, dataset), key))
-        forms.append(form)
-        return [*arrays, *accepted]
+        found.append((form, len(checks.logits_are_finite)))
+        return [*arrays, *checks.are_valid, *checks.logits_are_finite]
 
     closed, _, was_cached = _freshly_traced(model, jax.eval_shape(jax.random.key, 0), dataset)
-    return _Traced(closed, marks, untrusted, forms[-1], was_cached)
+    form, logit_checks = found[-1]
+    return _Traced(closed, marks, untrusted, form, was_cached, logit_checks)
 
 
 def _freshly_traced(function: Callable[..., Any], *example: Any) -> tuple[Any, Any, bool]:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
+from numpyro.distributions import constraints
 from numpyro.infer.util import constrain_fn, log_density, potential_energy
 
 from auditor.audits.fuzzing.programs import Program
@@ -20,6 +21,8 @@ Law = dict[Hashable, float]
 DELTA = 0.1
 # NumPyro gives an impossible value the probability of one float step, or less.
 _LOG_IMPOSSIBLE = -15.0
+# A uniform draw in half precision takes this many values.
+_HALF_UNIFORMS = 1024
 _SCALE = 2.0
 _GRID = np.linspace(-40, 40, 16_001)
 
@@ -97,8 +100,7 @@ def _runs(program: Program, model: Callable[..., Any], data: Any) -> Iterator[tu
             output = handlers.substitute(handlers.seed(model, 0), data=choice)(data)
         if program.kind == "discrete":
             return output, log_density(model, (data,), {}, choice)[0]
-        terms = [sites[name]["fn"].log_prob(choice[name]) for name in names]
-        return output, sum(jnp.where(x < _LOG_IMPOSSIBLE, -jnp.inf, x).sum() for x in terms)
+        return output, sum(_log_mass(sites[name]["fn"], choice[name]).sum() for name in names)
 
     if program.has_inner_site:
         batch = _output(jax.vmap(run), jax.tree.map(lambda *x: np.stack(x), *choices))
@@ -119,6 +121,16 @@ def _runs(program: Program, model: Callable[..., Any], data: Any) -> Iterator[tu
     if not 0 < masses.sum() < math.inf:
         raise NoTruth
     yield from zip((output for output, _ in found), masses / masses.sum(), strict=True)
+
+
+def _log_mass(law: Any, value: Any) -> Any:
+    """Under NumPyro's sampler, where that differs from its `log_prob`."""
+    coin = getattr(law, "base_dist", law)
+    if law.support is constraints.boolean and jnp.result_type(coin.probs) == jnp.float16:
+        chance = jnp.ceil(coin.probs.astype(float) * _HALF_UNIFORMS) / _HALF_UNIFORMS
+        return jnp.log(jnp.where(value == 1, chance, 1 - chance))
+    terms = law.log_prob(value)
+    return jnp.where(terms < _LOG_IMPOSSIBLE, -jnp.inf, terms)
 
 
 def _real(program: Program, output: Any) -> Any:

@@ -75,8 +75,10 @@ def _fault(program: Program, result: Result, truth: Truth) -> str | None:
     def exceeds(first: float, second: float) -> bool:
         return first > second * (1 + slack) + slack
 
-    if any("as under jax.jit" in note for note in result.notes):
-        return "a second reading is verified" if result.verdict == "verified" else None
+    # Brute force takes the reading of a plain call.
+    if readings := [note for note in result.notes if "as under jax.jit" in note]:
+        is_invalid = any("infinite logits" not in note for note in readings)
+        return "invalid draws are verified" if is_invalid and result.verdict == "verified" else None
     if exceeds(result.lower, truth.real):
         return "the lower bound is above the truth"
     if result.verdict == "violated" and result.claimed >= truth.real:
