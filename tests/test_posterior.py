@@ -252,7 +252,9 @@ def test_a_finite_posterior_that_can_rule_out_a_value_is_never_verified():
             sample("bits", dist.Bernoulli(bias), obs=bits)
 
     domain = Records(Integer(0, 1), n=2)
-    assert audit(model, PureDP(5), domain).upper == math.inf
+    result = audit(model, PureDP(5), domain)
+    assert result.upper == math.inf
+    assert any("0 and 1 were audited as exact" in note for note in result.notes)
     assert audit(model, PureDP(5), domain, params={"edge": 0.1}).verdict == "verified"
 
 

@@ -97,7 +97,7 @@ def test_a_projection_that_is_only_a_bound_names_no_loss(method):
 def test_an_exact_result_whose_upper_limit_is_above_the_claim_names_no_loss():
     # The outputs differ by less than rounding error, though the true ε is infinite.
     def model(data):
-        return 1.0 + numpyro.sample("coin", dist.Bernoulli(0.5)) + 1e-13 * data[0]
+        return 1.0 + numpyro.sample("coin", dist.Bernoulli(0.5)) + 1e-15 * data[0]
 
     result = audit(model, data=ONE_BIT)
     assert result.upper == math.inf

@@ -176,8 +176,9 @@ def test_a_model_is_traced_for_each_size_and_not_for_each_pair():
         return data.sum() + laplace()
 
     assert audit(model, data=UNIT_ADD_REMOVE).pairs > 50
-    # The second trace checks that the model holds no randomness of its own.
-    assert sorted(sizes) == [0, 0, 1, 1, 2, 2, 4, 4, 5, 5]
+    # The second trace checks that the model holds no randomness of its own, and the last two are
+    # for the plain runs that check the witness.
+    assert sorted(sizes[:-2]) == [0, 0, 1, 1, 2, 2, 4, 4, 5, 5]
 
 
 @pytest.mark.parametrize("samples", [3_000, 50_000, 5_000_000])

@@ -65,12 +65,13 @@ class PlainPosterior:
         return releases.as_matrix(form, [leaf.T for leaf in leaves], (count,)), masses
 
     def _one(self, values: dict[str, Any], data: Any) -> Any:
-        """The release, the log density, and its lowest term among those of discrete sites."""
+        """The release, the log density, and the lowest log probability at a discrete site."""
         model = _on(self._setting, data)
         terms, sites = compute_log_probs(model, (), {}, values, sum_log_prob=False)
         self._forms[signature(data)], arrays = _release(self._setting, model, values)
-        discrete = (x for name, x in terms.items() if sites[name]["fn"].support.is_discrete)
-        lowest = jnp.stack([jnp.min(term, initial=0.0) for term in discrete]).min()
+        discrete = (sites[name] for name in terms if sites[name]["fn"].support.is_discrete)
+        unscaled = (site["fn"].log_prob(site["value"]) for site in discrete)
+        lowest = jnp.stack([jnp.min(term, initial=0.0) for term in unscaled]).min()
         return list(map(jnp.ravel, arrays)), sum(map(jnp.sum, terms.values())), lowest
 
 

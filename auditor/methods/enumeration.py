@@ -24,6 +24,7 @@ _MOST_REPEATED_PAIRS = 2000
 _MOST_SHAPES = 33
 _SEARCH_NUMBERS = 10_000_000
 _SPOT_CHECKS = 3
+_TIE = 1e-12
 _LOG_NEGLIGIBLE = np.log(1e-12)
 
 
@@ -192,9 +193,10 @@ def _finding(
     """A pass also states the laws of so many random pairs, in any order if it `shuffles`."""
     claim, laws = job.claim, listed.laws()
     certain = listed.floors(claim, laws, pairs)
-    a, b = pairs[certain.argmax()]
+    worst = np.argmax(certain >= certain.max() - _TIE)  # So that rounding picks no witness.
+    a, b = pairs[worst]
     estimate = float(listed.estimates(claim, laws, np.array([[a, b]]))[0])
-    lower = exact.rounded_down(float(certain.max()))
+    lower = exact.rounded_down(float(certain[worst]))
     is_refuted = claim._is_refuted_by(lower)
     # A probability of 0 may be a rounded one. It is believed once the verdict does not rest on it.
     believed = is_refuted and estimate == np.inf

@@ -132,8 +132,8 @@ def _against_integration(program: Program, own_file: str) -> str | None:
         if isinstance(bend, Draw):
             return f"the scale of {_named(bend.site)} depends on other noise"
         return (
-            f"{described(bend, own_file)} is not linear in the noise. The bounds on rare events "
-            "do not reach past such a step either"
+            f"its draws are not all finite, and {described(bend, own_file)} is not linear in the "
+            "noise. The bounds on rare events do not reach past such a step either"
         )
     for site in program.sites:
         if not is_gaussian(site.family):
