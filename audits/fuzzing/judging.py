@@ -22,6 +22,7 @@ _CLAIMS: dict[str, Any] = {
 }
 # Brute force has errors of its own: those of half precision, of its grid, and of long sums.
 _SLACK = {"finite": 1e-5, "discrete": 1e-5, "shift": 1e-5, "continuous": 2e-3}
+_GRID_ERROR = 1e-4
 _SAMPLES = 20_000
 
 
@@ -57,6 +58,8 @@ def judge(seed: int) -> Judgement:
         except NoTruth:
             return Judgement(program, "no truth")
     claimed = truth.real * rng.choice([0.9, 1.0, 1.0, 1.1]) if truth.real < math.inf else 1.0
+    if program.kind == "continuous":
+        claimed *= 1 + _GRID_ERROR
     domain = Records(program.record, n=program.n, neighbours=program.neighbours)
     audited = mechanism(claim=_CLAIMS[notion](claimed), data=domain)(functions["model"])
     try:
