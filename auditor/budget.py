@@ -29,7 +29,7 @@ class Budget:
             seconds if seconds is not None else math.inf if self.is_given else _MOST_SECONDS
         )
         self._started = time.monotonic()
-        self._planned_at, self._is_in_overtime = 0.0, False
+        self._planned_at, self._is_in_overtime, self._is_timed = 0.0, False, False
         self.used = self.planned = 0
         self.is_limited = False
 
@@ -63,7 +63,7 @@ class Budget:
         return min(1.0, max(self.used / self._most_runs, self.elapsed / max(self._seconds, 1e-9)))
 
     def plan(self, runner: Runner) -> None:
-        self._planned_at = self.elapsed
+        self._planned_at, self._is_timed = self.elapsed, False
         if not self.is_given:
             self._most_runs = self.used + runner.default_runs
         self.planned = int(self.left if math.isfinite(self.left) else runner.default_runs)
@@ -95,8 +95,10 @@ class Budget:
         return worthwhile
 
     def plan_for_speed(self, runner: Runner) -> None:
-        """Time some runs, if it is the clock that may end the audit."""
-        affordable = math.inf
+        """Time some runs, if it is the clock that may end the audit. It is done once for a plan."""
+        if self._is_timed:
+            return
+        affordable, self._is_timed = math.inf, True
         if self.fills_time:
             affordable = self._runs_per_second(runner) * (self._seconds - self.elapsed) / 2
         elif not self.is_given:

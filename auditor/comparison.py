@@ -13,9 +13,10 @@ import numpy as np
 
 from auditor import entries
 from auditor.budget import Budget
+from auditor.core.error_budget import ErrorBudget
 from auditor.engine import Series
-from auditor.errors import AuditError, display_path
-from auditor.job import Inconclusive, Job
+from auditor.errors import AuditError, Inconclusive, display_path
+from auditor.job import Job
 from auditor.measures import GROUPS, Planner, Task, obstacle
 from auditor.options import ONE_RUN, Options
 from auditor.report.columns import NOT_ASKED_FOR
@@ -45,8 +46,8 @@ class Comparison(Series[Column]):
         self._notes: list[dict[str, None]] = [{} for _ in settings]
         self._spent = np.zeros((len(settings), 2))
 
-    def _measure(self, number: int, seconds: float | None) -> None:
-        planner = Planner(self.settings[number], self._workbench, self._options.method)
+    def _measure(self, number: int, seconds: float | None, errors: ErrorBudget) -> None:
+        planner = Planner(self.settings[number])
         every, started = enumerate(planner.tasks(*self._held)), time.monotonic()
         tasks = {place: task for place, task in every if self._wanted.intersection(task.names)}
         self._try_population(self.settings[number])
@@ -64,7 +65,7 @@ class Comparison(Series[Column]):
                 partial(self._work, number, task),
                 budget,
                 stream=(number, place),
-                error_rate=self._error_rate / len(tasks),
+                errors=errors.take(1 / len(tasks), task.names[0]),
                 on_progress=partial(self._progress, number),
             )
             for name, entry in zip(task.names, found, strict=True):

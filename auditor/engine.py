@@ -11,23 +11,21 @@ from typing import Generic
 
 import jax
 
-from auditor.average.typical import measure_typical
 from auditor.budget import Budget
+from auditor.core.error_budget import ErrorBudget
 from auditor.crosscheck.witnesses import crosscheck, keeping_calls_back
 from auditor.cutoff import CutOff, cut_off_after
 from auditor.errors import AuditError, Failure
 from auditor.explanation.sites import keeping_runs_back, sites_of
 from auditor.job import Finding, Job
-from auditor.methods.choice import apply_methods
 from auditor.methods.curve import DELTAS
 from auditor.methods.floats import audit_floats
-from auditor.methods.one_run import audit_in_one_run
-from auditor.options import ONE_RUN, Options
+from auditor.options import Options
+from auditor.pipeline import bound_loss
 from auditor.posterior.runner import PosteriorRunner
 from auditor.report.model import Fields, Outcome, Report, Result
 from auditor.runtime.workers import within
 from auditor.spec.cases import Case, Setting
-from auditor.spec.relaxations import PopulationClaim
 from auditor.spec.targets import target_of
 from auditor.verdict import result_of
 from auditor.version import __version__
@@ -48,7 +46,7 @@ class Series(ABC, Generic[Outcome]):
         self.settings, self._options, self._workbench = settings, options, Workbench(options)
         self._progress: Progress = lambda *_: None
         self._errors: dict[int, AuditError] = {}
-        self._error_rate = options.error_share * (1 - options.confidence) / max(len(settings), 1)
+        self.error_budget = ErrorBudget(1 - options.confidence)
         # By result, a job on a posterior sampler whose draws could be saved.
         self.sampled: dict[int, Job] = {}
         # What could not be made into a setting, and so is only among the report's errors.
@@ -71,8 +69,10 @@ class Series(ABC, Generic[Outcome]):
         for number in range(len(self.settings)):
             self._progress(number, None)
             seconds = (deadline - time.monotonic()) / (len(self.settings) - number)
+            share = self._options.error_share / len(self.settings)
+            errors = self.error_budget.take(share, self.settings[number].mechanism.name)
             try:
-                self._measure(number, seconds if self._options.time else None)
+                self._measure(number, seconds if self._options.time else None, errors)
             except AuditError as error:
                 if not keep_going:
                     raise
@@ -107,7 +107,7 @@ class Series(ABC, Generic[Outcome]):
             self.sampled[number] = job
 
     @abstractmethod
-    def _measure(self, number: int, seconds: float | None) -> None: ...
+    def _measure(self, number: int, seconds: float | None, errors: ErrorBudget) -> None: ...
 
     @abstractmethod
     def _result(self, number: int) -> Outcome:
@@ -121,7 +121,7 @@ class Audit(Series[Result]):
         self._results: dict[int, Result] = {}
         self._jobs: dict[int, Job] = {}
 
-    def _measure(self, number: int, seconds: float | None) -> None:
+    def _measure(self, number: int, seconds: float | None, errors: ErrorBudget) -> None:
         case = self.cases[number]
 
         def work(job: Job) -> Result:
@@ -129,7 +129,7 @@ class Audit(Series[Result]):
             sites: list[Fields] = []
             with cut_off_after(job.budget.seconds_to_cutoff):
                 with keeping_runs_back(job), keeping_calls_back(job), _unless_cut_off(job):
-                    self._audit(number, job, self._options.method)
+                    self._audit(number, job)
                 with suppress(CutOff):
                     sites = sites_of(job, case.claim)
             self._keep_for_saving(number, job)
@@ -142,16 +142,16 @@ class Audit(Series[Result]):
             work,
             self._budget(1 - share, seconds),
             stream=self._stream(number),
-            error_rate=(1 - share) * self._error_rate,
+            errors=errors.take(1 - share, "the real-number mechanism"),
         )
         worst = self._jobs.pop(number).best
         if share:
             budget = self._budget(share, seconds)
             floats = run(
-                partial(audit_floats, claim=case.claim, worst=worst.pair if worst else None),
+                partial(audit_floats, worst=worst.pair if worst else None),
                 budget,
                 stream=(*self._stream(number), 1),
-                error_rate=share * self._error_rate,
+                errors=errors.take(share, "the low bits"),
             )
             seconds = round(result.seconds + budget.elapsed, 3)
             self._results[number] = replace(result, floats=floats, seconds=seconds)
@@ -163,16 +163,8 @@ class Audit(Series[Result]):
     def _stream(self, number: int) -> tuple[int, ...]:
         return (number,)
 
-    def _audit(self, number: int, job: Job, method: str) -> None:
-        case = self.cases[number]
-        if method == ONE_RUN:
-            people = partial(self._workbench.population, case.setting)
-            job.best = audit_in_one_run(job, case.claim, people, len(self.cases))
-        elif isinstance(case.claim, PopulationClaim):
-            population = self._workbench.population(case.setting)
-            job.best = measure_typical(job, case.claim, population, method).finding
-        else:
-            apply_methods(job, method)
+    def _audit(self, number: int, job: Job) -> None:
+        bound_loss(job, job.errors)
 
     def _result(self, number: int) -> Result:
         return self._results.get(number) or _unfinished(self.cases[number], self._jobs.get(number))

@@ -32,6 +32,14 @@ class AuditError(ValueError):
         return f"{self.location}: {self.message}" if self.location else self.message
 
 
+class NotApplicable(Exception):
+    """A method cannot be used on this mechanism. The message says why, to follow "because"."""
+
+
+class Inconclusive(Exception):
+    """A number could not be measured well enough to report. The message says why."""
+
+
 class Failure(NamedTuple):
     """A mechanism that cannot be audited, or a whole file that cannot be loaded."""
 

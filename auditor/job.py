@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from auditor.budget import Budget
+from auditor.core.error_budget import ErrorBudget
+from auditor.population.drawing import Population
 from auditor.report.model import Fields
 from auditor.report.power import Sight
 from auditor.runtime.runner import Runner
-from auditor.spec.claims import Claim
+from auditor.spec.claims import Claim, Promise
 from auditor.spec.datasets import Dataset, Pair, length
 from auditor.spec.domain import Domain
 
@@ -67,24 +69,23 @@ class Finding:
         return replace(nothing, could_refute=False, notes=notes)
 
 
-class NotApplicable(Exception):
-    """A method cannot be used on this mechanism. The message says why, to follow "because"."""
-
-
-class Inconclusive(Exception):
-    """A number could not be measured well enough to report. The message says why."""
-
-
 @dataclass
 class Job:
+    """One measurement of one mechanism. Only the engine's pipeline sets `best`."""
+
+    # What was claimed, and the divergence that measures it on a pair.
+    promise: Promise
     claim: Claim
     domain: Domain
     runner: Runner
     budget: Budget
     rng: np.random.Generator
-    error_rate: float
+    errors: ErrorBudget
+    # The value of --method.
+    method: str
     jobs: int
     on_progress: Callable[["Job"], None]
+    population: Callable[[], Population]
     # The share of the usual search to make.
     effort: float = 1.0
     stage: str = "searching"

@@ -11,9 +11,10 @@ from auditor.average.instances import measure_instances
 from auditor.average.stability import measure_stability
 from auditor.average.typical import measure_typical
 from auditor.crosscheck.witnesses import crosscheck, keeping_calls_back
-from auditor.job import Job, NotApplicable
-from auditor.methods.choice import apply_methods
+from auditor.errors import NotApplicable
+from auditor.job import Job
 from auditor.methods.limits import with_growth_noted
+from auditor.pipeline import bound_loss
 from auditor.report.model import Fields
 from auditor.spec.cases import (
     NEEDS_ONE_PERSON,
@@ -27,7 +28,6 @@ from auditor.spec.claims import ApproxDP, KLPrivacy, Promise, PureDP, TVPrivacy
 from auditor.spec.datasets import as_data, joined, stacked, take, unstacked
 from auditor.spec.public import WithPublic
 from auditor.spec.relaxations import OnAverageKL, PersonalDP, PopulationClaim, RandomDP
-from auditor.workbench import Workbench
 
 # The entries of a result, by its fields.
 GROUPS = {
@@ -76,8 +76,6 @@ class Planner:
     """Each variant is measured against a claim of 0."""
 
     setting: Setting
-    workbench: Workbench
-    method: str
 
     def tasks(self, delta: float, failure_probability: float) -> Iterator[Task]:
         def can_measure(name: str) -> bool:
@@ -113,7 +111,7 @@ class Planner:
         def measure(job: Job) -> list[Fields]:
             job.effort = min(weight, 1.0)
             with keeping_calls_back(job):
-                apply_methods(job, self.method)
+                bound_loss(job, job.errors)
             crosscheck(job)
             return [entries.of_finding(case, job.best and with_growth_noted(job, job.best))]
 
@@ -136,9 +134,7 @@ class Planner:
         )
 
         def measure(job: Job) -> list[Fields]:
-            typical = measure_typical(
-                job, claim, self.workbench.population(self.setting), self.method
-            )
+            typical = measure_typical(job, job.errors)
             entry = entries.of_finding(case, typical.finding)
             return [entry, entries.of_random_replacement(entry, typical)] if has_spread else [entry]
 
@@ -149,21 +145,21 @@ class Planner:
         if setting.dataset is not None:
             datasets = stacked([setting.dataset.records])
             if isinstance(setting.domain, WithPublic):
-                public = self.workbench.population(setting).public_samples(job.rng, 1)
+                public = job.population().public_samples(job.rng, 1)
                 datasets = joined(datasets, public)
         else:
-            population = self.workbench.population(setting)
+            population = job.population()
             if population.n > _MOST_PEOPLE:
                 reason = (
                     f"it takes at most {_MOST_PEOPLE:,} resampled people. Give dataset= for more"
                 )
                 return [entries.unavailable(reason)]
             datasets = population.datasets(job.rng, min(-(-_LEAST_PEOPLE // population.n), 25))
-        return [entries.of_instances(setting, measure_instances(job, datasets, self.method))]
+        return [entries.of_instances(setting, measure_instances(job, datasets))]
 
     def _information(self, job: Job) -> list[Fields]:
         try:
-            found = information.measure_information(job, self.workbench.population(self.setting))
+            found = information.measure_information(job, job.population())
         except NotApplicable as reason:
             why = f"it is computed only where all datasets and outputs can be listed, and {reason}"
             return [entries.unavailable(why)] * len(information.NAMES)
@@ -173,9 +169,9 @@ class Planner:
         return [entries.of_stability(job.domain, measure_stability(job))]
 
     def _excess(self, job: Job) -> list[Fields]:
-        found = measure_excess(job, self.workbench.population(self.setting))
+        found = measure_excess(job, job.population())
         return [entries.of_limits(found, "population")]
 
     def _generalization(self, job: Job) -> list[Fields]:
-        found = generalization.measure_generalization(job, self.workbench.population(self.setting))
+        found = generalization.measure_generalization(job, job.population())
         return [entries.of_limits(each, "population") for each in found]

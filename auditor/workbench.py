@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import jax
 import numpy as np
 
 from auditor.budget import Budget
+from auditor.core.error_budget import ErrorBudget
 from auditor.errors import LOG, AuditError
 from auditor.execution.dispatch import NoAnswer
 from auditor.execution.placement import Placement
@@ -47,7 +49,7 @@ class Workbench:
         budget: Budget,
         *,
         stream: tuple[int, ...],
-        error_rate: float,
+        errors: ErrorBudget,
         on_progress: Callable[[Job], None],
     ) -> Value:
         """`work` starts again, with a new job, if the model turns out not to compile."""
@@ -67,14 +69,17 @@ class Workbench:
                     rng = np.random.default_rng([options.seed, *stream])
                     jobs = options.jobs if runner.is_thread_safe else 1
                     job = Job(
+                        case.claim,
                         case.claim._distance,
                         case.domain,
                         runner,
                         budget,
                         rng,
-                        error_rate,
+                        errors.reclaim("an attempt"),
+                        options.method,
                         jobs,
                         on_progress,
+                        partial(self.population, setting),
                     )
                     on_progress(job)
                     if not isinstance(runner, PosteriorRunner):

@@ -22,6 +22,7 @@ from auditor import (
     black_box,
     check,
 )
+from auditor.core.error_budget import ErrorBudget
 from auditor.methods.counts import Counts
 from auditor.runtime.outputs import Reader
 from auditor.search.events import Axis, Entry, Event
@@ -103,7 +104,7 @@ def test_the_joint_bound_fails_no_more_often_than_it_says():
     event = Event((Axis(Entry(1), np.zeros(1)),), np.array([[2]]), np.ones(1))
     failing = 0.0
     for hits_a, hits_b in ((a, b) for a in range(runs + 1) for b in range(a) if a * q > b * p):
-        counts = Counts(ONE, event, rate, is_joint=True)
+        counts = Counts(ONE, event, ErrorBudget(Counts.BOUNDS * rate), is_joint=True)
         counts.add(np.array([hits_a, runs - hits_a]), np.array([hits_b, runs - hits_b]))
         if counts.lower() > math.log(p / q):
             failing += stats.binom.pmf(hits_a, runs, p) * stats.binom.pmf(hits_b, runs, q)

@@ -18,6 +18,7 @@ import pytest
 
 from auditor import AuditError, PureDP, Real, Records, black_box, check
 from auditor.budget import Budget
+from auditor.core.error_budget import ErrorBudget
 from auditor.execution import places
 from auditor.options import Options
 from auditor.spec.cases import expand
@@ -48,7 +49,7 @@ def runs_of(mechanism, *counts, jobs=2):
         return [job.runner.run(dataset, *each) for each in enumerate(counts)], job.runner
 
     bench = Workbench(Options.checked(0, 0.99, None, None, "auto", jobs))
-    stated = {"stream": (0,), "error_rate": 0.01, "on_progress": lambda job: None}
+    stated = {"stream": (0,), "errors": ErrorBudget(0.01), "on_progress": lambda job: None}
     return bench.run(case, work, Budget(10_000, None), **stated)
 
 

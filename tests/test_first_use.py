@@ -7,8 +7,8 @@ import pytest
 from support import ONE, UNIT, audit
 
 from auditor import AuditError, Real, Records, check, compare, mechanism
-from auditor.job import Finding, Job
-from auditor.methods.posterior import _doubt_a_noisy_pass
+from auditor.job import Finding
+from auditor.methods.posterior import _doubting_a_noisy_pass
 from auditor.spec.loading import load
 
 
@@ -63,6 +63,4 @@ def test_a_gap_asks_for_the_population_and_the_loss_at_once():
 @pytest.mark.parametrize(("estimate", "can_pass"), [(1.1, True), (3.5, False)])
 def test_chains_that_point_far_past_the_claim_give_no_pass(estimate, can_pass):
     noisy = Finding("posterior", "asymptotic", 0.0, estimate, None, None, {}, tuple)
-    job = Job(ONE, UNIT, None, None, None, 1e-6, 1, None, best=noisy)
-    _doubt_a_noisy_pass(job)
-    assert job.best.could_refute == can_pass
+    assert _doubting_a_noisy_pass(ONE, noisy).could_refute == can_pass

@@ -8,7 +8,8 @@ import pytest
 from auditor import OnAverageKL, Real, Records, mechanism
 from auditor.average.generalization import measure_generalization
 from auditor.budget import Budget
-from auditor.job import Inconclusive
+from auditor.core.error_budget import ErrorBudget
+from auditor.errors import Inconclusive
 from auditor.options import Options
 from auditor.spec.cases import expand
 from auditor.spec.mechanism import mechanism_of
@@ -36,7 +37,7 @@ def generalization(limit, loss=lambda guess, record: jnp.abs(guess - record), bu
         lambda job: measure_generalization(job, bench.population(case.setting)),
         Budget(*budget),
         stream=(0,),
-        error_rate=0.01,
+        errors=ErrorBudget(0.01),
         on_progress=lambda job: None,
     )
 

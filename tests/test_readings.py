@@ -76,6 +76,17 @@ def test_a_latents_support_need_not_start_at_zero(last, verdict):
     assert result.lower == pytest.approx(pure_loss(np.log(likelihoods)))
 
 
+@pytest.mark.parametrize("kind", [int, float, jnp.float32])
+def test_a_factor_may_be_of_any_type(kind):
+    def model(data):
+        side = numpyro.sample("side", dist.Bernoulli(0.5))
+        numpyro.factor("fit", (side * data.sum()).astype(kind))
+        return side
+
+    truth = pure_loss([[0, ones] for ones in range(4)])
+    assert audit(model, data=BITS).lower == pytest.approx(truth, rel=1e-4)
+
+
 def histogram_draw(data, classes):
     counts = jnp.stack([(data == each).sum() for each in range(classes)])
     return numpyro.sample("out", dist.Categorical(probs=(counts + 2) / (len(data) + 2 * classes)))

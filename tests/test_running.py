@@ -17,6 +17,7 @@ from support import audit, laplace
 from auditor import PureDP, Real, Records, check, mechanism, subsample
 from auditor.budget import Budget
 from auditor.cli.progress import ProgressDisplay
+from auditor.core.error_budget import ErrorBudget
 from auditor.engine import _unfinished
 from auditor.job import Finding
 from auditor.options import Options
@@ -143,7 +144,7 @@ def test_an_interrupted_result_keeps_its_bound_without_waiting_for_its_figures(w
         return _unfinished(case, job)
 
     bench, budget = Workbench(Options(0, 0.9, 100, None, "auto", 1)), Budget(100, None)
-    result = bench.run(case, work, budget, stream=(0,), error_rate=0.1, on_progress=id)
+    result = bench.run(case, work, budget, stream=(0,), errors=ErrorBudget(0.1), on_progress=id)
     released.set()
     assert (result.verdict, result.lower, result.distributions) == ("violated", 2.0, None)
 

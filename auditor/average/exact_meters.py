@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from auditor.average.meters import Meter, Request, Stars
-from auditor.job import Job, NotApplicable
+from auditor.errors import NotApplicable
+from auditor.job import Job
 from auditor.methods.enumeration import Listed
 from auditor.methods.exact import rounded_down
 from auditor.methods.integration import known_law, loss_of_pair

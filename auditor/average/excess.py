@@ -6,9 +6,9 @@ import numpy as np
 
 from auditor.average.generalization import Listed, listed_population
 from auditor.average.sources import BLOCK, Source, source_for
-from auditor.errors import AuditError, blame
+from auditor.errors import AuditError, Inconclusive, NotApplicable, blame
 from auditor.execution.single import flattened
-from auditor.job import Finding, Inconclusive, Job, NotApplicable
+from auditor.job import Finding, Job
 from auditor.population.drawing import Population
 from auditor.population.losses import Loss, finite
 from auditor.runtime import releases
@@ -88,7 +88,7 @@ def _by_sampling(job: Job, population: Population, source: Source) -> Finding:
             own.min(axis=1), _of_best(loss, job.rng.permutation(rivals)[:room], private)
         )
     by_block = (own.mean(axis=1) - finite(least)).reshape(-1, BLOCK).mean(axis=1)
-    lower, estimate, upper = mean_interval(by_block, error_rate=job.error_rate / 2)
+    lower, estimate, upper = mean_interval(by_block, error_rate=job.errors.spend(2))
     limits = lower if setting.erm else max(lower, 0.0), estimate, upper if setting.erm else None
     notes = source.notes + (() if setting.erm else (_BY_RIVALS.format("were drawn"),))
     return Finding(source.method, "asymptotic", *limits, None, {}, tuple, notes=notes)

@@ -7,7 +7,8 @@ import numpy as np
 
 from auditor.average.sources import BLOCK, Source, source_for
 from auditor.average.typical import PRECISION
-from auditor.job import Finding, Inconclusive, Job, NotApplicable
+from auditor.errors import Inconclusive, NotApplicable
+from auditor.job import Finding, Job
 from auditor.methods.listers import lister_for
 from auditor.population.drawing import Population, Weighted
 from auditor.population.losses import Loss, finite
@@ -70,7 +71,8 @@ def measure_generalization(job: Job, population: Population) -> list[Finding]:
         raise Inconclusive(
             f"an interval takes {BLOCK * _LEAST_BLOCKS} datasets: raise --samples or --time"
         )
-    limits = [mean_interval(each, error_rate=job.error_rate / (2 * len(NAMES))) for each in blocks]
+    rate = job.errors.spend(2 * len(NAMES))
+    limits = [mean_interval(each, error_rate=rate) for each in blocks]
     about: Any = {"notes": source.notes, "diagnostics": source.diagnostics}
     return [
         Finding(source.method, "asymptotic", *each, None, {}, tuple, **about) for each in limits

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logsumexp
 
-from auditor.job import Job, NotApplicable
+from auditor.errors import NotApplicable
+from auditor.job import Job
 from auditor.methods.enumeration import Listed
 from auditor.methods.listers import MOST_NUMBERS, lister_for
 from auditor.population.drawing import Population, distinct

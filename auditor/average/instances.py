@@ -9,7 +9,9 @@ import numpy as np
 from auditor.average.choice import with_best_meter
 from auditor.average.meters import Meter, Request, Stars
 from auditor.average.typical import replaced
-from auditor.job import Inconclusive, Job
+from auditor.core.error_budget import ErrorBudget
+from auditor.errors import Inconclusive
+from auditor.job import Job
 from auditor.methods.limits import growth_notes
 from auditor.spec.datasets import Dataset, joined, length, map_columns, parted, take
 from auditor.spec.records import Records
@@ -31,7 +33,7 @@ class Instances(NamedTuple):
     diagnostics: dict[str, Any] | None
 
 
-def measure_instances(job: Job, datasets: Dataset, method: str) -> Instances:
+def measure_instances(job: Job, datasets: Dataset) -> Instances:
     """A record is removed, or else replaced by the worst of the domain's landmarks.
 
     Guarantee: the meter's, for all people together. `upper` is infinite unless every replacement
@@ -57,14 +59,14 @@ def measure_instances(job: Job, datasets: Dataset, method: str) -> Instances:
                 else:
                     yield Stars(centre, _removed(centre, positions), owners)
 
-    def work(meter: Meter) -> Instances:
+    def work(meter: Meter, errors: ErrorBudget) -> Instances:
         meter.expect(people * each)
         step = (
             each
             if meter.batch == 1
             else min(_PAIRS_IN_A_CALL, max(1, 2**20 // (size * record._numbers)))
         )
-        request = Request(job.claim, True, job.error_rate / (2 * people * each))
+        request = Request(job.claim, True, errors, people * each)
         bounds = meter.measure_all(batches(step), request)
         if bounds.lower.size < people * each:
             done = bounds.lower.size // each
@@ -87,7 +89,7 @@ def measure_instances(job: Job, datasets: Dataset, method: str) -> Instances:
     fewer = take(_removed(take(datasets, [0]), np.zeros(1, int)), (0, ...))
     if not (domain._replaces or job.runner.can_run(fewer)):
         raise Inconclusive("without its one record, the dataset makes a plate empty")
-    return with_best_meter(job, method, work)
+    return with_best_meter(job, job.errors, work)
 
 
 def _removed(centre: Dataset, positions: np.ndarray) -> Dataset:

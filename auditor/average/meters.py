@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from auditor.core.error_budget import ErrorBudget
 from auditor.job import Job
 from auditor.runtime.workers import in_order
 from auditor.spec.claims import Claim
@@ -34,8 +35,14 @@ class Stars(NamedTuple):
 class Request(NamedTuple):
     claim: Claim
     both_ways: bool
-    # For each bound of each pair. With None, an asymptotic meter gives estimates alone.
-    error_rate: float | None
+    # So many pairs share this equally. With None, an asymptotic meter gives estimates alone.
+    errors: ErrorBudget | None = None
+    pairs: int = 1
+
+    def part(self, pairs: int) -> "Request":
+        """Set aside the share of so many of the pairs."""
+        errors = self.errors and self.errors.take(pairs / self.pairs, "some pairs")
+        return self._replace(errors=errors, pairs=pairs)
 
 
 class Meter(ABC):
@@ -100,7 +107,7 @@ class Meter(ABC):
                 job.pairs_tried += stars.owners.size
                 job.sizes_tried.update(length(dataset) for dataset in stars.pair(0))
                 job.spend(runs)
-                yield stars, request, job.fresh_seed()
+                yield stars, request.part(stars.owners.size), job.fresh_seed()
 
         found = list(in_order(self.measure, tasks(), job.jobs if self.is_thread_safe else 1))
         return Bounds(*(np.concatenate([[], *(each[side] for each in found)]) for side in range(3)))

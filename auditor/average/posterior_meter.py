@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from auditor.average.meters import Meter, Request, Stars
-from auditor.job import Inconclusive, Job
+from auditor.errors import Inconclusive
+from auditor.job import Job
 from auditor.posterior import distances
 from auditor.posterior.cells import LEAST_NODES
 from auditor.posterior.extremes import GROWING
@@ -26,7 +27,7 @@ from auditor.posterior.nodes import (
 )
 from auditor.posterior.pairing import Paired, paired
 from auditor.posterior.runner import PosteriorRunner
-from auditor.spec.claims import PureDP
+from auditor.spec.claims import Claim, PureDP
 from auditor.spec.datasets import Dataset, Pair, length, take
 from auditor.stats.intervals import Bounds
 
@@ -122,6 +123,9 @@ class PosteriorMeter(Meter):
                 half = np.maximum(runner.setting.draws * peaks.sum(axis=0) / 2, 0.0)
                 return Bounds(half, half, np.full(half.size, np.inf))
         self.notes[UNSEEN_MODES] = None
+        # Each way has a lower bound, and only the worse way's upper one can fail the pair's.
+        limits = request.pairs * (2 + request.both_ways)
+        rate = request.errors.spend(limits) if request.errors else None
         nodes, bounds = self._posteriors.of(stars.centres, rng), np.empty((3, stars.owners.size))
         if self._rounding is None:
             each_side = typical_rounding(runner.density(example.a), nodes, stars.centres)
@@ -134,7 +138,10 @@ class PosteriorMeter(Meter):
             for part, both in self._paired(stacks, nodes.take(stars.owners[rows]), rng):
                 ways = [both, both.reversed()][: 1 + request.both_ways]
                 tops = [None, None] if peaks is None else peaks[:, rows[part]]
-                each = [self._loss(way, top, request) for way, top in zip(ways, tops, strict=False)]
+                each = [
+                    self._loss(way, top, request.claim, rate)
+                    for way, top in zip(ways, tops, strict=False)
+                ]
                 bounds[:, rows[part]] = np.max(each, axis=0)
         if np.isnan(bounds[1]).any():
             raise Inconclusive("the posteriors of two neighbours are too far apart to compare")
@@ -184,13 +191,15 @@ class PosteriorMeter(Meter):
             found.append((rows, paired(runner, far, nodes.take(rows), on_b, rng)))
         return found
 
-    def _loss(self, both: Paired, peaks: np.ndarray | None, request: Request) -> Bounds:
+    def _loss(
+        self, both: Paired, peaks: np.ndarray | None, claim: Claim, error_rate: float | None
+    ) -> Bounds:
         draws = self._runner.setting.draws
         if not (both.laws and both.is_whole):
-            return both.on_cells(request.claim, request.error_rate)
+            return both.on_cells(claim, error_rate)
         if peaks is None:
-            bounds = distances.on_nodes(both.laws, request.claim, draws, request.error_rate)
-            return bounds if request.error_rate else bounds._replace(upper=bounds.estimate)
-        assert request.error_rate is not None
-        offset = distances.log_normaliser_ratio(both.laws, request.error_rate)
+            bounds = distances.on_nodes(both.laws, claim, draws, error_rate)
+            return bounds if error_rate else bounds._replace(upper=bounds.estimate)
+        assert error_rate is not None
+        offset = distances.log_normaliser_ratio(both.laws, error_rate)
         return distances.at_peak(peaks, offset, draws)

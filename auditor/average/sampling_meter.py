@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from auditor.average.meters import Meter, Request, Stars
+from auditor.core.error_budget import ErrorBudget
 from auditor.job import Job
-from auditor.methods import counts, trace
-from auditor.methods.trial import SampledTrial
+from auditor.methods.sampling import sampled_bounds
+from auditor.methods.trial import BOUNDS, SampledTrial
 from auditor.search.forecasts import Outlook
 from auditor.search.proposals import Sample, propose
 from auditor.search.rounding import rounding_of
@@ -23,9 +24,10 @@ class SamplingMeter(Meter):
     guarantee = "finite_sample"
     batch = 1
 
-    def __init__(self, job: Job, methods: tuple[str, ...]) -> None:
+    def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._methods, self.method = methods, methods[0]
+        self._methods = sampled_bounds(job)
+        self.method = self._methods[0]
         self._reaches: list[float] = []
         job.budget.plan_for_speed(job.runner)
         self.is_thread_safe = job.runner.is_thread_safe
@@ -58,19 +60,20 @@ class SamplingMeter(Meter):
         return pairs * self._runs
 
     def measure(self, stars: Stars, request: Request, seed: int) -> Bounds:
-        assert request.error_rate is not None
+        assert request.errors is not None
         rng = np.random.default_rng(seed)
-        rate = request.error_rate / (2 * (counts.BOUNDS + trace.BOUNDS))
+        shares = iter(request.errors.split(request.pairs * (1 + request.both_ways), "a pair"))
         found = []
         for pair in map(stars.pair, range(stars.owners.size)):
             ways = [pair, pair.reversed()][: 1 + request.both_ways]
-            each = [self._one_way(way, request, self._runs // len(ways), rate, rng) for way in ways]
+            runs = self._runs // len(ways)
+            each = [self._one_way(way, request, runs, next(shares), rng) for way in ways]
             found.append(np.max(each, axis=0))
         lower, estimate = np.transpose(found)
         return Bounds(lower, estimate, np.full(lower.size, np.inf))
 
     def _one_way(
-        self, pair: Pair, request: Request, runs: int, error_rate: float, rng: np.random.Generator
+        self, pair: Pair, request: Request, runs: int, errors: ErrorBudget, rng: np.random.Generator
     ) -> tuple[float, float]:
         """Guarantee: as `SampledTrial`, since the event is frozen before its runs."""
         job, runner = self.job.apart(), self.job.runner
@@ -79,11 +82,12 @@ class SamplingMeter(Meter):
         pilot = max(2, int(_SHARE_FOR_SEARCH * runs / (2 + is_traced)))
         sample = Sample.drawn(runner, pair, seed, pilot, is_traced=is_traced)
         left = runs - (2 + is_traced) * pilot
-        outlook = Outlook(request.claim, left / 2, margin_in_nats(error_rate), self._methods)
+        margin = margin_in_nats(errors.rate / BOUNDS)
+        outlook = Outlook(request.claim, left / 2, margin, self._methods)
         rounding = rounding_of(runner, *pair)
         proposal = propose(pair, sample, rounding, runner.widest_form, outlook)[0]
-        trial = SampledTrial(job, proposal, self._methods, error_rate)
-        trial.draw(later_seed, int(left / trial.runs_per_unit))()
+        trial = SampledTrial(job, proposal, self._methods, errors)
+        trial.add(trial.tallier(runner, later_seed, int(left / trial.runs_per_unit)))
         finding = trial.look()
         self._reaches.append(trial.reach())
         estimate = finding.estimate or 0.0

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from auditor.average.posterior_meter import Posteriors
+from auditor.errors import Inconclusive, NotApplicable
 from auditor.execution.single import flattened, plain_call
-from auditor.job import Inconclusive, Job, NotApplicable
+from auditor.job import Job
 from auditor.methods.listers import lister_for
 from auditor.population.losses import Loss, width_of
 from auditor.posterior.nodes import UNSEEN_MODES, Nodes

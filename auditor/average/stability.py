@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from auditor.average.sources import REPLICATE_DRAWS, Source, source_for
-from auditor.job import Finding, Inconclusive, Job, NotApplicable
+from auditor.errors import Inconclusive, NotApplicable
+from auditor.job import Finding, Job
 from auditor.methods import exact
 from auditor.methods.enumeration import whole_listing
 from auditor.methods.listers import MOST_NUMBERS, Lister, lister_for
@@ -173,7 +174,8 @@ def _by_sampling(job: Job, source: Source, loss: Loss, probes: _Probes) -> Findi
         sides = [source.replicated(dataset, fresh, plan.in_call) for dataset in pair]
         drawn.append(changes_of(sides, record)[:, 0])
     sign = 1 if means[worst] >= 0 else -1
-    lower, estimate, _ = mean_interval(sign * finite(np.hstack(drawn)), error_rate=job.error_rate)
+    changes = sign * finite(np.hstack(drawn))
+    lower, estimate, _ = mean_interval(changes, error_rate=job.errors.spend())
     limits, ordered = (max(lower, 0.0), max(estimate, 0.0), None), pair[::sign]
     evidence = {"record": as_data(take(record, (0, ...)))}
     return Finding(

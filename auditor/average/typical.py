@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,7 +11,10 @@ import numpy as np
 from auditor.average.choice import with_best_meter
 from auditor.average.exact_meters import ListingMeter
 from auditor.average.meters import Meter, Request, Stars
-from auditor.job import Finding, Inconclusive, Job, Stated
+from auditor.core.error_budget import ErrorBudget
+from auditor.errors import Inconclusive
+from auditor.job import Finding, Job, Stated
+from auditor.methods.base import Method
 from auditor.methods.enumeration import Listed, shuffled
 from auditor.population.drawing import Population
 from auditor.spec.claims import RELATIVE_SLACK
@@ -22,6 +25,8 @@ from auditor.stats.betting import mean_lower_bound
 from auditor.stats.intervals import Bounds, mean_interval, quantile_lower_bound
 
 _SPOT_CHECKS = 4
+# Of the error budget. The two limits on the mean or the quantile get the rest.
+_SHARE_FOR_PAIRS = 1 / 3
 _MOST_LISTED_PAIRS = 200_000
 _MOST_QUANTILE_PAIRS = 2048
 _LEAST_FOR_A_MEAN = 16
@@ -38,22 +43,38 @@ class Typical(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def measure_typical(
-    job: Job, claim: PopulationClaim, population: Population, method: str
-) -> Typical:
-    job.stage = "resampling"
+class TypicalPairs(Method[Population]):
+    """Bounds a claim about the population, whose pairs are drawn and not searched for."""
 
-    def work(meter: Meter) -> Typical:
+    chosen_by = ("auto", "exact", "trace", "posterior", "counts")
+
+    def applies(self) -> bool:
+        return isinstance(self.job.promise, PopulationClaim)
+
+    def search(self, error_rate: float) -> Sequence[Population]:
+        return [self.job.population()]
+
+    def confirm(self, witnesses: Sequence[Population], errors: ErrorBudget) -> Iterator[Finding]:
+        yield measure_typical(self.job, errors).finding
+
+
+def measure_typical(job: Job, errors: ErrorBudget) -> Typical:
+    """List every pair of the population if that is affordable, and otherwise draw some."""
+    job.stage, claim, population = "resampling", job.promise, job.population()
+    assert isinstance(claim, PopulationClaim)
+
+    def work(meter: Meter, own: ErrorBudget) -> Typical:
         sampled = _mean if claim._exempt is None else _quantile
         try:
-            found = _on_every_pair(meter, claim, population) or sampled(meter, claim, population)
+            found = _on_every_pair(meter, claim, population)
+            found = found or sampled(meter, claim, population, own)
         except Inconclusive as reason:
             found = _unknown(meter, str(reason))
         notes = (*found.finding.notes, *sorted(meter.notes))
         finding = replace(found.finding, notes=notes, diagnostics=meter.diagnostics)
         return found._replace(finding=finding, notes=tuple(sorted(meter.notes)))
 
-    return with_best_meter(job, method, work)
+    return with_best_meter(job, errors, work)
 
 
 def replaced(
@@ -123,7 +144,7 @@ def _on_every_pair(meter: Meter, claim: PopulationClaim, population: Population)
             )
             yield replaced(centres, owners, places[place], take(kinds.items, news[new].ravel()))
 
-    bounds = meter.measure_all(batches(), Request(claim._distance, claim._exempt is not None, None))
+    bounds = meter.measure_all(batches(), Request(claim._distance, claim._exempt is not None))
     of_change = np.tile(kinds.chances[news].prod(axis=1), len(places)) / len(places)
     chances = np.outer(every.chances, of_change).ravel()
     if bounds.lower.size < chances.size:
@@ -189,7 +210,9 @@ def _require_reach(claim: PopulationClaim, reach: float) -> None:
         )
 
 
-def _mean(meter: Meter, claim: PopulationClaim, population: Population) -> Typical:
+def _mean(
+    meter: Meter, claim: PopulationClaim, population: Population, errors: ErrorBudget
+) -> Typical:
     """Guarantee: `lower` is finite-sample if the meter's bounds are; `upper` is asymptotic.
 
     Assumes: the stars are independent. Each pair's bound is at most its loss, and not negative.
@@ -198,8 +221,8 @@ def _mean(meter: Meter, claim: PopulationClaim, population: Population) -> Typic
     """
     job, each = meter.job, meter.neighbours
     most, is_asymptotic = meter.centres_within_budget(each), meter.guarantee == "asymptotic"
-    rate = job.error_rate / 3
-    request = Request(claim._distance, False, None if is_asymptotic else rate / max(most * each, 1))
+    for_pairs = errors.take(_SHARE_FOR_PAIRS, "each pair's loss")
+    request = Request(claim._distance, False, None if is_asymptotic else for_pairs, most * each)
 
     def by_star(count: int) -> np.ndarray:
         bounds = meter.measure_all(_drawn(meter, population, count, each), request)
@@ -213,6 +236,7 @@ def _mean(meter: Meter, claim: PopulationClaim, population: Population) -> Typic
     count = stars.shape[1]
     if count < _LEAST_FOR_A_MEAN:
         raise _too_few(count, _LEAST_FOR_A_MEAN)
+    rate = errors.take(errors.share_left, "the mean").spend(2)
     lower, estimate, _ = mean_interval(stars[1], error_rate=rate)
     reach = meter.reach
     if not is_asymptotic:
@@ -232,7 +256,9 @@ def _mean(meter: Meter, claim: PopulationClaim, population: Population) -> Typic
     return Typical(replace(finding, notes=(note,)), stars[1], np.ones(count))
 
 
-def _quantile(meter: Meter, claim: PopulationClaim, population: Population) -> Typical:
+def _quantile(
+    meter: Meter, claim: PopulationClaim, population: Population, errors: ErrorBudget
+) -> Typical:
     """Guarantee: finite-sample, by `quantile_lower_bound`, unless the meter is asymptotic.
 
     Assumes: independent pairs, whose own bounds hold together on a share of the error rate.
@@ -241,10 +267,10 @@ def _quantile(meter: Meter, claim: PopulationClaim, population: Population) -> T
     job, level = meter.job, _level(claim._exempt)
     count = meter.centres_within_budget(1)
     count = count if job.budget.is_given else min(count, _MOST_QUANTILE_PAIRS)
-    rate = job.error_rate / 3
-    request = Request(claim._distance, True, rate / max(2 * count, 1))
+    for_pairs = errors.take(_SHARE_FOR_PAIRS, "each pair's loss")
+    request = Request(claim._distance, True, for_pairs, count)
     bounds: Bounds = meter.measure_all(_drawn(meter, population, count, 1), request)
-    count = bounds.lower.size
+    count, rate = bounds.lower.size, errors.take(errors.share_left, "the quantile").spend(2)
     lower = quantile_lower_bound(bounds.lower, level, error_rate=rate)
     if lower == -math.inf:
         raise _too_few(

@@ -6,11 +6,11 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from auditor.errors import Inconclusive
 from auditor.execution.calls import MOST_OPENING_CALLS
 from auditor.execution.messages import Died, Hung, NotPortable, Reply, Request
 from auditor.execution.placement import PATIENCE_VARIABLE, Placement
 from auditor.execution.places import Place
-from auditor.job import Inconclusive
 from auditor.runtime.runner import Runner
 from auditor.runtime.workers import side_by_side
 

@@ -11,8 +11,9 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import expit, log_softmax, logit
 
+from auditor.errors import NotApplicable
 from auditor.explanation.culprits import culprit, stated
-from auditor.job import Finding, NotApplicable
+from auditor.job import Finding
 from auditor.methods.listers import lister_for
 from auditor.methods.outcomes import laws_of
 from auditor.report.model import Fields

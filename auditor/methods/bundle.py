@@ -1,13 +1,16 @@
 """Confirms several frozen witnesses on the same runs of one pair."""
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from auditor.core.error_budget import ErrorBudget
 from auditor.job import Finding, Job
-from auditor.methods.tallies import Tallies, tally_together
+from auditor.methods.confirming import Trial
+from auditor.methods.tallies import tally_together
 from auditor.methods.trial import SampledTrial
 from auditor.search.proposals import Proposal
 from auditor.spec.datasets import fingerprint
@@ -17,10 +20,11 @@ _NEIGHBOURS = 2
 # Each look bounds only the most promising members, since a bound takes longer than many runs.
 _BOUNDED = 2
 _GROWTH = 4
+_LEAST_CHUNKS = 12
 _NUMBERS_IN_MEMORY = 2**20
 
 
-class Bundle:
+class Bundle(Trial):
     """A further event costs a little of the error rate, where a trial of its own would cost runs.
 
     Guarantee: as one `SampledTrial`, by a union bound over the members.
@@ -28,26 +32,25 @@ class Bundle:
 
     runs_per_unit = 2.0
 
-    def __init__(self, job: Job, proposals: list[Proposal], error_rate: float) -> None:
+    def __init__(self, job: Job, proposals: list[Proposal], errors: ErrorBudget) -> None:
         """The proposals are for one pair, in either direction."""
         members = list({_identity(each): each for each in _widened(proposals)}.values())
-        rate, first = error_rate / len(members), fingerprint(proposals[0].pair.a)
-        self._job, self._members = job, [SampledTrial(job, m, ("counts",), rate) for m in members]
+        self._job, first = job, fingerprint(proposals[0].pair.a)
+        shares = zip(members, errors.split(len(members), "an event"), strict=True)
+        self._members = [SampledTrial(job, each, ("counts",), own) for each, own in shares]
         are_reversed = [fingerprint(each.pair.a) != first for each in members]
         talliers = list(zip((m.tallier for m in self._members), are_reversed, strict=True))
         self._tally = partial(tally_together, proposals[0].pair, talliers)
         self.units_per_chunk = max(1, min(1024, _NUMBERS_IN_MEMORY // job.runner.widest_form.rows))
 
-    def draw(self, seed: int, units: int) -> Callable[[], None]:
-        return partial(self._add, self._tally(self._job.runner, seed, units))
+    def chunk_for(self, units: int) -> int:
+        """Equal chunks keep a slow box's processes equally busy."""
+        return math.ceil(units / max(_LEAST_CHUNKS, math.ceil(units / self.units_per_chunk)))
 
     def advance(self, chunks: Iterable[tuple[int, int]]) -> None:
         for tallies in self._job.runner.summaries(self._tally, chunks, self._job.jobs):
-            self._add(tallies)
-
-    def _add(self, tallies: list[Tallies]) -> None:
-        for member, own in zip(self._members, tallies, strict=True):
-            member.add(own)
+            for member, own in zip(self._members, tallies, strict=True):
+                member.add(own)
 
     def reach(self) -> float:
         return self._members[0].reach()

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from auditor.core.error_budget import ErrorBudget
 from auditor.job import Job
-from auditor.methods.counts import BOUNDS, Counts
+from auditor.methods.counts import Counts
 from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.runner import Runner
 from auditor.search.events import Axis, Event, Statistic
@@ -103,14 +104,14 @@ def half_space(statistic: Statistic, edge: float, *, is_above: bool) -> Event:
 
 
 def beside_rare_event(
-    job: Job, pair: Pair, event: Event, control: Control | None, runs: float, error_rate: float
+    job: Job, pair: Pair, event: Event, control: Control | None, runs: float, errors: ErrorBudget
 ) -> dict[str, Any]:
     """A control's counts and a common half-space's interval, which tilted runs cannot give.
 
-    Guarantee: both ends of the interval hold together, except with probability `error_rate`.
+    Guarantee: both ends of the interval hold together, except with the probability of `errors`.
     Assumes: the event was frozen before these runs, of which it spends at most `runs`.
     """
-    counts, each = Counts(PureDP(0), event, 0.0), int(min(runs / 2, _MOST_COMMON_RUNS))
+    counts, each = Counts(PureDP(0), event, errors), int(min(runs / 2, _MOST_COMMON_RUNS))
     batch = job.runner.batch_size
     step = max(1, _NUMBERS_IN_MEMORY // job.runner.widest_form.rows // batch) * batch
     for start in range(0, each, step):
@@ -123,7 +124,7 @@ def beside_rare_event(
             control.add(control.tally(releases))
         job.spend(2 * size)
     p, q = (
-        np.array([bound(counts.f, tally, error_rate=error_rate / BOUNDS) for bound in bounds])
+        np.array([bound(counts.f, tally, error_rate=counts.error_rate) for bound in bounds])
         for tally, bounds in (
             (counts.on_a, (mean_lower_bound, mean_upper_bound)),
             (counts.on_b, (mean_upper_bound, mean_lower_bound)),

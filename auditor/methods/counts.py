@@ -1,35 +1,48 @@
 """Bounds a loss from how often a frozen event occurs on each dataset."""
 
+import copy
 import math
 
 import numpy as np
 
+from auditor.core.error_budget import ErrorBudget
 from auditor.methods.curve import Limits
 from auditor.search.events import Event
 from auditor.spec.claims import Claim, EventClaim
 from auditor.stats.betting import margin_in_nats, mean_lower_bound, mean_upper_bound
 
-# The one-sided bounds that `Counts` may compute: both ends, on both datasets.
-BOUNDS = 4
 _CORNERS = 16
 
 
 class Counts:
     """Tallies of an event's cells.
 
-    Guarantee: each bound of a mean fails with probability at most `error_rate`, over all looks.
+    Guarantee: its bounds hold together at all looks, except with the probability of `errors`.
     Assumes: the pair are neighbours, and the event was frozen before these runs were drawn.
     Source: post-processing cannot raise a divergence, so a partition bounds it from below.
     """
 
+    # The one-sided bounds that it may compute: both ends, on both datasets.
+    BOUNDS = 4
+
     def __init__(
-        self, claim: Claim, event: Event, error_rate: float, *, is_joint: bool = False
+        self, claim: Claim, event: Event, errors: ErrorBudget, *, is_joint: bool = False
     ) -> None:
         """If it `is_joint`, the runs on a must be independent of those on b."""
         self._is_joint = is_joint
-        self.claim, self.scores, self.error_rate = claim, event.all_scores, error_rate
+        self.claim, self.scores, self.error_rate = (
+            claim,
+            event.all_scores,
+            errors.spend(self.BOUNDS),
+        )
         self.f, self.g = claim._payoffs(self.scores)
         self.on_a, self.on_b = np.zeros((2, self.scores.size))
+
+    def emptied(self) -> "Counts":
+        """Give the same confidence sequence before its first run, to look at its earlier runs."""
+        empty = copy.copy(self)
+        empty.on_a, empty.on_b = np.zeros((2, self.scores.size))
+        return empty
 
     @property
     def is_of_event(self) -> bool:

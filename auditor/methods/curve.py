@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from auditor.core.error_budget import ErrorBudget
 from auditor.search.events import Event
 from auditor.spec.claims import ApproxDP
 from auditor.stats.betting import mean_lower_bound, mean_upper_bound
 
 DELTAS = (0.0, 1e-12, 1e-10, 1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 0.01, 0.03, 0.1, 0.3)
-# The one-sided bounds of a `Ladder` share the error rate of this many.
-BOUNDS = 1
 
 # Corners (P_a(S), P_b(S)) for one event: its true loss is at least that of one of them.
 Limits = list[tuple[float, float]]
@@ -35,14 +34,17 @@ def curve_of(events: Sequence[Limits]) -> tuple[float, ...]:
 class Ladder:
     """Counts nested events on the first runs, since each δ has a best event of its own.
 
-    Guarantee: all limits hold together, over all looks, except with probability `error_rate`.
+    Guarantee: all limits hold together, over all looks, except with the probability of `errors`.
     Assumes: the events were frozen before these runs. Event k is the cells that score k or more.
     """
 
-    def __init__(self, rungs: Event, error_rate: float) -> None:
+    # Its many one-sided bounds share the error rate of this many.
+    BOUNDS = 1
+
+    def __init__(self, rungs: Event, errors: ErrorBudget) -> None:
         self._rungs = rungs.simplified()
         self._heights = np.unique(self._rungs.scores)
-        self._error_rate = error_rate / max(1, 2 * self._heights.size)
+        self._error_rate = errors.spend(max(1, 2 * self._heights.size))
         self._tallies = np.zeros((2, self._rungs.all_scores.size))
         self._room = [_MOST_RUNS, _MOST_RUNS]
 

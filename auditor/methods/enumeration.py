@@ -6,13 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from auditor.job import Finding, Job, NotApplicable, Stated
+from auditor.errors import NotApplicable
+from auditor.job import Finding, Job, Stated
 from auditor.methods import exact
+from auditor.methods.base import ExactMethod
+from auditor.methods.integration import known_law
 from auditor.methods.listers import MOST_NUMBERS, Lister, lister_for
-from auditor.methods.obstacles import why_not_every_order
+from auditor.methods.obstacles import exact_obstacle, why_not_every_order
 from auditor.methods.outcomes import Laws, laws_of
 from auditor.methods.portraits import of_listing
+from auditor.posterior.runner import PosteriorRunner
 from auditor.report.model import Fields
+from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.enumerating import Traces
 from auditor.spec.claims import Claim, EventClaim
 from auditor.spec.datasets import Dataset, Pair, joined, length, parted, signature, stacked, take
@@ -106,13 +111,49 @@ def _is_repeated(claim: Claim, lister: Lister) -> bool:
     return lister.draws > 1 and not claim._adds_over_draws
 
 
-def audit_by_enumeration(job: Job) -> None:
-    """Guarantee: exact, up to rounding, which `lower` allows for. Assumes: trusted densities."""
+class Enumeration(ExactMethod):
+    """Sums every trace of a program, or every value of a posterior's latents, into its law.
+
+    Guarantee: exact, up to rounding, which `lower` allows for.
+    Assumes: trusted densities.
+    """
+
+    chosen_by = ("auto", "exact", "posterior")
+
+    def applies(self) -> bool:
+        runner = self.job.runner
+        if isinstance(runner, PosteriorRunner):
+            if not runner.is_finite:
+                raise NotApplicable("it is a posterior sampler")
+            return True
+        if not isinstance(runner, CompiledRunner):
+            raise NotApplicable("it cannot be compiled")
+        return self.job.method != "posterior" and known_law(runner) is None
+
+    def search(self, error_rate: float) -> Sequence[Finding]:
+        job, runner = self.job, self.job.runner
+        if isinstance(runner, PosteriorRunner):
+            is_affordable = job.budget.left >= 8 * runner.finite(job.domain._typical()).count
+            return [self._of_posterior(_worst(job))] if is_affordable else []
+        try:
+            return [_worst(job)]
+        except NotApplicable as reason:
+            cause = exact_obstacle(job) or f"{reason} ({runner.setting.mechanism.location})"
+            raise NotApplicable(cause) from reason
+
+    def _of_posterior(self, found: Finding) -> Finding:
+        if (draws := self.job.runner.setting.draws) > 1:
+            note = f"the event and the curve are those of one of the {draws:,} draws"
+            found = replace(found, notes=(*found.notes, note))
+        return replace(found, method="posterior") if self.job.method == "posterior" else found
+
+
+def _worst(job: Job) -> Finding:
+    """Compute every pair of the domain if that is affordable, and otherwise search among them."""
     lister = lister_for(job.runner)
     traces = lister.count(job.domain._typical())
     try:
-        job.best = _on_every_pair(job, lister)
-        return
+        return _on_every_pair(job, lister)
     except NotApplicable as reason:
         notes = tuple(f"not every pair was computed, because {cause}" for cause in reason.args)
     both_ways = np.array([[0, 1], [1, 0]])
@@ -131,9 +172,7 @@ def audit_by_enumeration(job: Job) -> None:
     if pair is None:
         raise NotApplicable(f"listing its {traces:,} traces takes more runs than the budget allows")
     found = _finding(job, listed(pair), both_ways)
-    job.best = replace(
-        found, notes=found.notes + notes * (not job.claim._is_refuted_by(found.lower))
-    )
+    return replace(found, notes=found.notes + notes * (not job.claim._is_refuted_by(found.lower)))
 
 
 def whole_listing(job: Job, lister: Lister, numbers_each: int = 0) -> tuple[Listing, bool]:

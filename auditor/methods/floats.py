@@ -2,19 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from auditor.job import Inconclusive, Job
+from auditor.errors import Inconclusive
+from auditor.job import Finding, Job
+from auditor.methods.confirming import Doubling, Trial, confirm
 from auditor.posterior.runner import PosteriorRunner
 from auditor.report.model import Fields
 from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.plain import BatchedRunner
 from auditor.runtime.runner import Runner
 from auditor.search.low_bits import BitEvent, bit_events
-from auditor.spec.claims import Promise
 from auditor.spec.datasets import Pair, fingerprint, length, pair_as_data
 from auditor.spec.relaxations import PopulationClaim
 from auditor.stats.betting import margin_in_nats, mean_lower_bound, mean_upper_bound
@@ -32,22 +33,22 @@ class _Lead(NamedTuple):
     event: BitEvent
 
 
-def audit_floats(job: Job, claim: Promise, worst: Pair | None) -> Fields:
+def audit_floats(job: Job, worst: Pair | None) -> Fields:
     """A report's `floats`. `worst` is the pair that the real-number audit found.
 
-    Guarantee: `lower` exceeds the float program's loss with probability at most `job.error_rate`.
+    Guarantee: `lower` exceeds the float program's loss with the probability of `job.errors`.
     Assumes: independent runs. The pair and the event are frozen before those that are counted.
     """
-    if isinstance(job.runner, PosteriorRunner) or isinstance(claim, PopulationClaim):
+    if isinstance(job.runner, PosteriorRunner) or isinstance(job.promise, PopulationClaim):
         why = "they are read only for a worst-case claim, and not from a computed posterior"
         return _finding(job, "inconclusive", 0.0, None, why)
     try:
-        return _searched_and_counted(job, claim, worst)
+        return _searched_and_counted(job, worst)
     except Inconclusive as reason:  # A call hung, or ended its process.
         return _finding(job, "inconclusive", 0.0, None, str(reason))
 
 
-def _searched_and_counted(job: Job, claim: Promise, worst: Pair | None) -> Fields:
+def _searched_and_counted(job: Job, worst: Pair | None) -> Fields:
     job.stage, budget, runner = "reading low bits", job.budget, job.runner
     if isinstance(runner, CompiledRunner):  # It draws noise in its own way, with other bits.
         runner = BatchedRunner(runner.setting)
@@ -65,28 +66,60 @@ def _searched_and_counted(job: Job, claim: Promise, worst: Pair | None) -> Field
         note = "no fractional float was released, so there were no low bits to read"
         return _finding(job, "not_refuted", 0.0, None, note)
 
-    hits, done, lower = np.zeros(2), 0, 0.0
-    while done < later and not (done and budget.is_late()):
-        step = min(most, later - done, max(later // 8, 1))
-        job.spend(2 * step)
-        hits += [best.event.hits(runner.run(side, job.fresh_seed(), step)) for side in best.pair]
-        done += step
-        lower = _lower(job, hits, done)
-        if claim._is_refuted_by(lower) and not budget.is_given:
-            break
-    witness = Fields(
-        pair_as_data(best.pair),
-        difference=job.domain._difference(best.pair),
-        event=Fields(best.event.as_data(runner.widest_form)),
-        probability_a=float(hits[0] / done),
-        probability_b=float(hits[1] / done),
-    )
-    if claim._is_refuted_by(lower):
-        return _finding(job, "violated", lower, witness)
-    if not claim._is_refuted_by(_lower(job, done * _EVENT, done)):
-        return _finding(job, "inconclusive", lower, witness, _TOO_FEW)
+    refutes, trial = job.promise._is_refuted_by, _BitCounts(job, runner, best, most)
+    schedule = Doubling(later / 4, 2 * later, lambda x: refutes(x.lower) and not budget.is_given)
+    *_, found = None, *confirm(job, [trial], schedule)
+    if found is None:
+        return _finding(job, "inconclusive", 0.0, None, _TOO_FEW)
+    witness = Fields(pair_as_data(best.pair), **found.evidence)
+    if refutes(found.lower):
+        return _finding(job, "violated", found.lower, witness)
+    if not refutes(trial.reach()):
+        return _finding(job, "inconclusive", found.lower, witness, _TOO_FEW)
     note = "only the place of the lowest set bit was read, so other leaks could be missed"
-    return _finding(job, "not_refuted", lower, witness, note)
+    return _finding(job, "not_refuted", found.lower, witness, note)
+
+
+class _BitCounts(Trial):
+    """Counts a frozen set of bit patterns on both datasets."""
+
+    runs_per_unit = 2.0
+
+    def __init__(self, job: Job, runner: Runner, lead: _Lead, units_per_chunk: int) -> None:
+        self._job, self._runner, self._lead, self.units_per_chunk = (
+            job,
+            runner,
+            lead,
+            units_per_chunk,
+        )
+        self._hits, self._runs, self._error_rate = np.zeros(2), 0, job.errors.spend(2)
+
+    def advance(self, chunks: Iterable[tuple[int, int]]) -> None:
+        for seed, runs in chunks:
+            for side, dataset in enumerate(self._lead.pair):
+                self._hits[side] += self._lead.event.hits(
+                    self._runner.run(dataset, seed + side, runs)
+                )
+            self._runs += runs
+
+    def look(self) -> Finding:
+        pair, (p, q) = self._lead.pair, (self._hits / self._runs).tolist()
+        evidence = {
+            "difference": self._job.domain._difference(pair),
+            "event": Fields(self._lead.event.as_data(self._runner.widest_form)),
+            "probability_a": p,
+            "probability_b": q,
+        }
+        lower = self._lower(self._hits)
+        return Finding("counts", "finite_sample", lower, None, None, pair, evidence, tuple)
+
+    def reach(self) -> float:
+        return self._lower(self._runs * _EVENT)
+
+    def _lower(self, hits: np.ndarray) -> float:
+        on_a, on_b = (np.array([count, self._runs - count]) for count in hits)
+        p = mean_lower_bound(_EVENT, on_a, error_rate=self._error_rate)
+        return _loss(self._job, p, mean_upper_bound(_EVENT, on_b, error_rate=self._error_rate))
 
 
 def _finding(job: Job, verdict: str, lower: float, witness: Fields | None, *notes: str) -> Fields:
@@ -113,7 +146,7 @@ def _leads(job: Job, runner: Runner, pair: Pair, runs: int, later: int) -> Itera
     job.spend(2 * runs)
     drawn = [runner.run(side, job.fresh_seed(), runs) for side in pair]
     factors, half = {1.0, *(float(max(length(side), 1)) for side in pair)}, runs // 2
-    margin = margin_in_nats(job.error_rate) / later
+    margin = margin_in_nats(job.errors.rate) / later
     for ordered, (on_a, on_b) in ((pair, drawn), (pair.reversed(), drawn[::-1])):
         for ranked in bit_events(on_a[:, :half], on_b[:, :half], factors):
             in_a, in_b = (ranked.running_counts(side[:, half:]) for side in (on_a, on_b))
@@ -124,12 +157,6 @@ def _leads(job: Job, runner: Runner, pair: Pair, runs: int, later: int) -> Itera
             for size in sizes.tolist():
                 event = ranked._replace(cells=ranked.cells[:size])
                 yield _Lead(_loss(job, p[size - 1], q[size - 1]), ordered, event)
-
-
-def _lower(job: Job, hits: np.ndarray, runs: int) -> float:
-    on_a, on_b = (np.array([count, runs - count]) for count in hits)
-    p = mean_lower_bound(_EVENT, on_a, error_rate=job.error_rate / 2)
-    return _loss(job, p, mean_upper_bound(_EVENT, on_b, error_rate=job.error_rate / 2))
 
 
 def _loss(job: Job, p: float, q: float) -> float:

@@ -5,14 +5,18 @@ A key that passes a noisy threshold is one. Its chance must stay under δ, howev
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from auditor.core.error_budget import ErrorBudget
 from auditor.job import Finding, Job
+from auditor.methods.base import Method
+from auditor.methods.confirming import Doubling, Trial, confirm
 from auditor.methods.curve import curve_of
+from auditor.methods.sampling import sampled_bounds
 from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.gates import Shift, fixed_entries, has_gate, movable_sites, mover
 from auditor.runtime.program import Program, Site
@@ -39,51 +43,74 @@ class _Lead(NamedTuple):
     shift: Shift
 
 
-def may_have_impossible_outputs(job: Job) -> bool:
-    program = job.runner.typical if isinstance(job.runner, CompiledRunner) else None
-    return (
-        isinstance(job.claim, PureDP | ApproxDP)
-        and getattr(job.claim, "delta", 0) < _COMMONEST
-        and job.budget.planned >= _LEAST_PLANNED
-        and isinstance(program, Program)
-        and has_gate(program)
-    )
+class ImpossibleOutputs(Method[_Lead]):
+    """Refutes a claim by an output that the data switch off, if it is likelier than δ.
 
-
-def audit_impossible_outputs(job: Job, error_rate: float) -> None:
-    """Sets `job.best` only if it refutes the claim.
-
-    Guarantee: it does so wrongly with probability at most `error_rate`.
+    Guarantee: finite-sample.
     Assumes: trusted densities. That the event cannot happen on b is proved by `runtime.degrees`.
     Source: importance sampling by a shift that is frozen first, and a betting bound on the weights.
     """
-    leads = itertools.islice(_leads(job), _MOST_LEADS)
-    best = max(filter(None, leads), key=lambda lead: lead.probability, default=None)
-    harmless = max(_RAREST, getattr(job.claim, "delta", 0) / 2)
-    if best is None or not harmless < best.probability < _COMMONEST:
-        return
-    # The proof is for real numbers. In floats, zero times NaN is not zero.
-    if _weigher(job, best.pair.b, best.event)(best.shift, job.fresh_seed()).any():
-        return
-    weigh, weights = _weigher(job, best.pair.a, best.event), Histogram()
-    for _ in range(int(min(_SHARE_OF_RUNS * job.budget.planned, _MOST_RUNS)) // (2 * _BATCH)):
-        weights.add(weigh(best.shift, job.fresh_seed()) / best.probability)
-    least = best.probability * mean_lower_bound(
-        weights.values, weights.counts, error_rate=error_rate
-    )
-    if job.claim._is_refuted_by(job.claim._loss_from_means(least, 0.0, np.ones(1))):
+
+    chosen_by = ("auto", "trace")
+    share = 0.1
+    is_screen = True
+
+    def applies(self) -> bool:
+        job = self.job
+        program = job.runner.typical if isinstance(job.runner, CompiledRunner) else None
+        return (
+            isinstance(job.claim, PureDP | ApproxDP)
+            and getattr(job.claim, "delta", 0) < _COMMONEST
+            and job.budget.planned >= _LEAST_PLANNED
+            and isinstance(program, Program)
+            and "trace" in sampled_bounds(job)
+            and has_gate(program)
+        )
+
+    def search(self, error_rate: float) -> Sequence[_Lead]:
+        leads = itertools.islice(_leads(self.job), _MOST_LEADS)
+        best = max(filter(None, leads), key=lambda lead: lead.probability, default=None)
+        harmless = max(_RAREST, getattr(self.job.claim, "delta", 0) / 2)
+        return [best] if best and harmless < best.probability < _COMMONEST else []
+
+    def confirm(self, witnesses: Sequence[_Lead], errors: ErrorBudget) -> Iterator[Finding]:
+        job, (lead,) = self.job, witnesses
+        # The proof is for real numbers. In floats, zero times NaN is not zero.
+        if not _weigher(job, lead.pair.b, lead.event)(lead.shift, job.fresh_seed()).any():
+            runs = int(min(_SHARE_OF_RUNS * job.budget.planned, _MOST_RUNS))
+            yield from confirm(job, [_ShiftedRuns(job, lead, errors)], Doubling(runs, runs))
+
+
+class _ShiftedRuns(Trial):
+    """Bounds the event's probability on a from below. Its unit is a batch of shifted runs."""
+
+    runs_per_unit = 2 * _BATCH
+    units_per_chunk = least_units = 1
+
+    def __init__(self, job: Job, lead: _Lead, errors: ErrorBudget) -> None:
+        self._job, self._lead, self._error_rate = job, lead, errors.spend()
+        # The loop that confirms counts the runs.
+        self._weigh, self._weights = _weigher(job.apart(), lead.pair.a, lead.event), Histogram()
+
+    def advance(self, chunks: Iterable[tuple[int, int]]) -> None:
+        for seed, _ in chunks:
+            self._weights.add(self._weigh(self._lead.shift, seed) / self._lead.probability)
+
+    def look(self) -> Finding:
+        job, lead, weights = self._job, self._lead, self._weights
+        mean = mean_lower_bound(weights.values, weights.counts, error_rate=self._error_rate)
+        least = lead.probability * mean
+        is_refuted = job.claim._is_refuted_by(job.claim._loss_from_means(least, 0.0, np.ones(1)))
         evidence = {
-            "event": event_as_data(best.event, job.runner),
-            "probability_a": best.probability * weights.mean,
+            "event": event_as_data(lead.event, job.runner),
+            "probability_a": lead.probability * weights.mean,
             "probability_b": 0.0,
-            "shift": {label: move.tolist() for label, move in best.shift.items()},
+            "shift": {label: move.tolist() for label, move in lead.shift.items()},
         }
         note = f"the event cannot happen on b, and has probability at least {least:.3g} on a"
         curve = partial(curve_of, [[(least, 0.0)]])
-        limits = math.inf, math.inf, None
-        job.best = Finding(
-            "trace", "finite_sample", *limits, best.pair, evidence, curve, notes=(note,)
-        )
+        limits = math.inf if is_refuted else 0.0, math.inf, None
+        return Finding("trace", "finite_sample", *limits, lead.pair, evidence, curve, notes=(note,))
 
 
 def _leads(job: Job) -> Iterator[_Lead | None]:

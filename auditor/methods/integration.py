@@ -4,14 +4,19 @@ It reaches events far too rare to sample, which a small delta needs.
 """
 
 import math
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from auditor.job import Finding, Job, NotApplicable, Stated
+from auditor.core.error_budget import ErrorBudget
+from auditor.errors import NotApplicable
+from auditor.job import Finding, Job, Stated
 from auditor.methods import exact
+from auditor.methods.base import ExactMethod
 from auditor.methods.histograms import of_cells
+from auditor.methods.obstacles import why_only_a_bound
 from auditor.report.model import Fields
 from auditor.runtime.affine import standard_law
 from auditor.runtime.compiled import CompiledRunner
@@ -20,7 +25,7 @@ from auditor.search.events import Axis, Statistic
 from auditor.search.fisher import project_pair
 from auditor.search.rounding import generous
 from auditor.search.wording import name_of
-from auditor.spec.claims import Claim
+from auditor.spec.claims import Claim, PureDP
 from auditor.spec.datasets import Pair
 from auditor.stats.standard_laws import log_cell_masses
 
@@ -28,6 +33,8 @@ from auditor.stats.standard_laws import log_cell_masses
 _OUTWARD = np.concatenate(
     [np.arange(0.01, 8, 0.01), np.geomspace(8, 64, 900), np.geomspace(65, 1e4, 200)]
 )
+# Past this, the events that show a pure epsilon are too rare on b to sample well.
+_LARGEST_SAMPLED_EPSILON = 4.0
 # Of the noise's scale.
 _UNNOTICED = 1e-4
 _GRID = np.concatenate([-_OUTWARD[::-1], [0.0], _OUTWARD])
@@ -59,19 +66,38 @@ def known_law(runner: CompiledRunner) -> str | None:
     return standard_law(runner.typical) if isinstance(runner.typical, Program) else None
 
 
-def audit_by_integration(job: Job) -> bool:
-    """Returns whether the loss of every pair tried was found in full, and not just bounded.
+class Integration(ExactMethod):
+    """Projects the release on one statistic, whose distribution function is known.
 
-    Guarantee: `lower` is the loss of a fine partition of one statistic, rounded down.
+    Guarantee: `lower` is the loss of a fine partition of that statistic, rounded down.
     Assumes: trusted densities, and a release shown by `standard_law` to be affine in them.
     Source: Gaussians of one covariance differ only along Fisher's direction.
     """
+
+    chosen_by = ("auto", "exact")
+
+    def applies(self) -> bool:
+        job, claim = self.job, self.job.claim
+        law = known_law(job.runner) if isinstance(job.runner, CompiledRunner) else None
+        # A moderate pure epsilon under heavy-tailed noise shows in common events. There `trace` is
+        # as tight for any practical purpose, and its witness is one that was seen to happen.
+        is_common = isinstance(claim, PureDP) and 0 < claim.epsilon <= _LARGEST_SAMPLED_EPSILON
+        return law is not None and not (is_common and law == "laplace" and job.method == "auto")
+
+    def search(self, error_rate: float) -> Sequence[Finding]:
+        found, self._is_complete = _worst(self.job)
+        return [found]
+
+    def confirm(self, witnesses: Sequence[Finding], errors: ErrorBudget) -> Iterator[Finding]:
+        """Where part of a pair's loss was left out, the bound stands and sampling follows."""
+        yield from witnesses
+        if not (self._is_complete or self.job.is_refuted or self.job.method == "exact"):
+            raise NotApplicable(why_only_a_bound(self.job))
+
+
+def _worst(job: Job) -> tuple[Finding, bool]:
+    """Search the pairs, and say whether each one's loss was found in full and not just bounded."""
     runner, is_complete = job.runner, True
-    assert isinstance(runner, CompiledRunner)
-    if known_law(runner) is None:
-        raise NotApplicable(
-            "its release is not an affine function of one draw or of Gaussian noise"
-        )
     worst: tuple[float, Pair, _Line] | None = None
 
     def loss(pair: Pair) -> float | None:
@@ -113,7 +139,7 @@ def audit_by_integration(job: Job) -> bool:
         laws = (np.pad(np.exp(side), (1, 2)) for side in (log_p, log_q))
         return [Stated(x, axis.bins, 1.0 * scores, law) for x, law in zip(pair, laws, strict=True)]
 
-    job.best = Finding(
+    found = Finding(
         "exact",
         "exact",
         exact.rounded_down(value),
@@ -127,7 +153,7 @@ def audit_by_integration(job: Job) -> bool:
         stated=stated,
         states_probabilities=not line.is_blurred,
     )
-    return is_complete
+    return found, is_complete
 
 
 def _cells(law: str, offset: float, scale_a: float, scale_b: float) -> tuple[np.ndarray, ...]:

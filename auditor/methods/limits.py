@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from auditor.job import Finding, Job, NotApplicable
+from auditor.errors import NotApplicable
+from auditor.job import Finding, Job
 from auditor.methods.integration import known_law, loss_of_pair
 from auditor.report.losses import is_growing
 from auditor.runtime.compiled import CompiledRunner

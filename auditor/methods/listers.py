@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 from scipy.special import logsumexp
 
-from auditor.job import NotApplicable
+from auditor.errors import NotApplicable
 from auditor.population.drawing import Population, Weighted
 from auditor.posterior.runner import PosteriorRunner
 from auditor.runtime.compiled import CompiledRunner

@@ -1,20 +1,21 @@
 """Audits one run, on a dataset in which a fair coin decides each of many canaries."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from auditor.core.error_budget import ErrorBudget
+from auditor.errors import Inconclusive, NotApplicable
 from auditor.execution.single import Release, run_once
-from auditor.job import Finding, Inconclusive, Job, NotApplicable
-from auditor.methods.choice import refusal
+from auditor.job import Finding, Job
+from auditor.methods.base import Method
 from auditor.methods.curve import DELTAS
 from auditor.methods.histograms import Masses, of_numbers
 from auditor.options import ONE_RUN
-from auditor.population.drawing import Population
 from auditor.posterior.runner import PosteriorRunner
 from auditor.report.model import Fields
 from auditor.runtime.compiled import CompiledRunner
@@ -23,28 +24,47 @@ from auditor.search.guess_counts import planned_tallies, shortfall
 from auditor.search.membership import Guesses, guess, room_of, uses_loss
 from auditor.search.rounding import Tolerance
 from auditor.spec.canaries import Canaries, Room
-from auditor.spec.claims import ApproxDP, Claim, GaussianDP, Promise
+from auditor.spec.claims import ApproxDP, Claim, GaussianDP
 from auditor.spec.datasets import Pair, as_data, length
 from auditor.stats.one_run import Tally, highest
 
 _NO_SIGNAL = "the guesses were no better than chance, so this run says little about the claim"
 
 
-def audit_in_one_run(
-    job: Job, promise: Promise, population: Callable[[], Population], results: int
-) -> Finding:
-    """`results` is how many share the run's confidence.
+class OneRun(Method[Canaries]):
+    """Tosses the canaries' coins, runs the mechanism once, and tests the count of right guesses.
 
-    Guarantee: `lower` and the curve hold together, except with probability `job.error_rate`.
+    Guarantee: finite-sample, for `lower` and the curve together.
     Assumes: the run's randomness is independent of the coins. Nothing about the guesses' quality.
     Source: the tests in `stats.one_run`, and a union bound over the numbers of guesses.
     """
-    try:
-        canaries = _canaries(job, promise, population)
-    except NotApplicable as reason:
-        raise refusal(job, ONE_RUN, reason) from reason
-    plan = planned_tallies(job.claim, canaries.count, job.error_rate)
-    why_not = shortfall(job.claim, canaries.count, job.error_rate, results)
+
+    chosen_by = (ONE_RUN,)
+
+    def applies(self) -> bool:
+        if isinstance(self.job.runner, PosteriorRunner):
+            raise NotApplicable("it is a posterior sampler, whose draws would only be approximate")
+        if not isinstance(self.job.promise, Claim):
+            raise NotApplicable(f"{type(self.job.promise).__name__} speaks of some neighbours only")
+        return True
+
+    def search(self, error_rate: float) -> Sequence[Canaries]:
+        job, setting, room = self.job, self.job.runner.setting, _room(self.job)
+        # Real records make a learner behave as it would in use. To other scores they are noise.
+        is_trained = setting.population is not None and uses_loss(setting, room)
+        others = job.population().records(job.rng, job.population().n) if is_trained else None
+        canaries = job.domain._canaries(job.rng, room, others)
+        if canaries is None:
+            raise NotApplicable("canaries need data=Records(...) or Queries(...)")
+        return [canaries]
+
+    def confirm(self, witnesses: Sequence[Canaries], errors: ErrorBudget) -> Iterator[Finding]:
+        yield _guessed(self.job, witnesses[0], errors)
+
+
+def _guessed(job: Job, canaries: Canaries, errors: ErrorBudget) -> Finding:
+    plan = planned_tallies(job.claim, canaries.count, errors)
+    why_not = shortfall(job.claim, canaries.count, errors)
     if why_not and not _lower(job.claim, plan):  # The costly run could show nothing at all.
         return _unknown(why_not)
 
@@ -54,7 +74,7 @@ def audit_in_one_run(
         release = _run(job, canaries, coins)
         # A plain callable shows only now how little it releases.
         if 0 < (numbers := room_of(release, canaries.rows).numbers) < canaries.count:
-            why_not = shortfall(job.claim, numbers, job.error_rate, results)
+            why_not = shortfall(job.claim, numbers, errors)
         guesses = guess(job, canaries, release, guessing)
     except Inconclusive as reason:
         return _unknown(why_not, str(reason))
@@ -68,22 +88,6 @@ def audit_in_one_run(
         return finding
     notes = why_not, *guesses.notes, None if finding.lower else _NO_SIGNAL, canaries.caveat
     return replace(finding, could_refute=not why_not, notes=tuple(filter(None, notes)))
-
-
-def _canaries(job: Job, promise: Promise, population: Callable[[], Population]) -> Canaries:
-    setting = job.runner.setting
-    if isinstance(job.runner, PosteriorRunner):
-        raise NotApplicable("it is a posterior sampler, whose draws would only be approximate")
-    if not isinstance(promise, Claim):
-        raise NotApplicable(f"{type(promise).__name__} speaks of some neighbours only")
-    room = _room(job)
-    # Real records make a learner behave as it would in use. To other scores they are only noise.
-    is_trained = setting.population is not None and uses_loss(setting, room)
-    others = population().records(job.rng, population().n) if is_trained else None
-    canaries = job.domain._canaries(job.rng, room, others)
-    if canaries is None:
-        raise NotApplicable("canaries need data=Records(...) or Queries(...)")
-    return canaries
 
 
 def _room(job: Job) -> Room:

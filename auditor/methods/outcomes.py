@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from auditor.job import NotApplicable, Stated
+from auditor.errors import NotApplicable
+from auditor.job import Stated
 from auditor.runtime.enumerating import Traces
 from auditor.runtime.releases import padded
 from auditor.search.events import Axis, Entry, Event, cell_codes

@@ -1,65 +1,88 @@
 """Bounds the loss of a draw from a posterior that has continuous latents."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from auditor.errors import AuditError
-from auditor.job import Job
+from auditor.core.error_budget import ErrorBudget
+from auditor.errors import AuditError, NotApplicable
+from auditor.job import Finding
+from auditor.methods.base import Method
 from auditor.methods.posterior_pair import Confirmation
 from auditor.posterior.density import Density
 from auditor.posterior.nodes import UNDEFINED
 from auditor.posterior.runner import PosteriorRunner
 from auditor.posterior.search import Search
+from auditor.posterior.surrogates import Guess
 from auditor.spec.claims import Claim, KLPrivacy, PureDP
 
+OBSERVES_NOTHING = "it observes nothing (it has no obs= or factor site)"
 _MOST_WITNESSES = 3
 _SHARE_FOR_SEARCH = 0.25
 # As a multiple of the claim, and what the best of many noisy cells shows when there is no loss.
 _SUSPECT, _NOISE = 1.5, 0.5
 
 
-def audit_posterior(job: Job) -> None:
-    """Leaves its best bound in `job.best`.
+class Posterior(Method[Guess]):
+    """Searches on sketches of the posteriors, and integrates the worst few pairs with care.
 
     Guarantee: exact where the bound is half the range of the log density ratio. Otherwise
     asymptotic: it allows for the error of quadrature or MCMC, as replicates show it.
     Assumes: those found all of the posterior's modes. The search only chooses the pairs.
     """
-    runner = job.runner
-    assert isinstance(runner, PosteriorRunner)
-    density = runner.density(job.domain._typical())
-    aims = _aims(job.claim, density)
-    most_runs = _SHARE_FOR_SEARCH * job.budget.left / len(aims)
-    found = [Search(job, aim, most_runs, job.effort / len(aims)).worst() for aim in aims]
-    if job.pairs_tried and not any(found):
-        raise AuditError(
-            f"{runner.setting.mechanism.name} has no posterior: {UNDEFINED}. Check that the "
-            "domain lies in the support of the observed sites.",
-            runner.setting.mechanism.location,
-        )
-    leaders = [guesses[0] for guesses in found if guesses]
-    runners_up = [g for guesses in found for g in guesses[1:2] if g.loss > 0.9 * guesses[0].loss]
-    job.stage = "confirming"
-    for number, guess in enumerate([*leaders, *runners_up][:_MOST_WITNESSES]):
-        if number and (job.budget.is_late() or (job.is_refuted and number >= len(leaders))):
-            break
-        Confirmation(
-            job, guess, job.error_rate / _MOST_WITNESSES, is_needed=number < len(leaders)
-        ).run()
-    _doubt_a_noisy_pass(job)
+
+    chosen_by = ("auto", "posterior")
+
+    def applies(self) -> bool:
+        if isinstance(self.job.runner, PosteriorRunner):
+            return not self.job.runner.is_finite
+        if self.job.method == "posterior":
+            raise NotApplicable(OBSERVES_NOTHING)
+        return False
+
+    def search(self, error_rate: float) -> Sequence[Guess]:
+        """Find the worst pair for each aim, which a pass needs, and then any close runners-up."""
+        job, runner = self.job, self.job.runner
+        assert isinstance(runner, PosteriorRunner)
+        aims = _aims(job.claim, runner.density(job.domain._typical()))
+        most_runs = _SHARE_FOR_SEARCH * job.budget.left / len(aims)
+        found = [Search(job, aim, most_runs, job.effort / len(aims)).worst() for aim in aims]
+        if job.pairs_tried and not any(found):
+            raise AuditError(
+                f"{runner.setting.mechanism.name} has no posterior: {UNDEFINED}. Check that the "
+                "domain lies in the support of the observed sites.",
+                runner.setting.mechanism.location,
+            )
+        leaders = [guesses[0] for guesses in found if guesses]
+        runners_up = [g for each in found for g in each[1:2] if g.loss > 0.9 * each[0].loss]
+        self._needed = len(leaders)
+        return [*leaders, *runners_up][:_MOST_WITNESSES]
+
+    def confirm(self, witnesses: Sequence[Guess], errors: ErrorBudget) -> Iterator[Finding]:
+        job, best = self.job, None
+        shares = errors.split(_MOST_WITNESSES, "a pair")
+        for number, (guess, own) in enumerate(zip(witnesses, shares, strict=False)):
+            is_needed = number < self._needed
+            if number and (job.budget.is_late() or (job.is_refuted and not is_needed)):
+                break
+            confirmation = Confirmation(job, guess, own, best, is_needed=is_needed)
+            yield from filter(None, confirmation.stages())
+            best = confirmation.best
+        if best:
+            yield _doubting_a_noisy_pass(job.claim, best)
 
 
-def _doubt_a_noisy_pass(job: Job) -> None:
-    """No pass, where the draws point far past the claim and only their error hides it."""
-    found, claimed = job.best, job.claim._claimed
-    if not (found and found.could_refute and found.guarantee == "asymptotic" and claimed):
-        return
+def _doubting_a_noisy_pass(claim: Claim, found: Finding) -> Finding:
+    """Allow no pass where the draws point far past the claim, and only their error hides it."""
     estimate = found.estimate or 0.0
-    if not job.is_refuted and estimate > _SUSPECT * claimed + _NOISE:
-        note = (
-            f"the loss on this pair is estimated at {estimate:.3g}, well above the claim, but the "
-            "draws are too few to confirm it: lower --confidence, or audit a smaller model"
-        )
-        job.best = replace(found, could_refute=False, notes=(note, *found.notes))
+    is_pass = found.could_refute and not claim._is_refuted_by(found.lower)
+    is_suspect = claim._claimed and estimate > _SUSPECT * claim._claimed + _NOISE
+    if not (is_pass and is_suspect and found.guarantee == "asymptotic"):
+        return found
+    note = (
+        f"the loss on this pair is estimated at {estimate:.3g}, well above the claim, but the "
+        "draws are too few to confirm it: lower --confidence, or audit a smaller model"
+    )
+    return replace(found, could_refute=False, notes=(note, *found.notes))
 
 
 def _aims(claim: Claim, density: Density) -> list[Claim | None]:

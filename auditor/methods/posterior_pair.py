@@ -1,12 +1,14 @@
 """Bounds a posterior's loss on one frozen pair, in each way that its release allows."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from auditor.core.error_budget import ErrorBudget
 from auditor.job import Finding, Job
 from auditor.methods.curve import DELTAS
 from auditor.methods.posterior_portraits import of_posteriors
@@ -44,17 +46,28 @@ def _no_curve() -> tuple[float, ...]:
 
 
 class Confirmation:
-    """Raises `job.best` to what this pair shows. If a needed pair fails, nothing can pass."""
+    """Raises `best` to what this pair shows. If a needed pair fails, nothing can pass."""
 
-    def __init__(self, job: Job, guess: Guess, error_rate: float, *, is_needed: bool) -> None:
+    def __init__(
+        self, job: Job, guess: Guess, errors: ErrorBudget, best: Finding | None, *, is_needed: bool
+    ) -> None:
         assert isinstance(job.runner, PosteriorRunner)
         self._job, self._runner, self._guess, self._is_needed = job, job.runner, guess, is_needed
         self._pair, self._draws = guess.pair, job.runner.setting.draws
         self._stacks = Pair(*(stacked([dataset]) for dataset in guess.pair))
         self._density = job.runner.density(guess.pair.a)
-        self._error_rate = error_rate / _BOUNDS
+        self.best, self._errors = best, errors
+        # Only the reported finding's curve is ever worked out.
+        self._curve_rate = self._spend(1, "the curve") / len(DELTAS)
         self._both: Paired | None = None
         self._notes = (_GROWING_WITH_DATA,) if self._grows_with_data() else ()
+
+    def _spend(self, bounds: int, purpose: str) -> float:
+        return self._errors.take(bounds / _BOUNDS, purpose).spend(bounds)
+
+    @property
+    def _is_refuted(self) -> bool:
+        return self.best is not None and self._job.claim._is_refuted_by(self.best.lower)
 
     def _grows_with_data(self) -> bool:
         """Whether a large loss on the farthest records falls when they are pulled in."""
@@ -69,33 +82,32 @@ class Confirmation:
         losses = [surrogate.both_ways([pair])[0].loss for pair in (self._pair, nearer)]
         return losses[0] > _GROWTH * losses[1] or losses[0] > _VAST
 
-    def run(self) -> None:
-        job, runner, is_pure = self._job, self._runner, isinstance(self._job.claim, PureDP)
-        if runner.model(self._pair.a).form != runner.model(self._pair.b).form:
-            return self._keep(
-                "exact", math.inf, math.inf, self._pair, witnesses.of_form(runner, self._pair)
-            )
-        peaks = None
-        if is_pure and runner.shares_values(self._pair) and self._density.revealed.all():
+    def stages(self) -> Iterator[Finding | None]:
+        """Yield `best` before the slow integration, and again at the end."""
+        runner, is_pure = self._runner, isinstance(self._job.claim, PureDP)
+        peaks, is_endless = None, runner.model(self._pair.a).form != runner.model(self._pair.b).form
+        if is_endless:
+            evidence = witnesses.of_form(runner, self._pair)
+            self._keep("exact", math.inf, math.inf, self._pair, evidence)
+        elif is_pure and runner.shares_values(self._pair) and self._density.revealed.all():
             peaks = self._by_range()
-            if job.is_refuted and any(
-                peak.is_growing[0] or peak.ratio[0] == np.inf for peak in peaks
-            ):
-                return None
-        both = self._integrated()
-        if both is None:
-            return None
+            is_endless = any(peak.is_growing[0] or peak.ratio[0] == np.inf for peak in peaks)
+        yield self.best
+        if not (is_endless and self._is_refuted) and (both := self._integrated()):
+            self._by_integrals(both, peaks)
+        yield self.best
+
+    def _by_integrals(self, both: Paired, peaks: list[Peak] | None) -> None:
         if peaks:
             for way, peak in zip((both, both.reversed()), peaks, strict=True):
                 self._by_peak(way, peak)
         elif both.reveals_all:
             for way in (both, both.reversed()):
                 self._by_nodes(way)
-        elif is_pure and both.laws:
+        elif isinstance(self._job.claim, PureDP) and both.laws:
             self._by_marginals(both)
         if not both.is_whole:
             self._by_cells(both)
-        return None
 
     def _keep(
         self,
@@ -126,11 +138,11 @@ class Confirmation:
             distributions=partial(self._distributions, pair, evidence["event"]),
             **more,
         )
-        earlier = job.best
+        earlier = self.best
         if earlier is None or (
             lower > earlier.lower and (earlier.could_refute or job.claim._is_refuted_by(lower))
         ):
-            job.best = finding
+            self.best = finding
 
     def _distributions(self, pair: Pair, event: dict[str, Any]) -> Fields | None:
         """A bound from the log ratio alone may have ended the audit before any integration."""
@@ -196,23 +208,25 @@ class Confirmation:
         return both._replace(laws=both.laws._replace(slack=both.laws.slack + rounding))
 
     def _give_up(self, reason: str, **more: Any) -> None:
-        job = self._job
-        if self._is_needed and not job.is_refuted and (job.best is None or job.best.could_refute):
-            if job.best is None:
-                evidence = witnesses.of_nothing()
-                job.best = Finding(
-                    "posterior", "asymptotic", 0.0, None, None, self._pair, evidence, _no_curve
-                )
-            job.best = replace(
-                job.best, could_refute=False, notes=(reason, *job.best.notes), **more
-            )
+        best = self.best or Finding(
+            "posterior",
+            "asymptotic",
+            0.0,
+            None,
+            None,
+            self._pair,
+            witnesses.of_nothing(),
+            _no_curve,
+        )
+        if self._is_needed and best.could_refute and not self._is_refuted:
+            self.best = replace(best, could_refute=False, notes=(reason, *best.notes), **more)
 
     def _found(self, both: Paired, bounds: Bounds, evidence: dict[str, Any], *notes: str) -> None:
         """`both` is in the direction of the loss."""
         lower, estimate, upper = (float(np.ravel(side)[0]) for side in bounds)
         if math.isnan(lower):
             return self._give_up("the two posteriors are too far apart to compare")
-        rate, is_pure = self._error_rate / len(DELTAS), isinstance(self._job.claim, PureDP)
+        rate, is_pure = self._curve_rate, isinstance(self._job.claim, PureDP)
 
         def curve() -> tuple[float, ...]:
             laws = both.laws if both.reveals_all else None
@@ -234,7 +248,7 @@ class Confirmation:
 
     def _by_peak(self, way: Paired, peak: Peak) -> None:
         assert way.laws is not None
-        offset = distances.log_normaliser_ratio(way.laws, self._error_rate)
+        offset = distances.log_normaliser_ratio(way.laws, self._spend(2, "the normalisers"))
         ruled_out = way.laws.values[(way.laws.log_q == -np.inf) & (way.laws.log_p > -np.inf)]
         if len(ruled_out):
             evidence = witnesses.of_support(self._density, ruled_out[0])
@@ -248,7 +262,8 @@ class Confirmation:
 
     def _by_nodes(self, way: Paired) -> None:
         assert way.laws is not None
-        bounds = distances.on_nodes(way.laws, self._job.claim, self._draws, self._error_rate)
+        rate = self._spend(2, "the nodes")
+        bounds = distances.on_nodes(way.laws, self._job.claim, self._draws, rate)
         is_blind = way.laws.are_draws and bounds.upper[0] == np.inf
         evidence = witnesses.of_ratio(way.laws, self._job.claim, self._draws)
         self._found(way, bounds, evidence, *[_NO_TAILS] * bool(is_blind))
@@ -260,8 +275,9 @@ class Confirmation:
         for way, pair, step in ways:
             assert way.laws is not None
             a, b = self._guess.fits[::step]
-            if found := highest_marginal_ratio(self._job, pair, (a, b), self._error_rate):
-                offset = distances.log_normaliser_ratio(way.laws, self._error_rate)
+            rate = self._spend(2, "a marginal density and the normalisers")
+            if found := highest_marginal_ratio(self._job, pair, (a, b), rate):
+                offset = distances.log_normaliser_ratio(way.laws, rate)
                 evidence = witnesses.of_peak(self._density, found.values)
                 notes = (
                     (GROWING,) if found.is_growing else (self._on_hidden("its marginal density"),)
@@ -283,7 +299,7 @@ class Confirmation:
         for way in (both, both.reversed()):
             partition, claim = way.partition(0), self._job.claim
             evidence = witnesses.of_cells(partition, claim, self._density.model.form)
-            bounds = way.on_cells(claim, self._error_rate, [partition])
+            bounds = way.on_cells(claim, self._spend(1, "a partition"), [partition])
             self._found(way, bounds, evidence, self._on_hidden("a partition of its likely values"))
             are_apart |= partition.table.is_saturated
         if are_apart:

@@ -5,20 +5,22 @@ a release that is affine in Gaussian and Laplace noise, whose events are half-sp
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import solve_banded
 
+from auditor.core.error_budget import ErrorBudget
 from auditor.job import Finding, Job
 from auditor.methods.comparable import Control, beside_rare_event, half_space
+from auditor.methods.confirming import Trial, chunk_size
 from auditor.methods.curve import curve_of
 from auditor.methods.histograms import Masses, of_cells
-from auditor.methods.trial import chunk_size
 from auditor.report.model import Fields
 from auditor.runtime.affine import laws_by_draw
+from auditor.runtime.workers import side_by_side
 from auditor.search.fisher import Projected, project_pair
 from auditor.search.wording import event_as_data, name_of
 from auditor.spec.claims import EventClaim
@@ -29,7 +31,10 @@ from auditor.stats.tilting import Tail
 
 _KEPT = np.array([1.0, 0.0])
 _LEAST_LOG_PROBABILITY = -600.0
+# Of the runs.
 _SHARE_FOR_CONTROL = 0.04
+# Of the error budget, so that each bound has the rate of one in a sampled trial.
+_SHARE_FOR_BOUND, _SHARE_FOR_COMMON = 1 / 2, 1 / 6
 # The control's edges, in standard deviations of the noise, around each dataset's centre.
 _CONTROL_EDGES = np.linspace(-2.5, 2.5, 11)
 # For the picture: cells on each side of 0, and the Laplace draws that do not count as Gaussian.
@@ -45,8 +50,11 @@ class RareEvent(NamedTuple):
     log_ratio: float
 
 
-def propose_rare_event(job: Job, pair: Pair, error_rate: float) -> RareEvent | None:
-    """The half-space whose saddlepoint approximation promises the highest bound."""
+def propose_rare_event(job: Job, pair: Pair, margin: float) -> RareEvent | None:
+    """The half-space whose saddlepoint approximation promises the highest bound.
+
+    `margin` is the log wealth that each of its bounds will need, as in `margin_in_nats`.
+    """
     claim = job.claim
     projected = project_pair(job, pair) if isinstance(claim, EventClaim) else None
     if projected is None or projected.gap == 0 or not isinstance(claim, EventClaim):
@@ -65,7 +73,7 @@ def propose_rare_event(job: Job, pair: Pair, error_rate: float) -> RareEvent | N
     acceptance = np.array([tail.rough_acceptance for tail in tails])
     log_q = np.array([tail.log_ceiling for tail in tails]) + np.log(acceptance)
     log_p = np.interp(thresholds - gap, thresholds, log_q)
-    unseen = margin_in_nats(error_rate) / (acceptance * job.budget.planned / 2)
+    unseen = margin / (acceptance * job.budget.planned / 2)
     # On the event, a weight varies mostly through the signs of the Laplace draws.
     moves = tails[0].shift(gap)[1]
     if not normal.size:  # The approximation can overshoot the highest weight that there is.
@@ -100,17 +108,19 @@ def _law_of_sum(tail: Tail, middles: np.ndarray) -> np.ndarray:
     return masses
 
 
-class TiltedTrial:
+class TiltedTrial(Trial):
     """Confirms a rare event S. A kept draw is a trace on b given S, and its replay is in S too.
 
-    Guarantee: `lower` fails with probability at most three times `error_rate`, over all looks, and
-    the common event's interval with at most `error_rate`.
+    Guarantee: `lower` at all looks and the common event's interval hold together, except with the
+    probability of `errors`.
     Assumes: trusted densities, and a release that `runtime.affine` showed to be affine in them.
     Source: as `trace`, with P_b(S) known from the share of draws that are kept.
     """
 
-    def __init__(self, job: Job, event: RareEvent, error_rate: float) -> None:
-        self._job, self._event, self._error_rate = job, event, error_rate
+    def __init__(self, job: Job, event: RareEvent, errors: ErrorBudget) -> None:
+        self._job, self._event = job, event
+        # The mean weight from below, and the share that is kept from both sides.
+        self._error_rate = errors.take(_SHARE_FOR_BOUND, "tilted runs").spend(3)
         self._weights, self._kept = Histogram(), np.zeros(2)
         self._looks: dict[int, float] = {}
         self.runs_per_unit = 1.0
@@ -122,21 +132,21 @@ class TiltedTrial:
         centres = line.centre + np.array([[0.0], [line.gap / 2], [line.gap]])
         edges = np.unique(centres + _spread_of(event.tail) * _CONTROL_EDGES)
         control = Control.along(line.statistic, edges)
-        self._comparable = beside_rare_event(job, event.pair, midway, control, runs, error_rate)
+        for_common = errors.take(_SHARE_FOR_COMMON, "a common event")
+        self._comparable = beside_rare_event(job, event.pair, midway, control, runs, for_common)
 
-    def draw(self, seed: int, runs: int) -> Callable[[], None]:
-        tail, gap = self._event.tail, abs(self._event.projected.gap)
-        log_weights = tail.log_weights(*tail.draw(np.random.default_rng(seed), runs), gap)
-        tally = self._weights.tally(np.exp(np.minimum(log_weights - self._event.log_ratio, 40.0)))
-        kept = log_weights.size
-
-        def record() -> None:
+    def advance(self, chunks: Iterable[tuple[int, int]]) -> None:
+        for tally, kept in side_by_side(self._tallied, chunks, self._job.jobs):
             self._weights.counts += tally
-            self._kept += [kept, runs - kept]
+            self._kept += kept
             if self._kept.sum() >= 2 * max(self._looks, default=0):
                 self._bounds()
 
-        return record
+    def _tallied(self, seed: int, runs: int) -> tuple[np.ndarray, list[int]]:
+        tail, gap = self._event.tail, abs(self._event.projected.gap)
+        log_weights = tail.log_weights(*tail.draw(np.random.default_rng(seed), runs), gap)
+        tally = self._weights.tally(np.exp(np.minimum(log_weights - self._event.log_ratio, 40.0)))
+        return tally, [log_weights.size, runs - log_weights.size]
 
     def reach(self) -> float:
         return math.inf if self._kept[0] > 10 * margin_in_nats(self._error_rate) else 0.0

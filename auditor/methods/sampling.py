@@ -1,36 +1,35 @@
 """Searches for witnesses, freezes them, and confirms them on fresh runs."""
 
-import itertools
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 
-from auditor.execution.dispatch import NoAnswer
+from auditor.core.error_budget import ErrorBudget
+from auditor.errors import NotApplicable
 from auditor.job import Finding, Job
-from auditor.methods import counts, curve, trace
-from auditor.methods.baseline import audit_against_baseline, may_have_baseline
+from auditor.methods.base import Method
 from auditor.methods.bundle import Bundle
-from auditor.methods.rare_events import TiltedTrial, propose_rare_event
-from auditor.methods.trial import SampledTrial, Trial
+from auditor.methods.confirming import Schedule, Standing, Trial, confirm
+from auditor.methods.obstacles import trace_obstacle
+from auditor.methods.rare_events import RareEvent, TiltedTrial, propose_rare_event
+from auditor.methods.trial import BOUNDS, SampledTrial
+from auditor.posterior.runner import PosteriorRunner
 from auditor.report.power import Sight
 from auditor.runtime.compiled import CompiledRunner
 from auditor.runtime.program import Program
-from auditor.runtime.workers import side_by_side, single_threaded_blas
+from auditor.search.proposals import Proposal
 from auditor.search.race import find_witnesses
 from auditor.search.thrift import find_with_few_runs
 from auditor.spec.datasets import Pair
 from auditor.stats.betting import margin_in_nats
 
 _MOST_WITNESSES = 3
-_BOUNDS = _MOST_WITNESSES * (counts.BOUNDS + trace.BOUNDS + curve.BOUNDS)
-_BASELINE_SHARE = 0.2
-# A short audit comes first, on this share of the error rate, and ends the search for gross leaks.
-_QUICK_RUNS, _QUICK_SHARE = 4900, 0.25
+_QUICK_RUNS = 4900
 _WORTH_A_RARE_EVENT = 1.02
-_LEAST_UNITS, _LEAST_CHUNKS = 4, 12
 # So that a long audit soon has a bound to show, and to keep after Ctrl-C.
 _LATEST_FIRST_LOOK = 1_000_000
 # As shares of the claim or the bound: a gain too small to go on for, and a gap too small to hide
@@ -42,34 +41,77 @@ _HITS_TO_NOTICE = 30
 _RUNS_AT_CEILING = 20
 
 
-def audit_by_sampling(job: Job, methods: tuple[str, ...]) -> None:
-    """Leaves its best bound in `job.best` after every look, unless a higher one is there.
+# One event, a rare one, or for a black box several that share the runs of one pair.
+_Witness = Proposal | RareEvent | list[Proposal]
 
-    Guarantee: all bounds of all looks hold together, except with probability `job.error_rate`.
-    Each is valid at every sample size, so dropping a witness or stopping early costs nothing.
+
+def sampled_bounds(job: Job) -> tuple[str, ...]:
+    """Name those of `trace` and `counts` that the job asks for, and that its mechanism allows."""
+    program = job.runner.typical if isinstance(job.runner, CompiledRunner) else None
+    has_densities = isinstance(program, Program) and bool(program.sites)
+    if isinstance(job.runner, PosteriorRunner):
+        raise NotApplicable("it is a posterior sampler")
+    if job.method == "trace" and not has_densities:
+        raise NotApplicable("it has no compiled site with a known density and a key of its own")
+    if job.method != "auto":
+        return (job.method,)
+    return ("trace", "counts") if has_densities and not trace_obstacle(job) else ("counts",)
+
+
+class Sampling(Method[_Witness]):
+    """Races pairs and events on some runs, and confirms the best few on fresh ones.
+
+    Guarantee: finite-sample, as that of each trial. The witnesses get equal shares of the budget.
     """
-    # A mechanism that cannot use our threads may be using BLAS's.
-    with single_threaded_blas() if job.runner.is_thread_safe else nullcontext():
-        error_rate = job.error_rate
-        if "trace" in methods and may_have_baseline(job):
-            audit_against_baseline(job, _BASELINE_SHARE * error_rate)
-            error_rate *= 1 - _BASELINE_SHARE
-            if job.is_refuted and not job.budget.is_given:
-                return
-            job.budget.plan(job.runner)
-        try:
-            job.budget.plan_for_speed(job.runner)
-            if _stops_once_refuted(job) and job.budget.planned > 5 * _QUICK_RUNS:
-                with job.budget.limited_to(_QUICK_RUNS):
-                    _search_and_confirm(job, methods, _QUICK_SHARE * error_rate)
-                if job.is_refuted:
-                    return
-                job.best, error_rate = None, (1 - _QUICK_SHARE) * error_rate
-            _search_and_confirm(job, methods, error_rate)
-        except NoAnswer:  # The runner's notes say why. A violation that was shown stands.
-            job.best = replace(
-                job.best or Finding.of_nothing("counts"), could_refute=False, notes=()
-            )
+
+    chosen_by: ClassVar[tuple[str, ...]] = ("auto", "trace", "counts")
+
+    def applies(self) -> bool:
+        self._bounds = sampled_bounds(self.job)
+        self.job.budget.plan_for_speed(self.job.runner)
+        return True
+
+    def search(self, error_rate: float) -> Sequence[_Witness]:
+        """Find a safe witness, and bolder ones if there are any."""
+        job, self._margin = self.job, margin_in_nats(error_rate / (_MOST_WITNESSES * BOUNDS))
+        if job.runner.setting.mechanism.is_black_box:
+            by_pair, self._search_runs = find_with_few_runs(job, self._margin)
+            return by_pair[:_MOST_WITNESSES]
+        proposals, self._search_runs = find_witnesses(job, self._bounds, self._margin)
+        witnesses: list[_Witness] = [*proposals]
+        if proposals and "trace" in self._bounds:
+            rare = propose_rare_event(job, proposals[0].pair, self._margin)
+            # An event that can be seen to happen is the better witness, unless it shows much less.
+            if rare and rare.promise > _WORTH_A_RARE_EVENT * proposals[0].promise:
+                witnesses.insert(1, rare)
+        return witnesses[:_MOST_WITNESSES]
+
+    def confirm(self, witnesses: Sequence[_Witness], errors: ErrorBudget) -> Iterator[Finding]:
+        shares = errors.split(_MOST_WITNESSES, "a witness")
+        trials = list(map(self._trial, witnesses, shares))
+        return confirm(self.job, trials, _Race(self.job, self._search_runs, self._margin))
+
+    def _trial(self, witness: _Witness, errors: ErrorBudget) -> Trial:
+        if isinstance(witness, RareEvent):
+            return TiltedTrial(self.job, witness, errors)
+        if isinstance(witness, Proposal):
+            return SampledTrial(self.job, witness, self._bounds, errors)
+        return Bundle(self.job, witness, errors)
+
+
+class QuickCounts(Sampling):
+    """A short audit of a black box ahead of the full one, which ends the search for gross leaks."""
+
+    chosen_by = ("auto", "counts")
+    share = 0.25
+    is_screen = True
+
+    def applies(self) -> bool:
+        is_wanted = _stops_once_refuted(self.job) and super().applies()
+        return is_wanted and self.job.budget.planned > 5 * _QUICK_RUNS
+
+    def planned(self) -> AbstractContextManager[None]:
+        return self.job.budget.limited_to(_QUICK_RUNS)
 
 
 def _stops_once_refuted(job: Job) -> bool:
@@ -78,51 +120,46 @@ def _stops_once_refuted(job: Job) -> bool:
     return is_costly and job.claim._claimed > 0 and not job.budget.is_given
 
 
-def _search_and_confirm(job: Job, methods: tuple[str, ...], error_rate: float) -> None:
-    budget, earlier, previous = job.budget, job.best, 0.0
-    job.stage = "searching"
-    trials, search_runs = _trials(job, methods, error_rate)
-    job.stage, spent_before = "confirming", budget.used
-    most_looks = 20 if _stops_once_refuted(job) and budget.planned > 5 * _QUICK_RUNS else 5
-    findings: dict[Trial, Finding] = {}
-    spent = dict.fromkeys(trials, 0.0)
-    for look in itertools.count(1):
-        first = min(budget.planned // 20, _LATEST_FIRST_LOOK)
-        doubling = max(budget.used - spent_before, first, 64)
-        allowance = min(doubling, max(budget.planned // most_looks, 64), budget.left)
-        if not (trials and all(advance(job, trial, allowance / len(trials)) for trial in trials)):
-            return
-        findings |= {trial: trial.look() for trial in trials}
-        spent |= {trial: spent[trial] + allowance / len(trials) for trial in trials}
-        leader = max(findings, key=lambda trial: findings[trial].lower)
-        best, reach = findings[leader], max(trial.reach() for trial in findings)
+class _Race(Schedule):
+    """Gives all witnesses runs at first, and then only those that may end highest."""
+
+    def __init__(self, job: Job, search_runs: int, margin: float) -> None:
+        self._job, self._search_runs, self._margin = job, search_runs, margin
+        is_long = _stops_once_refuted(job) and job.budget.planned > 5 * _QUICK_RUNS
+        self._least_looks, self._previous = 20 if is_long else 5, 0.0
+
+    def allowance(self, standing: Standing) -> float:
+        planned = self._job.budget.planned
+        doubling = max(standing.spent, min(planned // 20, _LATEST_FIRST_LOOK), 64)
+        return min(doubling, max(planned // self._least_looks, 64))
+
+    def finding(self, standing: Standing) -> Finding:
+        job, leader = self._job, standing.leader
+        best, reach = standing.findings[leader], max(each.reach() for each in standing.findings)
         sight = Sight(
-            search_runs,
-            spent[leader] / leader.runs_per_unit,
-            margin_in_nats(error_rate / _BOUNDS),
+            self._search_runs,
+            standing.runs[leader] / leader.runs_per_unit,
+            self._margin,
             job.runner.widest_form.rows - 1,
-            _ceiling(job, findings, best.pair),
+            _ceiling(job, standing.findings, best.pair),
         )
-        best = replace(_qualified(job, best, reach, search_runs), sight=sight)
-        job.best = best if earlier is None or best.lower > earlier.lower else earlier
-        if earlier and job.best is earlier and best.could_refute and not job.is_refuted:
-            # These runs do not show another sampler's reach, but mark an exact result as a bound.
-            seen = sight if earlier.guarantee == "exact" else None
-            job.best = replace(earlier, notes=(*earlier.notes, *best.notes), sight=seen)
-        if budget.is_late() or (
-            not budget.is_given and _can_stop(job, best, previous, len(trials))
-        ):
-            return
-        previous = best.lower
-        if look > 1 and budget.used - spent_before > budget.planned / 12:
-            growths = {trial: max(1.0, budget.planned / runs) for trial, runs in spent.items()}
-            trials = _contenders(trials, findings, growths)
-        if job.claim._claimed > 0 and not job.is_refuted:
-            # A black box's runs go to the witnesses that are about to refute, if any are.
-            suspects: list[Trial] = [t for t in findings if isinstance(t, Bundle) and t.is_suspect]
-            trials = suspects or trials
-            if suspects and budget.left < budget.planned / 5:
-                budget.allow_overtime()
+        return replace(_qualified(job, best, reach, self._search_runs), sight=sight)
+
+    def next_trials(self, standing: Standing, found: Finding) -> list[Trial]:
+        job, budget, trials = self._job, self._job.budget, standing.running
+        if not budget.is_given and _can_stop(job, found, self._previous, len(trials)):
+            return []
+        self._previous = found.lower
+        if standing.looks > 1 and standing.spent > budget.planned / 12:
+            growths = {t: max(1.0, budget.planned / runs) for t, runs in standing.runs.items()}
+            trials = _contenders(trials, standing.findings, growths)
+        if job.claim._claimed == 0 or job.is_refuted:
+            return trials
+        # A black box's runs go to the witnesses that are about to refute, if any are.
+        suspects = [t for t in standing.findings if isinstance(t, Bundle) and t.is_suspect]
+        if suspects and budget.left < budget.planned / 5:
+            budget.allow_overtime()
+        return [*suspects] or trials
 
 
 def _ceiling(job: Job, trials: Iterable[Trial], pair: Pair | None) -> float | None:
@@ -145,7 +182,7 @@ def _ceiling(job: Job, trials: Iterable[Trial], pair: Pair | None) -> float | No
 def _contenders(
     running: list[Trial], findings: dict[Trial, Finding], growths: dict[Trial, float]
 ) -> list[Trial]:
-    """The trial that should end highest once its runs have grown so, and a possible leak."""
+    """Choose the trial with the best projected bound, and one whose event is still unseen on b."""
 
     def projected(trial: Trial) -> float:
         lower, estimate = findings[trial].lower, findings[trial].estimate or 0.0
@@ -162,48 +199,8 @@ def _contenders(
     return [leader] if leader in unseen else [leader, *unseen[:1]]
 
 
-def _trials(job: Job, methods: tuple[str, ...], error_rate: float) -> tuple[list[Trial], int]:
-    """The safe witness, and bolder ones if there are any; and the size of their search."""
-    error_rate /= _BOUNDS
-    if job.runner.setting.mechanism.is_black_box:
-        by_pair, search_runs = find_with_few_runs(job, margin_in_nats(error_rate))
-        return [Bundle(job, each, error_rate) for each in by_pair[:_MOST_WITNESSES]], search_runs
-    proposals, search_runs = find_witnesses(job, methods, margin_in_nats(error_rate))
-    trials: list[Trial] = [SampledTrial(job, each, methods, error_rate) for each in proposals]
-    if proposals and "trace" in methods:
-        rare = propose_rare_event(job, proposals[0].pair, error_rate)
-        # An event that can be seen to happen is the better witness, unless it shows much less.
-        if rare and rare.promise > _WORTH_A_RARE_EVENT * proposals[0].promise:
-            trials.insert(1, TiltedTrial(job, rare, error_rate))
-    return trials[:_MOST_WITNESSES], search_runs
-
-
-def advance(job: Job, trial: Trial, allowance: float) -> bool:
-    """Spend up to this many runs. The chunks and their seeds do not depend on the threads."""
-    step, units = trial.units_per_chunk, int(allowance / trial.runs_per_unit)
-    if isinstance(trial, Bundle):  # Equal chunks keep a slow box's processes equally busy.
-        step = max(1, -(-units // max(_LEAST_CHUNKS, -(-units // step))))
-
-    def chunks() -> Iterator[tuple[int, int]]:
-        for start in range(0, units, step):
-            if start and job.budget.is_late():
-                return
-            size = min(step, units - start)
-            job.spend(int(size * trial.runs_per_unit))
-            yield job.fresh_seed(), size
-
-    if units < _LEAST_UNITS:
-        return False
-    if isinstance(trial, SampledTrial | Bundle):
-        trial.advance(chunks())
-    else:
-        for record in side_by_side(trial.draw, chunks(), job.jobs):
-            record()
-    return True
-
-
 def _qualified(job: Job, finding: Finding, reach: float, search_runs: int) -> Finding:
-    """With what its runs could not have shown."""
+    """Add a note on the largest loss, or the rarest leak, that this many runs could detect."""
     if job.claim._is_refuted_by(finding.lower):
         return finding
     if not job.claim._is_refuted_by(reach):

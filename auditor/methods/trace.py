@@ -1,13 +1,13 @@
 """Bounds a loss by replaying b's traces on a, and weighing each by its density ratio."""
 
+import copy
+
 import numpy as np
 
+from auditor.core.error_budget import ErrorBudget
 from auditor.methods.counts import Counts
 from auditor.methods.curve import Limits
 from auditor.stats.betting import Histogram, mean_lower_bound
-
-# The one-sided bounds that `Trace` computes, besides those of its `Counts`.
-BOUNDS = 1
 
 
 class Trace:
@@ -17,14 +17,23 @@ class Trace:
     mean of one variable, often nearly constant, so it is far tighter than a ratio of two counts.
 
     Guarantee: `lower` exceeds the true loss only if a bound of `counts` fails or, with
-    probability at most their error rate over all looks, the bound on this mean does.
+    the probability of `errors` over all looks, the bound on this mean does.
     Assumes: the weights come from `runtime.coupling`, and `counts` tallies the same runs on b.
     Source: a change of variables, as in randomness alignment (Zhang and Kifer 2017).
     """
 
-    def __init__(self, counts: Counts) -> None:
-        self._counts = counts
+    # The one-sided bounds that it computes, besides those of its `Counts`.
+    BOUNDS = 1
+
+    def __init__(self, counts: Counts, errors: ErrorBudget) -> None:
+        self._counts, self._error_rate = counts, errors.spend(self.BOUNDS)
         self._payoffs = Histogram()
+
+    def emptied(self, counts: Counts) -> "Trace":
+        """Give the same confidence sequence before its first run, beside these emptied counts."""
+        empty = copy.copy(self)
+        empty._counts, empty._payoffs = counts, Histogram()
+        return empty
 
     def tally(
         self, cells_on_b: np.ndarray, cells_replayed: np.ndarray, weights: np.ndarray
@@ -39,7 +48,7 @@ class Trace:
     def limits(self) -> Limits:
         """Each loss is monotone in P_b(S) at a fixed ratio, so its least value is at one end."""
         counts, payoffs = self._counts, self._payoffs
-        mean = mean_lower_bound(payoffs.values, payoffs.counts, error_rate=counts.error_rate)
+        mean = mean_lower_bound(payoffs.values, payoffs.counts, error_rate=self._error_rate)
         return [self._means(mean, end) for end in (counts.least_on_b(), counts.most_on_b())]
 
     def lower(self) -> float:

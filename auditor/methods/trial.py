@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
+from auditor.core.error_budget import ErrorBudget
 from auditor.job import Finding, Job, Stated
 from auditor.methods.comparable import Control, for_replay
+from auditor.methods.confirming import Trial, chunk_size
 from auditor.methods.counts import Counts
 from auditor.methods.curve import Ladder, curve_of
 from auditor.methods.opening import Opening
@@ -17,6 +19,8 @@ from auditor.methods.trace import Trace
 from auditor.search.proposals import Proposal
 from auditor.search.wording import event_as_data
 
+# A trial divides its error budget into this many equal parts.
+BOUNDS = Counts.BOUNDS + Trace.BOUNDS + Ladder.BOUNDS
 _NUMBERS_IN_MEMORY = 2**20
 # Runs that repay compiling for longer batches.
 _LONG_AUDIT = 20_000_000
@@ -24,46 +28,26 @@ _LONG_AUDIT = 20_000_000
 _FIRST_SHOWN, _LAST_SHOWN = 8, 2**15
 
 
-class Trial(Protocol):
-    """Work comes in units, such as a run on each dataset."""
+class SampledTrial(Trial):
+    """Bounds one event's loss by `counts` and `trace`, and keeps what the report draws of it."""
 
-    runs_per_unit: float
-    units_per_chunk: int
-
-    def draw(self, seed: int, units: int, /) -> Callable[[], None]:
-        """Safe to call from several threads. The function returned only adds up small tallies."""
-
-    def look(self) -> Finding: ...
-
-    def reach(self) -> float:
-        """The highest loss that the work so far could have shown."""
-
-
-def chunk_size(job: Job, numbers_per_unit: int) -> int:
-    """Units for one call of `draw`: whole batches that fit in memory, and little of the budget."""
-    units = min(_NUMBERS_IN_MEMORY // numbers_per_unit, job.budget.planned // 100, 2**17)
-    return max(1, units // job.runner.batch_size) * job.runner.batch_size
-
-
-class SampledTrial:
     def __init__(
         self,
         job: Job,
         proposal: Proposal,
         methods: tuple[str, ...],
-        error_rate: float,
+        errors: ErrorBudget,
         control_for: Callable[[Proposal], Control | None] = Control.of,
     ) -> None:
         self._job, self._methods = job, methods
         self._pair, self._event = proposal.pair, proposal.event.simplified()
         is_costly = job.runner.setting.mechanism.is_black_box
-        self._new_counts = partial(
-            Counts, proposal.measure, self._event, error_rate, is_joint=is_costly
-        )
-        self._counts = self._new_counts()
+        for_counts = errors.take(Counts.BOUNDS / BOUNDS, "counts")
+        for_trace = errors.take(Trace.BOUNDS / BOUNDS, "trace")
+        self._counts = Counts(proposal.measure, self._event, for_counts, is_joint=is_costly)
         is_traced = proposal.method == "trace" and job.runner.can_couple(self._pair)
-        self._trace = Trace(self._counts) if is_traced else None
-        self._ladder = Ladder(proposal.ladder, error_rate)
+        self._trace = Trace(self._counts, for_trace) if is_traced else None
+        self._ladder = Ladder(proposal.ladder, errors.take(Ladder.BOUNDS / BOUNDS, "the curve"))
         self._control = control_for(proposal)
         self._specimens = Specimens(self._event)
         # The cells on a and on b and, under a trace, the replays' cells and weights.
@@ -82,11 +66,7 @@ class SampledTrial:
                 # So that the runs on a fill a batch too.
                 self.units_per_chunk = int(self._runner.batch_size / SHARE_ON_A)
 
-    def draw(self, seed: int, units: int) -> Callable[[], None]:
-        return partial(self.add, self.tallier(self._runner, seed, units))
-
     def advance(self, chunks: Iterable[tuple[int, int]]) -> None:
-        """As `draw` on each chunk, wherever the runner makes its runs."""
         for tallies in self._runner.summaries(self.tallier, chunks, self._job.jobs):
             self.add(tallies)
 
@@ -154,9 +134,9 @@ class SampledTrial:
         on_a, on_b, *replays = self._opening.series
         early, units, share = {}, _FIRST_SHOWN, SHARE_ON_A if replays else 1
         while units <= on_b.size and (runs := int(units * self.runs_per_unit)) < min(looks):
-            counts = self._new_counts()
+            counts = self._counts.emptied()
             counts.add(counts.tally(on_a[: int(share * units)]), counts.tally(on_b[:units]))
-            trace = Trace(counts) if replays else None
+            trace = self._trace and self._trace.emptied(counts)
             if trace:
                 trace.add(trace.tally(*(series[:units] for series in (on_b, *replays))))
             early[runs], units = self._best_of(counts, trace)[1], 4 * units

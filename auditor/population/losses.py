@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from auditor.errors import AuditError, blame
-from auditor.job import Inconclusive
+from auditor.errors import AuditError, Inconclusive, blame
 from auditor.runtime.releases import rebuilt
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, columns, map_columns, take

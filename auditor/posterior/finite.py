@@ -40,7 +40,8 @@ class FinitePosterior:
             run = partial(results_of, data=inputs, key=nothing)
             totals = [sum(term.sum() for term in run(terms)) for terms in (exact, high)]
             # The terms are summed here, outside the program, with an error of their own.
-            of_sum = sum(jnp.abs(t).sum() * float(jnp.finfo(t.dtype).eps) ** 0.9 for t in run(high))
+            floats = (term for term in run(high) if jnp.issubdtype(term.dtype, jnp.floating))
+            of_sum = sum(jnp.abs(t).sum() * float(jnp.finfo(t.dtype).eps) ** 0.9 for t in floats)
             return (
                 run(release),
                 rounding_errors(release, run),

@@ -5,18 +5,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from auditor.core.error_budget import ErrorBudget
 from auditor.engine import Audit, Series
 from auditor.errors import AuditError, display_path
 from auditor.options import Options
-from auditor.regression.judging import Change, judged
+from auditor.regression.judging import Change, judged, not_measured
 from auditor.regression.matching import matches
 from auditor.regression.replay import Replay, why_no_replay
 from auditor.regression.stored import Stored, StoredReport, Task, tasks_of_column
 from auditor.report.model import Fields, Report, Result, plain
 from auditor.report.text import format_parameter
 
-# Of the error rate. The remaining third is for the stored upper limits, which may fail too.
-_FOR_SEARCH, _FOR_WITNESSES, _FOR_CONTROLS = 1 / 2, 1 / 8, 1 / 24
+# Of the error budget. The stored upper limits may fail too, and had this share in their own audit.
+_FOR_SEARCH, _FOR_WITNESSES, _FOR_CONTROLS, _FOR_STORED = 1 / 2, 1 / 8, 1 / 24, 1 / 3
 # Of a given number of runs, or of seconds.
 _SHARE_OF_BUDGET = 0.3
 
@@ -32,7 +33,7 @@ class AgainstBaseline(Series[Any]):
         """`plan` makes the usual run. `only` names the entries that a comparison measures."""
         runs = int(_SHARE_OF_BUDGET * (options.samples or 0))
         rest = options.samples and options.samples - runs
-        self._main = plan(replace(options, samples=rest, error_share=_FOR_SEARCH))
+        self._main = plan(replace(options, samples=rest))
         super().__init__(self._main.settings, options)
         self._stored, self.sampled = stored, self._main.sampled
         self._cases = self._main.cases if isinstance(self._main, Audit) else ()
@@ -47,12 +48,13 @@ class AgainstBaseline(Series[Any]):
         # The witnesses that can be replayed, and by result their places in this list.
         self._tasks: list[Task] = []
         self._places: dict[int, range] = {}
+        self._judged: dict[int, Change] = {}
         for number in self._matches:
             own = [task for task in self._tasks_of(number, only) if not why_no_replay(task)]
             self._places[number] = range(len(self._tasks), len(self._tasks) + len(own))
             self._tasks += own
         each = options.samples and runs // max([1, *map(len, self._places.values())])
-        first = replace(options, samples=each, keeps_draws=False, error_share=_FOR_WITNESSES)
+        first = replace(options, samples=each, keeps_draws=False)
         self._replay = Replay(self._tasks, first, is_compared=True)
         self._replay._workbench = self._main._workbench  # So that each setting is prepared once.
 
@@ -67,14 +69,20 @@ class AgainstBaseline(Series[Any]):
         tasks = tasks_of_column(old, self.settings[number])
         return [t for t in tasks if not only or {t.case.claim._notion, "variants"} & {*only}]
 
-    def _measure(self, number: int, seconds: float | None) -> None:
+    def _measure(self, number: int, seconds: float | None, errors: ErrorBudget) -> None:
         self._main._progress = self._progress
         self._replay._progress = lambda _, job: self._progress(number, job)
         places, started = self._places.get(number, ()), time.monotonic()
+        errors.take(_FOR_STORED, "the stored limits").spend()
         for place in places:
-            self._replay._measure(place, seconds and _SHARE_OF_BUDGET * seconds / len(places))
+            for_witness = errors.take(_FOR_WITNESSES / len(places), "a stored witness")
+            for_control = errors.take(_FOR_CONTROLS / len(places), "its control")
+            own_seconds = seconds and _SHARE_OF_BUDGET * seconds / len(places)
+            self._replay._measure(place, own_seconds, for_witness)
+            shown, result = self._replay.shown.get(place), self._replay._result(place)
+            self._judged[place] = judged(self._tasks[place].stored, shown, result, for_control)
         left = seconds and max(seconds - (time.monotonic() - started), _SHARE_OF_BUDGET * seconds)
-        self._main._measure(number, left)
+        self._main._measure(number, left, errors.take(_FOR_SEARCH, "the search"))
 
     def _result(self, number: int) -> Any:
         """The search's, unless the stored witness shows a larger violation."""
@@ -106,10 +114,8 @@ class AgainstBaseline(Series[Any]):
             yield Fields(about | _change("new"))
             return
         for place in places:
-            case, stored = self._tasks[place]
-            shown, result = self._replay.shown.get(place), self._replay._result(place)
-            rate = _FOR_CONTROLS * (1 - self._options.confidence) / len(self._tasks)
-            found = judged(stored, shown, result, rate).as_data()
+            case = self._tasks[place].case
+            found = (self._judged.get(place) or not_measured(self._replay._result(place))).as_data()
             found["notes"] += self._differences(number)
             yield Fields(about | found, claim=Fields(case.claim._as_data()))
         if self._cases and not places:

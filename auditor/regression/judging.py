@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
+from auditor.core.error_budget import ErrorBudget
 from auditor.regression.retrial import Shown
 from auditor.regression.stored import Stored
 from auditor.report.model import Fields, Result
@@ -58,23 +59,28 @@ class Change(NamedTuple):
         return self._replace(change=change, notes=(*self.notes, *notes))
 
 
-def judged(stored: Stored, shown: Shown | None, result: Result, error_rate: float) -> Change:
+def not_measured(result: Result, obstacle: str | None = None) -> Change:
+    """Give the change of a witness that has no interval to compare."""
+    unfinished = result.notes[:1] if result.verdict == "inconclusive" else []
+    return Change("not_compared", (obstacle or [*unfinished, _NO_LIMIT][0],))
+
+
+def judged(stored: Stored, shown: Shown | None, result: Result, errors: ErrorBudget) -> Change:
     """Compares what a witness showed with what it shows today.
 
     Guarantee: on unchanged code it says "rose" only if one of the event's two intervals misses
-    its loss or, with probability at most `error_rate`, the control's counts mislead.
+    its loss or, with the probability of `errors`, the control's counts mislead.
     """
     witness, before = stored.witness or Fields(), stored.interval
     now, obstacle, today = shown or Shown()
     if not (before and now):
-        unfinished = result.notes[:1] if result.verdict == "inconclusive" else []
-        return Change("not_compared", (obstacle or [*unfinished, _NO_LIMIT][0],))
+        return not_measured(result, obstacle)
     found = Change(change_between(before, now), (_COMMON,) * ("tilt" in witness), before, now)
     if found.change == "rose":
         return found
     if "control" in witness and "control" in today:
         tables = (np.array(each["control"]["counts"], float) for each in (witness, today))
-        found = _with_control(found, *tables, error_rate=error_rate / _MOST_CONTROLS)
+        found = _with_control(found, *tables, error_rate=errors.spend(_MOST_CONTROLS))
     elif today:
         found = _without_control(found, witness, today)
     elif found.change == "not_compared":

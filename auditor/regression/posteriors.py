@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from auditor.job import Job
+from auditor.core.error_budget import ErrorBudget
+from auditor.job import Finding, Job
 from auditor.methods.posterior_pair import Confirmation
 from auditor.posterior.extremes import Peak
 from auditor.posterior.gaussians import Gaussians
@@ -18,24 +19,24 @@ from auditor.spec.datasets import Pair
 class Recheck(Confirmation):
     """Guarantee: that of `Confirmation`, whose bounds hold at any point and in either direction."""
 
-    def __init__(self, job: Job, pair: Pair) -> None:
+    def __init__(self, job: Job, pair: Pair, errors: ErrorBudget) -> None:
         nowhere = Gaussians.standard(1, 0)
-        super().__init__(job, Guess(0.0, pair, (nowhere, nowhere)), job.error_rate, is_needed=True)
+        super().__init__(job, Guess(0.0, pair, (nowhere, nowhere)), errors, None, is_needed=True)
 
-    def measure(self, event: Mapping[str, Any]) -> bool:
-        """False if the event is a fitted one, or means nothing for this model."""
+    def measure(self, event: Mapping[str, Any]) -> Finding | None:
+        """Give None if the event is a fitted one, or means nothing for this model."""
         runner, (a, b) = self._runner, self._pair
         if runner.model(a).form != runner.model(b).form:
-            return False
+            return None
         if not (runner.shares_values(self._pair) and self._density.is_whole):
-            return False
+            return None
         if "near" in event and isinstance(self._job.claim, PureDP):
             self._at_points(event)
         elif [axis["kind"] for axis in event.get("axes", ())] == ["log_ratio"] and (
             both := self._integrated()
         ):
             self._by_nodes(both)
-        return self._job.best is not None
+        return self.best
 
     def _at_points(self, event: Mapping[str, Any]) -> None:
         highest = self._peak(event["near"], self._pair, self._stacks)

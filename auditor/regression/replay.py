@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from auditor.budget import Budget
+from auditor.core.error_budget import ErrorBudget
 from auditor.engine import Audit
 from auditor.job import Job
 from auditor.options import ONE_RUN, Options
@@ -48,9 +49,9 @@ class Replay(Audit):
         self._tasks, self._is_compared = tasks, is_compared
         self.shown: dict[int, Shown] = {}
 
-    def _measure(self, number: int, seconds: float | None) -> None:
+    def _measure(self, number: int, seconds: float | None, errors: ErrorBudget) -> None:
         if isinstance(self.cases[number].domain, OnePair):
-            return super()._measure(number, seconds)
+            return super()._measure(number, seconds, errors)
         case, stored = task = self._tasks[number]
         options = replace(
             self._options,
@@ -58,10 +59,10 @@ class Replay(Audit):
             time=seconds,
             method=ONE_RUN if stored.method == ONE_RUN else "auto",
             floats=stored.leaks_in_floats,
-            error_share=self._options.error_share / len(self._tasks),
         )
         audit = Audit([case], options)
-        audit.run(lambda _, job: self._progress(number, job), keep_going=False)
+        audit._progress = lambda _, job: self._progress(number, job)
+        audit._measure(0, seconds, errors)
         (result,) = audit.report().results
         why = why_no_replay(task) or "a leak in the low bits is not replayed"
         notes = [f"{why}, so the mechanism was audited again", *result.notes]
@@ -76,7 +77,7 @@ class Replay(Audit):
         text = json.dumps(self._tasks[number].stored, default=repr)
         return number, int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
 
-    def _audit(self, number: int, job: Job, method: str) -> None:
+    def _audit(self, number: int, job: Job) -> None:
         domain, stored = self.cases[number].domain, self._tasks[number].stored
         assert isinstance(domain, OnePair)
         if all(map(job.runner.can_run, domain.pair)):

@@ -1,23 +1,25 @@
 """Spends fresh runs on a stored witness, until they have said what they can."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
+from auditor.core.error_budget import ErrorBudget
 from auditor.job import Finding, Job
-from auditor.methods import counts, curve, trace
-from auditor.methods.choice import sampling_methods
 from auditor.methods.comparable import Control
+from auditor.methods.confirming import Schedule, Standing, Trial, confirm
 from auditor.methods.rare_events import TiltedTrial, propose_rare_event
-from auditor.methods.sampling import advance
-from auditor.methods.trial import SampledTrial, Trial
+from auditor.methods.sampling import sampled_bounds
+from auditor.methods.trial import BOUNDS, SampledTrial
 from auditor.regression.stored import Stored
 from auditor.report.model import Fields
 from auditor.runtime.compiled import CompiledRunner
 from auditor.search.events import Event
 from auditor.search.proposals import Proposal
 from auditor.spec.datasets import Pair
+from auditor.stats.betting import margin_in_nats
 from auditor.verdict import interval_of
 
 _LEAST_RUNS, _FIRST_LOOK = 256, 1 / 64
@@ -26,8 +28,8 @@ _LEAST_RUNS, _FIRST_LOOK = 256, 1 / 64
 _BEFORE_CLEARING, _FOR_A_LEAK, _FOR_OTHERS = 0.25, 2.0, 0.5
 
 
-class Resampling:
-    """Leaves its bound in `job.best` after every look. Each is valid at any stopping time."""
+class Resampling(Schedule):
+    """The schedule of a replay, which gives a stored leak the runs that first found it."""
 
     def __init__(self, job: Job, stored: Stored, pair: Pair, *, is_compared: bool) -> None:
         self._job, self._stored, self._pair, self._is_compared = job, stored, pair, is_compared
@@ -38,52 +40,45 @@ class Resampling:
             self._job.budget.plan_for_speed(self._job.runner)
         return max(self._stored.samples or self._job.budget.planned, _LEAST_RUNS)
 
-    @property
-    def _error_rate(self) -> float:
-        return self._job.error_rate / (counts.BOUNDS + trace.BOUNDS + curve.BOUNDS)
-
-    def count(self, event: Event, control: Control | None) -> None:
+    def count(
+        self, event: Event, control: Control | None, errors: ErrorBudget
+    ) -> Iterator[Finding]:
         """With no stored control there is none, since the event's own bins are too few for one."""
         job, witness = self._job, self._stored.witness or Fields()
         if isinstance(job.runner, CompiledRunner):
             job.runner.shares_hidden = bool(witness.get("shares_hidden"))
         measures = job.claim._measures()
         measure = next((m for m in measures if m._order == witness.get("order")), measures[0])
-        methods = sampling_methods(job, "auto")
+        methods = sampled_bounds(job)
         method = "counts" if self._stored.method == "counts" else methods[0]
         likelier = event.cells[event.scores >= np.median(event.scores)]
         ladder = Event(event.axes, likelier, np.ones(len(likelier)))
         proposal = Proposal(0.0, self._pair, event, method, measure, ladder)
-        most = self._plan()
-        trial = SampledTrial(job, proposal, methods, self._error_rate, lambda _: control)
-        self._confirm(trial, most)
+        self._plan()
+        return confirm(job, [SampledTrial(job, proposal, methods, errors, lambda _: control)], self)
 
-    def tilt(self) -> None:
-        job, most = self._job, self._plan()
-        rare = propose_rare_event(job, self._pair, self._error_rate)
+    def tilt(self, errors: ErrorBudget) -> Iterator[Finding]:
+        self._plan()
+        rare = propose_rare_event(self._job, self._pair, margin_in_nats(errors.rate / BOUNDS))
         if rare and rare.promise > 0:
-            self._confirm(TiltedTrial(job, rare, self._error_rate), most)
+            yield from confirm(self._job, [TiltedTrial(self._job, rare, errors)], self)
 
-    def _plan(self) -> float:
-        """The most runs to spend."""
+    def _plan(self) -> None:
         budget = self._job.budget
-        if budget.is_given:
-            return budget.left
-        share = _FOR_A_LEAK if self._stored.was_violated else _FOR_OTHERS
-        budget.planned = int(min(share * self.usual_runs, budget.left))
-        return budget.planned
+        if not budget.is_given:
+            share = _FOR_A_LEAK if self._stored.was_violated else _FOR_OTHERS
+            budget.planned = int(min(share * self.usual_runs, budget.left))
 
-    def _confirm(self, trial: Trial, most: float) -> None:
-        job, start = self._job, self._job.budget.used
-        first = max(min(_FIRST_LOOK * job.budget.planned, 100_000), _LEAST_RUNS)
-        while True:
-            spent = job.budget.used - start
-            if not advance(job, trial, min(max(spent, first), most - spent, job.budget.left)):
-                return
-            spent = job.budget.used - start
-            job.best = self._qualified(trial.look(), trial.reach(), spent)
-            if job.budget.is_late() or self._can_stop(job.best, spent):
-                return
+    def allowance(self, standing: Standing) -> float:
+        budget = self._job.budget
+        doubling = max(standing.spent, min(_FIRST_LOOK * budget.planned, 100_000), _LEAST_RUNS)
+        return doubling if budget.is_given else min(doubling, budget.planned - standing.spent)
+
+    def finding(self, standing: Standing) -> Finding:
+        return self._qualified(super().finding(standing), standing.leader.reach(), standing.spent)
+
+    def next_trials(self, standing: Standing, found: Finding) -> list[Trial]:
+        return [] if self._can_stop(found, standing.spent) else standing.running
 
     def _can_stop(self, found: Finding, runs: int) -> bool:
         if self._is_compared or self._job.budget.is_given:

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from auditor.job import Finding, Job, NotApplicable
-from auditor.methods.baseline import audit_against_baseline, may_have_baseline
-from auditor.methods.choice import apply_methods
+from auditor.errors import NotApplicable
+from auditor.job import Finding, Job
 from auditor.methods.comparable import Control, beside_rare_event
-from auditor.methods.enumeration import audit_by_enumeration
-from auditor.methods.integration import audit_by_integration, known_law
+from auditor.methods.enumeration import Enumeration
+from auditor.methods.gaussian_null import GaussianNull
+from auditor.methods.integration import Integration, known_law
+from auditor.pipeline import apply, bound_loss, keep
 from auditor.posterior.runner import PosteriorRunner
 from auditor.regression.damage import require_known_entries
 from auditor.regression.posteriors import Recheck
@@ -27,8 +28,6 @@ from auditor.spec.claims import EventClaim
 from auditor.spec.datasets import Pair
 from auditor.verdict import interval_of
 
-# Of the error rate: the stored event, a common one beside it, and a new search on the pair.
-_STAGES = 3
 _RUNS_FOR_FORM = 16
 _SHARE_FOR_CONTROL = 0.1
 # A training run's bound that is this share of its estimate says enough in a replay.
@@ -51,7 +50,7 @@ class Shown(NamedTuple):
 
 
 class Retrial:
-    """Leaves its bound in `job.best`. The job's domain is the stored pair.
+    """Confirms a stored witness with no search. The job's domain is the stored pair.
 
     Guarantee: that of the methods, which assume nothing of where a pair or an event came from.
     Assumes: the pair are neighbours, and the job's seeds had no part in choosing the event.
@@ -62,18 +61,20 @@ class Retrial:
         self._job, self._stored, self._pair, self._is_compared = job, stored, pair, is_compared
         self._witness = stored.witness or Fields()
         self._resampling = Resampling(job, stored, pair, is_compared=is_compared)
+        self._for_event = job.errors.take(1 / 3, "the stored event")
+        self._for_common = job.errors.take(1 / 3, "a common event beside it")
+        self._for_search = job.errors.take(1 / 3, "a new search on the pair")
 
     def run(self) -> Shown:
-        job = self._job
-        job.error_rate, job.stage = job.error_rate / _STAGES, "replaying"
-        event = self._witness.get("event", {})
+        job, event = self._job, self._witness.get("event", {})
+        job.stage = "replaying"
         self._require_sound(event)
         shown = self._on_stored_event()
         require_known_entries(event, job.runner)  # By now a black box has shown more of its forms.
         if shown.obstacle:
             job.best = None
             job.budget.plan(job.runner)
-            apply_methods(job, "auto")
+            bound_loss(job, self._for_search)
             note = f"{shown.obstacle}, so a new event was searched for on the stored pair"
             job.best = _noted(job.best, note)
         job.pairs_tried = 0
@@ -111,7 +112,7 @@ class Retrial:
             return self._on_rare_event(event)
         if isinstance(job.claim, EventClaim) and not event.is_set:
             return Shown(obstacle=_OTHER_METHOD)
-        self._resampling.count(event, self._control(event))
+        keep(job, self._resampling.count(event, self._control(event), self._for_event))
         if job.best is None:
             return Shown()
         if "description" in data:  # It names single values, which the edges alone do not.
@@ -121,21 +122,20 @@ class Retrial:
 
     def _on_posterior(self, event: Fields) -> Shown:
         job = self._job
-        if not Recheck(job, self._pair).measure(event):
+        found = Recheck(job, self._pair, self._for_event).measure(event)
+        if found is None:
             return Shown(obstacle=_OTHER_METHOD)
-        assert job.best is not None
+        keep(job, [found])
         is_half = "or_near" in event and not job.is_refuted
         obstacle = "half the range of the log ratio cannot clear a claim" if is_half else None
-        return Shown(interval_of(job.best), obstacle)
+        return Shown(interval_of(found), obstacle)
 
     def _is_computed(self) -> bool:
         """An exact witness's event attains its pair's loss, so that loss is what is compared."""
         job = self._job
+        has_density = isinstance(job.runner, CompiledRunner) and known_law(job.runner)
         with suppress(NotApplicable):
-            if isinstance(job.runner, CompiledRunner) and known_law(job.runner):
-                audit_by_integration(job)
-            else:
-                audit_by_enumeration(job)
+            apply((Integration if has_density else Enumeration)(job), self._for_event)
         return job.best is not None
 
     def _has_other_form(self, forms: list[int] | None) -> bool:
@@ -153,11 +153,11 @@ class Retrial:
             axis = replace(event.axes[0], edges=np.array([float(self._witness.control_edge)]))
             runs = min(_SHARE_FOR_CONTROL * self._resampling.usual_runs, job.budget.left / 4)
             common, control = replace(event, axes=(axis,)), self._control(event)
-            today = beside_rare_event(job, self._pair, common, control, runs, job.error_rate)
-        if may_have_baseline(job):
-            audit_against_baseline(job, job.error_rate, self._says_enough)
+            today = beside_rare_event(job, self._pair, common, control, runs, self._for_common)
+        if (training := GaussianNull(job, self._says_enough)).applies():
+            apply(training, self._for_event)
         else:
-            self._resampling.tilt()
+            keep(job, self._resampling.tilt(self._for_event))
         obstacle = None if job.best else "no rare event can be reached as it was"
         return Shown(today.get("interval"), obstacle, today)
 

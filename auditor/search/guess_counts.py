@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from auditor.core.error_budget import ErrorBudget
 from auditor.spec.claims import ABSOLUTE_SLACK, RELATIVE_SLACK, Claim
 from auditor.spec.datasets import MAX_DATASET_NUMBERS
 from auditor.stats.one_run import Tally, gaussian_accuracy, highest
@@ -14,15 +15,16 @@ _LEAST_OTHER_GUESSES = 16
 _CONFIDENCES = (0.99, 0.95, 0.9, 0.8, 0.5)
 
 
-def planned_tallies(claim: Claim, canaries: int, error_rate: float) -> list[Tally]:
-    """With every guess right. The forecast's comes first, and their error rates add up."""
-    own_rate = _FORECAST_SHARE * error_rate
+def planned_tallies(claim: Claim, canaries: int, errors: ErrorBudget) -> list[Tally]:
+    """Plan the tests, each as if every guess were right. The forecast's comes first."""
+    own_rate = errors.take(_FORECAST_SHARE, "the forecast number of guesses").spend()
     counts = np.unique(np.geomspace(1, canaries, 6 * canaries.bit_length()).round().astype(int))
     perfect = [Tally(canaries, count, count, own_rate) for count in counts.tolist()[::-1]]
     best = _forecast(claim, _refuting(claim, perfect) or perfect)
     halvings = (canaries >> shift for shift in range(canaries.bit_length()))
     others = [count for count in halvings if count >= _LEAST_OTHER_GUESSES]
-    return [best, *(Tally(canaries, n, n, (error_rate - own_rate) / len(others)) for n in others)]
+    rate = errors.take(errors.share_left, "other numbers of guesses").spend(max(len(others), 1))
+    return [best, *(Tally(canaries, n, n, rate) for n in others)]
 
 
 def _refuting(claim: Claim, tallies: list[Tally]) -> list[Tally]:
@@ -49,8 +51,9 @@ def _forecast(claim: Claim, falling: list[Tally]) -> Tally:
     return (first_above(bound) if bound else None) or falling[0]
 
 
-def shortfall(claim: Claim, canaries: int, error_rate: float, results: int) -> str | None:
-    """Why no guesses could refute the claim, and what would. `results` share a confidence."""
+def shortfall(claim: Claim, canaries: int, errors: ErrorBudget) -> str | None:
+    """Say why no guesses could refute the claim, and what would. Give None if some could."""
+    error_rate = errors.rate
 
     def can_refute(count: int, rate: float) -> bool:
         return bool(_refuting(claim, [Tally(count, count, count, _FORECAST_SHARE * rate)]))
@@ -67,7 +70,9 @@ def shortfall(claim: Claim, canaries: int, error_rate: float, results: int) -> s
         cause = f"δ = {claim._forgiven:g} alone uses up {rate}"
     else:
         cause = f"the claim lets a mechanism give nearly all away, more often than {rate}"
-    working = (each for each in _CONFIDENCES if can_refute(canaries, (1 - each) / results))
+    working = (
+        each for each in _CONFIDENCES if can_refute(canaries, (1 - each) * errors.share_of_run)
+    )
     confidence = next(working, None)
     fix = (
         f"--confidence {confidence} would work"

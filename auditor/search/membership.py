@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from auditor.errors import Inconclusive
 from auditor.execution.single import Release, can_differentiate, pull_back, run_once
-from auditor.job import Inconclusive, Job
+from auditor.job import Job
 from auditor.population.losses import Loss
 from auditor.search.readings import readings_of
 from auditor.spec.canaries import Canaries, Room

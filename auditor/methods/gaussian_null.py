@@ -5,17 +5,22 @@ a the model may be anything: subsampled, clipped and non-linear.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from auditor.core.error_budget import ErrorBudget
 from auditor.job import Finding, Job
+from auditor.methods.base import Method
 from auditor.methods.comparable import Control, beside_rare_event, half_space
+from auditor.methods.confirming import Doubling, Trial, confirm
 from auditor.methods.curve import curve_of
 from auditor.methods.histograms import Masses, of_cells
+from auditor.methods.sampling import sampled_bounds
 from auditor.report.model import Fields
 from auditor.runtime.affine import is_affine
 from auditor.runtime.compiled import CompiledRunner
@@ -43,6 +48,7 @@ _SETTLED = 0.99
 # The control: its share of the runs and of the error rate, and the hits that it should get on b.
 _SHARE_FOR_CONTROL, _CONTROL_HITS = 0.05, 2000
 _CONTROL_BINS = 24
+_FIRST_BATCHES = 4
 
 
 class _Laws(NamedTuple):
@@ -94,71 +100,122 @@ class _Pilot(NamedTuple):
         return bool(np.any(is_off & (self.hits > _LEAST_HITS)))
 
 
-def may_have_baseline(job: Job) -> bool:
-    """An affine release has methods of its own."""
-    typical = job.runner.typical if isinstance(job.runner, CompiledRunner) else None
-    return (
-        isinstance(typical, Program) and may_have_gaussian_part(typical) and not is_affine(typical)
-    )
-
-
 def _is_settled(found: Finding) -> bool:
     return found.lower > _SETTLED * (found.estimate or 0.0)
 
 
-def audit_against_baseline(
-    job: Job, error_rate: float, is_enough: Callable[[Finding], bool] = _is_settled
-) -> None:
-    """Leaves its bound in `job.best` after every look, unless a higher one is there.
+class GaussianNull(Method[BaselineEvent]):
+    """Bounds the loss of a canary against a dataset on which the release is Gaussian.
 
-    Guarantee: the bounds of all looks hold together, except with probability `error_rate`.
+    Guarantee: finite-sample, at all looks together.
     Assumes: the Gaussian sites have keys of their own, and `runtime.degrees` showed that the
     statistic reads only entries which, on b, are affine in them.
     Source: importance sampling, whose weighted hits are non-negative with a mean of at most P_a(S).
     """
-    runner, budget = job.runner, job.budget
-    assert isinstance(runner, CompiledRunner)
-    pairs = isolated_pairs(job, runner)
-    programs = runner.programs_alike(pairs[0]) if pairs else None
-    if programs is None:
-        return
-    runs = budget.set_aside(_SHARE_OF_RUNS, min(worthwhile_runs(programs[0]), _MOST_RUNS))
-    end, baseline = budget.used + runs, fit_baseline(job, runner, pairs, runs // 5)
-    event = baseline and _propose(job, baseline, end - budget.used, error_rate)
-    if not event:
-        return
-    job.stage, payoffs, earlier = "confirming", Histogram(), job.best
-    size, pair = event.baseline.runs_per_batch, event.baseline.pair
-    common = half_space(event.baseline.statistic, event.control_edge, is_above=True)
-    spare = _SHARE_FOR_CONTROL * (end - budget.used)
-    control = Control.along(event.baseline.statistic, _even_edges(event.laws))
-    controlled = beside_rare_event(
-        job, pair, common, control, spare, _SHARE_FOR_CONTROL * error_rate
-    )
 
-    def batches() -> Iterator[tuple[int]]:
-        """Each look about doubles the runs."""
-        for _ in range(max(4, int(payoffs.counts.sum() // size))):
-            if budget.used + size > end or (payoffs.counts.any() and budget.is_late(0.7)):
-                return
-            job.spend(size)
-            yield (job.fresh_seed(),)
+    chosen_by = ("auto", "trace")
+    share = 0.2
 
-    def tally(seed: int) -> np.ndarray:
+    def __init__(self, job: Job, is_enough: Callable[[Finding], bool] = _is_settled) -> None:
+        """With no budget given, the runs stop at a bound that `is_enough`."""
+        super().__init__(job)
+        self._is_enough = is_enough
+
+    def applies(self) -> bool:
+        """An affine release has methods of its own."""
+        runner = self.job.runner
+        program = runner.typical if isinstance(runner, CompiledRunner) else None
+        if not isinstance(program, Program) or "trace" not in sampled_bounds(self.job):
+            return False
+        return may_have_gaussian_part(program) and not is_affine(program)
+
+    @contextmanager
+    def planned(self) -> Iterator[None]:
+        """Its runs are set aside in the search, and the later methods get a plan of their own."""
+        yield
+        if not self.ends_audit():
+            self.job.budget.plan(self.job.runner)
+
+    def search(self, error_rate: float) -> Sequence[BaselineEvent]:
+        job, runner, budget = self.job, self.job.runner, self.job.budget
+        assert isinstance(runner, CompiledRunner)
+        pairs = isolated_pairs(job, runner)
+        programs = runner.programs_alike(pairs[0]) if pairs else None
+        if programs is None:
+            return []
+        runs = budget.set_aside(_SHARE_OF_RUNS, min(worthwhile_runs(programs[0]), _MOST_RUNS))
+        self._last_run, baseline = budget.used + runs, fit_baseline(job, runner, pairs, runs // 5)
+        event = baseline and _propose(job, baseline, self._last_run - budget.used, error_rate)
+        return [event] if event else []
+
+    def confirm(self, witnesses: Sequence[BaselineEvent], errors: ErrorBudget) -> Iterator[Finding]:
+        (event,), budget = witnesses, self.job.budget
+        trial = _TiltedSteps(self.job, event, self._last_run - budget.used, errors)
+        schedule = Doubling(
+            _FIRST_BATCHES * trial.runs_per_unit,
+            self._last_run - budget.used,
+            lambda found: not budget.is_given and self._is_enough(found),
+            time_share=0.7,
+        )
+        return (found for found in confirm(self.job, [trial], schedule) if found.lower > 0)
+
+    def ends_audit(self) -> bool:
+        return self.job.is_refuted and not self.job.budget.is_given
+
+
+class _TiltedSteps(Trial):
+    """Bounds the event's probability on a from below. Its unit is a batch of tilted runs."""
+
+    units_per_chunk = least_units = 1
+
+    def __init__(self, job: Job, event: BaselineEvent, runs: int, errors: ErrorBudget) -> None:
+        self._job, self._event, self._payoffs = job, event, Histogram()
+        self._looks: dict[int, float] = {}
+        statistic, self.runs_per_unit = event.baseline.statistic, event.baseline.runs_per_batch
+        self._comparable = beside_rare_event(
+            job,
+            event.baseline.pair,
+            half_space(statistic, event.control_edge, is_above=True),
+            Control.along(statistic, _even_edges(event.laws)),
+            _SHARE_FOR_CONTROL * runs,
+            errors.take(_SHARE_FOR_CONTROL, "a common event"),
+        )
+        self._error_rate = errors.take(errors.share_left, "tilted runs").spend()
+
+    def advance(self, chunks: Iterable[tuple[int, int]]) -> None:
+        self._payoffs.counts += sum(side_by_side(self._tallied, chunks, self._job.jobs))
+
+    def _tallied(self, seed: int, _: int) -> np.ndarray:
+        event = self._event
         totals, weights = _tilted_runs(event.baseline, event.tilt, seed)
-        return payoffs.tally((totals > event.threshold) * weights / event.probability_a)
+        return self._payoffs.tally((totals > event.threshold) * weights / event.probability_a)
 
-    looks: dict[int, float] = {}
-    while np.any(drawn := sum(side_by_side(tally, batches(), job.jobs))):
-        payoffs.counts += drawn
-        found = _finding(job, event, payoffs, (1 - _SHARE_FOR_CONTROL) * error_rate)
-        looks[int(payoffs.counts.sum())] = found.lower
-        if found.lower > (earlier.lower if earlier else 0.0):
-            job.best = replace(
-                found, evidence=found.evidence | controlled, progress=dict(looks).copy
-            )
-        if not budget.is_given and is_enough(found):
-            return
+    def look(self) -> Finding:
+        job, event, payoffs = self._job, self._event, self._payoffs
+        least = mean_lower_bound(payoffs.values, payoffs.counts, error_rate=self._error_rate)
+        low, p = (min(1.0, mean * event.probability_a) for mean in (least, payoffs.mean))
+        q = math.exp(event.log_probability_b)
+        rare = half_space(event.baseline.statistic, event.threshold, is_above=True)
+        evidence = {
+            "event": event_as_data(rare, job.runner),
+            "probability_a": p,
+            "probability_b": q,
+            "tilt": event.tilt.tilt,
+        }
+        lower, estimate = job.claim._loss_of_event(np.array([low, p]), np.full(2, q)).tolist()
+        self._looks[round(payoffs.counts.sum())] = lower
+        return Finding(
+            "trace",
+            "finite_sample",
+            lower,
+            estimate,
+            None,
+            event.baseline.pair,
+            evidence | self._comparable,
+            partial(curve_of, [[(low, q)]]),
+            distributions=partial(_distributions, job, event, p),
+            progress=dict(self._looks).copy,
+        )
 
 
 def _propose(job: Job, baseline: Baseline, runs: int, error_rate: float) -> BaselineEvent | None:
@@ -240,28 +297,3 @@ def _tilted_runs(baseline: Baseline, tilt: StepTilt, seed: int) -> np.ndarray:
     baseline.coins.set(noise.uniforms, coins)
     totals = baseline.statistic(run_on(baseline.on_a, baseline.pair.a, noise))
     return np.array([np.nan_to_num(totals, nan=-np.inf), np.exp(log_weights.clip(max=40))])
-
-
-def _finding(job: Job, event: BaselineEvent, payoffs: Histogram, error_rate: float) -> Finding:
-    least = mean_lower_bound(payoffs.values, payoffs.counts, error_rate=error_rate)
-    low, p = (min(1.0, mean * event.probability_a) for mean in (least, payoffs.mean))
-    q = math.exp(event.log_probability_b)
-    rare = half_space(event.baseline.statistic, event.threshold, is_above=True)
-    evidence = {
-        "event": event_as_data(rare, job.runner),
-        "probability_a": p,
-        "probability_b": q,
-        "tilt": event.tilt.tilt,
-    }
-    lower, estimate = job.claim._loss_of_event(np.array([low, p]), np.full(2, q)).tolist()
-    return Finding(
-        "trace",
-        "finite_sample",
-        lower,
-        estimate,
-        None,
-        event.baseline.pair,
-        evidence,
-        partial(curve_of, [[(low, q)]]),
-        distributions=partial(_distributions, job, event, p),
-    )

@@ -1,0 +1,75 @@
+"""A new method is one class, and one line in the pipeline's list."""
+
+import math
+
+import numpy as np
+import pytest
+from scipy.stats import beta
+from support import ONE_BIT, audit, coin
+
+from auditor import PureDP, compare, mechanism, pipeline
+from auditor.core.error_budget import Overspent
+from auditor.errors import NotApplicable
+from auditor.job import Finding
+from auditor.methods.base import Method
+from auditor.spec.datasets import Pair
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
+RUNS = 20_000
+
+
+class CountingOnes(Method):
+    """Counts how often a released bit is 1, with Clopper and Pearson's limits."""
+
+    chosen_by = ("auto",)
+
+    def applies(self):
+        if not isinstance(self.job.claim, PureDP):
+            raise NotApplicable("it bounds only a pure ε")
+        return True
+
+    def search(self, error_rate):
+        return [Pair(np.ones(1, int), np.zeros(1, int))]
+
+    def confirm(self, witnesses, errors):
+        job, (pair,), rate = self.job, witnesses, errors.spend(2)
+        on_a, on_b = (job.runner.run(side, job.fresh_seed(), RUNS)[1].sum() for side in pair)
+        job.spend(2 * RUNS)
+        p, q = beta.ppf(rate, on_a, RUNS - on_a + 1), beta.isf(rate, on_b + 1, RUNS - on_b)
+        evidence = {"event": {"description": "release = 1"}}
+        lower = math.log(p / q)
+        yield Finding("ones", "finite_sample", lower, None, None, pair, evidence, lambda: (0,) * 12)
+
+
+def told(data):
+    return data[0] ^ coin(0.25)
+
+
+@pytest.fixture
+def listed(monkeypatch):
+    return lambda *methods: monkeypatch.setattr(pipeline, "METHODS", [*methods, *pipeline.METHODS])
+
+
+@pytest.mark.parametrize(("epsilon", "verdict"), [(0.9, "violated"), (math.log(3), "not_refuted")])
+def test_it_gives_a_verdict(listed, epsilon, verdict):
+    listed(CountingOnes)
+    result = audit(told, PureDP(epsilon), ONE_BIT)
+    assert (result.method, result.verdict) == ("ones", verdict)
+    assert 0.9 < result.lower < math.log(3)
+
+
+def test_a_comparison_uses_it_where_it_applies(listed):
+    listed(CountingOnes)
+    (column,) = compare(mechanism(data=ONE_BIT)(told), only=["pure_dp", "kl"]).results
+    assert (column.variants.pure_dp.method, column.variants.kl.method) == ("ones", "exact")
+
+
+def test_it_cannot_spend_its_budget_twice(listed):
+    class Greedy(CountingOnes):
+        def confirm(self, witnesses, errors):
+            for _ in range(2):
+                yield from super().confirm(witnesses, errors)
+
+    listed(Greedy)
+    with pytest.raises(Overspent):
+        audit(told, data=ONE_BIT)
