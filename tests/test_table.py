@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import math
 import zipfile
@@ -177,7 +178,7 @@ def test_a_vector_takes_numbered_columns_in_numeric_order(read, pattern, first):
         ("x\n1,5\n2,5\n", PAIR, 1, "has 1 column"),
         ('"x"\n"1",5\n"2",7\n', ANY, 2, "has 2 cells"),
         ("a,3\nb,4\n", ANY, None, "2 columns.*Add a header"),
-        ("34,1\n51,0\n", ANY, 1, "one number or several columns.*decimal="),
+        ("34,1\n51,0\n", ANY, None, "one number or several columns.*decimal="),
         ("0,1\n0.5,0.25\n", PAIR, 1, "pandas"),
         ("NA\n1\n", ANY, 1, "missing value"),
         ("12 kg\n1\n", ANY, 1, "not a number"),
@@ -189,7 +190,11 @@ def test_a_vector_takes_numbered_columns_in_numeric_order(read, pattern, first):
         ("a,b\n1,1\n", OneOf((0, 1), (1, 0)), 2, "'1', '1', which is outside OneOf"),
         ("ill\n2\n", OneOf(False, True), 2, "outside OneOf"),
         ("вес\n7\n".encode("cp1251"), {"вес": ANY}, 1, "Windows-1252.*encoding="),
-        (b"\xef\xbb\xbfx\n1\n\xe9\n", ANY, 3, "not valid utf-8"),
+        (b"\xef\xbb\xbfx\n1\n\xe9\n", ANY, 3, "'é', which is not a number.*Windows-1252"),
+        (b"x\n1\n\x81\n", ANY, 3, "not valid Windows-1252.*encoding="),
+        ("34,1\n51,\n", ANY, None, "one number or several columns"),
+        ("1,2\n\nx,y\n3,4\n", XY, 1, "above the header"),
+        ("a,b\n0,1\n0,0\n1,1\n2,0\n1,0\n", Ball(1, 2), 4, "'1', '1', of norm 1.41"),
         ("", ANY, None, "file is empty"),
         ("x,y\n\n", XY, None, "no records"),
         (bytes(range(256)), ANY, None, "binary data"),
@@ -284,3 +289,37 @@ def test_a_long_cell_in_an_unused_column_is_read_and_the_limit_is_put_back(read,
 
 def test_a_title_may_go_on_after_a_quote(read):
     assert read('"Pay" survey\n\nx,y\n1,2\n', XY)[0] == {"x": [1], "y": [2]}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("1", [1]),
+        ("é\n1\n", [1]),
+        ("€\n–2\n", [-2]),
+        ("1\u00a0234\n2\u00a0345\n", [1234, 2345]),
+        pytest.param("0\n" * 110_000 + "1\u00a0234\n", [0] * 110_000 + [1234], id="late"),
+    ],
+)
+def test_one_character_is_enough_to_tell_the_encoding(read, text, expected, encoding):
+    assert read(text.encode(encoding), ANY)[0] == expected
+
+
+def test_a_byte_order_mark_does_not_turn_a_record_into_a_header(read):
+    appended = "1\n".encode("utf-8-sig") + "2\u00a0345\n".encode("cp1252")
+    assert read(appended, ANY)[0] == [1, 2345]
+
+
+def test_a_record_that_equals_a_header_of_numbers_is_not_dropped(read):
+    with pytest.raises(AuditError, match="a record, or the header again"):
+        read("0,1\n1,1\n0,1\n", PAIR, columns=["0", "1"])
+
+
+def test_an_archive_is_refused_whatever_encoding_is_given(read):
+    with pytest.raises(AuditError, match="binary data"):
+        read(gzip.compress(CLEAN.encode(), mtime=0), PERSON, encoding="latin-1")
+
+
+def test_an_unquoted_cell_may_be_long(read):
+    assert read(f"x,note,y\n1,{'a' * 140_000},2\n", XY)[0] == {"x": [1], "y": [2]}

@@ -10,12 +10,13 @@ import numpy as np
 
 from auditor.errors import AuditError, location
 from auditor.spec.arguments import one_of
+from auditor.spec.csv_layout import find_layout
+from auditor.spec.csv_rows import TableError, listed, read_text
+from auditor.spec.csv_values import Field, read_values
 from auditor.spec.datasets import Dataset
 from auditor.spec.record_types import Columns, RecordType
-from auditor.spec.tables.columns import Names, record_fields
-from auditor.spec.tables.layout import find_layout
-from auditor.spec.tables.text import TableError, read_text
-from auditor.spec.tables.values import read_values
+
+Names = tuple[str, ...]
 
 
 class Rows(NamedTuple):
@@ -63,17 +64,17 @@ class Table:
         return moved
 
     def _read(self, record: RecordType, folder: Path) -> Rows:
-        path, assumed_encoding = folder / os.path.expanduser(self.path), False
+        path, encoding = folder / os.path.expanduser(self.path), "utf-8"
         try:
-            fields = record_fields(record, self._columns)
-            text, assumed_encoding = read_text(path, self._encoding)
+            fields = _fields(record, self._columns)
+            text, encoding = read_text(path, self._encoding)
             layout = find_layout(text, fields, self._decimal)
-            stacks = read_values(layout, fields, self._decimal)
+            stacks = read_values(layout, self._decimal)
         except TableError as error:
             message = str(error)
-            if assumed_encoding and not message.isascii():
+            if not (self._encoding or encoding.lower().startswith("utf-8") or message.isascii()):
                 message += (
-                    " The file is not UTF-8, and was read as Windows-1252. If its text looks "
+                    f" The file is not UTF-8, and was read as {encoding}. If its text looks "
                     'wrong, pass its encoding, as in Table(..., encoding="cp1251").'
                 )
             raise AuditError(message, location(str(path), error.row)) from None
@@ -81,6 +82,29 @@ class Table:
         if isinstance(record, Columns):
             return Rows(dict(zip(record.fields, stacks, strict=True)), numbers)
         return Rows(stacks[0], numbers)
+
+
+def _fields(record: RecordType, columns: Names | dict[str, Names] | None) -> list[Field]:
+    """Pair each field of the record with the headers that it asks for."""
+    if not isinstance(record, Columns):
+        if isinstance(columns, dict):
+            raise TableError(
+                f"columns= is a dict, but the record {record!r} has no named fields. "
+                f"Pass {Field(None, record, ()).usage}."
+            )
+        return [Field(None, record, columns or ())]
+    if isinstance(columns, tuple):
+        raise TableError(
+            "the record has named fields, so columns= must be a dict by field, "
+            f"as in columns={{{next(iter(record.fields))!r}: {columns[0]!r}}}."
+        )
+    given = columns or {}
+    if unknown := [name for name in given if name not in record.fields]:
+        raise TableError(
+            f"columns= has the key {unknown[0]!r}, but the record's fields are "
+            f"{listed(list(record.fields))}. Its keys are fields, and its values are headers."
+        )
+    return [Field(name, kind, given.get(name, (name,))) for name, kind in record.fields.items()]
 
 
 def _path(path: Any) -> str:

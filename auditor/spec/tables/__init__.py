@@ -1,1 +1,0 @@
-"""The steps of reading a CSV file, for `spec.table`."""
