@@ -9,17 +9,9 @@ import numpy as np
 
 from auditor.posterior.model import Model
 from auditor.runtime.jaxprs import described
+from auditor.runtime.primitives import Trait, has, linear_positions
 from auditor.runtime.program import Op, Program, Var
 
-# The operands that each of these rearranges. Its others must be constants.
-_MOVES = {
-    **dict.fromkeys(("reshape", "squeeze", "transpose", "rev", "broadcast_in_dim"), slice(1)),
-    **dict.fromkeys(("slice", "dynamic_slice", "gather", "split", "unstack", "copy"), slice(1)),
-    **dict.fromkeys(("concatenate", "stack"), slice(None)),
-}
-_ONE_TO_ONE = ("neg", "exp", "expm1", "logistic", "tanh", "atan")
-# These give NaN for every negative number, so they are followed only from a positive latent.
-_ONE_TO_ONE_IF_POSITIVE = ("log", "log1p", "sqrt")
 _LARGEST_CONSTANT = 100_000
 
 
@@ -53,7 +45,8 @@ def _exposure(model: Model) -> tuple[np.ndarray, Op | None]:
     constants, altered = dict(program.constants), set[Var]()
     flags = [each.is_positive for each in model.latents for _ in range(each.size)]
     for op in (step for step in program.steps if isinstance(step, Op)):
-        if op.name in _ONE_TO_ONE_IF_POSITIVE and op.inputs[0] in sources.keys() - altered:
+        # These give NaN for negative numbers, so they are followed only from a positive latent.
+        if has(op.name, Trait.ONE_TO_ONE_IF_POSITIVE) and op.inputs[0] in sources.keys() - altered:
             own = sources[op.inputs[0]]
             sources[op.outputs[0]] = np.where(np.isin(own, np.flatnonzero(flags)), own, np.nan)
             altered.update(op.outputs)
@@ -61,7 +54,7 @@ def _exposure(model: Model) -> tuple[np.ndarray, Op | None]:
             followed = _followed(op, program, sources, constants, model.width)
             sources.update(zip(op.outputs, followed, strict=False))
             blurring = blurring or (op if all(np.isnan(each).all() for each in followed) else None)
-            if op.name not in _MOVES or altered.intersection(op.inputs):
+            if not has(op.name, Trait.COPIES) or altered.intersection(op.inputs):
                 altered.update(op.outputs)
         elif all(var in constants for var in op.inputs) and all(
             program.size_of(var) <= _LARGEST_CONSTANT for var in op.outputs
@@ -77,14 +70,14 @@ def _followed(
     result = program.types[op.outputs[0]]
     others = [var for var in op.inputs if var not in sources]
     own = next(sources[var] for var in op.inputs if var in sources)
-    if op.name in _MOVES:
-        moved = op.inputs[_MOVES[op.name]]
+    if has(op.name, Trait.COPIES):
+        moved = [op.inputs[k] for k in linear_positions(op.name, len(op.inputs))]
         rest = op.inputs[len(moved) :]
         if not all(var in constants for var in rest) or op.params.get("fill_value") is not None:
             return []
         marked = [sources.get(var, np.full(program.types[var].shape, np.nan)) for var in moved]
         return [np.asarray(x) for x in op.apply(*marked, *map(constants.get, rest))]
-    if op.name in _ONE_TO_ONE:
+    if has(op.name, Trait.ONE_TO_ONE):
         return [own]
     if op.name == "convert_element_type":
         is_whole = result.dtype.kind == "i" and result.dtype.itemsize >= 4

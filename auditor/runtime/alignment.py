@@ -18,8 +18,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from auditor.runtime.families import Shiftable, is_gaussian
-from auditor.runtime.flow import PRODUCTS, ROUNDINGS, Flow, analyse, linear_operands
+from auditor.runtime.flow import Flow, analyse, linear_operands
 from auditor.runtime.interpreter import Visit, interpret
+from auditor.runtime.primitives import Trait, has
 from auditor.runtime.program import Draw, Op, Program, Site, Step, Var, rewritten
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -76,7 +77,8 @@ class _Anchored:
         linear = linear_operands(self._original, step, self._flows, through_rounding=True)
         if not any(self._is_linear(step.inputs[position]) for position in linear):
             linear = range(0)
-        as_float = range(2) if linear and step.name in (*PRODUCTS, "div") else linear
+        is_product = has(step.name, Trait.BILINEAR) or step.name == "div"
+        as_float = range(2) if linear and is_product else linear
         stopped = [var for position, var in enumerate(step.inputs) if position not in linear]
 
         def apply(*values: Any) -> Sequence[Any]:
@@ -84,7 +86,7 @@ class _Anchored:
                 jnp.asarray(value, float) if position in as_float else self._restored(var, value)
                 for position, (var, value) in enumerate(zip(step.inputs, values, strict=True))
             ]
-            if linear and step.name in ROUNDINGS:
+            if linear and has(step.name, Trait.ROUNDS):
                 return operands
             if linear and step.name.startswith("scatter"):  # Its update rule has the old dtype.
                 scatter: Any = jax.lax.scatter if step.name == "scatter" else jax.lax.scatter_add

@@ -18,14 +18,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from auditor.runtime.families import is_gaussian
-from auditor.runtime.flow import LINEAR_IN, PRODUCTS
+from auditor.runtime.primitives import Trait, has, is_linear, linear_positions
 from auditor.runtime.program import Carry, Draw, Loop, Op, Program, Stacked, Step, Var
 
 FIXED, AFFINE, BENT = 0, 1, 2
-_NUMBER_BY_NUMBER = (
-    *("max", "min", "clamp", "convert_element_type", "round", "floor", "ceil", "abs", "not"),
-    *("eq", "ne", "lt", "le", "gt", "ge"),
-)
 
 
 class _Operand(NamedTuple):
@@ -64,7 +60,8 @@ def keeps_degree(program: Program, op: Op) -> bool:
     kinds = [program.types[var].dtype for var in op.outputs]
     if op.name == "convert_element_type":
         kinds.append(program.types[op.inputs[0]].dtype)
-    is_known = op.name in (*LINEAR_IN, *PRODUCTS, "div", "convert_element_type")
+    is_known = is_linear(op.name) or has(op.name, Trait.BILINEAR)
+    is_known |= op.name in ("div", "convert_element_type")
     return is_known and all(jnp.issubdtype(kind, jnp.floating) for kind in kinds)
 
 
@@ -108,7 +105,7 @@ def _degrees(program: Program, step: Op | Draw, *arrays: Any) -> list[Array]:
         degrees = [jnp.maximum(jnp.maximum(location.degree, AFFINE), _bent_if_random([scale]))]
     elif isinstance(step, Draw):
         degrees = [BENT]
-    elif step.name in PRODUCTS:
+    elif has(step.name, Trait.BILINEAR):
         degrees = [_of_product(step, *operands)]
     elif step.name == "select_n":
         degrees = [_of_choice(*operands)]
@@ -117,7 +114,7 @@ def _degrees(program: Program, step: Op | Draw, *arrays: Any) -> list[Array]:
         degrees = [BENT * ((_highest(operands) > FIXED) & ~left & ~right)]
     elif keeps_degree(program, step):
         degrees = _through(step, operands)
-    elif step.name in _NUMBER_BY_NUMBER:
+    elif has(step.name, Trait.ELEMENTWISE):
         degrees = [BENT * (_highest(operands) > FIXED)]
     else:
         degrees = [_bent_if_random(operands)] * len(step.outputs)
@@ -168,7 +165,7 @@ def _of_choice(which: _Operand, *cases: _Operand) -> Array:
 
 def _of_rearrangement(op: Op, operands: list[_Operand]) -> list[Array]:
     """Sums and copies of some operands' numbers, chosen by the other operands."""
-    linear = range(len(operands))[LINEAR_IN[op.name]]
+    linear = linear_positions(op.name, len(operands))
 
     def reached(marked: Callable[[_Operand], Array]) -> list[Array]:
         inputs = [

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 import jax.numpy as jnp
 
+from auditor.runtime.primitives import Trait, has, linear_positions
 from auditor.runtime.program import Draw, Loop, Op, Program, Step, Var
 
 
@@ -22,43 +23,22 @@ class Flow(enum.Flag):
 
 Flows = dict[Var, Flow]
 
-_ALL, _FIRST = slice(None), slice(1)
-# The operands in which each primitive is jointly linear, while the others stay fixed.
-LINEAR_IN = {
-    **dict.fromkeys(("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "pad"), _ALL),
-    **dict.fromkeys(("concatenate", "stack", "unstack", "split", "fork", "copy"), _ALL),
-    **dict.fromkeys(("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev"), _FIRST),
-    **dict.fromkeys(("slice", "dynamic_slice", "gather", "tile"), _FIRST),
-    **dict.fromkeys(("scatter", "scatter-add"), slice(0, 3, 2)),
-    "dynamic_update_slice": slice(2),
-    "select_n": slice(1, None),
-}
-# Each entry of the result is a function of the same entry of each operand.
-ELEMENTWISE = {
-    *("add", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "clamp", "select_n"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not", "convert_element_type"),
-    *("exp", "log", "log1p", "sqrt", "square", "pow", "integer_pow", "round", "floor", "ceil"),
-    *("expm1", "logistic", "tanh", "lgamma", "erf", "is_finite", "copy", "stop_gradient"),
-}
-PRODUCTS = ("mul", "dot_general")
-ROUNDINGS = ("convert_element_type", "round", "floor", "ceil")
-
 
 def linear_operands(program: Program, op: Op, flows: Flows, *, through_rounding: bool) -> range:
     positions = range(len(op.inputs))
-    if op.name in PRODUCTS:
+    if has(op.name, Trait.BILINEAR):
         noisy = [position for position in positions if Flow.LINEAR in flows[op.inputs[position]]]
         return range(noisy[0], noisy[0] + 1) if len(noisy) == 1 else range(0)
     if op.name == "select_n" and Flow.DATA | Flow.BENT in flows[op.inputs[0]]:
         return range(0)  # Any of the cases may be the one that shows.
-    if op.name == "div" or op.name in ROUNDINGS:
+    if op.name == "div" or has(op.name, Trait.ROUNDS):
         dtype = program.types[op.outputs[0]].dtype
         is_exact = op.name in ("div", "convert_element_type") and jnp.issubdtype(
             dtype, jnp.floating
         )
         is_number = jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
         return range(int(is_exact or (through_rounding and is_number)))
-    return positions[LINEAR_IN.get(op.name, slice(0))]
+    return linear_positions(op.name, len(positions))
 
 
 @lru_cache(maxsize=64)

@@ -11,7 +11,8 @@ from functools import lru_cache
 import jax.numpy as jnp
 
 from auditor.runtime.families import Shiftable
-from auditor.runtime.flow import LINEAR_IN, Flow, flows_of
+from auditor.runtime.flow import Flow, flows_of
+from auditor.runtime.primitives import is_linear
 from auditor.runtime.program import Draw, Loop, Op, Program, Step, Var, rewritten, walk
 
 
@@ -44,7 +45,7 @@ def _trains(program: Program, loop: Loop) -> bool:
     by_data = _reached(loop.body, {var for var in outer if Flow.DATA in flows[var]})
     return any(
         isinstance(step, Op)
-        and step.name not in LINEAR_IN
+        and not is_linear(step.name)
         and any(is_float(var) and var in by_state and var in by_data for var in step.outputs)
         for step in steps
     )

@@ -16,21 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from auditor.runtime.flow import ELEMENTWISE, LINEAR_IN, PRODUCTS
 from auditor.runtime.interpreter import NO_DERIVATIVE, run_without_draws
 from auditor.runtime.jaxprs import through_bodies
+from auditor.runtime.primitives import PRIMITIVES, Trait, has
 from auditor.runtime.program import Draw, Op, Program, Step, Var, rewritten
 
 # Computing the errors holds about this many times the numbers of a plain run.
 OVERHEAD = 5
-
-_SUMS = {"add", "add_any", "sub", "reduce_sum", "cumsum", "scatter-add"}
-# These only pick, move or negate numbers, or give whole ones.
-_EXACT = (LINEAR_IN.keys() - _SUMS) | {
-    *("max", "min", "clamp", "abs", "sign", "floor", "ceil", "round", "stop_gradient", "iota"),
-    *("reduce_max", "reduce_min", "cummax", "cummin", "sort", "top_k"),
-}
-_DIFFERENTIABLE = _EXACT | _SUMS | ELEMENTWISE | {*PRODUCTS}
 
 # Primes, so that entries a fixed distance apart seldom move alike.
 _PERIOD, _STRIDE = 2039, 97
@@ -123,7 +115,8 @@ class _Moves:
 
     def _rounding(self, program: Program, op: Op) -> Callable[..., Sequence[Any]]:
         """The operation's `apply`, with its rounding as a move."""
-        if op.name in _EXACT or not any(_is_float(program.types[var]) for var in op.outputs):
+        gives_floats = any(_is_float(program.types[var]) for var in op.outputs)
+        if has(op.name, Trait.EXACT) or not gives_floats:
             return op.apply if op.name != "stop_gradient" else lambda value: [value]
         if through := through_bodies(op, self._run_body):
             return through
@@ -134,7 +127,7 @@ class _Moves:
                 return [self._off(result, result.astype(float) != jnp.asarray(value, float))]
 
             return converted
-        if op.name in ELEMENTWISE:
+        if has(op.name, Trait.ELEMENTWISE):
             return lambda *operands: [self._off(x) for x in op.apply(*operands)]
         # A sum's error grows with its terms, and comes from partial sums that may have cancelled.
         inputs, outputs = (max(map(program.size_of, v), default=1) for v in (op.inputs, op.outputs))
@@ -155,7 +148,7 @@ class _Moves:
 
 
 def _has_derivative(program: Program, op: Op) -> bool:
-    if op.name in _DIFFERENTIABLE:
+    if op.name in PRIMITIVES:
         return True
 
     def differentiated(*operands: Any) -> Any:

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from auditor.runtime.compiling import compiled
-from auditor.runtime.flow import LINEAR_IN
 from auditor.runtime.interpreter import interpret
 from auditor.runtime.noise import expanded, unpack
+from auditor.runtime.primitives import is_linear
 from auditor.runtime.program import Draw, Op, Program, Site, Step, rewritten
 
 
@@ -56,7 +56,7 @@ _finite_backwards.defvjp(
 
 def _guarded(step: Op | Draw) -> list[Step]:
     """The norm of one record's zero gradient has no derivative, and its NaN would spread."""
-    if isinstance(step, Draw) or step.name in LINEAR_IN:
+    if isinstance(step, Draw) or is_linear(step.name):
         return [step]
 
     def apply(*values: Any) -> Any:

@@ -12,17 +12,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from auditor.runtime.flow import ELEMENTWISE, LINEAR_IN
+from auditor.runtime.primitives import Trait, has
 from auditor.runtime.program import Draw, Op, Program, Step, Var
 from auditor.spec.datasets import Dataset, columns, parted
 
-_REDUCTIONS = {f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or")}
 _COMMUTING_SCATTERS = {"scatter-add", "scatter-min", "scatter-max"}
 # Over floats, these round differently in each order. The operands are those that they add up.
 _ROUNDING = {"reduce_sum": (0,), "scatter-add": (0, 2), "reduce_prod": None, "dot_general": None}
-# A small change of a float operand makes a small change of the result.
-_JUMPS = {"floor", "ceil", "round", "sign", "rem"}
-_CONTINUOUS = (ELEMENTWISE - _JUMPS) | LINEAR_IN.keys() | _REDUCTIONS | {"dot_general", "sort"}
 
 
 class Exactness(NamedTuple):
@@ -96,7 +92,7 @@ def _groups(program: Program, op: Op) -> Iterator[_Axes]:
     name, params = op.name, op.params
     shapes = [program.types[var].shape for var in op.inputs]
     axes = range(len(shapes[0]) if shapes else 0)
-    if name in ELEMENTWISE:
+    if has(name, Trait.ELEMENTWISE):
         for axis in range(max(map(len, shapes))):
             yield _Axes({k: axis for k, shape in enumerate(shapes) if shape}, axis)
     elif name == "broadcast_in_dim":
@@ -105,10 +101,10 @@ def _groups(program: Program, op: Op) -> Iterator[_Axes]:
             yield _Axes({0: kept.index(axis)} if axis in kept else {}, axis)
     elif name == "transpose":
         yield from (_Axes({0: old}, new) for new, old in enumerate(params["permutation"]))
-    elif name in (*_REDUCTIONS, "argmax", "argmin", "squeeze"):
+    elif has(name, Trait.ORDERLESS) or name in ("argmax", "argmin", "squeeze"):
         gone = params["dimensions" if name == "squeeze" else "axes"]
         yield from (_Axes({0: old}, new) for new, old in enumerate(_others(axes, gone)))
-        yield from (_Axes({0: axis}, None) for axis in gone if name in _REDUCTIONS)
+        yield from (_Axes({0: axis}, None) for axis in gone if has(name, Trait.ORDERLESS))
     elif name == "sort" and len(shapes) == 1:
         yield from (_Axes({0: a}, None if a == params["dimension"] else a) for a in axes)
     elif name == "dot_general":
@@ -167,7 +163,7 @@ def _fragile(program: Program, sums: list[Op]) -> list[Op]:
         behind = set[Op]().union(*(reached[var] for var in step.inputs))
         if isinstance(step, Draw) or (isinstance(step, Op) and _tests_finiteness(step)):
             continue
-        is_smooth = isinstance(step, Op) and step.name in _CONTINUOUS
+        is_smooth = isinstance(step, Op) and has(step.name, Trait.CONTINUOUS)
         if isinstance(step, Op) and is_smooth and all(_is_float(program, v) for v in step.outputs):
             for var in step.outputs:
                 reached[var] |= behind
