@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from auditor import entries
-from auditor.budget import Budget
+from auditor.backends.budget import Budget
 from auditor.core.error_budget import ErrorBudget
 from auditor.engine import Series
 from auditor.errors import AuditError, Inconclusive, display_path
@@ -60,7 +60,7 @@ class Comparison(Series[Column]):
                 None if seconds is None else share * (seconds - elapsed),
                 part=task.weight / sum(each.weight for each in tasks.values()),
             )
-            found = self._workbench.run(
+            found = self._runners.run(
                 task.case,
                 partial(self._work, number, task),
                 budget,
@@ -77,7 +77,7 @@ class Comparison(Series[Column]):
         bare = replace(setting, population=None)
         if any(obstacle(bare, name) != obstacle(setting, name) for name in self._wanted):
             with jax.enable_x64(True):
-                self._workbench.population(setting).try_records()
+                self._runners.population(setting).try_records()
 
     def _work(self, number: int, task: Task, job: Job) -> list[Fields]:
         try:

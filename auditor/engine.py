@@ -11,25 +11,25 @@ from typing import Generic
 
 import jax
 
-from auditor.budget import Budget
+from auditor.backends.budget import Budget
+from auditor.backends.threads import within
+from auditor.core.curve import DELTAS
 from auditor.core.error_budget import ErrorBudget
 from auditor.crosscheck.witnesses import crosscheck, keeping_calls_back
 from auditor.cutoff import CutOff, cut_off_after
 from auditor.errors import AuditError, Failure
 from auditor.explanation.sites import keeping_runs_back, sites_of
 from auditor.job import Finding, Job
-from auditor.methods.curve import DELTAS
 from auditor.methods.floats import audit_floats
 from auditor.options import Options
 from auditor.pipeline import bound_loss
 from auditor.posterior.runner import PosteriorRunner
 from auditor.report.model import Fields, Outcome, Report, Result
-from auditor.runtime.workers import within
+from auditor.runner_cache import RunnerCache
 from auditor.spec.cases import Case, Setting
 from auditor.spec.targets import target_of
 from auditor.verdict import result_of
 from auditor.version import __version__
-from auditor.workbench import Workbench
 
 # Takes a result's number, and its job once there is one.
 Progress = Callable[[int, Job | None], None]
@@ -43,7 +43,7 @@ class Series(ABC, Generic[Outcome]):
     """One run that gives several results. `report` may be called at any time, also after Ctrl-C."""
 
     def __init__(self, settings: Sequence[Setting], options: Options) -> None:
-        self.settings, self._options, self._workbench = settings, options, Workbench(options)
+        self.settings, self._options, self._runners = settings, options, RunnerCache(options)
         self._progress: Progress = lambda *_: None
         self._errors: dict[int, AuditError] = {}
         self.error_budget = ErrorBudget(1 - options.confidence)
@@ -136,7 +136,7 @@ class Audit(Series[Result]):
             crosscheck(job)
             return replace(result_of(case, job, is_finished=True), sites=sites)
 
-        run = partial(self._workbench.run, case, on_progress=partial(self._progress, number))
+        run = partial(self._runners.run, case, on_progress=partial(self._progress, number))
         share = _SHARE_FOR_FLOATS * self._options.floats
         result = self._results[number] = run(
             work,

@@ -1,33 +1,21 @@
 """The state of one audit in progress: its budget, and the best bound so far."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from auditor.budget import Budget
+from auditor.backends.budget import Budget
+from auditor.backends.runner import Runner
 from auditor.core.error_budget import ErrorBudget
 from auditor.population.drawing import Population
+from auditor.program.enumeration import Stated
 from auditor.report.model import Fields
 from auditor.report.power import Sight
-from auditor.runtime.runner import Runner
 from auditor.spec.claims import Claim, Promise
 from auditor.spec.datasets import Dataset, Pair, length
 from auditor.spec.domain import Domain
-
-
-class Stated(NamedTuple):
-    """What a method takes the release's law to be on one dataset, for plain runs to check."""
-
-    dataset: Dataset
-    # For each run of a batch, its cell. Sets of cells are checked from the highest score down.
-    cell_of: Callable[[np.ndarray], np.ndarray]
-    scores: np.ndarray
-    masses: np.ndarray
-    # Those that were counted for the masses: infinite if they were computed, None if weighted.
-    runs: float | None = math.inf
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from auditor.average.typical import measure_typical
 from auditor.crosscheck.witnesses import crosscheck, keeping_calls_back
 from auditor.errors import NotApplicable
 from auditor.job import Job
-from auditor.methods.limits import with_growth_noted
+from auditor.methods.integration import with_growth_noted
 from auditor.pipeline import bound_loss
 from auditor.report.model import Fields
 from auditor.spec.cases import (

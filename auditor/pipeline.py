@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from auditor.average.typical import TypicalPairs
+from auditor.backends.dispatch import NoAnswer
+from auditor.backends.threads import single_threaded_blas
 from auditor.core.error_budget import ErrorBudget
 from auditor.errors import NotApplicable
-from auditor.execution.dispatch import NoAnswer
 from auditor.job import Finding, Job
 from auditor.methods.base import Method, refusal
 from auditor.methods.enumeration import Enumeration
@@ -19,7 +20,6 @@ from auditor.methods.obstacles import note_on_obstacle
 from auditor.methods.one_run import OneRun
 from auditor.methods.posterior import Posterior
 from auditor.methods.sampling import QuickCounts, Sampling
-from auditor.runtime.workers import single_threaded_blas
 
 # In the order in which they are tried: the tightest first, and last the one that always applies.
 METHODS: list[type[Method[Any]]] = [

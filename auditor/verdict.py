@@ -2,10 +2,10 @@
 
 import math
 
+from auditor.core.curve import DELTAS
 from auditor.errors import display_path
 from auditor.job import Finding, Job
-from auditor.methods.curve import DELTAS
-from auditor.methods.limits import is_whole, with_growth_noted
+from auditor.methods.integration import is_whole, with_growth_noted
 from auditor.report.model import Fields, Result
 from auditor.report.power import with_power
 from auditor.spec.cases import Case

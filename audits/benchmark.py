@@ -18,7 +18,7 @@ from auditor.audits.effort import quick_option, sized
 from auditor.audits.numpy_baseline import SAMPLERS, in_event
 from auditor.audits.quadrature import log_probability
 from auditor.audits.tables import print_table
-from auditor.runtime.compiled import CompiledRunner
+from auditor.backends.compiled import CompiledRunner
 from auditor.spec.cases import expand
 from auditor.spec.loading import load
 from auditor.spec.mechanism import Mechanism

@@ -10,7 +10,7 @@ from auditor.comparison import Comparison
 from auditor.engine import Audit
 from auditor.options import Options
 from auditor.regression.changes import AgainstBaseline
-from auditor.regression.replaying import ReportReplay
+from auditor.regression.replay import ReportReplay
 from auditor.regression.stored import StoredReport
 from auditor.report.reading import flaw_in
 from auditor.spec.cases import expand, settings_of

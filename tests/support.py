@@ -6,7 +6,7 @@ import numpyro
 import numpyro.distributions as dist
 
 from auditor import Integer, PureDP, Real, Records, check, mechanism
-from auditor.runtime.compiled import CompiledRunner
+from auditor.backends.compiled import CompiledRunner
 from auditor.spec.cases import expand
 from auditor.spec.mechanism import mechanism_of
 

@@ -5,16 +5,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from auditor.average.meters import Meter, Request, Stars
+from auditor.average.meters import Meter, PairBatch, Request
+from auditor.backends.compiled import CompiledRunner
 from auditor.errors import NotApplicable
 from auditor.job import Job
 from auditor.methods.enumeration import Listed
+from auditor.methods.enumerators import enumerator_for
 from auditor.methods.exact import rounded_down
 from auditor.methods.integration import known_law, loss_of_pair
-from auditor.methods.listers import lister_for
-from auditor.runtime.affine import centres_and_slopes, is_affine, laws_by_draw
-from auditor.runtime.compiled import CompiledRunner
-from auditor.runtime.program import Program
+from auditor.program.affine import centres_and_slopes, is_affine, laws_by_draw
+from auditor.program.ir import Program
 from auditor.spec.claims import KLPrivacy, PureDP
 from auditor.spec.datasets import length, magnitude, numbers_in
 from auditor.stats.intervals import Bounds
@@ -31,19 +31,19 @@ class ListingMeter(Meter):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.lister, typical = lister_for(job.runner), job.domain._typical()
-        self._traces = self.lister.count(typical)
+        self.enumerator, typical = enumerator_for(job.runner), job.domain._typical()
+        self._traces = self.enumerator.count(typical)
         numbers = self._traces * job.runner.widest_form.rows + numbers_in(typical)
         self.batch = int(np.clip(2**14 // numbers, 1, 256))
         self.affordable = int(np.clip(20_000_000 // numbers, 32, 40_000))
-        if self.lister.draws > 1 and not job.claim._adds_over_draws:
+        if self.enumerator.draws > 1 and not job.claim._adds_over_draws:
             self.affordable = min(self.affordable, 1000)
 
     def runs(self, centres: int, pairs: int) -> int:
         return (centres + pairs) * self._traces
 
-    def measure(self, stars: Stars, request: Request, seed: int) -> Bounds:
-        listed = Listed.of(self.job.apart(), self.lister, [stars.centres, stars.others])
+    def measure(self, stars: PairBatch, request: Request, seed: int) -> Bounds:
+        listed = Listed.of(self.job.apart(), self.enumerator, [stars.centres, stars.others])
         pairs = np.column_stack(
             [stars.owners, length(stars.centres) + np.arange(stars.owners.size)]
         )
@@ -84,7 +84,7 @@ class ShiftMeter(Meter):
     def runs(self, centres: int, pairs: int) -> int:
         return centres + pairs
 
-    def measure(self, stars: Stars, request: Request, seed: int) -> Bounds:
+    def measure(self, stars: PairBatch, request: Request, seed: int) -> Bounds:
         """Guarantee: exact, from the closed forms for one shifted draw, which add."""
         runner: Any = self.job.runner
         programs = [runner.program(dataset) for dataset in stars.pair(0)]
@@ -131,7 +131,7 @@ class IntegralMeter(Meter):
     def runs(self, centres: int, pairs: int) -> int:
         return 2 * pairs
 
-    def measure(self, stars: Stars, request: Request, seed: int) -> Bounds:
+    def measure(self, stars: PairBatch, request: Request, seed: int) -> Bounds:
         job, pairs = self.job.apart(), map(stars.pair, range(stars.owners.size))
         found = [
             loss_of_pair(job, request.claim, pair, both_ways=request.both_ways) for pair in pairs

@@ -6,12 +6,12 @@ import numpy as np
 
 from auditor.average.generalization import Listed, listed_population
 from auditor.average.sources import BLOCK, Source, source_for
+from auditor.backends.single import flattened
+from auditor.core import releases
 from auditor.errors import AuditError, Inconclusive, NotApplicable, blame
-from auditor.execution.single import flattened
 from auditor.job import Finding, Job
 from auditor.population.drawing import Population
 from auditor.population.losses import Loss, finite
-from auditor.runtime import releases
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, concatenate, length, map_columns, parted, take, unstacked
 from auditor.stats.intervals import mean_interval

@@ -7,12 +7,12 @@ import numpy as np
 
 from auditor.average.sources import BLOCK, Source, source_for
 from auditor.average.typical import PRECISION
+from auditor.backends.threads import in_order
 from auditor.errors import Inconclusive, NotApplicable
 from auditor.job import Finding, Job
-from auditor.methods.listers import lister_for
+from auditor.methods.enumerators import enumerator_for
 from auditor.population.drawing import Population, Weighted
 from auditor.population.losses import Loss, finite
-from auditor.runtime.workers import in_order
 from auditor.spec.datasets import length, map_columns, parted
 from auditor.stats.intervals import mean_interval
 
@@ -80,17 +80,17 @@ def measure_generalization(job: Job, population: Population) -> list[Finding]:
 
 
 def listed_population(job: Job, population: Population, source: Source) -> Listed:
-    lister, typical, kinds = lister_for(job.runner), job.domain._typical(), population.kinds
-    traces = lister.count(typical)
+    enumerator, typical, kinds = enumerator_for(job.runner), job.domain._typical(), population.kinds
+    traces = enumerator.count(typical)
     if kinds is None or source.template is None:
         raise NotApplicable
     loss = Loss(job.runner.setting, source.template)
     most = min(loss.affordable / 10 / (population.n + kinds.chances.size), job.budget.left) / traces
     # A loss is averaged over the records, so their order matters only if it does to the mechanism.
-    every = lister.every_dataset(population, min(most, _MOST_LISTED_DATASETS))
+    every = enumerator.every_dataset(population, min(most, _MOST_LISTED_DATASETS))
     if every is None:
         raise NotApplicable
-    listed = lister.listed(every.items)
+    listed = enumerator.listed(every.items)
     job.spend(listed.log_mass.size)
     chances = np.exp(listed.log_mass) * every.chances[:, None]
     return Listed(every, source.entries_of(listed.releases), chances, loss)

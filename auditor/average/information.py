@@ -8,7 +8,7 @@ from scipy.special import logsumexp
 from auditor.errors import NotApplicable
 from auditor.job import Job
 from auditor.methods.enumeration import Listed
-from auditor.methods.listers import MOST_NUMBERS, lister_for
+from auditor.methods.enumerators import MOST_NUMBERS, enumerator_for
 from auditor.population.drawing import Population, distinct
 from auditor.spec.datasets import parted
 
@@ -30,20 +30,23 @@ def measure_information(job: Job, population: Population) -> Information:
     Source: max-information is that of Dwork and others (2015), with no slack.
     """
     job.stage = "measuring information"
-    lister = lister_for(job.runner)
+    enumerator = enumerator_for(job.runner)
     typical = job.domain._typical()
-    traces = lister.count(typical)
-    if lister.draws > 1:
+    traces = enumerator.count(typical)
+    if enumerator.draws > 1:
         raise NotApplicable("it releases several draws from a posterior")
     if population.kinds is None:
         raise NotApplicable("the population has too many kinds of record")
     fitting = min(_MOST_DATASETS, MOST_NUMBERS / (traces * job.runner.widest_form.rows))
-    every = lister.every_dataset(population, fitting)
+    every = enumerator.every_dataset(population, fitting)
     if every is None:
         raise NotApplicable("there are too many datasets to list")
     if every.chances.size * traces > job.budget.left:
         raise NotApplicable(f"listing takes {every.chances.size * traces:,} runs: raise --samples")
-    log_mass, public = Listed.of(job, lister, [every.items]).laws().log_mass, parted(every.items)[1]
+    log_mass, public = (
+        Listed.of(job, enumerator, [every.items]).laws().log_mass,
+        parted(every.items)[1],
+    )
     samples = np.zeros(len(log_mass), int) if public is None else distinct(public)[1]
     order = np.argsort(samples, kind="stable")
     mutual = most = 0.0

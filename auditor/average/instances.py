@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from auditor.average.choice import with_best_meter
-from auditor.average.meters import Meter, Request, Stars
+from auditor.average.meters import Meter, PairBatch, Request
 from auditor.average.typical import replaced
 from auditor.core.error_budget import ErrorBudget
 from auditor.errors import Inconclusive
 from auditor.job import Job
-from auditor.methods.limits import growth_notes
+from auditor.methods.integration import growth_notes
 from auditor.spec.datasets import Dataset, joined, length, map_columns, parted, take
 from auditor.spec.records import Records
 from auditor.stats.intervals import Bounds
@@ -48,7 +48,7 @@ def measure_instances(job: Job, datasets: Dataset) -> Instances:
     people = length(datasets) * size
     job.stage = "measuring each person"
 
-    def batches(step: int) -> Iterator[Stars]:
+    def batches(step: int) -> Iterator[PairBatch]:
         for number in range(length(datasets)):
             centre = take(datasets, [number])
             for start in range(0, size * each, step):
@@ -57,7 +57,7 @@ def measure_instances(job: Job, datasets: Dataset) -> Instances:
                 if domain._replaces:
                     yield replaced(centre, owners, positions[:, None], take(candidates, new))
                 else:
-                    yield Stars(centre, _removed(centre, positions), owners)
+                    yield PairBatch(centre, _removed(centre, positions), owners)
 
     def work(meter: Meter, errors: ErrorBudget) -> Instances:
         meter.expect(people * each)

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from auditor.backends.threads import in_order
 from auditor.core.error_budget import ErrorBudget
 from auditor.job import Job
-from auditor.runtime.workers import in_order
 from auditor.spec.claims import Claim
 from auditor.spec.datasets import Dataset, Pair, length, take
 from auditor.stats.intervals import Bounds
 
 
-class Stars(NamedTuple):
+class PairBatch(NamedTuple):
     """Pairs that share their first datasets: pair k is `centres[owners[k]]` against `others[k]`."""
 
     centres: Dataset
@@ -86,7 +86,7 @@ class Meter(ABC):
     def runs(self, centres: int, pairs: int) -> int: ...
 
     @abstractmethod
-    def measure(self, stars: Stars, request: Request, seed: int) -> Bounds:
+    def measure(self, stars: PairBatch, request: Request, seed: int) -> Bounds:
         """For each pair. It does not count its runs."""
 
     def centres_within_budget(self, neighbours: int) -> int:
@@ -95,11 +95,11 @@ class Meter(ABC):
         most = 1_000_000 // neighbours if budget.is_given else self.affordable
         return int(min(most, budget.left / self.runs(1, neighbours)))
 
-    def measure_all(self, batches: Iterable[Stars], request: Request) -> Bounds:
+    def measure_all(self, batches: Iterable[PairBatch], request: Request) -> Bounds:
         """Until the batches or the budget run out."""
         job = self.job
 
-        def tasks() -> Iterator[tuple[Stars, Request, int]]:
+        def tasks() -> Iterator[tuple[PairBatch, Request, int]]:
             for stars in batches:
                 runs = self.runs(length(stars.centres), stars.owners.size)
                 if runs > job.budget.left or (job.pairs_tried and job.budget.is_late()):

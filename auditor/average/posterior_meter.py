@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from auditor.average.meters import Meter, Request, Stars
+from auditor.average.meters import Meter, PairBatch, Request
 from auditor.errors import Inconclusive
 from auditor.job import Job
 from auditor.posterior import distances
@@ -111,7 +111,7 @@ class PosteriorMeter(Meter):
     def runs(self, centres: int, pairs: int) -> int:
         return centres * self._nodes + pairs
 
-    def measure(self, stars: Stars, request: Request, seed: int) -> Bounds:
+    def measure(self, stars: PairBatch, request: Request, seed: int) -> Bounds:
         runner, example, rng = self._runner, stars.pair(0), np.random.default_rng(seed)
         if runner.model(example.a).form != runner.model(example.b).form:
             return Bounds(*np.full((3, stars.owners.size), np.inf))
@@ -151,7 +151,7 @@ class PosteriorMeter(Meter):
             np.nan_to_num(bounds[2], nan=np.inf, posinf=np.inf),
         )
 
-    def _peaks(self, stars: Stars, rng: np.random.Generator) -> tuple[np.ndarray, bool]:
+    def _peaks(self, stars: PairBatch, rng: np.random.Generator) -> tuple[np.ndarray, bool]:
         """The highest log ratio each way, and whether it grows on every pair that differs."""
         example, stacks = stars.pair(0), stars.stacks
         integrator = self._runner.integrator(example.a)

@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from auditor.average.meters import Meter, Request, Stars
+from auditor.average.meters import Meter, PairBatch, Request
+from auditor.backends.runner import rounding_of
 from auditor.core.error_budget import ErrorBudget
 from auditor.job import Job
 from auditor.methods.sampling import sampled_bounds
 from auditor.methods.trial import BOUNDS, SampledTrial
-from auditor.search.forecasts import Outlook
+from auditor.search.forecasts import ConfirmationPlan
 from auditor.search.proposals import Sample, propose
-from auditor.search.rounding import rounding_of
 from auditor.spec.datasets import Pair
 from auditor.stats.betting import margin_in_nats
 from auditor.stats.intervals import Bounds
@@ -59,7 +59,7 @@ class SamplingMeter(Meter):
     def runs(self, centres: int, pairs: int) -> int:
         return pairs * self._runs
 
-    def measure(self, stars: Stars, request: Request, seed: int) -> Bounds:
+    def measure(self, stars: PairBatch, request: Request, seed: int) -> Bounds:
         assert request.errors is not None
         rng = np.random.default_rng(seed)
         shares = iter(request.errors.split(request.pairs * (1 + request.both_ways), "a pair"))
@@ -83,9 +83,9 @@ class SamplingMeter(Meter):
         sample = Sample.drawn(runner, pair, seed, pilot, is_traced=is_traced)
         left = runs - (2 + is_traced) * pilot
         margin = margin_in_nats(errors.rate / BOUNDS)
-        outlook = Outlook(request.claim, left / 2, margin, self._methods)
+        plan = ConfirmationPlan(request.claim, left / 2, margin, self._methods)
         rounding = rounding_of(runner, *pair)
-        proposal = propose(pair, sample, rounding, runner.widest_form, outlook)[0]
+        proposal = propose(pair, sample, rounding, runner.widest_form, plan)[0]
         trial = SampledTrial(job, proposal, self._methods, errors)
         trial.add(trial.tallier(runner, later_seed, int(left / trial.runs_per_unit)))
         finding = trial.look()

@@ -8,19 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from auditor.average.posterior_meter import Posteriors
+from auditor.backends.compiled import CompiledRunner
+from auditor.backends.single import flattened, plain_call
+from auditor.core import releases
 from auditor.errors import Inconclusive, NotApplicable
-from auditor.execution.single import flattened, plain_call
 from auditor.job import Job
-from auditor.methods.listers import lister_for
+from auditor.methods.enumerators import enumerator_for
 from auditor.population.losses import Loss, width_of
 from auditor.posterior.nodes import UNSEEN_MODES, Nodes
 from auditor.posterior.runner import PosteriorRunner
-from auditor.runtime import releases
-from auditor.runtime.compiled import CompiledRunner
-from auditor.runtime.model import run_model
-from auditor.runtime.program import Program
-from auditor.runtime.survey import cost_of
-from auditor.runtime.tracing import traced_once
+from auditor.program.calling import run_model
+from auditor.program.ir import Program
+from auditor.program.survey import cost_of
+from auditor.program.tracing import traced_once
 from auditor.spec.datasets import Dataset, length, stacked, take, unstacked
 
 # Datasets that are each other's fresh records.
@@ -141,7 +141,7 @@ class _Listed(Source):
 
     def __init__(self, job: Job, runner: PosteriorRunner) -> None:
         super().__init__(job)
-        model, self._lister = runner.model(job.domain._typical()), lister_for(runner)
+        model, self._lister = runner.model(job.domain._typical()), enumerator_for(runner)
         self.template, self.runs = model.template, self._lister.count(job.domain._typical())
         self.batch = int(np.clip(2**16 // self.runs, BLOCK, 512))
         self.affordable = int(

@@ -10,7 +10,7 @@ from auditor.errors import Inconclusive, NotApplicable
 from auditor.job import Finding, Job
 from auditor.methods import exact
 from auditor.methods.enumeration import whole_listing
-from auditor.methods.listers import MOST_NUMBERS, Lister, lister_for
+from auditor.methods.enumerators import MOST_NUMBERS, Enumerator, enumerator_for
 from auditor.population.losses import Loss, finite
 from auditor.posterior.runner import PosteriorRunner
 from auditor.search.pairs import affordable_pairs, climb
@@ -60,16 +60,18 @@ def measure_stability(job: Job) -> Finding:
     job.stage, source, probes = "measuring stability", source_for(job), _Probes.of(job)
     loss = source.loss()
     with suppress(NotApplicable):
-        return _by_listing(job, lister_for(job.runner), source, loss, probes)
+        return _by_listing(job, enumerator_for(job.runner), source, loss, probes)
     return _by_sampling(job, source, loss, probes)
 
 
-def _by_listing(job: Job, lister: Lister, source: Source, loss: Loss, probes: _Probes) -> Finding:
-    traces = lister.count(job.domain._typical())
+def _by_listing(
+    job: Job, enumerator: Enumerator, source: Source, loss: Loss, probes: _Probes
+) -> Finding:
+    traces = enumerator.count(job.domain._typical())
 
     def expected(stack: Dataset, records: Dataset) -> np.ndarray:
         """By dataset and record."""
-        listed = lister.listed(stack)
+        listed = enumerator.listed(stack)
         job.spend(listed.log_mass.size)
         entries, chances = source.entries_of(listed.releases), np.exp(listed.log_mass)
         table = loss.on_each(entries.reshape(chances.size, -1), records).reshape(*chances.shape, -1)
@@ -77,7 +79,7 @@ def _by_listing(job: Job, lister: Lister, source: Source, loss: Loss, probes: _P
 
     with suppress(NotApplicable):
         each = length(probes.records) * max(1, MOST_NUMBERS // loss.affordable)
-        listing, _ = whole_listing(job, lister, numbers_each=each)
+        listing, _ = whole_listing(job, enumerator, numbers_each=each)
         means = np.concatenate([expected(stack, probes.records) for stack in listing.stacks])
         changes = means[listing.pairs[:, 0]] - means[listing.pairs[:, 1]]
         worst = int(changes.max(axis=1).argmax())
@@ -89,7 +91,7 @@ def _by_listing(job: Job, lister: Lister, source: Source, loss: Loss, probes: _P
         return on_a - on_b
 
     def score(pair: Pair) -> float | None:
-        is_affordable = job.budget.left >= 2 * sum(map(lister.count, pair)) + 2 * traces
+        is_affordable = job.budget.left >= 2 * sum(map(enumerator.count, pair)) + 2 * traces
         return float(np.abs(changes_of(pair)).max()) if is_affordable else None
 
     most = min(

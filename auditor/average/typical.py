@@ -10,13 +10,14 @@ import numpy as np
 
 from auditor.average.choice import with_best_meter
 from auditor.average.exact_meters import ListingMeter
-from auditor.average.meters import Meter, Request, Stars
+from auditor.average.meters import Meter, PairBatch, Request
 from auditor.core.error_budget import ErrorBudget
 from auditor.errors import Inconclusive
-from auditor.job import Finding, Job, Stated
+from auditor.job import Finding, Job
 from auditor.methods.base import Method
 from auditor.methods.enumeration import Listed, shuffled
 from auditor.population.drawing import Population
+from auditor.program.enumeration import Stated
 from auditor.spec.claims import RELATIVE_SLACK
 from auditor.spec.datasets import Dataset, joined, length, map_columns, parted, take, unstacked
 from auditor.spec.records import Records
@@ -79,7 +80,7 @@ def measure_typical(job: Job, errors: ErrorBudget) -> Typical:
 
 def replaced(
     centres: Dataset, owners: np.ndarray, positions: np.ndarray, records: Dataset
-) -> Stars:
+) -> PairBatch:
     """`positions` has a row for each pair, and `records` go to them in turn."""
 
     def changed(column: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -88,7 +89,7 @@ def replaced(
         return column
 
     private, public = parted(take(centres, owners))
-    return Stars(centres, joined(map_columns(changed, private, records), public), owners)
+    return PairBatch(centres, joined(map_columns(changed, private, records), public), owners)
 
 
 def _changing(job: Job) -> int:
@@ -128,14 +129,14 @@ def _on_every_pair(meter: Meter, claim: PopulationClaim, population: Population)
         5 * meter.affordable / each,
         job.budget.left / meter.runs(1, each),
     )
-    every = meter.lister.every_dataset(population, most)
+    every = meter.enumerator.every_dataset(population, most)
     if every is None:
         return None
 
     places = np.array(list(itertools.combinations(range(population.n), changing)))
     news = np.array(list(itertools.product(range(kinds.chances.size), repeat=changing)))
 
-    def batches() -> Iterator[Stars]:
+    def batches() -> Iterator[PairBatch]:
         step = max(1, 8 * meter.batch // each)
         for start in range(0, every.chances.size, step):
             centres = take(every.items, slice(start, start + step))
@@ -158,9 +159,9 @@ def _on_every_pair(meter: Meter, claim: PopulationClaim, population: Population)
 
     def stated(rng: np.random.Generator) -> list[Stated]:
         stack = take(every.items, rng.integers(every.chances.size, size=_SPOT_CHECKS))
-        laws = Listed.of(job.apart(), meter.lister, [stack]).laws()
+        laws = Listed.of(job.apart(), meter.enumerator, [stack]).laws()
         # Where order matters, every order was listed, and so none stands for another.
-        is_unordered = meter.lister.order_obstacle(every.items) is None
+        is_unordered = meter.enumerator.order_obstacle(every.items) is None
         datasets = (shuffled(each, rng) if is_unordered else each for each in unstacked(stack))
         return list(itertools.starmap(laws.stated, enumerate(datasets)))
 
@@ -168,7 +169,9 @@ def _on_every_pair(meter: Meter, claim: PopulationClaim, population: Population)
     return Typical(found, bounds.estimate, chances)
 
 
-def _drawn(meter: Meter, population: Population, count: int, neighbours: int) -> Iterator[Stars]:
+def _drawn(
+    meter: Meter, population: Population, count: int, neighbours: int
+) -> Iterator[PairBatch]:
     """Random positions are changed, since the mechanism may not treat its records alike."""
     rng, changing = np.random.default_rng(meter.job.fresh_seed()), _changing(meter.job)
     each = neighbours * changing

@@ -116,7 +116,7 @@ def replay(path: str, **given: Any) -> int:
         given["confidence"] = stored.data.confidence
 
     def plan(overrides: dict[str, Any], options: Options) -> Any:
-        from auditor.regression.replaying import ReportReplay
+        from auditor.regression.replay import ReportReplay
 
         return ReportReplay(stored, overrides, options)
 

@@ -18,9 +18,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
-from auditor.execution.processes import POOL
+from auditor.backends.processes import POOL
+from auditor.backends.threads import within
 from auditor.report.status import INTERRUPTED
-from auditor.runtime.workers import within
 
 # Together they leave some of three seconds for the system to take the process down.
 _SECONDS_TO_REPORT, _SECONDS_TO_UNWIND, _SECONDS_FOR_A_WRITE = 2.0, 0.2, 0.2
@@ -83,8 +83,10 @@ class _Interrupt:
             raise KeyboardInterrupt
 
     def _await_signal(self, receiver: socket.socket) -> None:
-        while signal.SIGINT not in receiver.recv(64):
-            pass
+        with receiver:
+            while signal.SIGINT not in (signals := receiver.recv(64)):
+                if not signals:  # A later command in this process has taken over.
+                    return
         self.happened = True
         try:
             within(_SECONDS_TO_REPORT, self.report)

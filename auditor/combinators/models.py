@@ -14,7 +14,7 @@ from numpyro.primitives import Messenger
 
 from auditor.errors import AuditError
 from auditor.posterior import sites
-from auditor.runtime.model import IsPosterior, release_of, run_model
+from auditor.program.calling import IsPosterior, release_of, run_model
 from auditor.spec.cases import Setting
 
 

@@ -12,7 +12,7 @@ import numpyro
 import numpyro.distributions as dist
 
 from auditor.errors import AuditError
-from auditor.runtime.tracing import NotTraceable
+from auditor.program.tracing import NotTraceable
 
 _MOST_LISTED_SUBSAMPLES = 4096
 # Past this, sorting all rows is quicker.

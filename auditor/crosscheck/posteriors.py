@@ -13,11 +13,11 @@ from numpyro import handlers
 from numpyro.infer.util import compute_log_probs, constrain_fn, potential_energy
 from scipy.special import softmax
 
+from auditor.core import releases
 from auditor.posterior.runner import PosteriorRunner
 from auditor.posterior.sites import cut
-from auditor.runtime import releases
-from auditor.runtime.compiling import compiled
-from auditor.runtime.model import release_of
+from auditor.program.calling import release_of
+from auditor.program.compiling import compiled
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, Pair, in_order, map_columns, signature, stacked, take
 

@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from auditor.backends.compiled import CompiledRunner
+from auditor.backends.plain import BatchedRunner, LoopedRunner
+from auditor.backends.runner import Runner
+from auditor.core.releases import Form, as_matrix, split
 from auditor.job import Job
-from auditor.runtime.compiled import CompiledRunner
-from auditor.runtime.compiling import compiled
-from auditor.runtime.model import run_model
-from auditor.runtime.plain import BatchedRunner, LoopedRunner
-from auditor.runtime.program import Program
-from auditor.runtime.releases import Form, as_matrix, split
-from auditor.runtime.runner import Runner
-from auditor.runtime.survey import cost_of
-from auditor.runtime.tracing import traced_once
+from auditor.program.calling import run_model
+from auditor.program.compiling import compiled
+from auditor.program.ir import Program
+from auditor.program.survey import cost_of
+from auditor.program.tracing import traced_once
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, in_order
 

@@ -10,6 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import betaincinv
 
+from auditor.backends.compiled import CompiledRunner
+from auditor.backends.dispatch import NoAnswer
+from auditor.backends.runner import Runner
+from auditor.core.releases import padded
 from auditor.crosscheck.posteriors import ClampedProbability, PlainPosterior, flaw_in_density
 from auditor.crosscheck.runs import (
     TooLarge,
@@ -19,14 +23,11 @@ from auditor.crosscheck.runs import (
     share_for_checking,
 )
 from auditor.errors import AuditError
-from auditor.execution.dispatch import NoAnswer
-from auditor.job import Finding, Job, Stated
+from auditor.job import Finding, Job
 from auditor.posterior.runner import PosteriorRunner
-from auditor.runtime.compiled import CompiledRunner
-from auditor.runtime.releases import padded
-from auditor.runtime.runner import Runner
-from auditor.runtime.validation import allowing_infinite_logits
-from auditor.search.stored_events import event_of
+from auditor.program.enumeration import Stated
+from auditor.program.validation import allowing_infinite_logits
+from auditor.search.event_data import event_of
 from auditor.spec.datasets import as_data, format_value, parted
 
 # For each side of each comparison. It is no part of the confidence, since a failure is no verdict.

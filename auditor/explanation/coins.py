@@ -11,16 +11,15 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import expit, log_softmax, logit
 
+from auditor.backends.compiled import CompiledRunner
 from auditor.errors import NotApplicable
-from auditor.explanation.culprits import culprit, stated
+from auditor.explanation.remedies import culprit, stated
 from auditor.job import Finding
-from auditor.methods.listers import lister_for
-from auditor.methods.outcomes import laws_of
+from auditor.methods.enumerators import enumerator_for
+from auditor.program.enumeration import laws_of, outcomes_of
+from auditor.program.flow import flows_of
+from auditor.program.ir import Program, Site
 from auditor.report.model import Fields
-from auditor.runtime.compiled import CompiledRunner
-from auditor.runtime.enumerating import outcomes_of
-from auditor.runtime.flow import flows_of
-from auditor.runtime.program import Program, Site
 from auditor.spec.claims import Promise
 from auditor.spec.datasets import Pair, stacked
 
@@ -42,7 +41,7 @@ def explain_by_coins(
     if not coins or finding.method != "exact" or math.isinf(finding.lower):
         return []
     try:
-        traces = lister_for(runner).listed(stacked(list(pair)))
+        traces = enumerator_for(runner).listed(stacked(list(pair)))
     except NotApplicable:
         return []
     outcomes = outcomes_of(program, np.arange(traces.log_mass.shape[1])[:, None])

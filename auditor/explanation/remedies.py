@@ -1,14 +1,49 @@
-"""Says in words what was seen at a site, and what noise would cover it."""
+"""Says in words what was seen at a site that carries a loss, and what noise would cover it."""
 
 import math
+from decimal import ROUND_CEILING, Context, Decimal
 from typing import NamedTuple
 
 import numpy as np
 
-from auditor.explanation.culprits import culprit, rounded_up
 from auditor.explanation.moves import NEGLIGIBLE, Moved, has_two_scales, log_gap
+from auditor.program.families import is_gaussian
+from auditor.program.ir import Site
 from auditor.report.model import Fields
-from auditor.runtime.families import is_gaussian
+from auditor.spec.claims import Promise
+
+
+def culprit(
+    site: Site,
+    share: float,
+    observed: str,
+    remedy: str | None,
+    *,
+    scale: float | None = None,
+    shift: float | None = None,
+    needed_scale: float | None = None,
+) -> Fields:
+    file, _, line = (site.location or "").rpartition(":")
+    return Fields(
+        name=site.label,
+        file=file or None,
+        line=int(line) if file else None,
+        distribution=site.family.distribution.__name__,
+        share=min(float(share), 1.0),
+        scale=scale,
+        shift=shift,
+        needed_scale=needed_scale,
+        description="; ".join(filter(None, (observed, remedy))),
+    )
+
+
+def stated(claim: Promise) -> str:
+    return f"{claim._symbol} = {claim._claimed:.4g}"
+
+
+def rounded_up(value: float) -> float:
+    """To four digits. The last of a solver's digits do not count, so that 0.2 stays 0.2."""
+    return float(Context(4, ROUND_CEILING).create_decimal(Decimal(value * (1 - 1e-7))))
 
 
 class Remedy(NamedTuple):

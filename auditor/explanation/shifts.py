@@ -9,16 +9,14 @@ from collections import Counter
 
 import numpy as np
 
-from auditor.explanation.culprits import stated
-from auditor.explanation.moves import moved_site
-from auditor.explanation.remedies import Remedy, described
+from auditor.explanation.moves import Displacements, moved_site
+from auditor.explanation.remedies import Remedy, described, stated
 from auditor.explanation.shares import covering_factor, loss_of, shares_of
 from auditor.job import Finding
+from auditor.program.affine import is_affine, standard_law
+from auditor.program.flow import Flow, analyse
+from auditor.program.ir import Program
 from auditor.report.model import Fields
-from auditor.runtime.affine import is_affine, standard_law
-from auditor.runtime.displacements import Displacements
-from auditor.runtime.flow import Flow, analyse
-from auditor.runtime.program import Program
 from auditor.spec.claims import Promise
 
 # The share of the draws' loss that a measurement must reach to show that none of it is hidden.
@@ -64,7 +62,7 @@ def explain_by_shift(
 def _shows_its_noise(program: Program) -> bool:
     """Other noise, or an argmax, can give a finite loss to noise that has none by itself."""
     flows = analyse(program, lambda draw, _: Flow.LINEAR)
-    is_linear = not any(Flow.BENT in flows[var] for var in program.release)
+    is_linear = not any(Flow.NONLINEAR in flows[var] for var in program.release)
     is_one_draw = [site.size for site in program.sites] == [1]
     return standard_law(program) == "normal" or (is_linear and is_one_draw)
 

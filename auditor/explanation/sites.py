@@ -3,14 +3,14 @@
 import math
 from contextlib import AbstractContextManager, nullcontext
 
+from auditor.backends.compiled import CompiledRunner
 from auditor.explanation.coins import explain_by_coins
+from auditor.explanation.moves import displacements
 from auditor.explanation.shifts import explain_by_shift
 from auditor.job import Job
 from auditor.methods.obstacles import trace_obstacle
+from auditor.program.survey import cost_of
 from auditor.report.model import Fields
-from auditor.runtime.compiled import CompiledRunner
-from auditor.runtime.displacements import displacements
-from auditor.runtime.survey import cost_of
 from auditor.spec.claims import Promise
 
 _LEAST_REPLAYS, _MOST_REPLAYS = 8, 256

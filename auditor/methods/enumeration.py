@@ -6,19 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from auditor.backends.compiled import CompiledRunner
 from auditor.errors import NotApplicable
-from auditor.job import Finding, Job, Stated
+from auditor.job import Finding, Job
 from auditor.methods import exact
 from auditor.methods.base import ExactMethod
+from auditor.methods.enumerators import MOST_NUMBERS, Enumerator, enumerator_for
 from auditor.methods.integration import known_law
-from auditor.methods.listers import MOST_NUMBERS, Lister, lister_for
 from auditor.methods.obstacles import exact_obstacle, why_not_every_order
-from auditor.methods.outcomes import Laws, laws_of
-from auditor.methods.portraits import of_listing
+from auditor.methods.plot_data import of_listing
 from auditor.posterior.runner import PosteriorRunner
+from auditor.program.enumeration import Laws, Stated, Traces, laws_of
 from auditor.report.model import Fields
-from auditor.runtime.compiled import CompiledRunner
-from auditor.runtime.enumerating import Traces
 from auditor.spec.claims import Claim, EventClaim
 from auditor.spec.datasets import Dataset, Pair, joined, length, parted, signature, stacked, take
 from auditor.spec.domain import Listing
@@ -37,19 +36,19 @@ class Listed(NamedTuple):
     """The traces of some stacks of datasets, which are numbered through."""
 
     job: Job
-    lister: Lister
+    enumerator: Enumerator
     stacks: Sequence[Dataset]
     traces: Sequence[Traces]
     # Each stands for other orders of its records, in which probabilities are rounded differently.
     rounds_by_order: bool = False
 
     @classmethod
-    def of(cls, job: Job, lister: Lister, stacks: Sequence[Dataset]) -> "Listed":
+    def of(cls, job: Job, enumerator: Enumerator, stacks: Sequence[Dataset]) -> "Listed":
         traces = []
         for stack in stacks:
-            traces.append(lister.listed(stack))
+            traces.append(enumerator.listed(stack))
             job.spend(traces[-1].log_mass.size)
-        return cls(job, lister, stacks, traces)
+        return cls(job, enumerator, stacks, traces)
 
     def laws(self) -> Laws:
         return laws_of(self.traces)
@@ -65,14 +64,14 @@ class Listed(NamedTuple):
         """Each pair's loss, with every two different outputs told apart."""
         # A zero that may be an underflow could hide any ratio.
         is_lost = any(np.any((t.log_mass == -np.inf) & (t.log_mass_high == 0)) for t in self.traces)
-        if is_lost or _is_repeated(claim, self.lister):
+        if is_lost or _is_repeated(claim, self.enumerator):
             return np.full(len(pairs), np.inf)
         laws = laws_of(self.traces, merges=False) if laws.merged else laws
         log_p, log_q = _widened(laws) if self.rounds_by_order else (laws.log_mass,) * 2
-        return self.lister.draws * self._each(claim._loss_ceiling, log_p, log_q, pairs)
+        return self.enumerator.draws * self._each(claim._loss_ceiling, log_p, log_q, pairs)
 
     def _loss(self, claim: Claim) -> Callable[..., np.ndarray]:
-        return lambda log_p, log_q: claim._loss_of_draws(log_p, log_q, self.lister.draws)
+        return lambda log_p, log_q: claim._loss_of_draws(log_p, log_q, self.enumerator.draws)
 
     def _each(
         self,
@@ -107,8 +106,8 @@ def _widened(laws: Laws) -> tuple[np.ndarray, np.ndarray]:
         return np.where(is_zero, -np.inf, laws.log_mass_high), laws.log_mass + np.log(share)
 
 
-def _is_repeated(claim: Claim, lister: Lister) -> bool:
-    return lister.draws > 1 and not claim._adds_over_draws
+def _is_repeated(claim: Claim, enumerator: Enumerator) -> bool:
+    return enumerator.draws > 1 and not claim._adds_over_draws
 
 
 class Enumeration(ExactMethod):
@@ -150,19 +149,19 @@ class Enumeration(ExactMethod):
 
 def _worst(job: Job) -> Finding:
     """Compute every pair of the domain if that is affordable, and otherwise search among them."""
-    lister = lister_for(job.runner)
-    traces = lister.count(job.domain._typical())
+    enumerator = enumerator_for(job.runner)
+    traces = enumerator.count(job.domain._typical())
     try:
-        return _on_every_pair(job, lister)
+        return _on_every_pair(job, enumerator)
     except NotApplicable as reason:
         notes = tuple(f"not every pair was computed, because {cause}" for cause in reason.args)
     both_ways = np.array([[0, 1], [1, 0]])
 
     def listed(pair: Pair) -> Listed:
-        return Listed.of(job, lister, [stacked([dataset]) for dataset in pair])
+        return Listed.of(job, enumerator, [stacked([dataset]) for dataset in pair])
 
     def loss(pair: Pair) -> float | None:
-        if job.budget.left < 2 * sum(map(lister.count, pair)) + 2 * traces:
+        if job.budget.left < 2 * sum(map(enumerator.count, pair)) + 2 * traces:
             return None
         found = listed(pair)
         return float(found.floors(job.claim, found.laws(), both_ways).max())
@@ -175,16 +174,16 @@ def _worst(job: Job) -> Finding:
     return replace(found, notes=found.notes + notes * (not job.claim._is_refuted_by(found.lower)))
 
 
-def whole_listing(job: Job, lister: Lister, numbers_each: int = 0) -> tuple[Listing, bool]:
+def whole_listing(job: Job, enumerator: Enumerator, numbers_each: int = 0) -> tuple[Listing, bool]:
     """The domain, if affordable with this much more for each trace, and whether unordered."""
-    obstacle = lister.order_obstacle(stacked([job.domain._typical()]))
+    obstacle = enumerator.order_obstacle(stacked([job.domain._typical()]))
     if obstacle is None:
-        listing = _affordable_listing(job, lister, numbers_each, unordered=True)
-        obstacle = next(filter(None, map(lister.order_obstacle, listing.stacks)), None)
+        listing = _affordable_listing(job, enumerator, numbers_each, unordered=True)
+        obstacle = next(filter(None, map(enumerator.order_obstacle, listing.stacks)), None)
         if obstacle is None:
             return listing, True
     try:
-        return _affordable_listing(job, lister, numbers_each, unordered=False), False
+        return _affordable_listing(job, enumerator, numbers_each, unordered=False), False
     except NotApplicable as reason:
         if job.domain._count_pairs(unordered=True) > MAX_LISTED_PAIRS:
             raise
@@ -192,26 +191,30 @@ def whole_listing(job: Job, lister: Lister, numbers_each: int = 0) -> tuple[List
         raise NotApplicable(cause) from reason
 
 
-def _affordable_listing(job: Job, lister: Lister, numbers_each: int, *, unordered: bool) -> Listing:
+def _affordable_listing(
+    job: Job, enumerator: Enumerator, numbers_each: int, *, unordered: bool
+) -> Listing:
     runner, domain = job.runner, job.domain
-    most = _MOST_REPEATED_PAIRS if _is_repeated(job.claim, lister) else MAX_LISTED_PAIRS
+    most = _MOST_REPEATED_PAIRS if _is_repeated(job.claim, enumerator) else MAX_LISTED_PAIRS
     if domain._count_pairs(unordered=unordered) > most:
         raise NotApplicable
     listing = domain._listing(unordered=unordered)
     examples = [take(stack, (0, ...)) for stack in listing.stacks]
     if len(set(map(signature, examples))) > _MOST_SHAPES or not all(map(runner.can_run, examples)):
         raise NotApplicable
-    runs = sum(length(s) * lister.count(e) for s, e in zip(listing.stacks, examples, strict=True))
+    runs = sum(
+        length(s) * enumerator.count(e) for s, e in zip(listing.stacks, examples, strict=True)
+    )
     if runs > job.budget.left or runs * (runner.widest_form.rows + numbers_each) > MOST_NUMBERS:
         raise NotApplicable
     return listing
 
 
-def _on_every_pair(job: Job, lister: Lister) -> Finding:
-    domain, (listing, unordered) = job.domain, whole_listing(job, lister)
+def _on_every_pair(job: Job, enumerator: Enumerator) -> Finding:
+    domain, (listing, unordered) = job.domain, whole_listing(job, enumerator)
     examples = [take(stack, (0, ...)) for stack in listing.stacks]
-    rounds = unordered and any(lister.symmetry(example).rounds for example in examples)
-    listed = Listed.of(job, lister, listing.stacks)._replace(rounds_by_order=rounds)
+    rounds = unordered and any(enumerator.symmetry(example).rounds for example in examples)
+    listed = Listed.of(job, enumerator, listing.stacks)._replace(rounds_by_order=rounds)
     finding = _finding(job, listed, listing.pairs, spot_checks=_SPOT_CHECKS, shuffles=unordered)
     job.pairs_tried += (len(listing.pairs) + 1) // 2
     job.sizes_tried.update(map(length, examples))
@@ -240,7 +243,7 @@ def _finding(
     # A probability of 0 may be a rounded one. It is believed once the verdict does not rest on it.
     believed = is_refuted and estimate == np.inf
     upper = max(float(listed.ceilings(claim, laws, pairs).max()), estimate, lower)
-    is_repeated = _is_repeated(claim, listed.lister)
+    is_repeated = _is_repeated(claim, listed.enumerator)
     is_unsettled = not (is_refuted or is_repeated) and claim._is_refuted_by(upper)
     log_q = laws.log_mass[b] if believed else laws.log_mass_high[b]
     log_p, listing = laws.log_mass[a], Listing(list(listed.stacks), pairs)

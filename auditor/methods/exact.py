@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from scipy.special import logsumexp
 
+from auditor.core.curve import DELTAS
+from auditor.core.events import Axis, Event, cell_codes
 from auditor.job import Job
-from auditor.methods.curve import DELTAS
 from auditor.methods.histograms import Masses
-from auditor.search.events import Axis, Event, cell_codes
+from auditor.search.event_data import event_as_data
 from auditor.search.pairs import affordable_pairs, climb
-from auditor.search.wording import event_as_data
 from auditor.spec.claims import ApproxDP, Claim, EventClaim
 from auditor.spec.datasets import Pair
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from auditor.backends.compiled import CompiledRunner
+from auditor.backends.plain import BatchedRunner
+from auditor.backends.runner import Runner
 from auditor.errors import Inconclusive
 from auditor.job import Finding, Job
 from auditor.methods.confirming import Doubling, Trial, confirm
 from auditor.posterior.runner import PosteriorRunner
 from auditor.report.model import Fields
-from auditor.runtime.compiled import CompiledRunner
-from auditor.runtime.plain import BatchedRunner
-from auditor.runtime.runner import Runner
 from auditor.search.low_bits import BitEvent, bit_events
 from auditor.spec.datasets import Pair, fingerprint, length, pair_as_data
 from auditor.spec.relaxations import PopulationClaim

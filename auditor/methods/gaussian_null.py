@@ -13,28 +13,26 @@ from typing import NamedTuple
 
 import numpy as np
 
+from auditor.backends.compiled import CompiledRunner
+from auditor.backends.threads import side_by_side
+from auditor.core.curve import curve_of
 from auditor.core.error_budget import ErrorBudget
 from auditor.job import Finding, Job
 from auditor.methods.base import Method
-from auditor.methods.comparable import Control, beside_rare_event, half_space
 from auditor.methods.confirming import Doubling, Trial, confirm
-from auditor.methods.curve import curve_of
 from auditor.methods.histograms import Masses, of_cells
+from auditor.methods.replay_intervals import Control, beside_rare_event, half_space
 from auditor.methods.sampling import sampled_bounds
+from auditor.program.affine import is_affine
+from auditor.program.gaussian_part import may_have_gaussian_part
+from auditor.program.ir import Program
+from auditor.program.noise import run_on, standard_noise
+from auditor.program.survey import worthwhile_runs
 from auditor.report.model import Fields
-from auditor.runtime.affine import is_affine
-from auditor.runtime.compiled import CompiledRunner
-from auditor.runtime.gaussian_part import may_have_gaussian_part
-from auditor.runtime.program import Program
-from auditor.runtime.steering import run_on, standard_noise
-from auditor.runtime.survey import worthwhile_runs
-from auditor.runtime.workers import side_by_side
-from auditor.search.baselines import Baseline, fit_baseline
-from auditor.search.isolation import isolated_pairs
-from auditor.search.wording import event_as_data, name_of
+from auditor.search.event_data import event_as_data, name_of
+from auditor.search.gaussian_null import Baseline, fit_baseline, isolated_pairs
 from auditor.stats.betting import Histogram, margin_in_nats, mean_lower_bound
-from auditor.stats.step_scores import HIGHEST
-from auditor.stats.step_tilting import StepTilt
+from auditor.stats.step_scores import HIGHEST, StepTilt
 
 # Where the claim names no delta: minus the log probability of the rarest events that are tried.
 _USUAL_RARITY = 20.0
@@ -108,7 +106,7 @@ class GaussianNull(Method[BaselineEvent]):
     """Bounds the loss of a canary against a dataset on which the release is Gaussian.
 
     Guarantee: finite-sample, at all looks together.
-    Assumes: the Gaussian sites have keys of their own, and `runtime.degrees` showed that the
+    Assumes: the Gaussian sites have keys of their own, and `program.dependence` showed that the
     statistic reads only entries which, on b, are affine in them.
     Source: importance sampling, whose weighted hits are non-negative with a mean of at most P_a(S).
     """

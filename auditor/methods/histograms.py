@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from auditor.core.rounding import Tolerance, clusters
 from auditor.report.model import Fields
-from auditor.search.rounding import Tolerance, clusters
 from auditor.spec.datasets import format_value
 
 _BINS, _MOST_POINTS, _MOST_NAMED = 44, 48, 8

@@ -11,18 +11,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from auditor.backends.compiled import CompiledRunner
+from auditor.core.curve import curve_of
 from auditor.core.error_budget import ErrorBudget
+from auditor.core.events import Axis, Entry, Event
+from auditor.core.rounding import Tolerance
 from auditor.job import Finding, Job
 from auditor.methods.base import Method
 from auditor.methods.confirming import Doubling, Trial, confirm
-from auditor.methods.curve import curve_of
 from auditor.methods.sampling import sampled_bounds
-from auditor.runtime.compiled import CompiledRunner
-from auditor.runtime.gates import Shift, fixed_entries, has_gate, movable_sites, mover
-from auditor.runtime.program import Program, Site
-from auditor.search.events import Axis, Entry, Event
-from auditor.search.rounding import Tolerance
-from auditor.search.wording import event_as_data
+from auditor.program.gates import Shift, fixed_entries, has_gate, movable_sites, mover
+from auditor.program.ir import Program, Site
+from auditor.search.event_data import event_as_data
 from auditor.spec.claims import ApproxDP, PureDP
 from auditor.spec.datasets import Dataset, Pair
 from auditor.stats.betting import Histogram, mean_lower_bound
@@ -47,7 +47,7 @@ class ImpossibleOutputs(Method[_Lead]):
     """Refutes a claim by an output that the data switch off, if it is likelier than δ.
 
     Guarantee: finite-sample.
-    Assumes: trusted densities. That the event cannot happen on b is proved by `runtime.degrees`.
+    Assumes: trusted densities. That the event cannot happen on b is proved by `program.dependence`.
     Source: importance sampling by a shift that is frozen first, and a betting bound on the weights.
     """
 

@@ -5,28 +5,33 @@ It reaches events far too rare to sample, which a small delta needs.
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from auditor.backends.compiled import CompiledRunner
 from auditor.core.error_budget import ErrorBudget
+from auditor.core.events import Axis, Statistic
+from auditor.core.rounding import generous
 from auditor.errors import NotApplicable
-from auditor.job import Finding, Job, Stated
+from auditor.job import Finding, Job
 from auditor.methods import exact
 from auditor.methods.base import ExactMethod
 from auditor.methods.histograms import of_cells
 from auditor.methods.obstacles import why_only_a_bound
+from auditor.program.affine import standard_law
+from auditor.program.enumeration import Stated
+from auditor.program.ir import Program
+from auditor.report.losses import is_growing
 from auditor.report.model import Fields
-from auditor.runtime.affine import standard_law
-from auditor.runtime.compiled import CompiledRunner
-from auditor.runtime.program import Program
-from auditor.search.events import Axis, Statistic
+from auditor.search.event_data import name_of
 from auditor.search.fisher import project_pair
-from auditor.search.rounding import generous
-from auditor.search.wording import name_of
 from auditor.spec.claims import Claim, PureDP
-from auditor.spec.datasets import Pair
+from auditor.spec.datasets import Pair, magnitude, map_columns
+from auditor.spec.record_types import FAR
 from auditor.stats.standard_laws import log_cell_masses
 
 # Cell edges, in units of the noise's scale.
@@ -38,6 +43,10 @@ _LARGEST_SAMPLED_EPSILON = 4.0
 # Of the noise's scale.
 _UNNOTICED = 1e-4
 _GRID = np.concatenate([-_OUTWARD[::-1], [0.0], _OUTWARD])
+
+_WITH_DATA = "the loss keeps growing with the size of the records, which have no bound"
+# A smaller loss may be rounding error between two equal laws.
+_LEAST_LOSS = 1e-6
 
 
 class _Line(NamedTuple):
@@ -200,3 +209,45 @@ def _line(job: Job, pair: Pair) -> _Line | None:
     is_blurred = projected.blur > _UNNOTICED * min(map(abs, scales))
     both = scales[0], scales[1]
     return _Line(projected.statistic, law, centres, both, projected.is_sufficient, is_blurred)
+
+
+def is_whole(job: Job, finding: Finding) -> bool:
+    """Whether an exact finding is all of its pair's loss, and not just a bound on it."""
+    if finding.guarantee != "exact" or finding.sight:  # Sampling follows a mere bound.
+        return False
+    if finding.upper is not None:
+        return True
+    with suppress(NotApplicable):
+        if finding.pair and _law(job):
+            return loss_of_pair(job.apart(), job.claim, finding.pair, both_ways=False)[1]
+    return False
+
+
+def with_growth_noted(job: Job, finding: Finding) -> Finding:
+    """With a note if its bound says only how far out the search tried unbounded records."""
+    if is_growing(finding.notes) or finding.pair is None or finding.method != "exact":
+        return finding
+    return replace(finding, notes=(*growth_notes(job, finding.pair, finding.lower), *finding.notes))
+
+
+def growth_notes(job: Job, pair: Pair, loss: float) -> tuple[str, ...]:
+    """A note if the domain holds this pair with its far values ten times as far, and worse."""
+    if not _law(job) or max(map(magnitude, pair)) < FAR:
+        return ()
+
+    def farther(column: np.ndarray) -> np.ndarray:
+        if column.dtype.kind != "f":
+            return column
+        return np.where(np.abs(column) >= FAR / 2, 10 * column, column)
+
+    pair = Pair(*(map_columns(farther, dataset) for dataset in pair))
+    with suppress(NotApplicable):
+        if job.domain._are_neighbours(pair):
+            later = loss_of_pair(job.apart(), job.claim, pair, both_ways=True)[0]
+            if later > 2 * loss > _LEAST_LOSS:
+                return (_WITH_DATA,)
+    return ()
+
+
+def _law(job: Job) -> str | None:
+    return known_law(job.runner) if isinstance(job.runner, CompiledRunner) else None

@@ -4,15 +4,15 @@ import math
 
 import jax
 
+from auditor.backends.compiled import CompiledRunner
 from auditor.job import Job
-from auditor.runtime.affine import affine_flows
-from auditor.runtime.compiled import CompiledRunner
-from auditor.runtime.enumerating import MAX_TRACES, count_traces
-from auditor.runtime.families import Finite, LocationScale, is_gaussian
-from auditor.runtime.flow import Flow, linear_operands
-from auditor.runtime.jaxprs import described, location_of
-from auditor.runtime.program import Draw, Op, Program, Site, Step, walk
-from auditor.runtime.survey import cost_of
+from auditor.program.affine import affine_flows
+from auditor.program.enumeration import MAX_TRACES, count_traces
+from auditor.program.families import Finite, LocationScale, is_gaussian
+from auditor.program.flow import Flow, linear_operands
+from auditor.program.ir import Draw, Op, Program, Site, Step, walk
+from auditor.program.jaxprs import described, location_of
+from auditor.program.survey import cost_of
 
 # A replay holds a dozen copies of them.
 _MOST_REPLAYED_NUMBERS = 2**23

@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
+from auditor.backends.compiled import CompiledRunner
+from auditor.backends.single import Release, run_once
+from auditor.core.curve import DELTAS
 from auditor.core.error_budget import ErrorBudget
+from auditor.core.guess_counts import planned_tallies, shortfall
+from auditor.core.rounding import Tolerance
 from auditor.errors import Inconclusive, NotApplicable
-from auditor.execution.single import Release, run_once
 from auditor.job import Finding, Job
 from auditor.methods.base import Method
-from auditor.methods.curve import DELTAS
 from auditor.methods.histograms import Masses, of_numbers
 from auditor.options import ONE_RUN
 from auditor.posterior.runner import PosteriorRunner
+from auditor.program.ir import Program
 from auditor.report.model import Fields
-from auditor.runtime.compiled import CompiledRunner
-from auditor.runtime.program import Program
-from auditor.search.guess_counts import planned_tallies, shortfall
 from auditor.search.membership import Guesses, guess, room_of, uses_loss
-from auditor.search.rounding import Tolerance
 from auditor.spec.canaries import Canaries, Room
 from auditor.spec.claims import ApproxDP, Claim, GaussianDP
 from auditor.spec.datasets import Pair, as_data, length

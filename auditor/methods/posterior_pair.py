@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from auditor.core.curve import DELTAS
 from auditor.core.error_budget import ErrorBudget
 from auditor.job import Finding, Job
-from auditor.methods.curve import DELTAS
-from auditor.methods.posterior_portraits import of_posteriors
+from auditor.methods.posterior_plot_data import of_posteriors
 from auditor.posterior import distances, witnesses
-from auditor.posterior.exposure import why_hidden
 from auditor.posterior.extremes import GROWING, Peak
 from auditor.posterior.marginals import highest_marginal_ratio
 from auditor.posterior.nodes import UNSEEN_MODES, Nodes, typical_rounding, worst_diagnostics
 from auditor.posterior.pairing import Paired, paired
+from auditor.posterior.recoverable import why_hidden
 from auditor.posterior.runner import PosteriorRunner
 from auditor.posterior.surrogates import Guess, Surrogate
 from auditor.report.model import Fields

@@ -12,17 +12,17 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import solve_banded
 
+from auditor.backends.threads import side_by_side
+from auditor.core.curve import curve_of
 from auditor.core.error_budget import ErrorBudget
 from auditor.job import Finding, Job
-from auditor.methods.comparable import Control, beside_rare_event, half_space
 from auditor.methods.confirming import Trial, chunk_size
-from auditor.methods.curve import curve_of
 from auditor.methods.histograms import Masses, of_cells
+from auditor.methods.replay_intervals import Control, beside_rare_event, half_space
+from auditor.program.affine import laws_by_draw
 from auditor.report.model import Fields
-from auditor.runtime.affine import laws_by_draw
-from auditor.runtime.workers import side_by_side
+from auditor.search.event_data import event_as_data, name_of
 from auditor.search.fisher import Projected, project_pair
-from auditor.search.wording import event_as_data, name_of
 from auditor.spec.claims import EventClaim
 from auditor.spec.datasets import Pair
 from auditor.stats.betting import Histogram, margin_in_nats, mean_lower_bound, mean_upper_bound
@@ -113,7 +113,7 @@ class TiltedTrial(Trial):
 
     Guarantee: `lower` at all looks and the common event's interval hold together, except with the
     probability of `errors`.
-    Assumes: trusted densities, and a release that `runtime.affine` showed to be affine in them.
+    Assumes: trusted densities, and a release that `program.affine` showed to be affine in them.
     Source: as `trace`, with P_b(S) known from the share of draws that are kept.
     """
 

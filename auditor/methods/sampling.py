@@ -8,22 +8,21 @@ from typing import ClassVar
 
 import numpy as np
 
+from auditor.backends.compiled import CompiledRunner
 from auditor.core.error_budget import ErrorBudget
 from auditor.errors import NotApplicable
 from auditor.job import Finding, Job
 from auditor.methods.base import Method
-from auditor.methods.bundle import Bundle
 from auditor.methods.confirming import Schedule, Standing, Trial, confirm
 from auditor.methods.obstacles import trace_obstacle
 from auditor.methods.rare_events import RareEvent, TiltedTrial, propose_rare_event
-from auditor.methods.trial import BOUNDS, SampledTrial
+from auditor.methods.trial import BOUNDS, SampledTrial, SharedRunsTrial
 from auditor.posterior.runner import PosteriorRunner
+from auditor.program.ir import Program
 from auditor.report.power import Sight
-from auditor.runtime.compiled import CompiledRunner
-from auditor.runtime.program import Program
+from auditor.search.black_box import find_with_few_runs
 from auditor.search.proposals import Proposal
-from auditor.search.race import find_witnesses
-from auditor.search.thrift import find_with_few_runs
+from auditor.search.successive_halving import find_witnesses
 from auditor.spec.datasets import Pair
 from auditor.stats.betting import margin_in_nats
 
@@ -96,7 +95,7 @@ class Sampling(Method[_Witness]):
             return TiltedTrial(self.job, witness, errors)
         if isinstance(witness, Proposal):
             return SampledTrial(self.job, witness, self._bounds, errors)
-        return Bundle(self.job, witness, errors)
+        return SharedRunsTrial(self.job, witness, errors)
 
 
 class QuickCounts(Sampling):
@@ -156,7 +155,7 @@ class _Race(Schedule):
         if job.claim._claimed == 0 or job.is_refuted:
             return trials
         # A black box's runs go to the witnesses that are about to refute, if any are.
-        suspects = [t for t in standing.findings if isinstance(t, Bundle) and t.is_suspect]
+        suspects = [t for t in standing.findings if isinstance(t, SharedRunsTrial) and t.is_suspect]
         if suspects and budget.left < budget.planned / 5:
             budget.allow_overtime()
         return [*suspects] or trials

@@ -1,31 +1,105 @@
-"""Confirms one frozen witness on fresh runs, by `counts` and `trace`."""
+"""Confirms frozen witnesses on fresh runs, by `counts` and `trace`."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from auditor.backends.runner import CoupledRuns, Runner
+from auditor.core.counts import Counts
+from auditor.core.curve import NestedEvents, curve_of
 from auditor.core.error_budget import ErrorBudget
-from auditor.job import Finding, Job, Stated
-from auditor.methods.comparable import Control, for_replay
+from auditor.core.events import Event
+from auditor.core.trace import Trace
+from auditor.job import Finding, Job
 from auditor.methods.confirming import Trial, chunk_size
-from auditor.methods.counts import Counts
-from auditor.methods.curve import Ladder, curve_of
-from auditor.methods.opening import Opening
-from auditor.methods.portraits import Specimens
-from auditor.methods.tallies import SHARE_ON_A, Tallier, Tallies
-from auditor.methods.trace import Trace
+from auditor.methods.plot_data import Opening, SampleOutputs
+from auditor.methods.replay_intervals import Control, for_replay
+from auditor.program.enumeration import Stated
+from auditor.search.event_data import event_as_data
 from auditor.search.proposals import Proposal
-from auditor.search.wording import event_as_data
+from auditor.spec.datasets import Pair, fingerprint
+
+# Beside a trace, counts on a serve mostly for the upper bound, and get this share of the runs.
+SHARE_ON_A = 0.25
 
 # A trial divides its error budget into this many equal parts.
-BOUNDS = Counts.BOUNDS + Trace.BOUNDS + Ladder.BOUNDS
+BOUNDS = Counts.BOUNDS + Trace.BOUNDS + NestedEvents.BOUNDS
 _NUMBERS_IN_MEMORY = 2**20
 # Runs that repay compiling for longer batches.
 _LONG_AUDIT = 20_000_000
 # The units for which a bound is shown, from before the first look.
 _FIRST_SHOWN, _LAST_SHOWN = 8, 2**15
+
+# Events on each side of a proposed one, in its ladder of nested events.
+_NEIGHBOURS = 2
+# Each look bounds only the most promising members, since a bound takes longer than many runs.
+_BOUNDED = 2
+_GROWTH = 4
+_LEAST_CHUNKS = 12
+
+
+class Tallies(NamedTuple):
+    # On a and on b.
+    cells: tuple[np.ndarray, np.ndarray]
+    rungs: list[np.ndarray]
+    control: np.ndarray
+    specimens: list[np.ndarray]
+    opening: list[np.ndarray]
+    payoffs: np.ndarray
+    shift: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Tallier:
+    """It changes nothing, so any thread may call it, and any process a copy of it."""
+
+    pair: Pair
+    event: Event
+    counts: Counts
+    ladder: NestedEvents
+    control: Control | None
+    specimens: SampleOutputs
+    opening: Opening
+    trace: Trace | None
+
+    def __call__(self, runner: Runner, seed: int, units: int) -> Tallies:
+        if not self.trace:
+            return tally_together(self.pair, [(self, False)], runner, seed, units)[0]
+        coupled = runner.couple(self.pair, seed, units)
+        on_a = runner.run(self.pair.a, seed + 1, int(units * SHARE_ON_A))
+        return self.of(on_a, coupled.on_b, coupled)
+
+    def of(self, on_a: np.ndarray, on_b: np.ndarray, coupled: CoupledRuns | None = None) -> Tallies:
+        cell_of = self.event.cell_of
+        cells_a, cells_b = cell_of(on_a), cell_of(on_b)
+        cells = self.counts.tally(cells_a), self.counts.tally(cells_b)
+        specimens = self.specimens.pick((on_a, on_b), (cells_a, cells_b))
+        rungs = [
+            side.astype(np.min_scalar_type(side.max(initial=0)))
+            for side in self.ladder.cells(on_a, on_b)
+        ]
+        control = self.control.tally((on_a, on_b)) if self.control else np.zeros(0)
+        if not (coupled and self.trace):
+            opening = self.opening.pick(cells_a, cells_b)
+            return Tallies(cells, rungs, control, specimens, opening, np.zeros(0), {})
+        traced = cells_b, cell_of(coupled.replayed), coupled.weights
+        opening, payoffs = self.opening.pick(cells_a, *traced), self.trace.tally(*traced)
+        return Tallies(cells, rungs, control, specimens, opening, payoffs, coupled.shift)
+
+
+def tally_together(
+    pair: Pair, talliers: list[tuple[Tallier, bool]], runner: Runner, seed: int, units: int
+) -> list[Tallies]:
+    """Each tallier comes with whether it takes the pair in reverse.
+
+    One process runs both datasets, so that a constant which differs by process favours neither.
+    """
+    on_b, on_a = runner.run(pair.b, seed, units), runner.run(pair.a, seed + 1, units)
+    return [each.of(*(on_b, on_a) if swaps else (on_a, on_b)) for each, swaps in talliers]
 
 
 class SampledTrial(Trial):
@@ -47,9 +121,11 @@ class SampledTrial(Trial):
         self._counts = Counts(proposal.measure, self._event, for_counts, is_joint=is_costly)
         is_traced = proposal.method == "trace" and job.runner.can_couple(self._pair)
         self._trace = Trace(self._counts, for_trace) if is_traced else None
-        self._ladder = Ladder(proposal.ladder, errors.take(Ladder.BOUNDS / BOUNDS, "the curve"))
+        self._ladder = NestedEvents(
+            proposal.ladder, errors.take(NestedEvents.BOUNDS / BOUNDS, "the curve")
+        )
         self._control = control_for(proposal)
-        self._specimens = Specimens(self._event)
+        self._specimens = SampleOutputs(self._event)
         # The cells on a and on b and, under a trace, the replays' cells and weights.
         self._opening = Opening([_LAST_SHOWN] * (4 if is_traced else 2))
         self._looks: dict[int, float] = {}
@@ -141,3 +217,67 @@ class SampledTrial(Trial):
                 trace.add(trace.tally(*(series[:units] for series in (on_b, *replays))))
             early[runs], units = self._best_of(counts, trace)[1], 4 * units
         return early | looks
+
+
+class SharedRunsTrial(Trial):
+    """A further event costs a little of the error rate, where a trial of its own would cost runs.
+
+    Guarantee: as one `SampledTrial`, by a union bound over the members.
+    """
+
+    runs_per_unit = 2.0
+
+    def __init__(self, job: Job, proposals: list[Proposal], errors: ErrorBudget) -> None:
+        """The proposals are for one pair, in either direction."""
+        members = list({_identity(each): each for each in _widened(proposals)}.values())
+        self._job, first = job, fingerprint(proposals[0].pair.a)
+        shares = zip(members, errors.split(len(members), "an event"), strict=True)
+        self._members = [SampledTrial(job, each, ("counts",), own) for each, own in shares]
+        are_reversed = [fingerprint(each.pair.a) != first for each in members]
+        talliers = list(zip((m.tallier for m in self._members), are_reversed, strict=True))
+        self._tally = partial(tally_together, proposals[0].pair, talliers)
+        self.units_per_chunk = max(1, min(1024, _NUMBERS_IN_MEMORY // job.runner.widest_form.rows))
+
+    def chunk_for(self, units: int) -> int:
+        """Equal chunks keep a slow box's processes equally busy."""
+        return math.ceil(units / max(_LEAST_CHUNKS, math.ceil(units / self.units_per_chunk)))
+
+    def advance(self, chunks: Iterable[tuple[int, int]]) -> None:
+        for tallies in self._job.runner.summaries(self._tally, chunks, self._job.jobs):
+            for member, own in zip(self._members, tallies, strict=True):
+                member.add(own)
+
+    def reach(self) -> float:
+        return self._members[0].reach()
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether a few times the runs would refute the claim, if they went on like these."""
+        counts = (member.tallier.counts for member in self._members)
+        return any(self._job.claim._is_refuted_by(each.rough_lower(_GROWTH)) for each in counts)
+
+    def look(self) -> Finding:
+        likeliest = sorted(self._members, key=lambda member: -member.tallier.counts.rough_lower())
+        findings = [member.look() for member in likeliest[:_BOUNDED]]
+        return max(findings, key=lambda finding: finding.lower)
+
+
+def _widened(proposals: list[Proposal]) -> Iterator[Proposal]:
+    """The search places a cut only roughly, so each way's first proposal brings its neighbours."""
+    yield from proposals
+    firsts = {fingerprint(each.pair.a): each for each in reversed(proposals)}
+    for proposal in firsts.values():
+        event, ladder = proposal.event, proposal.ladder
+        if not (event.is_set and ladder.scores.size):
+            continue
+        sizes = np.unique(np.searchsorted(-ladder.scores, -ladder.scores, "right"))
+        smaller, larger = sizes[sizes < len(event.cells)], sizes[sizes > len(event.cells)]
+        for size in (*smaller[-_NEIGHBOURS:], *larger[:_NEIGHBOURS]):
+            nested = replace(ladder, cells=ladder.cells[:size], scores=np.ones(size))
+            yield proposal._replace(event=nested)
+
+
+def _identity(proposal: Proposal) -> tuple[object, ...]:
+    event = proposal.event
+    cut = [(repr(axis.statistic), axis.edges.tobytes()) for axis in event.axes]
+    return fingerprint(proposal.pair.a), *cut, event.cells.tobytes(), event.scores.tobytes()

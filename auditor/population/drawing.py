@@ -12,12 +12,12 @@ import numpy as np
 import numpyro
 from scipy.special import gammaln
 
+from auditor.core import releases
 from auditor.errors import AuditError
-from auditor.runtime import releases
-from auditor.runtime.enumerating import count_traces, list_traces
-from auditor.runtime.model import IsPosterior, run_model
-from auditor.runtime.program import Program
-from auditor.runtime.tracing import NotTraceable, trace, traced_once
+from auditor.program.calling import IsPosterior, run_model
+from auditor.program.enumeration import count_traces, list_traces
+from auditor.program.ir import Program
+from auditor.program.tracing import NotTraceable, trace, traced_once
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import (
     Dataset,

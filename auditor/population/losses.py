@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from auditor.core.releases import rebuilt
 from auditor.errors import AuditError, Inconclusive, blame
-from auditor.runtime.releases import rebuilt
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, columns, map_columns, take
 

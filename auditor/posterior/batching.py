@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from auditor.cutoff import require_time
-from auditor.runtime.compiling import compiled
+from auditor.program.compiling import compiled
 
 # A call is sized to do about this many numbers' work, in a small job and in a large one.
 _SMALL_WORK, _LARGE_WORK = 2**17, 2**21

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import expit, logit
 
+from auditor.core.releases import is_finely_varied
 from auditor.posterior.nodes import effective_size
-from auditor.runtime.releases import is_finely_varied
 from auditor.stats.log_space import normalised
 
 _MOST_ENTRIES = 48

@@ -10,7 +10,7 @@ from numpyro.infer.hmc import hmc
 
 from auditor.posterior.density import Density, Targets
 from auditor.posterior.gaussians import Gaussians
-from auditor.runtime.compiling import compiled
+from auditor.program.compiling import compiled
 
 # Chains in one compiled call.
 LANES = 32

@@ -18,11 +18,11 @@ from jax import Array
 from auditor.errors import AuditError
 from auditor.posterior.batching import OverPoints
 from auditor.posterior.discrete import DiscreteLatents
-from auditor.posterior.exposure import revealed_by_release
 from auditor.posterior.model import Model
 from auditor.posterior.precision import is_excluded, rounding_error
-from auditor.runtime.compiling import compiled
-from auditor.runtime.interpreter import NO_DERIVATIVE
+from auditor.posterior.recoverable import revealed_by_release
+from auditor.program.compiling import compiled
+from auditor.program.interpreter import NO_DERIVATIVE
 from auditor.spec.datasets import Dataset, length, map_columns, stacked, take
 
 MAX_DIMENSION = 1000

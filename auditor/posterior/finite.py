@@ -15,12 +15,12 @@ from auditor.posterior.batching import OverPoints
 from auditor.posterior.model import Model
 from auditor.posterior.precision import coarsest_spacing, is_excluded
 from auditor.posterior.sites import every_choice
-from auditor.runtime.enumerating import Traces
-from auditor.runtime.interpreter import results_of
-from auditor.runtime.program import Program
-from auditor.runtime.rounding_errors import OVERHEAD, rounding_errors
-from auditor.runtime.survey import cost_of
-from auditor.runtime.symmetry import Symmetry, symmetry_of
+from auditor.program.enumeration import Traces
+from auditor.program.interpreter import results_of
+from auditor.program.ir import Program
+from auditor.program.rounding_errors import OVERHEAD, rounding_errors
+from auditor.program.survey import cost_of
+from auditor.program.symmetry import Symmetry, symmetry_of
 from auditor.spec.datasets import Dataset, length
 
 
@@ -28,8 +28,9 @@ class FinitePosterior:
     def __init__(self, model: Model) -> None:
         self._model, self.choices = model, every_choice(model.discrete)
         self.count = len(self.choices)
-        exact = model.traced_terms(0.0).program
-        high = model.traced_terms(4 * coarsest_spacing(exact)).program
+        exact = model.traced_terms([0.0]).program
+        spacings = (coarsest_spacing(exact.releasing([term])) for term in exact.release)
+        high = model.traced_terms([4 * spacing for spacing in spacings]).program
         release, nothing = model.release.program, jnp.zeros(0)
         # The choice stands where a model's key does, since it is what differs from run to run.
         self._both = _by_choice(model.traced_with_release())

@@ -3,8 +3,9 @@
 Its latents are two flat vectors: the continuous values, and the discrete ones as floats.
 """
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,15 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from auditor.core import releases
+from auditor.core.releases import Form
 from auditor.errors import AuditError, blame
 from auditor.posterior import sites
-from auditor.runtime import releases
-from auditor.runtime.host_randomness import refusal, refusing_host_randomness
-from auditor.runtime.jaxprs import calls_out, digest, digest_of_program, evaluate, read_program
-from auditor.runtime.model import release_of
-from auditor.runtime.program import Program, walk
-from auditor.runtime.releases import Form
-from auditor.runtime.tracing import as_output
+from auditor.program.calling import refusal, refusing_host_randomness, release_of
+from auditor.program.ir import Program, walk
+from auditor.program.jaxprs import calls_out, digest, digest_of_program, evaluate, read_program
+from auditor.program.tracing import as_output
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, in_order, signature
 
@@ -87,7 +87,7 @@ class Model:
                 ],
                 float,
             )
-            self.terms, again = (self.traced_terms(None) for _ in range(2))
+            self.terms, again = (self.traced_terms([None]) for _ in range(2))
             self.constrain = self._traced(self._constrain, self.dimension)
             self.release = self._traced(self._release, self.width)
         except (Exception, SystemExit) as error:
@@ -110,22 +110,28 @@ class Model:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Model) and self._identity == other._identity
 
-    def traced_terms(self, rounding: float | None) -> Traced:
-        """Gives the terms of the log prior, and those of the log likelihood."""
-        return self._traced(partial(self._terms, rounding), self.width)
+    def traced_terms(self, roundings: Sequence[float | None]) -> Traced:
+        """Trace the terms of the log prior, and then those of the log likelihood.
+
+        Each term takes the next of `roundings`, which repeat, as in `sites.log_terms`.
+        """
+        return self._traced(partial(self._terms, roundings), self.width)
 
     def traced_with_release(self) -> Program:
         """Its results are the release's arrays, and then the exact terms."""
         return self._traced(
-            lambda *given: (self._release(*given), self._terms(0.0, *given)), self.width
+            lambda *given: (self._release(*given), self._terms([0.0], *given)), self.width
         ).program
 
-    def _terms(self, rounding: float | None, continuous: Array, discrete: Array, data: Any) -> Any:
+    def _terms(
+        self, roundings: Sequence[float | None], continuous: Array, discrete: Array, data: Any
+    ) -> Any:
         values = self.named(continuous, discrete)
         found = self._run(data, lambda site: values[site["name"]])[1].values()
         drawn = [site for site in found if site["type"] == "sample"]
+        each = itertools.cycle(roundings)
         return tuple(
-            [sites.log_terms(site, rounding) for site in drawn if site["is_observed"] == kind]
+            [sites.log_terms(site, next(each)) for site in drawn if site["is_observed"] == kind]
             for kind in (False, True)
         )
 

@@ -7,10 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from auditor.posterior import chains
-from auditor.posterior.bridge import bridged
 from auditor.posterior.chains import LANES, Chains, Sampler, fit_of
 from auditor.posterior.density import Targets
-from auditor.posterior.diagnostics import health_of
+from auditor.posterior.diagnostics import bridged, health_of
 from auditor.posterior.gaussians import Gaussians, climbed, far_apart
 from auditor.posterior.integrator import Integrator
 from auditor.posterior.nodes import UNDEFINED, Account, Nodes, nodes_at

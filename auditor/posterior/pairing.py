@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from auditor.posterior import distances
-from auditor.posterior.bridge import bridged
 from auditor.posterior.cells import Side
+from auditor.posterior.diagnostics import bridged
 from auditor.posterior.distances import Partition
 from auditor.posterior.laws import Laws, log_ratios, pooled
 from auditor.posterior.nodes import Nodes

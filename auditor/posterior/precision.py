@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from auditor.runtime.interpreter import NO_DERIVATIVE, results_of
-from auditor.runtime.program import Draw, Op, Program, Step, rewritten, walk
+from auditor.program.interpreter import NO_DERIVATIVE, results_of
+from auditor.program.ir import Draw, Op, Program, Step, rewritten, walk
 
 # Library functions and long sums are off by several roundings, not by one.
 _ROUNDINGS_PER_STEP = 32

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from auditor.backends.runner import Runner
 from auditor.posterior.density import Density
 from auditor.posterior.extremes import Climber
 from auditor.posterior.finite import FinitePosterior
@@ -13,9 +14,8 @@ from auditor.posterior.integrator import Integrator
 from auditor.posterior.model import Model
 from auditor.posterior.nuts import Nuts
 from auditor.posterior.quadrature import Quadrature
-from auditor.runtime.runner import Runner
-from auditor.runtime.survey import constants_of
-from auditor.runtime.tracing import EmptyPlate
+from auditor.program.survey import constants_of
+from auditor.program.tracing import EmptyPlate
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, Pair, signature
 from auditor.spec.parameters import located

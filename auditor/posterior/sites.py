@@ -18,8 +18,8 @@ from numpyro.distributions.util import sum_rightmost
 from numpyro.primitives import Messenger
 
 from auditor.errors import AuditError
-from auditor.runtime.enumerating import MAX_TRACES
-from auditor.runtime.families import Finite, Shape, recognise, unwrapped
+from auditor.program.enumeration import MAX_TRACES
+from auditor.program.families import Finite, Shape, recognise, unwrapped
 from auditor.spec.cases import Setting
 
 Site = dict[str, Any]

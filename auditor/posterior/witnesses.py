@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from auditor.core.releases import Form
 from auditor.posterior.density import Density
 from auditor.posterior.distances import Partition, best_threshold, cell_logs
 from auditor.posterior.laws import Laws
 from auditor.posterior.runner import PosteriorRunner
-from auditor.runtime.releases import Form
 from auditor.spec.claims import Claim, EventClaim
 from auditor.spec.datasets import Pair, format_value
 from auditor.stats.log_space import log_total

@@ -10,9 +10,8 @@ from auditor.engine import Audit, Series
 from auditor.errors import AuditError, display_path
 from auditor.options import Options
 from auditor.regression.judging import Change, judged, not_measured
-from auditor.regression.matching import matches
 from auditor.regression.replay import Replay, why_no_replay
-from auditor.regression.stored import Stored, StoredReport, Task, tasks_of_column
+from auditor.regression.stored import Stored, StoredReport, Task, matches, tasks_of_column
 from auditor.report.model import Fields, Report, Result, plain
 from auditor.report.text import format_parameter
 
@@ -56,7 +55,7 @@ class AgainstBaseline(Series[Any]):
         each = options.samples and runs // max([1, *map(len, self._places.values())])
         first = replace(options, samples=each, keeps_draws=False)
         self._replay = Replay(self._tasks, first, is_compared=True)
-        self._replay._workbench = self._main._workbench  # So that each setting is prepared once.
+        self._replay._runners = self._main._runners  # So that each setting is prepared once.
 
     def _old(self, number: int) -> Fields:
         return self._stored.data.results[self._matches[number]]

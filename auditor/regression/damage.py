@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from auditor.backends.runner import Runner
 from auditor.errors import AuditError
-from auditor.runtime.runner import Runner
-from auditor.search.stored_events import RESTORE, entries_of, read_bins, read_event
+from auditor.search.event_data import RESTORE, entries_of, read_bins, read_event
 
 # What the rounding of long sums may add to a number.
 _SLACK = 1e-6

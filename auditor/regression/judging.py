@@ -11,8 +11,15 @@ from auditor.core.error_budget import ErrorBudget
 from auditor.regression.retrial import Shown
 from auditor.regression.stored import Stored
 from auditor.report.model import Fields, Result
-from auditor.stats.changes import FALL, RISE, change_between
-from auditor.stats.separation import Separation, laws_differ, moved_apart, separation
+from auditor.stats.changes import (
+    FALL,
+    RISE,
+    Separation,
+    change_between,
+    laws_differ,
+    moved_apart,
+    separation,
+)
 
 # The stored control is one of those that its audit counted, and luck had a part in the choice. An
 # audit counts under a hundred, and `compare` keeps the best of one audit for each kind of record.

@@ -12,7 +12,7 @@ from auditor.report.comparison_charts import comparison_charts
 from auditor.report.gallery import charts_of
 from auditor.report.model import Column, Report, Result
 from auditor.report.overview import MEANINGS, Line, headline_of, line_of
-from auditor.report.snippet import pasteable_test
+from auditor.report.results import pasteable_test
 from auditor.report.templating import render
 from auditor.report.text import describe_setting, details_of
 from auditor.spec.datasets import format_value

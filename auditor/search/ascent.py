@@ -1,15 +1,23 @@
-"""Finds a worst-case record by gradient ascent through the whole run, loops included."""
+"""Finds a worst-case record by gradient ascent on how far apart two releases lie."""
 
-from functools import partial
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from auditor.backends.compiled import CompiledRunner
 from auditor.job import Job
-from auditor.runtime.compiled import CompiledRunner
-from auditor.runtime.interpreter import NO_DERIVATIVE
-from auditor.runtime.noise import draw_noise
-from auditor.runtime.separation import separator
-from auditor.runtime.survey import cost_of
+from auditor.program.compiling import compiled
+from auditor.program.interpreter import NO_DERIVATIVE, interpret
+from auditor.program.ir import Draw, Op, Program, Site, Step, rewritten
+from auditor.program.noise import draw_noise, expanded, unpack
+from auditor.program.primitives import is_linear
+from auditor.program.survey import cost_of
 from auditor.spec.datasets import Dataset, Pair, columns, length, map_columns, parted
 from auditor.spec.records import Records
 from auditor.spec.rows import changed_rows
@@ -89,3 +97,56 @@ def _uphill(dataset: Dataset, slopes: list[np.ndarray], rows: slice) -> Dataset:
             own = np.nan_to_num(np.asarray(slope)[rows], posinf=0.0, neginf=0.0)
             step[rows] = own / (np.linalg.norm(own) or 1.0)
     return dict(zip(sorted(dataset), steps, strict=True)) if isinstance(dataset, dict) else steps[0]
+
+
+@lru_cache(maxsize=16)
+def separator(on_a: Program, on_b: Program) -> Callable[..., Any]:
+    """(a, b, noise of a, noise of b, weights) → the separation, and its gradients in a and b.
+
+    Each entry has two weights: for the square of its mean gap, and for the variance of its gap.
+    """
+
+    def releases(program: Program, data: list[Array], noise: Array) -> Array:
+        guarded = replace(program, steps=rewritten(program.steps, _guarded))
+
+        def one(column: Array) -> Array:
+            by_site, key = unpack(program, column)
+            return interpret(guarded, data, key, by_site, _sample).entries
+
+        return jax.vmap(one, 1)(expanded(program, noise))
+
+    def separation(a: Any, b: Any, noise_a: Array, noise_b: Array, weights: Array) -> Array:
+        gaps = releases(on_a, a, noise_a) - releases(on_b, b, noise_b)
+        gaps = jnp.where(jnp.isfinite(gaps), gaps, 0.0)
+        return gaps.mean(axis=0) ** 2 @ weights[0] + gaps.var(axis=0) @ weights[1]
+
+    return compiled(jax.value_and_grad(separation, (0, 1), allow_int=True), in_haste=True)
+
+
+def _sample(site: Site, params: list[Array], _: Array, noise: Array) -> Any:
+    return site.family.sample(params, noise, site.shape), ()
+
+
+@jax.custom_vjp
+def _finite_backwards(value: Array) -> Array:
+    return value
+
+
+_finite_backwards.defvjp(
+    lambda value: (value, None), lambda _, slope: (jnp.where(jnp.isfinite(slope), slope, 0),)
+)
+
+
+def _guarded(step: Op | Draw) -> list[Step]:
+    """The norm of one record's zero gradient has no derivative, and its NaN would spread."""
+    if isinstance(step, Draw) or is_linear(step.name):
+        return [step]
+
+    def apply(*values: Any) -> Any:
+        return step.apply(*(_finite_backwards(x) if _is_traced_float(x) else x for x in values))
+
+    return [replace(step, apply=apply)]
+
+
+def _is_traced_float(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer) and jnp.issubdtype(value.dtype, jnp.floating)

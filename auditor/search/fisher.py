@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse.linalg import LinearOperator, cg
 
+from auditor.backends.compiled import CompiledRunner
+from auditor.backends.runner import rounding_of
+from auditor.core.events import Entry, Linear, Statistic
 from auditor.job import Job
-from auditor.runtime.affine import Projection, is_affine, project
-from auditor.runtime.compiled import CompiledRunner
-from auditor.runtime.program import Program
-from auditor.search.events import Entry, Linear, Statistic
-from auditor.search.rounding import rounding_of
+from auditor.program.affine import Projection, is_affine, project
+from auditor.program.ir import Program
 from auditor.spec.datasets import Pair
 
 _MOST_SOLVER_STEPS = 200

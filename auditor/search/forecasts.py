@@ -12,7 +12,7 @@ import numpy as np
 from auditor.spec.claims import Claim
 
 
-class Outlook(NamedTuple):
+class ConfirmationPlan(NamedTuple):
     """The confirmation that an event is being chosen for."""
 
     claim: Claim
@@ -44,7 +44,7 @@ def by_counts(
     hits_both: np.ndarray,
     runs: int,
     caution: float,
-    outlook: Outlook,
+    plan: ConfirmationPlan,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The runs share their noise, so a ratio is known better than either of its counts."""
     p, trials, only_b = _limits(hits_a / runs, runs, caution)[0], hits_a + 1e-9, hits_b - hits_both
@@ -52,8 +52,8 @@ def by_counts(
         p * _limits(hits_both / trials, trials, caution)[1]
         + (only_b + caution * only_b**0.5) / runs
     )
-    errors = math.sqrt(2 * outlook.margin_in_nats)
-    return _limits(p, outlook.runs, errors)[0], _limits(np.minimum(q, 1), outlook.runs, errors)[1]
+    errors = math.sqrt(2 * plan.margin_in_nats)
+    return _limits(p, plan.runs, errors)[0], _limits(np.minimum(q, 1), plan.runs, errors)[1]
 
 
 def by_trace(
@@ -63,16 +63,16 @@ def by_trace(
     overall: tuple[float, float],
     runs: int,
     caution: float,
-    outlook: Outlook,
+    plan: ConfirmationPlan,
 ) -> tuple[np.ndarray, np.ndarray]:
     """A few weights can agree by luck, so all runs say how often they stray, and how far."""
     strays, variance = overall
     with np.errstate(all="ignore"):
-        mean, later = total / hits_b, hits_b * outlook.runs / runs
+        mean, later = total / hits_b, hits_b * plan.runs / runs
         spread = np.sqrt(
             np.maximum(squares / hits_b / mean**2 - 1, 0) + min(variance, 1) * caution / hits_b
         )
-        errors = caution / np.sqrt(hits_b) + np.sqrt(2 * outlook.margin_in_nats / later)
-        unseen = min(1.0, 20 * strays) * caution / hits_b + outlook.margin_in_nats / later
+        errors = caution / np.sqrt(hits_b) + np.sqrt(2 * plan.margin_in_nats / later)
+        unseen = min(1.0, 20 * strays) * caution / hits_b + plan.margin_in_nats / later
         q = _limits(hits_b / runs, runs, caution)[0]
         return q * mean * np.maximum(1 - spread * errors, 0) / (1 + unseen), q

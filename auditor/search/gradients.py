@@ -9,15 +9,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from auditor.backends.compiled import CompiledRunner
+from auditor.backends.runner import rounding_of
+from auditor.backends.threads import side_by_side
 from auditor.job import Job
-from auditor.runtime.affine import is_affine
-from auditor.runtime.compiled import CompiledRunner
-from auditor.runtime.interpreter import NO_DERIVATIVE
-from auditor.runtime.program import Program
-from auditor.runtime.workers import side_by_side
+from auditor.program.affine import is_affine
+from auditor.program.interpreter import NO_DERIVATIVE
+from auditor.program.ir import Program
 from auditor.search.partitions import partitions
 from auditor.search.proposals import Proposal, Sample, tabulate
-from auditor.search.rounding import rounding_of
 from auditor.spec.datasets import NUMBERS_IN_MEMORY, Dataset, Pair, columns, fingerprint
 
 _SHARE = 0.08

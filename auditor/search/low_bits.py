@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from auditor.runtime.releases import Form
+from auditor.core.releases import Form
 
 _MANTISSA = 53
 # Exponents of doubles, and of their lowest bits, fit in this many places.

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from auditor.runtime.releases import FORM_ROW, Form
-from auditor.search.events import Additive, Axis, Entry, Linear, Statistic
-from auditor.search.rounding import LEAST_ABSOLUTE, LEAST_RELATIVE, Rounding, Tolerance, clusters
+from auditor.core.events import Additive, Axis, Entry, Linear, Statistic
+from auditor.core.releases import FORM_ROW, Form
+from auditor.core.rounding import LEAST_ABSOLUTE, LEAST_RELATIVE, Rounding, Tolerance, clusters
 from auditor.search.wide import WIDE_ROWS, Fit, diagonal_projection, quiet_direction, step_scores
 
 _FEW_ROWS = 8

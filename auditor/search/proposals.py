@@ -10,14 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from auditor.runtime.releases import Form, padded
-from auditor.runtime.runner import Runner
+from auditor.backends.runner import Runner
+from auditor.core.events import Axis, Entry, Event, Feature, Linear, cell_codes, positions
+from auditor.core.releases import Form, padded
+from auditor.core.rounding import Rounding
 from auditor.search import forecasts
-from auditor.search.events import Axis, Entry, Event, Linear, cell_codes, positions
-from auditor.search.features import Feature
-from auditor.search.forecasts import Outlook
+from auditor.search.forecasts import ConfirmationPlan
 from auditor.search.partitions import partitions
-from auditor.search.rounding import Rounding
 from auditor.spec.claims import Claim, EventClaim
 from auditor.spec.datasets import Pair
 
@@ -85,26 +84,26 @@ class _Option(NamedTuple):
 
 
 def propose(
-    pair: Pair, sample: Sample, rounding: Rounding, form: Form, outlook: Outlook
+    pair: Pair, sample: Sample, rounding: Rounding, form: Form, plan: ConfirmationPlan
 ) -> list[Proposal]:
     """The safe choice, the rash one and the bold one."""
     half = sample.on_a.shape[1] // 2
     candidates = partitions(sample.on_a[:, :half], sample.on_b[:, :half], rounding, form)
-    return best_of(candidates, pair, sample, outlook)
+    return best_of(candidates, pair, sample, plan)
 
 
 def best_of(
-    candidates: Iterable[tuple[Axis, ...]], pair: Pair, sample: Sample, outlook: Outlook
+    candidates: Iterable[tuple[Axis, ...]], pair: Pair, sample: Sample, plan: ConfirmationPlan
 ) -> list[Proposal]:
     """As `propose`, among partitions that have not seen the second half of the runs."""
     half = sample.on_a.shape[1] // 2
     best: dict[float, tuple[_Option, Tabulated]] = {}
     for axes in candidates:
         table = tabulate(axes, sample, half)
-        if isinstance(outlook.claim, EventClaim):
-            options = _sets(table, sample.weights, half, outlook.claim, outlook)
+        if isinstance(plan.claim, EventClaim):
+            options = _sets(table, sample.weights, half, plan.claim, plan)
         else:
-            options = _score_functions(table, half, outlook)
+            options = _score_functions(table, half, plan)
         for option in options:
             option = option._replace(promise=option.promise * (1 - _clutter(axes, option)))
             if (
@@ -160,7 +159,11 @@ def tabulate(axes: tuple[Axis, ...], sample: Sample, half: int) -> Tabulated:
 
 
 def _sets(
-    table: Tabulated, weights: np.ndarray | None, half: int, claim: EventClaim, outlook: Outlook
+    table: Tabulated,
+    weights: np.ndarray | None,
+    half: int,
+    claim: EventClaim,
+    plan: ConfirmationPlan,
 ) -> Iterator[_Option]:
     for order, first in _orders(table, weights, half):
         rank = np.full(len(table.cells) + 1, order.size)
@@ -174,7 +177,7 @@ def _sets(
         ranks_a, ranks_b = rank[table.on_a[first:]], rank[table.on_b[first:]]
         hits_a, hits_b, runs = totals(ranks_a), totals(ranks_b), ranks_b.size
         options = []
-        if "trace" in outlook.methods and table.replayed is not None and weights is not None:
+        if "trace" in plan.methods and table.replayed is not None and weights is not None:
             ranks, w = np.maximum(ranks_b, rank[table.replayed[first:]]), weights[first:]
             strays = np.mean((ranks != ranks_b) | (w == 0))
             sums = totals(ranks, w), totals(ranks, w**2)
@@ -184,15 +187,13 @@ def _sets(
                     (
                         caution,
                         "trace",
-                        forecasts.by_trace(hits_b, *sums, overall, runs, caution, outlook),
+                        forecasts.by_trace(hits_b, *sums, overall, runs, caution, plan),
                     )
                 )
-        if "counts" in outlook.methods or not options:
+        if "counts" in plan.methods or not options:
             hits = hits_a, hits_b, totals(np.maximum(ranks_a, ranks_b))
             for caution in (_SAFE, _BOLD, _RASH):
-                options.append(
-                    (caution, "counts", forecasts.by_counts(*hits, runs, caution, outlook))
-                )
+                options.append((caution, "counts", forecasts.by_counts(*hits, runs, caution, plan)))
         for caution, method, (p, q) in options:
             promises = claim._loss_of_event(p, q)
             if not promises.any():
@@ -230,7 +231,7 @@ def _orders(
         yield seen[np.argsort(-mean[seen], kind="stable")], 0 if is_few else half
 
 
-def _score_functions(table: Tabulated, half: int, outlook: Outlook) -> Iterator[_Option]:
+def _score_functions(table: Tabulated, half: int, plan: ConfirmationPlan) -> Iterator[_Option]:
     """Each cell's log ratio, capped at a few heights: a high one is costly to confirm."""
     learned_a, learned_b = table.counts(table.on_a[:half]), table.counts(table.on_b[:half])
     seen = np.flatnonzero(learned_a + learned_b)
@@ -241,21 +242,21 @@ def _score_functions(table: Tabulated, half: int, outlook: Outlook) -> Iterator[
     ]
     for side in shares:
         side[-1] = max(0.0, 1 - side[:-1].sum())
-    errors = _BOLD / math.sqrt(runs) + math.sqrt(2 * outlook.margin_in_nats / outlook.runs)
-    highest = math.log(max(outlook.runs / outlook.margin_in_nats, 2.0))
+    errors = _BOLD / math.sqrt(runs) + math.sqrt(2 * plan.margin_in_nats / plan.runs)
+    highest = math.log(max(plan.runs / plan.margin_in_nats, 2.0))
     ratios = np.log((learned_a[seen] + 0.5) / (learned_b[seen] + 0.5))
     ratios[(learned_b[seen] == 0) & (learned_a[seen] >= 20)] = highest
     order = np.argsort(-ratios, kind="stable")
     caps = highest * np.array([0.05, 0.1, 0.17, 0.25, 0.35, 0.5, 0.75, 1.0])
     limits = [*((-cap, cap) for cap in caps), *((-highest, cap) for cap in caps)]
-    for (floor, cap), measure in itertools.product(limits, outlook.claim._measures()):
+    for (floor, cap), measure in itertools.product(limits, plan.claim._measures()):
         scores = np.append(ratios.clip(floor, cap), 0.0)
         f, g = measure._payoffs(scores)
         (mean_f, spread_f), (mean_g, spread_g) = _moments(f, shares[0]), _moments(g, shares[1])
-        unseen = g.max() * outlook.margin_in_nats / outlook.runs
+        unseen = g.max() * plan.margin_in_nats / plan.runs
         low, high = mean_f - errors * spread_f, mean_g + errors * spread_g + unseen
         promise = measure._loss_from_means(low, high, scores)
-        yield _Option(_SAFE, promise, seen[order], scores[order], outlook.methods[-1], measure)
+        yield _Option(_SAFE, promise, seen[order], scores[order], plan.methods[-1], measure)
 
 
 def _moments(values: np.ndarray, shares: np.ndarray) -> tuple[float, float]:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import linalg, sparse
 
-from auditor.runtime.gaussian_part import thinned
-from auditor.runtime.releases import Form
+from auditor.core.releases import Form
+from auditor.program.gaussian_part import thinned
 from auditor.stats.step_scores import HIGHEST
 
 MOST_STEPS = 2000

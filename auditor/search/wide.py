@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import linalg, sparse
 
-from auditor.runtime.releases import FORM_ROW, Form
-from auditor.search.events import Linear, Statistic, Stepwise
-from auditor.search.rounding import LEAST_RELATIVE, Rounding, Tolerance
+from auditor.core.events import Linear, Statistic, Stepwise
+from auditor.core.releases import FORM_ROW, Form
+from auditor.core.rounding import LEAST_RELATIVE, Rounding, Tolerance
 from auditor.search.steps import groupings, innovations, rates_and_shifts, step_directions
 from auditor.stats.step_scores import HIGHEST, StepScores
 

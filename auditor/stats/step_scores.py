@@ -1,4 +1,4 @@
-"""The log likelihood ratio of a release that comes in steps, and its tails.
+"""The log likelihood ratio of a release that comes in steps: its tails, and draws from them.
 
 Each step gives a number that is standard normal on b. On a it is taken to move by the step's shift
 with the step's rate, as when a record is sampled into a batch. That model only shapes the score and
@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 import numpy as np
-from scipy.special import logsumexp, ndtr
+from scipy.special import logsumexp, ndtr, ndtri
 
 # A step's number counts as the middle of its cell. The outer cells reach to infinity.
 CELL, LOWEST, HIGHEST = 0.125, -8.0, 36.0
@@ -23,10 +23,15 @@ _LEAST_MASS = 1e-150
 _HIGHEST_SCORE = 330.0
 TILTS = np.geomspace(0.01, 1e4, 200)
 
+_TAILS = ndtr(-np.abs(EDGES))
+
 
 def cell_masses(edges: np.ndarray) -> np.ndarray:
     """Of a standard normal. No cell may hold 0 inside it."""
     return np.abs(np.diff(ndtr(-np.abs(edges))))
+
+
+_LOG_CELL_MASSES = np.log(cell_masses(EDGES))
 
 
 def log_ratios(rates: np.ndarray, shifts: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -116,3 +121,57 @@ class StepScores:
             for row, count in zip(places, np.bincount(self.kinds[1]), strict=True)
         )
         return np.log(reduce(added, laws)[::-1].cumsum()[:0:-1].clip(max=1.0))
+
+
+@dataclass(frozen=True, eq=False)
+class StepTilt:
+    """A proposal for each step's standard normal, and for its coin where that can be set."""
+
+    scores: StepScores
+    # By step. The coin of such a step shows 1 with exactly the step's rate.
+    has_coin: np.ndarray
+    tilt: float
+
+    @classmethod
+    def towards(
+        cls, scores: StepScores, has_coin: np.ndarray, rarities: np.ndarray
+    ) -> list["StepTilt"]:
+        """Those that centre on sums of probability about exp(−rarity), by Chernoff's bound."""
+        cumulants = scores.cumulants(_cap(scores))
+        reached = TILTS[1:] * np.diff(cumulants) / np.diff(TILTS) - cumulants[1:]
+        reached = np.maximum.accumulate(reached)
+        tilts = np.interp(rarities, np.append(0.0, reached), np.append(0.0, TILTS[1:]))
+        return [cls(scores, has_coin, float(tilt)) for tilt in np.unique(tilts)]
+
+    def draw(
+        self, rng: np.random.Generator, runs: int
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Normals and coins by step and run, and each run's log weight.
+
+        Guarantee: for f ≥ 0, the mean of weight · f is at most that of f under independent
+        standard normals and coins. It falls short only by the mass beyond the outer cells.
+        Assumes: f reads no coin but those of `has_coin`.
+        Source: exponential tilting (Siegmund 1976), cell by cell. A cell keeps its true shape.
+        """
+        (log_masses, scores), kinds = self.scores.modelled, self.scores.kinds[1]
+        tilted = log_masses + self.tilt * np.minimum(scores, _cap(self.scores))
+        tilted -= logsumexp(tilted, (1, 2), keepdims=True)
+        outcomes, log_weights = np.empty((kinds.size, runs), int), np.zeros(runs)
+        for kind, (truth, proposal) in enumerate(zip(log_masses, tilted, strict=True)):
+            steps = np.flatnonzero(kinds == kind)
+            drawn = rng.choice(proposal.size, (steps.size, runs), p=np.exp(proposal).ravel())
+            with np.errstate(invalid="ignore"):
+                with_coin = truth - proposal
+            without = np.tile(_LOG_CELL_MASSES - np.logaddexp(*proposal), 2)
+            has_coin = self.has_coin[steps]
+            log_weights += with_coin.take(drawn[has_coin]).sum(0)
+            log_weights += without.take(drawn[~has_coin]).sum(0)
+            outcomes[steps] = drawn
+        coins, cells = np.divmod(outcomes, MIDDLES.size)
+        tails = _TAILS[cells] + rng.random(cells.shape) * np.diff(_TAILS)[cells]
+        return np.copysign(ndtri(tails), MIDDLES[cells]), coins == 1, log_weights
+
+
+def _cap(scores: StepScores) -> float:
+    """One step that scores this much is enough, so a tilt gains nothing from more."""
+    return sum(scores.window) * scores.unit

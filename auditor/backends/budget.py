@@ -1,0 +1,124 @@
+"""How many runs and seconds one result may take."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from auditor.backends.runner import Runner
+
+# With no budget given, a slow mechanism's runs are planned to fit the first, and cut at the second.
+# With start-up and a last batch, that is under two minutes.
+_PLANNED_SECONDS, _MOST_SECONDS = 60.0, 105.0
+_LEAST_PLANNED_RUNS = 256
+_OVERTIME = 2
+_LEAST_CUTOFF = 20.0
+
+
+class Budget:
+    """The work is sized by `planned` alone, so that a seed and a number of runs repeat it."""
+
+    def __init__(self, samples: int | None, seconds: float | None, *, part: float = 1.0) -> None:
+        """With neither, the work is planned for this `part` of the usual time."""
+        self._part = part
+        # A budget that the user chose is spent in full.
+        self.is_given = samples is not None or seconds is not None
+        self.fills_time = seconds is not None
+        self._most_runs = math.inf if samples is None else samples
+        self._seconds = (
+            seconds if seconds is not None else math.inf if self.is_given else _MOST_SECONDS
+        )
+        self._started = time.monotonic()
+        self._planned_at, self._is_in_overtime, self._is_timed = 0.0, False, False
+        self.used = self.planned = 0
+        self.is_limited = False
+
+    @property
+    def left(self) -> float:
+        return self._most_runs - self.used
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+    @property
+    def seconds_left(self) -> float:
+        return max(0.0, self._seconds - self.elapsed)
+
+    def is_late(self, share: float = 1.0) -> bool:
+        """Whether this share has passed, of the time that was left at the last `plan`."""
+        return self.elapsed - self._planned_at > share * (self._seconds - self._planned_at)
+
+    def is_overdue(self) -> bool:
+        """Whether the time that the user gave has passed."""
+        return self.fills_time and self.elapsed > self._seconds
+
+    @property
+    def seconds_to_cutoff(self) -> float:
+        """Twice the time that the user gave, and at least enough to compile most mechanisms."""
+        return max(2 * self._seconds, _LEAST_CUTOFF) - self.elapsed if self.fills_time else math.inf
+
+    @property
+    def share_spent(self) -> float:
+        return min(1.0, max(self.used / self._most_runs, self.elapsed / max(self._seconds, 1e-9)))
+
+    def plan(self, runner: Runner) -> None:
+        self._planned_at, self._is_timed = self.elapsed, False
+        if not self.is_given:
+            self._most_runs = self.used + runner.default_runs
+        self.planned = int(self.left if math.isfinite(self.left) else runner.default_runs)
+
+    @contextmanager
+    def limited_to(self, runs: int) -> Iterator[None]:
+        """For a short audit ahead of the full one, which then has the rest."""
+        most_runs = self._most_runs
+        self._most_runs, self.planned, self.is_limited = self.used + runs, runs, True
+        try:
+            yield
+        finally:
+            self._most_runs, self.is_limited = most_runs, False
+            self.planned = int(self.left)
+
+    def allow_overtime(self) -> None:
+        """A few times the planned runs, once, unless the user chose the budget."""
+        if not (self.is_given or self.is_limited or self._is_in_overtime):
+            self._most_runs += _OVERTIME * self.planned
+            self._is_in_overtime = True
+
+    def set_aside(self, share: float, worthwhile: int) -> int:
+        """Runs for a stage of its own: this share of a given number, or all that it can use."""
+        if not self.is_given:
+            worthwhile = int(worthwhile * min(1.0, 3 * self._part))
+            self._most_runs = self.used + worthwhile
+        elif math.isfinite(self.left):
+            return int(share * self.left)
+        return worthwhile
+
+    def plan_for_speed(self, runner: Runner) -> None:
+        """Time some runs, if it is the clock that may end the audit. It is done once for a plan."""
+        if self._is_timed:
+            return
+        affordable, self._is_timed = math.inf, True
+        if self.fills_time:
+            affordable = self._runs_per_second(runner) * (self._seconds - self.elapsed) / 2
+        elif not self.is_given:
+            # Replaying a training run takes several times as long as the plain runs timed here.
+            seconds = self._part * _PLANNED_SECONDS / (4 if runner.is_slow_to_compile else 1)
+            affordable = self._runs_per_second(runner) * seconds
+        if affordable < self.left and not self.is_given:
+            # A power of two, so that small changes of speed do not change the result.
+            self._most_runs = self.used + 2 ** int(math.log2(max(affordable, _LEAST_PLANNED_RUNS)))
+        self.planned = int(min(self.left, max(affordable, _LEAST_PLANNED_RUNS)))
+
+    def _runs_per_second(self, runner: Runner) -> float:
+        runs, dataset = max(runner.batch_size, 4), runner.setting.domain._typical()
+        if self.left < 100 * runs or not runner.can_run(dataset):
+            return 1e6
+        seconds = []
+        for seed in range(4):  # The first also compiles.
+            seconds.append(runner.seconds_for(dataset, seed, runs))
+            self.used += runs
+            if seed and min(seconds) > 0.2:
+                break
+        # Past a few million a second, the time goes to the search and not to the runs.
+        return 1 / (min(seconds) / runs + 2e-7)

@@ -1,0 +1,359 @@
+"""Runs a model in vmapped batches, compiled once for each shape of dataset."""
+
+import copy
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from auditor.backends.runner import CoupledRuns, Runner
+from auditor.core.releases import Form, written
+from auditor.cutoff import require_time
+from auditor.errors import AuditError
+from auditor.program.compiling import compiled
+from auditor.program.coupling import carried_sites, common_shifter, coupler, mean_scorer, scorer
+from auditor.program.families import Finite
+from auditor.program.flow import flows_of
+from auditor.program.interpreter import interpret
+from auditor.program.ir import Program, Site
+from auditor.program.noise import draw_noise, expanded, noise_rows, unpack
+from auditor.program.rounding_errors import OVERHEAD, rounding_errors
+from auditor.program.survey import (
+    MOST_DEFAULT_RUNS,
+    constants_of,
+    cost_of,
+    is_slow_to_compile,
+    worthwhile_runs,
+)
+from auditor.program.tracing import EmptyPlate, refusal_of, trace
+from auditor.program.validation import is_accepted
+from auditor.spec.cases import Setting
+from auditor.spec.datasets import Dataset, Pair, columns, numbers_in, signature
+
+MAX_NOISE_NUMBERS = 50_000_000
+_WORK_PER_BATCH = 2**19
+_NUMBERS_IN_MEMORY = 2**24
+_LONG_BATCH = 8
+_MOST_KEPT_NOISE = 2**22
+# The runs whose rounding errors are measured, and the most numbers that they may take.
+_MEASURED_RUNS, _MEASURED_NUMBERS = 128, 2**23
+# NumPyro keeps its handlers in one stack for all threads.
+_CALLING_THE_MODEL = threading.Lock()
+_INFINITE_LOGITS = (
+    "a distribution gets infinite logits, which were audited as under jax.jit. A plain call raises "
+    "a ValueError there, and that leak was not checked: give it validate_args=False"
+)
+
+
+class CompiledRunner(Runner):
+    is_thread_safe = True
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self._programs: dict[tuple[Any, ...], Program | Form | None] = {}
+        self._refusal: Form | None = None
+        self._last_noise: tuple[Any, np.ndarray] | None = None
+        self._kept_seed: int | None = None
+        self._kept_noise: dict[Any, np.ndarray] = {}
+        # Whether a replay draws hidden finite sites from shared noise, or keeps their values.
+        self.shares_hidden = False
+        self.batch_size, self.default_runs = 1024, MOST_DEFAULT_RUNS
+        self.typical = self.traced(setting.domain._typical())
+        if isinstance(self.typical, Program):
+            cost = cost_of(self.typical)
+            worthwhile = max(_WORK_PER_BATCH, cost.per_dataset) // cost.per_run
+            fitting = _NUMBERS_IN_MEMORY // cost.held
+            self.batch_size = max(1, min(max(worthwhile, 16), fitting, 16384))
+            self.default_runs = worthwhile_runs(self.typical)
+            self.is_slow_to_compile = is_slow_to_compile(self.typical)
+            self.dataset_work = cost.per_dataset
+            self.hints = constants_of(self.typical)
+
+    def program(self, dataset: Dataset) -> Program | Form | None:
+        """The program for this dataset, the exception that a plain call raises on it, or None."""
+        traced = self.traced(dataset)
+        if not isinstance(traced, Program):
+            return traced
+        if not is_accepted(traced.validity, dataset):
+            return self.refusal(dataset)
+        if not (_INFINITE_LOGITS in self.notes or is_accepted(traced.finite_logits, dataset)):
+            self.note_infinite_logits()
+        return traced
+
+    def refusal(self, dataset: Dataset) -> Form:
+        """The output on a dataset that gives a distribution parameters which NumPyro refuses."""
+        with _CALLING_THE_MODEL:
+            self._refusal = self._refusal or refusal_of(self.setting, dataset)
+        self._note_form(self._refusal)
+        return self._refusal
+
+    def traced(self, dataset: Dataset) -> Program | Form | None:
+        """The program for this shape of dataset, the exception that it raises, or None."""
+        key = signature(dataset)
+        if key not in self._programs:
+            try:
+                self._programs[key] = self._admitted(trace(self.setting, dataset))
+            except EmptyPlate:
+                self._programs[key] = None
+                self._note_empty_plate()
+        return self._programs[key]
+
+    def programs_alike(self, pair: Pair) -> tuple[Program, Program] | None:
+        """Those of a and b, if both run and give releases of one form."""
+        on_a, on_b = map(self.program, pair)
+        if isinstance(on_a, Program) and isinstance(on_b, Program) and on_a.form == on_b.form:
+            return on_a, on_b
+        return None
+
+    def _admitted(self, traced: Program | Form) -> Program | Form:
+        if isinstance(traced, Form):
+            self._note_form(traced)
+            return traced
+        if noise_rows(traced) > MAX_NOISE_NUMBERS:
+            raise AuditError(
+                f"one run draws {noise_rows(traced):,} random numbers, and the limit is "
+                f"{MAX_NOISE_NUMBERS:,}. Audit a smaller instance.",
+                self.setting.mechanism.location,
+            )
+        computed = (kind for var, kind in traced.types.items() if var not in traced.constants)
+        self._note_form(traced.form, {kind.dtype for kind in computed})
+        if traced.has_cached_site:
+            self.notes[
+                "a jitted function draws noise, which was audited as fresh in every run. Called "
+                "twice in one process, it repeats its first noise, and that leak was not checked: "
+                "draw the noise outside jax.jit"
+            ] = None
+        for site in traced.sites:
+            if caveat := site.family.caveat(site.outcomes):
+                self.notes[f"site {site.label!r} ({site.location}) {caveat}"] = None
+        for site in traced.keyless:
+            self.notes[
+                f"site {site.label!r} ({site.location}) has no random key of its own, so its noise "
+                "may repeat: look for a fixed or reused key, or a site inside jax.lax.scan"
+            ] = None
+        return traced
+
+    def in_long_batches(self, most_runs: int) -> Runner:
+        if not isinstance(self.typical, Program):
+            return self
+        longer = copy.copy(self)  # It shares our programs, forms and notes.
+        fitting = min(most_runs, _NUMBERS_IN_MEMORY // 4 // cost_of(self.typical).held)
+        longer.batch_size *= max(1, min(_LONG_BATCH, fitting // self.batch_size))
+        longer._last_noise, longer._kept_noise = None, {}
+        return longer
+
+    @contextmanager
+    def repeating(self, seed: int) -> Iterator[None]:
+        self._kept_seed = seed
+        try:
+            yield
+        finally:
+            self._kept_seed, self._kept_noise = None, {}
+
+    def can_run(self, dataset: Dataset) -> bool:
+        return self.traced(dataset) is not None
+
+    def run(self, dataset: Dataset, seed: int, runs: int) -> np.ndarray:
+        program = self.program(dataset)
+        if isinstance(program, Form):
+            return np.full((1, runs), program.code)
+        assert program is not None
+        data, releases = _on_device(dataset), _Filled(program.form, runs)
+        for batch, span in self._batches(runs):
+            leaves, valid = _sampler(program)(self._noise(program, seed, batch), data)
+            releases.fill(span, leaves)
+            self._note_validity(program, np.asarray(valid))
+        return releases.matrix
+
+    def rounding_errors(self, dataset: Dataset) -> tuple[np.ndarray, np.ndarray] | None:
+        """None where that would take a second long compilation, or too much memory."""
+        program = self.program(dataset)
+        if not (isinstance(program, Program) and _releases_floats(program)):
+            return np.zeros((1, 1)), np.zeros((1, 1))
+        cost = cost_of(program)
+        runs = min(_MEASURED_RUNS, (_MEASURED_NUMBERS // OVERHEAD - cost.per_dataset) // cost.held)
+        if runs < 1 or is_slow_to_compile(program):
+            return None
+        values, errors = np.asarray(_error_sampler(program, runs)(columns(dataset)))
+        return values, errors
+
+    def can_couple(self, pair: Pair) -> bool:
+        on_a, on_b = map(self.program, pair)
+        return (
+            isinstance(on_a, Program)
+            and isinstance(on_b, Program)
+            and bool(carried_sites(on_a, on_b))
+        )
+
+    def tune_coupling(self, pair: Pair, seed: int, runs: int) -> int:
+        on_a, on_b = map(self.program, pair)
+        self.shares_hidden = False
+        if not self.can_couple(pair) or carried_sites(on_a, on_b) == carried_sites(
+            on_a, on_b, True
+        ):
+            return 0
+        steadiness = []  # The mean of √weight is 1 for a constant, and falls as weights spread.
+        for choice in (False, True):
+            self.shares_hidden = choice
+            steadiness.append(np.sqrt(self.couple(pair, seed, runs).weights).mean())
+        self.shares_hidden = bool(steadiness[1] > steadiness[0])
+        return 4 * runs
+
+    def couple(self, pair: Pair, seed: int, runs: int) -> CoupledRuns:
+        on_a, on_b = map(self.program, pair)
+        assert isinstance(on_a, Program)
+        assert isinstance(on_b, Program)
+        a, b = (_on_device(dataset) for dataset in pair)
+        plain, replayed = _Filled(on_b.form, runs), _Filled(on_a.form, runs)
+        weights = np.empty(runs)
+        common_shift = common_shifter(on_a, on_b, self.shares_hidden)(a, b)
+        for batch, span in self._batches(runs):
+            noise_b = self._noise(on_b, seed, batch)
+            noise_a = noise_b if on_a == on_b else self._noise(on_a, seed, batch)
+            leaves_b, leaves_a, weighed, shift = coupler(on_a, on_b, self.shares_hidden)(
+                noise_a, noise_b, a, b, common_shift
+            )
+            plain.fill(span, leaves_b)
+            replayed.fill(span, leaves_a)
+            weights[span] = np.asarray(weighed)[: span.stop - span.start]
+        moves = {label: np.asarray(move) for label, move in shift.items()}
+        return CoupledRuns(plain.matrix, replayed.matrix, weights, moves)
+
+    def scores(self, vector: np.ndarray, seed: int, runs: int) -> tuple[np.ndarray, np.ndarray]:
+        program = self.traced(vector)
+        assert isinstance(program, Program)
+        releases, scores = _Filled(program.form, runs), np.empty((vector.size, runs))
+        for batch, span in self._batches(runs):
+            leaves, slopes = scorer(program)(self._noise(program, seed, batch), vector)
+            releases.fill(span, leaves)
+            scores[:, span] = np.asarray(slopes)[:, : span.stop - span.start]
+        return releases.matrix, scores
+
+    def gradient(self, dataset: Dataset, seed: int, inside: np.ndarray) -> Dataset:
+        program = self.traced(dataset)
+        assert isinstance(program, Program)
+        totals = [np.zeros(column.shape) for column in columns(dataset)]
+        shares = np.pad(inside / max(inside.sum(), 1), (0, self.batch_size))
+        for batch, span in self._batches(inside.size):
+            noise, part = self._noise(program, seed, batch), shares[span.start :][: self.batch_size]
+            for total, slope in zip(
+                totals, mean_scorer(program)(noise, columns(dataset), part), strict=True
+            ):
+                if slope.dtype != jax.float0:
+                    total += np.nan_to_num(slope, posinf=0.0, neginf=0.0)
+        return (
+            dict(zip(sorted(dataset), totals, strict=True))
+            if isinstance(dataset, dict)
+            else totals[0]
+        )
+
+    def note_infinite_logits(self) -> None:
+        self.notes[_INFINITE_LOGITS] = None
+
+    def note_unchecked_parameters(self, cause: str) -> None:
+        self.notes[
+            f"{cause} in some runs. These were audited as under jax.jit, which draws all the same; "
+            "a plain call may raise a ValueError there, and that leak was not checked"
+        ] = None
+
+    def _note_validity(self, program: Program, valid: np.ndarray) -> None:
+        """Compiled code draws with parameters that NumPyro would refuse. Say so, or stop."""
+        for index in np.flatnonzero(~valid):
+            draw = program.draws[index]
+            family = draw.site.family
+            cause = (
+                f"site {draw.site.label!r} gets an invalid {' or '.join(family.parameters)} for "
+                f"{family.distribution.__name__}"
+            )
+            if program is self.typical and not any(map(flows_of(program).get, draw.params)):
+                raise AuditError(
+                    f"{cause}. A scale must be positive, and a probability between 0 and 1.",
+                    draw.site.location,
+                )
+            self.note_unchecked_parameters(f"{cause} ({draw.site.location})")
+
+    def _batches(self, runs: int) -> Iterator[tuple[int, slice]]:
+        for batch, start in enumerate(range(0, runs, self.batch_size)):
+            require_time()
+            yield batch, slice(start, min(start + self.batch_size, runs))
+
+    def _noise(self, program: Program, seed: int, batch: int) -> np.ndarray:
+        key, last = (program, seed, batch), self._last_noise  # Read once: threads share it.
+        if last is not None and last[0] == key:
+            return last[1]
+        noise = self._kept_noise.get(key)
+        if noise is None:
+            noise = draw_noise(program, seed, batch, self.batch_size)
+            if seed == self._kept_seed and len(self._kept_noise) * noise.size < _MOST_KEPT_NOISE:
+                self._kept_noise[key] = noise
+        self._last_noise = key, noise
+        return noise
+
+
+def _on_device(dataset: Dataset) -> Any:
+    # An explicit transfer costs more than passing a small array again.
+    is_large = numbers_in(dataset) > 10_000
+    return jax.device_put(columns(dataset)) if is_large else columns(dataset)
+
+
+class _Filled:
+    """NumPy converts and joins the arrays in one pass, where XLA would transpose them twice."""
+
+    def __init__(self, form: Form, runs: int) -> None:
+        self._form, self.matrix = form, np.empty((form.rows, runs))
+
+    def fill(self, runs: slice, leaves: list[Array]) -> None:
+        arrays = [np.asarray(leaf)[:, : runs.stop - runs.start] for leaf in leaves]
+        self.matrix = written(self.matrix, runs, self._form, arrays)
+
+
+def _releases_floats(program: Program) -> bool:
+    return any(jnp.issubdtype(program.types[var].dtype, jnp.floating) for var in program.release)
+
+
+@lru_cache(maxsize=32)
+def _sampler(program: Program) -> Callable[..., Any]:
+    """(noise, dataset) → releases, and for each site whether its parameters were always valid."""
+
+    def visit(site: Site, params: list[Array], taken: Array, noise: Array) -> Any:
+        valid = site.family.is_valid(params) | ~jnp.asarray(taken)
+        return site.family.sample(params, noise, site.shape), valid
+
+    def one(column: Array, data: list[Array]) -> Any:
+        noise, key = unpack(program, column)
+        run = interpret(program, data, key, noise, visit)
+        return run.leaves, jnp.array([run.records[s.label].all() for s in program.sites], bool)
+
+    def batch(noise: Array, data: list[Array]) -> Any:
+        releases, valid = jax.vmap(one, (1, None), 1)(expanded(program, noise), data)
+        return releases, valid.all(axis=1)
+
+    return compiled(batch, in_haste=is_slow_to_compile(program))
+
+
+@lru_cache(maxsize=32)
+def _error_sampler(program: Program, runs: int) -> Callable[..., Any]:
+    """dataset → the releases of so many fixed runs, and their rounding errors, both by row."""
+
+    def visit(site: Site, params: list[Array], _: Array, noise: Array) -> Any:
+        fixed = jax.lax.stop_gradient(params) if isinstance(site.family, Finite) else params
+        return site.family.sample(fixed, noise, site.shape), None
+
+    def one(column: Array, data: list[Array]) -> Array:
+        noise, key = unpack(program, column)
+
+        def rows(run: Program) -> list[Array]:
+            return [jnp.append(0.0, interpret(run, data, key, noise, visit).entries)]
+
+        return jnp.stack([*rows(program), *rounding_errors(program, rows)])
+
+    def batch(noise: Array, data: list[Array]) -> Array:
+        return jax.vmap(one, (1, None), 2)(expanded(program, noise), data)
+
+    return partial(compiled(batch, in_haste=True), draw_noise(program, 0, 0, runs))

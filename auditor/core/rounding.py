@@ -1,0 +1,168 @@
+"""Tells outputs that differ from outputs that were only rounded differently.
+
+The audit is of the real-number mechanism, in which 0.1 + 0.2 and 0.3 are one output. An event
+that told them apart would accuse a correct mechanism.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from auditor.core.releases import VAST, is_finely_varied
+
+# An edge at this distance from a value is another float than the value.
+LEAST_RELATIVE, LEAST_ABSOLUTE = 4 * float(np.finfo(float).eps), 1e-300
+# For runs that were not among those measured.
+_MARGIN = 2.0
+# A value or two that stand this many times above all others are codes, as for a missing answer.
+_SENTINEL_GAP = 100
+# As a share of the numbers that may have cancelled in an entry.
+_TINY = 0.01
+_ALL_MERGED = (
+    "an entry of the release takes values so near 0 that they were taken for rounding errors, and "
+    "a leak in them was not checked. If they are meant, release it in larger units"
+)
+
+
+class Tolerance(NamedTuple):
+    relative: float
+    absolute: float
+    # Whole numbers are never merged, while a float's rounding error is under 1.
+    most: float = np.inf
+
+    def at(self, values: Any) -> Any:
+        sizes = np.abs(values)
+        return capped(self.relative * sizes + self.absolute, sizes, self.most)
+
+
+def capped(errors: Any, sizes: Any, most: float) -> Any:
+    return np.where(sizes < VAST, np.minimum(errors, most), errors)
+
+
+def cap_for(values: np.ndarray) -> float:
+    """The most that an entry which takes these values is moved by rounding."""
+    finite = values[np.isfinite(values)]
+    return 0.25 if np.all(finite == finite.round()) else np.inf
+
+
+def generous(float_spacing: float) -> float:
+    """A relative error that covers long sums: about 1e-11 in float64, and 1e-5 in float32."""
+    return float_spacing**0.7
+
+
+class Rounding(ABC):
+    """The rounding errors of a release, on some datasets."""
+
+    @abstractmethod
+    def errors(self, sizes: np.ndarray) -> np.ndarray:
+        """Of entries with these absolute values, given along the first axis by row."""
+
+    @abstractmethod
+    def of(self, values: np.ndarray, row: int | None = None) -> Tolerance:
+        """The tolerance for a row that takes these values, or for any reading of the release."""
+
+
+def _fitted(values: np.ndarray, errors: np.ndarray, float_spacing: float) -> np.ndarray:
+    """By row, a relative and an absolute error that cover those of all these runs.
+
+    The largest values set the relative one, so that they add nothing to the error of small ones.
+    """
+    sizes = np.where(np.isfinite(values), np.abs(values), 0.0)
+    is_large = (sizes > 0) & (sizes >= sizes.max(axis=1, keepdims=True) / 2)
+    with np.errstate(over="ignore"):
+        shares = np.divide(errors, sizes, out=np.zeros(sizes.shape), where=is_large)
+    relative = np.minimum(shares.max(axis=1), generous(float_spacing)) * _MARGIN
+    return np.array([relative, _MARGIN * (errors - relative[:, None] * sizes).max(axis=1)])
+
+
+class Measured(Rounding):
+    """Errors that cover those of some runs, each given with the error of its own arithmetic."""
+
+    def __init__(self, runs: Sequence[tuple[np.ndarray, np.ndarray]], float_spacing: float) -> None:
+        fits = [_fitted(*each, float_spacing) for each in runs]
+        # The last column stands for the rows that no dataset has, which hold whole numbers.
+        self._both = np.tile(
+            [[LEAST_RELATIVE], [LEAST_ABSOLUTE]], max(fit.shape[1] for fit in fits) + 1
+        )
+        for fit in fits:
+            own = self._both[:, : fit.shape[1]]
+            np.maximum(own, fit, out=own)
+
+    def errors(self, sizes: np.ndarray) -> np.ndarray:
+        relative, absolute = self._both.take(range(len(sizes)), axis=1, mode="clip")
+        return (relative * sizes.T + absolute).T
+
+    def of(self, values: np.ndarray, row: int | None = None) -> Tolerance:
+        both = self._both.max(axis=1) if row is None else self._both.take(row, 1, mode="clip")
+        return Tolerance(float(both[0]), float(both[1]), cap_for(values))
+
+
+class Guessed(Rounding):
+    """Numbers as large as the data, or as an entry's usual values, may have cancelled in it."""
+
+    def __init__(
+        self,
+        float_spacing: float,
+        cancelled: float,
+        notes: dict[str, None] | None = None,
+        *,
+        knows_only_outputs: bool = False,
+    ) -> None:
+        self._spacing, self._cancelled = float_spacing, cancelled
+        self._notes = {} if notes is None else notes
+        self._knows_only_outputs = knows_only_outputs
+
+    def errors(self, sizes: np.ndarray) -> np.ndarray:
+        return generous(self._spacing) * (sizes + self._cancelled) + LEAST_ABSOLUTE
+
+    def of(self, values: np.ndarray, row: int | None = None) -> Tolerance:
+        finite = values[np.isfinite(values)]
+        few = finite[:: max(1, finite.size // 1000)]
+        # A coarse type elsewhere in the output says nothing of an entry that has finer values.
+        spacing = min(self._spacing, _spacing_of(few) if self._knows_only_outputs else 1.0)
+        sizes = _without_sentinels(np.sort(np.abs(few)), spacing)
+        typical = float(sizes[int(0.9 * sizes.size)]) if sizes.size else 0.0
+        cancelled = self._cancelled
+        if typical < _TINY * cancelled and is_finely_varied(few):  # Its units are small.
+            cancelled = 0.0
+        absolute = generous(spacing) * (typical + cancelled) + LEAST_ABSOLUTE
+        if sizes.size and 3 * generous(spacing) * typical < np.ptp(few / 2) * 2 < 3 * absolute:
+            self._notes[_ALL_MERGED] = None
+        return Tolerance(generous(spacing), absolute, cap_for(finite))
+
+
+def _spacing_of(values: np.ndarray) -> float:
+    """That of the coarsest floats which hold all of these values."""
+    with np.errstate(over="ignore", under="ignore"):
+        kinds = (kind for kind in (np.float16, np.float32) if np.all(values.astype(kind) == values))
+        return float(np.finfo(next(kinds, np.float64)).eps)
+
+
+def _without_sentinels(sizes: np.ndarray, spacing: float) -> np.ndarray:
+    """Of rising sizes. The largest stay if the others could be what their rounding leaves."""
+    distinct = np.unique(sizes)
+    for top, below in zip(distinct[:-3:-1], distinct[-2::-1], strict=False):
+        others = sizes[sizes < top]
+        may_be_residue = spacing * top / 64 <= below <= 16 * spacing * top
+        if below < top / _SENTINEL_GAP and (not may_be_residue or is_finely_varied(others)):
+            return others
+    return sizes
+
+
+class Clusters(NamedTuple):
+    """Runs of finite values that lie within rounding of each other, in rising order."""
+
+    lowest: np.ndarray
+    highest: np.ndarray
+    counts: np.ndarray
+
+
+def clusters(values: np.ndarray, tolerance: Tolerance) -> Clusters:
+    ordered = np.sort(values[np.isfinite(values)])
+    with np.errstate(over="ignore"):
+        is_first = np.diff(ordered, prepend=-np.inf) > 3 * tolerance.at(ordered)
+    starts = np.flatnonzero(is_first)
+    ends = np.append(starts[1:], ordered.size)[: starts.size]
+    return Clusters(ordered[starts], ordered[ends - 1], ends - starts)

@@ -1,1 +1,0 @@
-"""Runs a mechanism in other processes. What those processes import from here needs no JAX."""

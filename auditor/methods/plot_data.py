@@ -1,0 +1,192 @@
+"""The two laws of the release along the axes of a witness's event, for the report's figures."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from auditor.backends.runner import Runner
+from auditor.core.events import Axis, Entry, Event, Feature, cell_codes
+from auditor.core.releases import FORM_ROW
+from auditor.core.rounding import Guessed, Tolerance
+from auditor.methods.histograms import Masses, of_numbers, of_outcomes
+from auditor.report.model import Fields
+from auditor.search.event_data import atom_in, describe_cell, name_of
+
+_MOST_RUNS, _MOST_NUMBERS = 20_000, 2**18
+# With more outcomes than this, a score function's values say more than the likeliest outcomes do.
+_FEW_OUTCOMES = 16
+_LOG_RATIO = "the log likelihood ratio of the release"
+_LONGEST_LABEL, _MOST_LISTED = 54, 40
+_CODES = Tolerance(0.0, 0.25)
+
+
+class Opening:
+    """Several series, each with room for so many runs along its last axis."""
+
+    def __init__(self, room: Sequence[int]) -> None:
+        self.room = list(room)
+        self._kept: list[list[np.ndarray]] = [[] for _ in room]
+
+    def __getstate__(self) -> dict[str, object]:
+        """A worker needs only the room that is left."""
+        return vars(self) | {"_kept": []}
+
+    def pick(self, *series: np.ndarray) -> list[np.ndarray]:
+        """Of all runs that `add` may still have room for. The room only shrinks meanwhile."""
+        return [each[..., :room].copy() for each, room in zip(series, self.room, strict=True)]
+
+    def add(self, picked: Sequence[np.ndarray]) -> None:
+        for place, each in enumerate(picked):
+            kept = each[..., : self.room[place]]
+            if kept.size or not self._kept[place]:
+                self._kept[place].append(kept)
+                self.room[place] -= kept.shape[-1]
+
+    @property
+    def series(self) -> list[np.ndarray]:
+        return [np.concatenate(parts, axis=-1) for parts in self._kept]
+
+
+class SampleOutputs:
+    """Keeps the axes' numbers for the first runs in the event, and the first outside it.
+
+    Each group is then weighed by its frequency in all runs. So a rare event is drawn in detail, its
+    mass is the witness's own, and no run is made for the picture's sake.
+    """
+
+    def __init__(self, event: Event) -> None:
+        self._event = event
+        self._is_inside = (event.all_scores > 0) & event.is_set
+        most = min(_MOST_RUNS, max(_MOST_NUMBERS // len(event.axes), 16))
+        # On a outside the event and inside it, and then on b.
+        self._groups = Opening([most, most * event.is_set] * 2)
+
+    def pick(self, releases: Sequence[np.ndarray], cells: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Of all runs that `add` may still have room for. Both arguments are by side."""
+        picked = []
+        for group, room in enumerate(self._groups.room):
+            side, is_inside = divmod(group, 2)
+            numbers = np.zeros((len(self._event.axes), 0))
+            if room:
+                runs = np.flatnonzero((self._is_inside == is_inside).take(cells[side]))[:room]
+                own = releases[side][:, runs]
+                if runs.size:
+                    numbers = np.array([axis.statistic(own) for axis in self._event.axes])
+            picked.append(numbers)
+        return picked
+
+    def add(self, picked: Sequence[np.ndarray]) -> None:
+        self._groups.add(picked)
+
+    def distributions(self, runner: Runner, tallies: Sequence[np.ndarray]) -> Fields | None:
+        """`tallies` are those of the event's cells, by side."""
+        kept = self._groups.series
+        sizes = [group.shape[1] for group in kept]
+        if not (any(sizes[:2]) and any(sizes[2:])):
+            return None
+        shares = [
+            tally[self._is_inside == is_inside].sum() / tally.sum()
+            for tally in tallies
+            for is_inside in (False, True)
+        ]
+        groups = np.repeat(np.arange(4), sizes)
+        weights = (shares / np.maximum(sizes, 1))[groups]
+        masses = Masses(weights * (groups < 2), weights * (groups >= 2), groups % 2 == 1)
+        return Fields(source="counted", **self._of_numbers(runner, np.hstack(kept), masses))
+
+    def _of_numbers(self, runner: Runner, numbers: np.ndarray, masses: Masses) -> Fields:
+        event, (axis, *others) = self._event, self._event.axes
+        if not (others or _is_nominal(axis)):
+            cuts = axis.edges if event.is_set else np.zeros(0)
+            return _along(runner, axis, numbers[0], masses, cuts=cuts)
+        axes = event.axes
+        if not others:  # The event's own bins may hold several forms each.
+            codes = np.unique(numbers[0])
+            axes = (Axis.around(axis.statistic, _CODES, codes, codes),)
+        cells = np.array([_on_row(each, k).bins(numbers) for k, each in enumerate(axes)])
+        first, masses = masses.grouped(np.unique(cell_codes(cells), return_inverse=True)[1])
+        scores = None
+        if not event.is_set:
+            by_row = tuple(_on_row(each, k) for k, each in enumerate(event.axes))
+            scores = event.all_scores[replace(event, axes=by_row).cell_of(numbers[:, first])]
+        return _by_outcome(runner, axes, cells.T[first], masses, scores)
+
+
+def of_listing(
+    runner: Runner, axes: Sequence[Axis], cells: np.ndarray, masses: Masses, *, is_set: bool
+) -> Fields:
+    """From every outcome, each of which is a row of bins."""
+    is_possible = masses.a + masses.b > 0
+    cells, masses = cells[is_possible], masses.take(is_possible)
+    if len(axes) == 1 and not _is_nominal(axes[0]):
+        values = np.array([_value_in(axes[0], number) for number in cells[:, 0].tolist()])
+        found = _along(runner, axes[0], values, masses, is_listed=True)
+    else:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            scores = None if is_set else np.log(masses.a) - np.log(masses.b)
+        found = _by_outcome(runner, axes, cells, masses, scores)
+    return Fields(source="computed", **found)
+
+
+def _value_in(axis: Axis, number: int) -> float:
+    """Among vast numbers, a bin's edges may round to those of its neighbours."""
+    atom = atom_in(axis, number)
+    return float(axis.edges[min(number, axis.edges.size) - 1]) if atom is None else atom
+
+
+def _is_nominal(axis: Axis) -> bool:
+    """Whether its numbers only stand for forms, or for true and false."""
+    statistic = axis.statistic
+    is_fact = isinstance(statistic, Feature) and statistic.reading == "fact"
+    return is_fact or statistic == Entry(FORM_ROW)
+
+
+def _on_row(axis: Axis, row: int) -> Axis:
+    return replace(axis, statistic=Entry(row))
+
+
+def _along(
+    runner: Runner,
+    axis: Axis,
+    values: np.ndarray,
+    masses: Masses,
+    *,
+    cuts: np.ndarray | None = None,
+    is_listed: bool = False,
+) -> Fields:
+    name = name_of(axis.statistic, runner.widest_form)
+    tolerance = Guessed(runner.float_spacing, 0.0).of(values)
+    return of_numbers(name, values, masses, tolerance, cuts=cuts, is_listed=is_listed)
+
+
+def _by_outcome(
+    runner: Runner,
+    axes: Sequence[Axis],
+    cells: np.ndarray,
+    masses: Masses,
+    scores: np.ndarray | None,
+) -> Fields:
+    if scores is not None and len(cells) > _FEW_OUTCOMES:
+        return of_numbers(_LOG_RATIO, scores, masses, Tolerance(1e-9, 1e-9), is_listed=True)
+    return of_outcomes(masses, lambda k: _label(runner, axes, cells[k]))
+
+
+def _label(runner: Runner, axes: Sequence[Axis], cell: np.ndarray) -> str:
+    """A long list of conditions would be cut short before it told two outcomes apart."""
+    text = describe_cell(axes, cell, runner)
+    if len(text) <= _LONGEST_LABEL or len(axes) < 3 or any(map(_is_nominal, axes)):
+        return text
+    first, last = (name_of(axis.statistic, runner.widest_form) for axis in (axes[0], axes[-1]))
+    parts = list(map(_in_brief, axes[:_MOST_LISTED], cell.tolist()))
+    return f"{first} … {last}: ({', '.join(parts + ['…'] * (len(axes) > _MOST_LISTED))})"
+
+
+def _in_brief(axis: Axis, number: int) -> str:
+    if (atom := atom_in(axis, number)) is not None:
+        return f"{atom:.4g}".replace("nan", "NaN")
+    # An edge lies a rounding error away from the value that it stands for.
+    ends = [f"{round(edge, 9) + 0.0:.3g}" for edge in axis.edges[max(number - 2, 0) : number]]
+    if len(ends) == 1:
+        return f"{'≤' if number == 1 else '>'}{ends[0]}"
+    return " to ".join(ends) or "any"

@@ -1,0 +1,124 @@
+"""Runs a Program once, with the caller deciding what each draw gives."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from auditor.program.ir import Draw, Loop, Program, Site, Step, Var, walk
+
+# What JAX raises for a while loop in reverse mode, or for a primitive with no rule.
+NO_DERIVATIVE = (NotImplementedError, TypeError, ValueError)
+
+# Takes a site, its parameters, whether its branch is taken, and the caller's input for this draw.
+# Gives the draw's value, and anything to record about it.
+Visit = Callable[[Site, list[Array], Array, Any], tuple[Array, Any]]
+
+# Called as each pass of an outermost loop starts, with the loop's place among the steps, the
+# variables known then and the pass's inputs. Gives the inputs to use, and anything to note.
+OnPass = Callable[[int, Mapping[Var, Any], dict[str, Any]], tuple[dict[str, Any], Any]]
+
+
+class Run(NamedTuple):
+    """Records and watched values are stacked over the loops around them, as inputs must be."""
+
+    # The release's arrays, flattened, in their own dtypes.
+    leaves: list[Array]
+    records: dict[str, Any]
+    watched: dict[Var, Array]
+    # What was noted, by the place of the loop.
+    passes: dict[int, Any]
+    # The variables outside all loops.
+    known: Mapping[Var, Any]
+
+    @property
+    def entries(self) -> Array:
+        return jnp.concatenate([jnp.zeros(0), *(leaf.astype(float) for leaf in self.leaves)])
+
+
+def run_without_draws(program: Program, data: Sequence[Array], key: Array | None = None) -> Run:
+    def visit(site: Site, *_: Any) -> Any:
+        raise AssertionError(f"the program draws {site.label}")
+
+    return interpret(program, data, key, {}, visit)
+
+
+def results_of(program: Program, data: Sequence[Array], key: Array | None = None) -> list[Array]:
+    """The flattened release of a program that has no draws."""
+    return run_without_draws(program, data, key).leaves
+
+
+def _rounded(value: Array) -> Array:
+    """The same floats, behind a selection that XLA neither fuses nor rearranges across.
+
+    Otherwise it would compute x·0.1 + 0.2 with one rounding, and a later comparison could differ.
+    """
+    return jnp.where(jnp.isnan(value), jnp.nan, value)
+
+
+def interpret(
+    program: Program,
+    data: Sequence[Array],
+    key: Array | None,
+    inputs: Mapping[str, Any],
+    visit: Visit,
+    watch: Collection[Var] = (),
+    on_pass: OnPass = lambda place, known, inputs: (inputs, None),
+) -> Run:
+    def cast(var: Var, value: Any) -> Any:
+        return jnp.asarray(value, program.types[var].dtype)
+
+    def block(steps: Sequence[Step], known: dict[Var, Any], inputs: Mapping[str, Any]) -> Any:
+        records, watched = {}, {}
+        for step in steps:
+            if isinstance(step, Loop):
+                inner_records, inner_watched = loop(step, known, inputs)
+                records.update(inner_records)
+                watched.update(inner_watched)
+            elif isinstance(step, Draw):
+                site, params = step.site, [jnp.asarray(known[var], float) for var in step.params]
+                value, records[site.label] = visit(
+                    site, params, known[step.guard], inputs[site.label]
+                )
+                known[step.output] = cast(step.output, jnp.broadcast_to(value, site.shape))
+            else:
+                outputs = step.apply(*(known[var] for var in step.inputs))
+                for var, value in zip(step.outputs, outputs, strict=True):
+                    known[var] = _rounded(value) if var in program.unfused else value
+                watched.update({var: known[var] for var in step.outputs if var in watch})
+        return records, watched
+
+    def loop(step: Loop, known: dict[Var, Any], inputs: Mapping[str, Any]) -> Any:
+        def one_pass(carried: list[Any], sliced: Any) -> Any:
+            inside = known | dict(zip((c.before for c in step.carries), carried, strict=True))
+            inside.update(zip((read.part for read in step.reads), sliced[0], strict=True))
+            given, noted = (sliced[1], None) if place is None else on_pass(place, inside, sliced[1])
+            seen = block(step.body, inside, given)
+            written = [inside[write.part] for write in step.writes]
+            return [cast(c.before, inside[c.after]) for c in step.carries], (written, seen, noted)
+
+        place = program.steps.index(step) if step in program.steps else None
+        labels = [inner.site.label for inner, _ in walk(step.body) if isinstance(inner, Draw)]
+        finals, (written, seen, noted) = jax.lax.scan(
+            one_pass,
+            [cast(carry.before, known[carry.initial]) for carry in step.carries],
+            (
+                [known[read.whole] for read in step.reads],
+                {label: inputs[label] for label in labels},
+            ),
+            length=step.length,
+            reverse=step.reverse,
+        )
+        known.update(zip((carry.final for carry in step.carries), finals, strict=True))
+        known.update(zip((write.whole for write in step.writes), written, strict=True))
+        if place is not None:
+            passes[place] = noted
+        return seen
+
+    passes: dict[int, Any] = {}
+    known = {**program.constants, program.key: key, **dict(zip(program.data, data, strict=True))}
+    records, watched = block(program.steps, known, inputs)
+    leaves = [jnp.ravel(known[var]) for var in program.release]
+    return Run(leaves, records, watched, passes, known)

@@ -1,1 +1,0 @@
-"""Turns a mechanism into batches of runs."""

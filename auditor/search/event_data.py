@@ -1,0 +1,271 @@
+"""An event in the user's words and as plain data, and the way back from those data."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from auditor.backends.runner import Runner
+from auditor.core.events import Additive, Axis, Entry, Event, Feature, Linear, Statistic, Stepwise
+from auditor.core.releases import FORM_ROW, MAX_RELEASE_NUMBERS, Form
+from auditor.errors import AuditError
+from auditor.spec.datasets import format_value
+from auditor.stats.step_scores import StepScores
+
+_MOST_SHOWN, _MOST_FORMS = 3, 16
+
+# No run is needed to read the others: they are functions of a posterior's nodes.
+_SAMPLED_KINDS = {"form", "entry", "linear", "additive", "stepwise", "feature"}
+_HIGHEST_SCORE = 100
+# Each entry may have a second row, for its low bits.
+_MOST_ENTRIES = 2 * MAX_RELEASE_NUMBERS
+
+RESTORE = "Restore the report, or write it again with --json."
+
+
+def event_as_data(event: Event, runner: Runner) -> dict[str, Any]:
+    data: dict[str, Any] = {
+        "description": _describe(event, runner),
+        "axes": [axis.statistic.as_data() | {"edges": axis.edges.tolist()} for axis in event.axes],
+        "cells": event.cells.tolist(),
+    }
+    if len(runner.forms) <= _MOST_FORMS:  # Entries are numbered within these.
+        data["forms"] = sorted(map(int, runner.forms))
+        read = [entry for axis in data["axes"] for entry in entries_of(axis)]
+        if max(read, default=-1) >= runner.widest_form.rows - 1:
+            data["reads_low_bits"] = True
+    return data if event.is_set else data | {"scores": event.scores.tolist()}
+
+
+def _describe(event: Event, runner: Runner) -> str:
+    if not event.is_set:
+        names = name_of(event.axes[0].statistic, runner.widest_form)
+        names = names if len(event.axes) == 1 else f"{len(event.axes):,} entries of the release"
+        return f"the log likelihood ratio of {names}, over {len(event.cells):,} cells"
+    cells = [describe_cell(event.axes, cell, runner) for cell in event.cells[: _MOST_SHOWN + 1]]
+    if len(event.cells) > len(cells):
+        cells[-1] = f"one of {len(event.cells) - _MOST_SHOWN:,} other outcomes"
+    return ", or ".join(cells)
+
+
+def _joined(parts: Sequence[str], word: str, most: int = 6) -> str:
+    if len(parts) > most:
+        parts = [*parts[: most - 1], f"{len(parts) - most + 1:,} more"]
+    return f" {word} ".join(parts)
+
+
+def describe_cell(axes: Sequence[Axis], bins: np.ndarray, runner: Runner) -> str:
+    form = runner.widest_form
+    atoms = {
+        axis.statistic.row: atom_in(axis, number)
+        for axis, number in zip(axes, bins, strict=True)
+        if isinstance(axis.statistic, Entry)
+    }
+    values = [atoms.get(row) for row in range(1, min(form.rows, 66))]
+    if len(form.leaves) == 1 and 1 < len(values) == form.rows - 1 and None not in values:
+        return f"{form.leaves[0][0]} = {format_value(values, most=32)}"
+    conditions = [_condition(axis, number, runner) for axis, number in zip(axes, bins, strict=True)]
+    stated = [text for text in conditions if text]
+    return _joined(stated, "and") or f"{name_of(axes[0].statistic, form)} is a finite number"
+
+
+def _ends(axis: Axis, number: int) -> tuple[float, float]:
+    edges = [-np.inf, *axis.edges[max(number - 2, 0) : number], np.inf]
+    return (edges[0], edges[1]) if number == 1 else (edges[1], edges[2])
+
+
+def atom_in(axis: Axis, number: int) -> float | None:
+    """The one value that a bin holds."""
+    special = {0: -np.inf, axis.bin_count - 2: np.inf, axis.bin_count - 1: np.nan}
+    if number in special:
+        return special[number]
+    low, high = (axis.atoms.get(edge) for edge in _ends(axis, number))
+    return low if low == high else None
+
+
+def _condition(axis: Axis, number: int, runner: Runner) -> str:
+    name, atom = name_of(axis.statistic, runner.widest_form), atom_in(axis, number)
+    if axis.statistic == Entry(FORM_ROW):
+        low, high = _ends(axis, number) if 0 < number < axis.bin_count - 2 else (0, 0)
+        forms = [_form(form) for code, form in runner.forms.items() if low < code <= high]
+        return (
+            f"the mechanism {_joined(forms, 'or', _MOST_SHOWN) or 'gives another form of output'}"
+        )
+    if isinstance(axis.statistic, Feature) and axis.statistic.reading == "fact":
+        low, high = _ends(axis, number) if 0 < number < axis.bin_count - 2 else (0, 0)
+        is_true, is_false = low < 1 <= high, low < 0 <= high
+        return "" if is_true == is_false else name if is_true else f"not ({name})"
+    if isinstance(axis.statistic, Feature) and atom is not None and np.isnan(atom):
+        return f"{name} is missing or NaN"
+    if atom is not None:
+        return f"{name} is NaN" if np.isnan(atom) else f"{name} = {format_value(float(atom))}"
+    low, high = _ends(axis, number)
+    least, most = axis.atoms.get(low, low), axis.atoms.get(high, high)
+    upper = f"{'<' if most > high else '≤'} {format_value(float(most))}"
+    if low == -np.inf:
+        return "" if high == np.inf else f"{name} {upper}"
+    if high == np.inf:
+        return f"{name} {'≥' if least > low else '>'} {format_value(float(least))}"
+    return f"{format_value(float(least))} {'≤' if least > low else '<'} {name} {upper}"
+
+
+def _form(form: Form) -> str:
+    return form.text if len(form.text) <= 200 else f"{form.text[:200]}…"
+
+
+def name_of(statistic: Statistic, form: Form) -> str:
+    if isinstance(statistic, Entry):
+        return "the release's form" if statistic.row == FORM_ROW else form.label(statistic.row)
+    if isinstance(statistic, Feature):
+        return statistic.label
+    if isinstance(statistic, Additive):
+        labels = [form.label(row) for row in statistic.rows]
+        return f"a fitted score of ({_joined(labels, 'and', 4)})"
+    if isinstance(statistic, Stepwise):
+        rows, steps = np.unique(statistic.directions.indices), statistic.centres.size
+        read = _joined([form.label(row) for row in rows[:2]] + [""] * (rows.size - 2), "and", 2)
+        return f"a fitted log likelihood ratio of ({read})" + f", in {steps:,} terms," * (steps > 1)
+    count = statistic.rows.size
+    shown = np.argsort(-np.abs(statistic.weights), kind="stable")[: count if count <= 5 else 3]
+    text = ""
+    for index in sorted(shown):
+        weight = statistic.weights[index]
+        factor = f"{abs(weight):.3g}·".removeprefix("1·")
+        sign = (" − " if text else "−") if weight < 0 else " + " * bool(text)
+        text += f"{sign}{factor}{form.label(statistic.rows[index])}"
+    return text + (f" + {count - shown.size:,} more terms" if count > shown.size else "")
+
+
+@contextmanager
+def refusing_damage() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise AuditError(f"a stored witness is damaged: {error}. {RESTORE}") from error
+
+
+@contextmanager
+def _reading(part: str) -> Iterator[None]:
+    """Whatever its data cause is raised as a ValueError that names the part."""
+    try:
+        yield
+    except (AttributeError, IndexError, KeyError, OverflowError, TypeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise ValueError(f"the {part} is impossible ({cause})") from error
+
+
+def event_of(data: Mapping[str, Any]) -> Event | None:
+    """As `read_event`, but damage is an AuditError."""
+    with refusing_damage():
+        return read_event(data)
+
+
+def read_event(data: Mapping[str, Any]) -> Event | None:
+    """None, if it is not one that runs can be counted in. Raises ValueError if it is damaged."""
+    with _reading("event"):
+        if not data.get("axes"):
+            return None
+        edges = [_edges(axis["edges"]) for axis in data["axes"]]
+        for axis in data["axes"]:
+            entries_of(axis)
+        if not data["cells"]:
+            return None
+        cells = _cells(data["cells"], edges)
+        scores = _numbers(data.get("scores", [1] * len(cells)), len(cells))
+        if np.abs(scores).max() > _HIGHEST_SCORE:
+            raise ValueError("a score is out of range")
+        if not {axis["kind"] for axis in data["axes"]} <= _SAMPLED_KINDS:
+            return None
+        return Event(tuple(map(Axis, map(_statistic, data["axes"]), edges)), cells, scores)
+
+
+def read_bins(data: Mapping[str, Any], event: Event) -> Event:
+    """A control's bins, each scored by its number. Raises ValueError if they are damaged."""
+    with _reading("control"):
+        if len(event.axes) == 1:
+            bins = Axis(event.axes[0].statistic, _edges(data["edges"])).numbered_bins()
+        else:
+            cells = _cells(data["cells"], [axis.edges for axis in event.axes])
+            numbers = _whole(_numbers(data["bins"], len(cells)) - 1, len(cells)) + 1.0
+            bins = Event(event.axes, cells, numbers)
+        counts = [_numbers(side, int(bins.scores.max()) + 1) for side in data["counts"]]
+        if len(counts) != 2 or not all(0 < side.sum() < 2**53 for side in counts):
+            raise ValueError("it must count some runs on each of the two datasets")
+        return bins
+
+
+def entries_of(axis: Mapping[str, Any]) -> list[int]:
+    """The entries of the release that an axis reads by their numbers."""
+    if axis["kind"] == "entry":
+        return _whole(_numbers([axis["entry"]]), _MOST_ENTRIES).tolist()
+    if axis["kind"] == "stepwise":
+        return [int(row) - 1 for step in axis["entries"] for row in _rows(step)]
+    if axis["kind"] in ("linear", "additive", "quadratic"):
+        return (_rows(axis["entries"]) - 1).tolist()
+    return []
+
+
+def _edges(values: Any) -> np.ndarray:
+    edges = _numbers(values)
+    if np.any(edges[1:] < edges[:-1]):
+        raise ValueError("its edges do not rise")
+    return edges
+
+
+def _cells(values: Any, edges: Sequence[np.ndarray]) -> np.ndarray:
+    if any(len(cell) != len(edges) for cell in values):
+        raise ValueError("its cells do not fit its axes")
+    return _whole(values, np.array([Axis(Entry(FORM_ROW), each).bin_count for each in edges]))
+
+
+def _statistic(axis: Mapping[str, Any]) -> Statistic:
+    if axis["kind"] == "form":
+        return Entry(FORM_ROW)
+    if axis["kind"] == "entry":
+        return Entry(int(_rows([axis["entry"]])[0]))
+    if axis["kind"] == "feature":
+        return Feature.from_data(axis)
+    if axis["kind"] == "stepwise":
+        return _stepwise(axis)
+    rows = _rows(axis["entries"])
+    if axis["kind"] == "linear":
+        return Linear(rows, _numbers(axis["weights"], rows.size))
+    each = [
+        (_numbers(knots), _numbers(levels, len(knots)))
+        for _, knots, levels in zip(rows, axis["knots"], axis["levels"], strict=True)
+    ]
+    if not all(knots.size for knots, _ in each):
+        raise ValueError("an entry has no knots")
+    return Additive(rows, *zip(*each, strict=True))
+
+
+def _stepwise(axis: Mapping[str, Any]) -> Stepwise:
+    rows = [_rows(step) for step in axis["entries"]]
+    weights = [_numbers(x, step.size) for x, step in zip(axis["weights"], rows, strict=True)]
+    centres, rates, shifts = (_numbers(axis[x], len(rows)) for x in ("centres", "rates", "shifts"))
+    if not (float(axis["unit"]) > 0 and np.all((rates >= 0) & (rates <= 1))):
+        raise ValueError("its unit or its rates are out of range")
+    ends = np.cumsum([0, *map(len, rows)])
+    directions = sparse.csr_array((np.concatenate(weights), np.concatenate(rows), ends))
+    return Stepwise(directions, centres, StepScores(rates, shifts, float(axis["unit"])))
+
+
+def _numbers(values: Any, count: int | None = None) -> np.ndarray:
+    numbers = np.array(values, float)
+    if numbers.ndim != 1 or count not in (None, numbers.size) or np.isnan(numbers).any():
+        raise ValueError("a list of numbers has the wrong length, or holds something else")
+    return numbers
+
+
+def _rows(entries: Any) -> np.ndarray:
+    """Row 0 is the form's, which a few scores read as entry −1."""
+    return _whole(_numbers(entries) + 1, _MOST_ENTRIES + 1)
+
+
+def _whole(values: Any, end: Any) -> np.ndarray:
+    numbers = np.array(values, float)
+    if not np.all((numbers >= 0) & (numbers < end) & (numbers == numbers.round())):
+        raise ValueError("a bin or an entry is out of range")
+    return numbers.astype(int)

@@ -1,0 +1,197 @@
+"""Finds a pair whose b gives an exactly Gaussian release, and a score that tells a from it.
+
+Training on no records, or on blank ones, leaves only the noise. That is also the pair on which an
+accountant's bound for subsampled Gaussian noise is attained.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from auditor.backends.compiled import CompiledRunner
+from auditor.core.events import Stepwise
+from auditor.job import Job
+from auditor.program.gaussian_part import gaussian_rows, linear_law
+from auditor.program.ir import Program
+from auditor.program.noise import gaussian_sites, run_on, standard_noise
+from auditor.program.subsampling import Coins, find_coins
+from auditor.program.survey import cost_of
+from auditor.search.ascent import ascended_canary, precisions
+from auditor.search.pairs import Scored
+from auditor.search.steps import groupings, innovations, rates_and_shifts, step_directions
+from auditor.spec.datasets import NUMBERS_IN_MEMORY, Pair, fingerprint, length
+from auditor.stats.step_scores import StepScores
+
+_ISOLATED_SEEDS, _OTHER_SEEDS = 60, 12
+_RUNS, _SHARE_OF_RUNS = 64, 0.1
+_NEAR_TIE = 0.5
+
+_LEAST_PILOT_RUNS, _PILOT_RUNS = 64, 2048
+# Earlier fits are easier to read: a corner of the domain, and few steps.
+_CLEARLY_BETTER = 1.04
+# How far the steps' covariance on b may be from the identity, and a run's step from its formula.
+_MOST_SKEW, _MOST_ROUNDING = 1e-7, 1e-3
+
+
+def isolated_pairs(job: Job, runner: CompiledRunner) -> list[Pair]:
+    """A few of those that move the Gaussian part most. All are of one size."""
+    budget, seed, scored = job.budget, job.fresh_seed(), list[Scored]()
+    most = int(_SHARE_OF_RUNS * budget.planned / (2 * _RUNS))
+    for pair, rows in itertools.islice(_candidates(job, runner), most):
+        job.spend(2 * _RUNS)
+        job.note_pair(pair)
+        on_a, on_b = (runner.run(side, seed, _RUNS)[rows] for side in pair)
+        gaps = np.nan_to_num(on_a - on_b).clip(-1e50, 1e50)
+        scored.append(Scored(float(gaps.mean(axis=1) ** 2 @ precisions(on_b)), pair))
+        if budget.is_late(0.25) and any(each.score for each in scored):
+            break
+    # Near ties are luck. Among them the smallest b is quickest to run, and the first reads best.
+    least = _NEAR_TIE * max((each.score for each in scored), default=0.0)
+    tied = [each for each in scored if each.score > least]
+    if not tied:
+        return []
+    size = min(length(each.pair.b) for each in tied)
+    tied = [each for each in tied if length(each.pair.b) == size]
+    first, best = tied[0].pair, max(tied, key=lambda each: each.score).pair
+    pairs = [first] if best is first else [first, best]
+    if budget.is_late(0.25):
+        return pairs
+    programs = runner.programs_alike(best)
+    assert programs is not None
+    ascended = ascended_canary(job, best, only_rows=gaussian_rows(programs[1], best.b))
+    return [*pairs, ascended] if ascended else pairs
+
+
+def _candidates(job: Job, runner: CompiledRunner) -> Iterator[tuple[Pair, np.ndarray]]:
+    """Each with its Gaussian rows on b."""
+    isolated = itertools.islice(job.domain._isolated_seeds(runner.hints), _ISOLATED_SEEDS)
+    others = itertools.islice(job.domain._seeds(runner.hints), _OTHER_SEEDS)
+    rows: dict[object, np.ndarray] = {}
+    for pair in itertools.chain(isolated, *((pair, pair.reversed()) for pair in others)):
+        if job.budget.is_late(0.5):
+            return
+        programs = runner.programs_alike(pair) if job.domain._are_neighbours(pair) else None
+        if programs is None or gaussian_sites(programs[0]) != gaussian_sites(programs[1]):
+            continue
+        key = fingerprint(pair.b)
+        if key not in rows:
+            rows[key] = gaussian_rows(programs[1], pair.b)
+        if rows[key].size:
+            yield pair, rows[key]
+
+
+class Baseline(NamedTuple):
+    """On b, the statistic's values are `slopes`·z, which are independent and standard normal."""
+
+    pair: Pair
+    on_a: Program
+    statistic: Stepwise
+    slopes: sparse.csr_array
+    coins: Coins
+    # The largest gap between that formula and a run in floating point.
+    rounding: float
+    runs_per_batch: int
+
+
+def fit_baseline(job: Job, runner: CompiledRunner, pairs: list[Pair], runs: int) -> Baseline | None:
+    """The pair, and the grouping into steps, that promise most, within about so many runs."""
+    pairs = pairs if runs >= len(pairs) * _PILOT_RUNS else pairs[-1:]
+    pilot = min(runs // (4 * len(pairs)), _PILOT_RUNS)  # It runs twice, on both sides.
+    best: Baseline | None = None
+    for pair in pairs:
+        programs = runner.programs_alike(pair)
+        assert programs is not None
+        if pilot < _LEAST_PILOT_RUNS or job.budget.is_late(0.4 if best else 0.8):
+            break
+        for fit in _fits(job, pair, *programs, pilot):
+            if best is None or _information(fit) > _CLEARLY_BETTER * _information(best):
+                best = fit
+    return best
+
+
+def _fits(job: Job, pair: Pair, on_a: Program, on_b: Program, runs: int) -> list[Baseline]:
+    seed = job.fresh_seed()
+    size = max(2, min(NUMBERS_IN_MEMORY // cost_of(on_a).held, runs // 2))
+    batches = runs // size
+
+    def pilot() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
+        """The same runs each time, since they may not fit in memory together."""
+        rng = np.random.default_rng(seed)
+        for _ in range(batches):
+            job.spend(2 * size)
+            noise = standard_noise(on_a, rng, size)
+            own = noise._replace(uniforms=standard_noise(on_b, rng, size).uniforms)
+            yield run_on(on_a, pair.a, noise), run_on(on_b, pair.b, own), *noise
+
+    rows, totals = gaussian_rows(on_b, pair.b), np.zeros((2, on_b.form.rows))
+    for a, b, _, _ in pilot():
+        totals[:, rows] += (a[rows] - b[rows]).mean(axis=1), b[rows].var(axis=1)
+    with np.errstate(all="ignore"):
+        weights = np.nan_to_num(totals[0] / totals[1], posinf=0.0, neginf=0.0)
+    if not weights.any():
+        return []
+    laws = [law for steps in groupings(on_b.form) if (law := _white(on_b, pair, steps, weights))]
+    moves: list[list[np.ndarray]] = [[] for _ in laws]
+    errors, uniforms = np.zeros(len(laws)), []
+    for a, b, normals, drawn in pilot():
+        uniforms.append(drawn[: 8 * NUMBERS_IN_MEMORY // (batches * size)].astype(np.float32))
+        for number, (directions, centres, slopes) in enumerate(laws):
+            expected = centres[:, None] + slopes @ normals
+            errors[number] = np.maximum(errors[number], np.abs(directions @ b - expected).max())
+            moves[number].append(np.nan_to_num(directions @ a - expected).clip(-1e50, 1e50))
+    fitted = [
+        _fitted(pair, on_a, law, np.hstack(moved), np.hstack(uniforms), float(error), size)
+        for law, moved, error in zip(laws, moves, errors, strict=True)
+        if error <= _MOST_ROUNDING
+    ]
+    return [fit for fit in fitted if fit]
+
+
+_Law = tuple[sparse.csr_array, np.ndarray, sparse.csr_array]
+
+
+def _white(on_b: Program, pair: Pair, steps: np.ndarray, weights: np.ndarray) -> _Law | None:
+    """Directions, centres and slopes of steps that were checked to be independent and standard."""
+    plain = step_directions(steps, weights)
+    directions = innovations(plain, linear_law(on_b, pair.b, plain)[1])
+    if directions is None:
+        return None
+    # The bound assumes this law, so it is read off the final directions, and not derived from the
+    # first ones, whose rounding the whitening magnifies.
+    centres, _, slopes = linear_law(on_b, pair.b, directions)
+    skew = abs(slopes @ slopes.T - sparse.eye_array(centres.size)).sum(axis=1).max()
+    return (directions, centres, slopes) if skew <= _MOST_SKEW else None
+
+
+def _fitted(
+    pair: Pair,
+    on_a: Program,
+    law: _Law,
+    moves: np.ndarray,
+    uniforms: np.ndarray,
+    rounding: float,
+    size: int,
+) -> Baseline | None:
+    rates, shifts = rates_and_shifts(moves)
+    kept = np.flatnonzero(np.abs(shifts) > 10 * rounding)
+    if not kept.size:
+        return None
+    signed = sparse.diags_array(np.sign(shifts), format="csr")[kept]
+    directions, centres, slopes = (signed @ part for part in law)
+    sizes = np.abs(shifts[kept])
+    coins = find_coins(signed @ moves > 0.2 * sizes[:, None], uniforms)
+    scores = StepScores(coins.rates(otherwise=rates[kept]), sizes)
+    return Baseline(
+        pair, on_a, Stepwise(directions, centres, scores), slopes, coins, rounding, size
+    )
+
+
+def _information(baseline: Baseline) -> float:
+    """The KL divergence that the fit predicts."""
+    scores = baseline.statistic.scores
+    log_masses, ratios = scores.modelled
+    by_kind = (np.exp(log_masses) * ratios).sum(axis=(1, 2))
+    return float(by_kind[scores.kinds[1]].sum())

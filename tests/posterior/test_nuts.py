@@ -1,0 +1,93 @@
+"""Posteriors of more than three numbers. The tests share one model, which compiles once."""
+
+import os
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from numpyro import factor, sample
+from support import audit_all
+
+from auditor import KLPrivacy, Pairs, Real, Records, compare, mechanism
+from auditor.posterior.chains import Chains
+from auditor.posterior.diagnostics import bridged, health_of
+
+N, WIDTH = 5, 4
+VECTORS = Records(Real(-1, 1, WIDTH), n=N)
+
+
+def means(data):
+    """Gaussian with variance 1/6 on the domain. Larger records bend it into two modes."""
+    mean = sample("mean", dist.Normal(0.0, 1.0).expand([WIDTH]))
+    centre = jnp.where(jnp.abs(data).max() > 1, jnp.abs(mean), mean)
+    factor("fit", -((data - centre) ** 2).sum() / 2)
+    return mean
+
+
+def test_nuts_finds_the_closed_forms_and_both_sides_of_the_theorem():
+    stated = mechanism(
+        data=VECTORS,
+        population=dist.Uniform(-1.0, 1.0).expand([WIDTH]),
+        loss=lambda mean, record: ((record - mean) ** 2).sum() / 2,
+    )
+    (result,) = compare(stated(means), samples=500_000).results
+    worst, average, gap = (
+        result.variants.kl,
+        result.variants.on_average_kl,
+        result.generalization.gap,
+    )
+    assert 0.7 * WIDTH / 3 < worst.lower <= WIDTH / 3 <= worst.upper
+    assert worst.diagnostics.integrator == "nuts"
+    assert worst.diagnostics.r_hat < 1.05
+    # Two records differ by 2/3 in mean square, and the KL is that over 12.
+    for side in (average, gap):
+        assert side.lower < WIDTH / 18 < side.upper
+        assert side.upper - side.lower < WIDTH / 9
+    assert result.samples <= 500_000
+
+    a = np.full((N, WIDTH), 6.0)
+    (two_modes,) = audit_all(means, KLPrivacy(10), Pairs((a, a + np.eye(N, WIDTH))))
+    assert two_modes.verdict == "inconclusive"
+    assert "chains that started far apart disagree" in two_modes.notes[0]
+
+
+def test_diagnostics_name_divergences_and_slow_chains():
+    noise = np.random.default_rng(0).normal(size=(4, 200, 3))
+    calm = np.zeros((4, 200), bool)
+    assert health_of(Chains(noise, noise[..., 0], calm)).trouble is None
+    assert "1 divergent" in health_of(Chains(noise, noise[..., 0], np.eye(4, 200, 199) > 0)).trouble
+    wandering = noise.copy()
+    wandering[..., 2] = noise[..., 2].cumsum(axis=1)
+    assert "R-hat" in health_of(Chains(wandering, noise[..., 0], calm)).trouble
+
+
+@pytest.mark.parametrize("shift", [0.1, 3.0])
+def test_the_bridge_and_its_error_match_two_known_normalisers(shift):
+    def ratio(x):  # Of 7·N(shift, 1) to N(0, 1).
+        return np.log(7) + shift * x - shift**2 / 2
+
+    rng = np.random.default_rng(0)
+    found = [
+        bridged(ratio(rng.normal(shift, 1, (4, 250))), ratio(rng.normal(0, 1, (4, 250))))
+        for _ in range(60)
+    ]
+    values, errors = np.transpose(found)
+    assert np.sqrt(np.mean(((values - np.log(7)) / errors) ** 2)) == pytest.approx(1, abs=0.3)
+
+
+def test_a_bridge_with_no_overlap_has_no_finite_error():
+    noise = np.random.default_rng(0).normal(size=(2, 4, 100))
+    assert bridged(200 + 20 * noise[0], -200 + 20 * noise[1])[1] == np.inf
+
+
+def test_diagnostics_need_no_writable_home(tmp_path):
+    (tmp_path / "home").touch()  # Not even root can make folders under a file.
+    places = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME"), str(tmp_path / "home"))
+    code = "from auditor.posterior.diagnostics import _arviz; _arviz().rhat"
+    done = subprocess.run(
+        [sys.executable, "-W", "error", "-c", code], env=os.environ | places, capture_output=True
+    )
+    assert (done.returncode, done.stderr) == (0, b"")
