@@ -46,7 +46,7 @@ def laplace_draws(data: Array, size: int = 50_000_000) -> Array:
 
 @mechanism(claim=PureDP(1), data=_FEW, draws=lambda size=200: size)
 def repeats(data: Array) -> tuple[Array, Array]:
-    noisy = numpyro.sample("total", dist.Laplace(data.sum(), 50.0))
+    noisy = numpyro.sample("total", dist.Laplace(data.sum(), 200.0))
     return noisy, noisy > 2
 
 
@@ -63,13 +63,14 @@ def hypotheses(data: Array, size: int = 65_536) -> None:
 
 
 _NAMES = {
-    "10,000,000 records": "records",
     "a release of 1,000,000 numbers": "released_numbers",
     "50,000,000 Gaussian draws": "gaussian_draws",
     "50,000,000 Laplace draws, clipped": "laplace_draws",
     "`draws=200`": "repeats",
     "1,000 continuous latents": "latents",
     "65,536 hypotheses": "hypotheses",
+    # Its report is vast, and a later process would inherit this one's peak memory from reading it.
+    "10,000,000 records": "records",
 }
 
 

@@ -111,6 +111,13 @@ def test_links_lead_somewhere(page):
             assert not anchor or anchor in anchors(target), link
 
 
+def test_the_page_on_soundness_lists_every_file_of_the_trusted_packages():
+    page = ROOT / "docs" / "soundness.md"
+    listed = {(page.parent / link).resolve() for link in links(page)}
+    for package in ("core", "program", "stats"):
+        assert {*(ROOT / "auditor" / package).resolve().glob("[a-z]*.py")} <= listed
+
+
 def test_the_source_names_only_pages_that_exist():
     sources = (
         path for top in ("auditor", "audits", "models") for path in (ROOT / top).rglob("*.py")
