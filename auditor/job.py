@@ -59,7 +59,7 @@ class Finding:
 
 @dataclass
 class Job:
-    """One measurement of one mechanism. Only the engine's pipeline sets `best`."""
+    """One measurement of one mechanism. The engine keeps its `best` bound, and no method does."""
 
     # What was claimed, and the divergence that measures it on a pair.
     promise: Promise
