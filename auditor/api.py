@@ -58,7 +58,7 @@ def check(
     # Imported here, so that importing the auditor does not import JAX.
     import jax
 
-    from auditor.engine import Audit
+    from auditor.engine.series import Audit
 
     with jax.enable_x64(True):
         audit = Audit(expand([found], params or {}), options)
@@ -105,7 +105,7 @@ def compare(
 
     import jax
 
-    from auditor.comparison import Comparison
+    from auditor.engine.comparison import Comparison
 
     with jax.enable_x64(True):
         comparison = Comparison(settings_of(found, params or {}), options, *held, names)

@@ -9,11 +9,11 @@ import numpy as np
 from auditor.backends.budget import Budget
 from auditor.backends.runner import Runner
 from auditor.core.error_budget import ErrorBudget
-from auditor.population.drawing import Population
+from auditor.population import Population
 from auditor.program.enumeration import Stated
 from auditor.report.model import Fields
-from auditor.report.power import Sight
-from auditor.spec.claims import Claim, Promise
+from auditor.report.power import Resolution
+from auditor.spec.claims import BaseClaim, Claim
 from auditor.spec.datasets import Dataset, Pair, length
 from auditor.spec.domain import Domain
 
@@ -48,7 +48,7 @@ class Finding:
     # False if those two are of a release that was blurred to hide its rounding.
     states_probabilities: bool = True
     # What the runs could see, if a search and its confirmation sampled the mechanism.
-    sight: Sight | None = None
+    resolution: Resolution | None = None
 
     @classmethod
     def of_nothing(cls, method: str, *notes: str) -> "Finding":
@@ -62,7 +62,7 @@ class Job:
     """One measurement of one mechanism. The engine keeps its `best` bound, and no method does."""
 
     # What was claimed, and the divergence that measures it on a pair.
-    promise: Promise
+    stated_claim: BaseClaim
     claim: Claim
     domain: Domain
     runner: Runner

@@ -10,16 +10,13 @@ from typing import Any
 
 from auditor.api import required_mechanism
 from auditor.errors import AuditError, display_path
-from auditor.options import Options
-from auditor.project import USUAL, project_defaults
+from auditor.options import USUAL, Options, project_defaults
 from auditor.regression.stored import Stored, Task, closest_cases
-from auditor.report.files import OutputFile
-from auditor.report.model import Fields, Report, Result, plain
-from auditor.report.reading import flaw_in
+from auditor.report.files import OutputFile, flaw_in
+from auditor.report.model import PASSED, VIOLATED, Fields, Report, Result, plain, status_of
 from auditor.report.results import as_text
-from auditor.report.status import PASSED, VIOLATED, status_of
 from auditor.spec.cases import Case, expand
-from auditor.spec.targets import load_target
+from auditor.spec.loading import load_target
 
 __all__ = ["ClaimViolated", "assert_private"]
 
@@ -82,7 +79,7 @@ def assert_private(
 
     import jax  # Here, so that collecting tests does not import JAX.
 
-    from auditor.engine import Audit
+    from auditor.engine.series import Audit
     from auditor.regression.replay import Replay
 
     with jax.enable_x64(True):

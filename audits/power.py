@@ -36,7 +36,7 @@ from auditor import (
 from auditor.audits.effort import quick_option, sized
 from auditor.audits.tables import print_table
 from auditor.report.model import Result
-from auditor.spec.notions import describe_claim
+from auditor.spec.claims.base import describe_claim
 
 UNIT, BITS = Records(Real(0, 1), n=3), Records(Integer(0, 1), n=2)
 

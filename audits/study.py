@@ -16,7 +16,7 @@ from scipy import stats
 from auditor import AuditError
 from auditor.audits.effort import quick_option, sized
 from auditor.audits.tables import print_table
-from auditor.cli.process import configure_process
+from auditor.cli.measuring import configure_process
 from auditor.report.files import OutputFile
 
 # Headings, and rows that may be measured as they are read.

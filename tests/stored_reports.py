@@ -6,13 +6,13 @@ from functools import partial
 
 import jax
 
-from auditor.comparison import Comparison
-from auditor.engine import Audit
+from auditor.engine.comparison import Comparison
+from auditor.engine.series import Audit
 from auditor.options import Options
-from auditor.regression.changes import AgainstBaseline
+from auditor.regression.baseline import AgainstBaseline
 from auditor.regression.replay import ReportReplay
 from auditor.regression.stored import StoredReport
-from auditor.report.reading import flaw_in
+from auditor.report.files import flaw_in
 from auditor.spec.cases import expand, settings_of
 from auditor.spec.loading import load
 

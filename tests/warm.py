@@ -11,7 +11,7 @@ from pathlib import Path
 
 CONTEXT = multiprocessing.get_context("forkserver")
 # None of these starts JAX's threads, which a fork would lose.
-CONTEXT.set_forkserver_preload(["auditor.cli", "auditor.comparison", "auditor.audits.study"])
+CONTEXT.set_forkserver_preload(["auditor.cli", "auditor.engine.comparison", "auditor.audits.study"])
 
 
 def python(*arguments, cwd):

@@ -9,7 +9,7 @@ from auditor.errors import NotApplicable
 from auditor.job import Job
 from auditor.methods.enumeration import Listed
 from auditor.methods.enumerators import MOST_NUMBERS, enumerator_for
-from auditor.population.drawing import Population, distinct
+from auditor.population import Population, distinct
 from auditor.spec.datasets import parted
 
 NAMES = ("mutual_information", "max_information")
@@ -37,7 +37,7 @@ def measure_information(job: Job, population: Population) -> Information:
         raise NotApplicable("it releases several draws from a posterior")
     if population.kinds is None:
         raise NotApplicable("the population has too many kinds of record")
-    fitting = min(_MOST_DATASETS, MOST_NUMBERS / (traces * job.runner.widest_form.rows))
+    fitting = min(_MOST_DATASETS, MOST_NUMBERS / (traces * job.runner.widest_structure.rows))
     every = enumerator.every_dataset(population, fitting)
     if every is None:
         raise NotApplicable("there are too many datasets to list")

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from auditor.average.choice import with_best_meter
-from auditor.average.meters import Meter, PairBatch, Request
-from auditor.average.typical import replaced
+from auditor.average.estimators import Estimator, PairBatch, Request
+from auditor.average.typical import replaced, with_best_estimator
 from auditor.core.error_budget import ErrorBudget
 from auditor.errors import Inconclusive
 from auditor.job import Job
@@ -59,22 +58,22 @@ def measure_instances(job: Job, datasets: Dataset) -> Instances:
                 else:
                     yield PairBatch(centre, _removed(centre, positions), owners)
 
-    def work(meter: Meter, errors: ErrorBudget) -> Instances:
-        meter.expect(people * each)
+    def work(estimator: Estimator, errors: ErrorBudget) -> Instances:
+        estimator.expect(people * each)
         step = (
             each
-            if meter.batch == 1
+            if estimator.batch == 1
             else min(_PAIRS_IN_A_CALL, max(1, 2**20 // (size * record._numbers)))
         )
         request = Request(job.claim, True, errors, people * each)
-        bounds = meter.measure_all(batches(step), request)
+        bounds = estimator.measure_all(batches(step), request)
         if bounds.lower.size < people * each:
             done = bounds.lower.size // each
             raise Inconclusive(
                 f"the budget ran out after {done:,} of {people:,} people: raise --samples or --time"
             )
-        notes = sorted(meter.notes)
-        if domain._replaces and meter.method == "exact":
+        notes = sorted(estimator.notes)
+        if domain._replaces and estimator.method == "exact":
             person, new = divmod(int(bounds.lower.argmax()), each)
             centre, place = take(datasets, [person // size]), np.array([[person % size]])
             worst = replaced(centre, np.zeros(1, int), place, take(candidates, [new])).pair(0)
@@ -83,13 +82,18 @@ def measure_instances(job: Job, datasets: Dataset) -> Instances:
         upper = upper if is_listed or not domain._replaces else np.full(people, math.inf)
         bounds = Bounds(lower, estimate, upper)
         return Instances(
-            bounds, meter.typical(bounds), meter.method, meter.guarantee, notes, meter.diagnostics
+            bounds,
+            estimator.typical(bounds),
+            estimator.method,
+            estimator.guarantee,
+            notes,
+            estimator.diagnostics,
         )
 
     fewer = take(_removed(take(datasets, [0]), np.zeros(1, int)), (0, ...))
     if not (domain._replaces or job.runner.can_run(fewer)):
         raise Inconclusive("without its one record, the dataset makes a plate empty")
-    return with_best_meter(job, job.errors, work)
+    return with_best_estimator(job, job.errors, work)
 
 
 def _removed(centre: Dataset, positions: np.ndarray) -> Dataset:

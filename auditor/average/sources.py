@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from auditor.average.posterior_meter import Posteriors
+from auditor.average.posterior_estimator import Posteriors
 from auditor.backends.compiled import CompiledRunner
 from auditor.backends.single import flattened, plain_call
 from auditor.core import releases
 from auditor.errors import Inconclusive, NotApplicable
 from auditor.job import Job
 from auditor.methods.enumerators import enumerator_for
-from auditor.population.losses import Loss, width_of
+from auditor.population import Loss, width_of
 from auditor.posterior.nodes import UNSEEN_MODES, Nodes
 from auditor.posterior.runner import PosteriorRunner
 from auditor.program.calling import run_model
@@ -26,7 +26,7 @@ from auditor.spec.datasets import Dataset, length, stacked, take, unstacked
 # Datasets that are each other's fresh records.
 BLOCK = 4
 REPLICATE_DRAWS = 512
-_CHANGES_FORM = "the release changes its shape or its text from run to run, or some runs raise"
+_CHANGES_STRUCTURE = "the release changes its shape or its text from run to run, or some runs raise"
 
 
 class Source(ABC):
@@ -61,8 +61,8 @@ class Source(ABC):
         """Of releases by row, moved to the last axis, if they all have the template's form."""
         blank = releases.rebuilt(self.template, np.zeros(width_of(self.template)))
         example = releases.split(blank)[0]
-        if np.any(drawn[releases.FORM_ROW] != example.code):
-            raise Inconclusive(_CHANGES_FORM)
+        if np.any(drawn[releases.STRUCTURE_ROW] != example.code):
+            raise Inconclusive(_CHANGES_STRUCTURE)
         return np.moveaxis(drawn[1 : example.rows], 0, -1)
 
     @abstractmethod
@@ -199,7 +199,7 @@ class _Plain(Source):
             if job.runner.batch_size == 1
             else 2000
         )
-        self._form: releases.Form | None = None
+        self._structure: releases.Structure | None = None
 
     def draw(self, stack: Dataset, rng: np.random.Generator) -> np.ndarray:
         seeds = np.repeat(rng.integers(2**62, size=length(stack) // BLOCK), BLOCK)
@@ -211,7 +211,7 @@ class _Plain(Source):
         )
 
     def loss(self) -> Loss:
-        if self._form is None:
+        if self._structure is None:
             self._one(self._setting.domain._typical(), 0)
         return super().loss()
 
@@ -222,9 +222,9 @@ class _Plain(Source):
             raise Inconclusive(
                 f"a run raised {type(error).__name__}, and that has no loss"
             ) from error
-        form, arrays = releases.split(release)
-        if self._form is None:
-            self._form, self.template = form, releases.template_of(release)
-        if form != self._form:
-            raise Inconclusive(_CHANGES_FORM)
+        structure, arrays = releases.split(release)
+        if self._structure is None:
+            self._structure, self.template = structure, releases.template_of(release)
+        if structure != self._structure:
+            raise Inconclusive(_CHANGES_STRUCTURE)
         return flattened(arrays)

@@ -11,12 +11,21 @@ from auditor.job import Finding, Job
 from auditor.methods import exact
 from auditor.methods.enumeration import whole_listing
 from auditor.methods.enumerators import MOST_NUMBERS, Enumerator, enumerator_for
-from auditor.population.losses import Loss, finite
+from auditor.population import Loss, finite
 from auditor.posterior.runner import PosteriorRunner
 from auditor.search.pairs import affordable_pairs, climb
-from auditor.spec.datasets import Dataset, Pair, as_data, concatenate, length, stacked, take
+from auditor.spec.datasets import (
+    Dataset,
+    Pair,
+    as_data,
+    changed_rows,
+    concatenate,
+    cut,
+    length,
+    stacked,
+    take,
+)
 from auditor.spec.records import Records
-from auditor.spec.rows import changed_rows, cut
 from auditor.stats.intervals import mean_interval
 
 _MOST_KINDS, _SCATTERED = 256, 12
@@ -135,7 +144,9 @@ def _plan(job: Job, source: Source, loss: Loss, records: int) -> _Plan:
         each_side = min(budget.planned, loss.affordable // (4 * records)) // 2
         searched = int(_SHARE_FOR_SEARCH * each_side)
         pairs, left = min(pairs, searched // _LEAST_REPLICATES), each_side - searched
-        in_call = max(1, min(left, _NUMBERS_IN_CALL // (records + job.runner.widest_form.rows)))
+        in_call = max(
+            1, min(left, _NUMBERS_IN_CALL // (records + job.runner.widest_structure.rows))
+        )
         plan = _Plan(pairs, min(searched // max(pairs, 1), in_call), in_call, left // in_call, 1)
         is_affordable = pairs > 0
     if not is_affordable:

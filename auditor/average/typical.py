@@ -1,22 +1,34 @@
-"""On-average KL and random DP: the mean and a quantile of the loss over typical pairs."""
+"""On-average KL and random DP: the mean and a quantile of the loss over typical pairs.
+
+Chooses the meter for a mechanism, and falls back to the next if it turns out not to apply.
+"""
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from auditor.average.choice import with_best_meter
-from auditor.average.exact_meters import ListingMeter
-from auditor.average.meters import Meter, PairBatch, Request
+from auditor.average.estimators import (
+    EnumerationEstimator,
+    Estimator,
+    IntegralEstimator,
+    PairBatch,
+    Request,
+    SamplingEstimator,
+    ShiftEstimator,
+)
+from auditor.average.posterior_estimator import PosteriorEstimator
 from auditor.core.error_budget import ErrorBudget
-from auditor.errors import Inconclusive
+from auditor.errors import Inconclusive, NotApplicable
 from auditor.job import Finding, Job
-from auditor.methods.base import Method
+from auditor.methods.base import Method, refusal
 from auditor.methods.enumeration import Listed, shuffled
-from auditor.population.drawing import Population
+from auditor.methods.posterior import OBSERVES_NOTHING
+from auditor.population import Population
+from auditor.posterior.runner import PosteriorRunner
 from auditor.program.enumeration import Stated
 from auditor.spec.claims import RELATIVE_SLACK
 from auditor.spec.datasets import Dataset, joined, length, map_columns, parted, take, unstacked
@@ -24,6 +36,39 @@ from auditor.spec.records import Records
 from auditor.spec.relaxations import PopulationClaim
 from auditor.stats.betting import mean_lower_bound
 from auditor.stats.intervals import Bounds, mean_interval, quantile_lower_bound
+
+Value = TypeVar("Value")
+
+
+def with_best_estimator(
+    job: Job, errors: ErrorBudget, work: Callable[[Estimator, ErrorBudget], Value]
+) -> Value:
+    """Do the work with each meter in turn, until one gets to the end."""
+    reason = NotApplicable()
+    for build in _estimators(job):
+        try:
+            job.pairs_tried = 0
+            return work(build(job), errors.reclaim("resampled pairs"))
+        except NotApplicable as obstacle:
+            reason = obstacle
+    raise refusal(job, reason)
+
+
+def _estimators(job: Job) -> list[Callable[[Job], Estimator]]:
+    runner, method = job.runner, job.method
+    if isinstance(runner, PosteriorRunner):
+        if method not in ("auto", "posterior", *["exact"] * runner.is_finite):
+            raise refusal(job, NotApplicable("it is a posterior sampler"))
+        return [EnumerationEstimator if runner.is_finite else PosteriorEstimator]
+    if method == "posterior":
+        raise refusal(job, NotApplicable(OBSERVES_NOTHING))
+    exact: list[Callable[[Job], Estimator]] = [
+        EnumerationEstimator,
+        ShiftEstimator,
+        IntegralEstimator,
+    ]
+    return {"exact": exact, "auto": [*exact, SamplingEstimator]}.get(method, [SamplingEstimator])
+
 
 _SPOT_CHECKS = 4
 # Of the error budget. The two limits on the mean or the quantile get the rest.
@@ -50,7 +95,7 @@ class TypicalPairs(Method[Population]):
     chosen_by = ("auto", "exact", "trace", "posterior", "counts")
 
     def applies(self) -> bool:
-        return isinstance(self.job.promise, PopulationClaim)
+        return isinstance(self.job.stated_claim, PopulationClaim)
 
     def search(self, error_rate: float) -> Sequence[Population]:
         return [self.job.population()]
@@ -61,21 +106,21 @@ class TypicalPairs(Method[Population]):
 
 def measure_typical(job: Job, errors: ErrorBudget) -> Typical:
     """List every pair of the population if that is affordable, and otherwise draw some."""
-    job.stage, claim, population = "resampling", job.promise, job.population()
+    job.stage, claim, population = "resampling", job.stated_claim, job.population()
     assert isinstance(claim, PopulationClaim)
 
-    def work(meter: Meter, own: ErrorBudget) -> Typical:
+    def work(estimator: Estimator, own: ErrorBudget) -> Typical:
         sampled = _mean if claim._exempt is None else _quantile
         try:
-            found = _on_every_pair(meter, claim, population)
-            found = found or sampled(meter, claim, population, own)
+            found = _on_every_pair(estimator, claim, population)
+            found = found or sampled(estimator, claim, population, own)
         except Inconclusive as reason:
-            found = _unknown(meter, str(reason))
-        notes = (*found.finding.notes, *sorted(meter.notes))
-        finding = replace(found.finding, notes=notes, diagnostics=meter.diagnostics)
-        return found._replace(finding=finding, notes=tuple(sorted(meter.notes)))
+            found = _unknown(estimator, str(reason))
+        notes = (*found.finding.notes, *sorted(estimator.notes))
+        finding = replace(found.finding, notes=notes, diagnostics=estimator.diagnostics)
+        return found._replace(finding=finding, notes=tuple(sorted(estimator.notes)))
 
-    return with_best_meter(job, errors, work)
+    return with_best_estimator(job, errors, work)
 
 
 def replaced(
@@ -108,17 +153,21 @@ def _level(exempt: float) -> float:
     return 1 - exempt * (1 + RELATIVE_SLACK)
 
 
-def _finding(meter: Meter, guarantee: str, lower: float, estimate: float, upper: float) -> Finding:
+def _finding(
+    estimator: Estimator, guarantee: str, lower: float, estimate: float, upper: float
+) -> Finding:
     lower = max(lower, 0.0)
     estimate = max(estimate, lower)
     known = max(upper, estimate) if math.isfinite(upper) or lower == math.inf else None
-    return Finding(meter.method, guarantee, lower, estimate, known, None, {}, tuple)
+    return Finding(estimator.method, guarantee, lower, estimate, known, None, {}, tuple)
 
 
-def _on_every_pair(meter: Meter, claim: PopulationClaim, population: Population) -> Typical | None:
+def _on_every_pair(
+    estimator: Estimator, claim: PopulationClaim, population: Population
+) -> Typical | None:
     """Guarantee: exact. It needs a finite population and a mechanism that can be listed."""
-    job, kinds = meter.job, population.kinds
-    if not isinstance(meter, ListingMeter) or kinds is None:
+    job, kinds = estimator.job, population.kinds
+    if not isinstance(estimator, EnumerationEstimator) or kinds is None:
         return None
     changing = _changing(job)
     each = math.comb(population.n, changing) * kinds.chances.size**changing
@@ -126,10 +175,10 @@ def _on_every_pair(meter: Meter, claim: PopulationClaim, population: Population)
         return None
     most = min(
         _MOST_LISTED_PAIRS / each,
-        5 * meter.affordable / each,
-        job.budget.left / meter.runs(1, each),
+        5 * estimator.affordable / each,
+        job.budget.left / estimator.runs(1, each),
     )
-    every = meter.enumerator.every_dataset(population, most)
+    every = estimator.enumerator.every_dataset(population, most)
     if every is None:
         return None
 
@@ -137,7 +186,7 @@ def _on_every_pair(meter: Meter, claim: PopulationClaim, population: Population)
     news = np.array(list(itertools.product(range(kinds.chances.size), repeat=changing)))
 
     def batches() -> Iterator[PairBatch]:
-        step = max(1, 8 * meter.batch // each)
+        step = max(1, 8 * estimator.batch // each)
         for start in range(0, every.chances.size, step):
             centres = take(every.items, slice(start, start + step))
             owners, place, new = np.indices((length(centres), len(places), len(news))).reshape(
@@ -145,7 +194,7 @@ def _on_every_pair(meter: Meter, claim: PopulationClaim, population: Population)
             )
             yield replaced(centres, owners, places[place], take(kinds.items, news[new].ravel()))
 
-    bounds = meter.measure_all(batches(), Request(claim._distance, claim._exempt is not None))
+    bounds = estimator.measure_all(batches(), Request(claim._distance, claim._exempt is not None))
     of_change = np.tile(kinds.chances[news].prod(axis=1), len(places)) / len(places)
     chances = np.outer(every.chances, of_change).ravel()
     if bounds.lower.size < chances.size:
@@ -159,23 +208,23 @@ def _on_every_pair(meter: Meter, claim: PopulationClaim, population: Population)
 
     def stated(rng: np.random.Generator) -> list[Stated]:
         stack = take(every.items, rng.integers(every.chances.size, size=_SPOT_CHECKS))
-        laws = Listed.of(job.apart(), meter.enumerator, [stack]).laws()
+        laws = Listed.of(job.apart(), estimator.enumerator, [stack]).laws()
         # Where order matters, every order was listed, and so none stands for another.
-        is_unordered = meter.enumerator.order_obstacle(every.items) is None
+        is_unordered = estimator.enumerator.order_obstacle(every.items) is None
         datasets = (shuffled(each, rng) if is_unordered else each for each in unstacked(stack))
         return list(itertools.starmap(laws.stated, enumerate(datasets)))
 
-    found = replace(_finding(meter, "exact", *limits), is_complete=True, stated=stated)
+    found = replace(_finding(estimator, "exact", *limits), is_complete=True, stated=stated)
     return Typical(found, bounds.estimate, chances)
 
 
 def _drawn(
-    meter: Meter, population: Population, count: int, neighbours: int
+    estimator: Estimator, population: Population, count: int, neighbours: int
 ) -> Iterator[PairBatch]:
     """Random positions are changed, since the mechanism may not treat its records alike."""
-    rng, changing = np.random.default_rng(meter.job.fresh_seed()), _changing(meter.job)
+    rng, changing = np.random.default_rng(estimator.job.fresh_seed()), _changing(estimator.job)
     each = neighbours * changing
-    step = min(meter.batch, max(count, 1))
+    step = min(estimator.batch, max(count, 1))
     # Small batches are drawn many at a time.
     many = step * max(1, 4096 // (step * population.n))
     for start in range(0, count // step * step, many):
@@ -192,8 +241,8 @@ def _drawn(
             yield replaced(take(datasets, slice(at, at + step)), owners, positions, new)
 
 
-def _unknown(meter: Meter, reason: str) -> Typical:
-    finding = _finding(meter, meter.guarantee, 0.0, 0.0, math.inf)
+def _unknown(estimator: Estimator, reason: str) -> Typical:
+    finding = _finding(estimator, estimator.guarantee, 0.0, 0.0, math.inf)
     finding = replace(finding, estimate=None, could_refute=False, notes=(reason,))
     return Typical(finding, np.zeros(0), np.zeros(0))
 
@@ -205,16 +254,16 @@ def _too_few(count: int, needed: int) -> Inconclusive:
     )
 
 
-def _require_reach(claim: PopulationClaim, reach: float) -> None:
-    if not claim._is_refuted_by(reach):
+def _require_power(claim: PopulationClaim, detectable_loss: float) -> None:
+    if not claim._is_refuted_by(detectable_loss):
         raise Inconclusive(
-            f"this work could show a loss of at most {reach:.3g}, even for a mechanism with no "
-            "noise: raise --samples or --time, or audit at a smaller claim"
+            f"this work could show a loss of at most {detectable_loss:.3g}, even for a "
+            "mechanism with no noise: raise --samples or --time, or audit at a smaller claim"
         )
 
 
 def _mean(
-    meter: Meter, claim: PopulationClaim, population: Population, errors: ErrorBudget
+    estimator: Estimator, claim: PopulationClaim, population: Population, errors: ErrorBudget
 ) -> Typical:
     """Guarantee: `lower` is finite-sample if the meter's bounds are; `upper` is asymptotic.
 
@@ -222,16 +271,16 @@ def _mean(
     Source: a betting bound on the mean of those bounds; for an asymptotic meter, Student's
     interval on its estimates, whose errors average out.
     """
-    job, each = meter.job, meter.neighbours
-    most, is_asymptotic = meter.centres_within_budget(each), meter.guarantee == "asymptotic"
+    job, each = estimator.job, estimator.neighbours
+    most, is_asymptotic = estimator.centres_within_budget(each), estimator.guarantee == "asymptotic"
     for_pairs = errors.take(_SHARE_FOR_PAIRS, "each pair's loss")
     request = Request(claim._distance, False, None if is_asymptotic else for_pairs, most * each)
 
     def by_star(count: int) -> np.ndarray:
-        bounds = meter.measure_all(_drawn(meter, population, count, each), request)
+        bounds = estimator.measure_all(_drawn(estimator, population, count, each), request)
         return np.reshape(bounds, (3, -1, each)).mean(axis=2)
 
-    first = most if job.budget.is_given else min(most, max(4 * meter.batch, 256))
+    first = most if job.budget.is_given else min(most, max(4 * estimator.batch, 256))
     stars = by_star(first)
     if stars.size and np.isfinite(stars[1]).all() and stars[1].any():
         wanted = int((stars[1].std() / stars[1].mean() / PRECISION) ** 2)
@@ -241,50 +290,50 @@ def _mean(
         raise _too_few(count, _LEAST_FOR_A_MEAN)
     rate = errors.take(errors.share_left, "the mean").spend(2)
     lower, estimate, _ = mean_interval(stars[1], error_rate=rate)
-    reach = meter.reach
+    detectable_loss = estimator.detectable_loss
     if not is_asymptotic:
-        lower, reach = (
+        lower, detectable_loss = (
             mean_lower_bound(np.minimum(losses, 1e100), np.ones(count), error_rate=rate)
-            for losses in (stars[0], np.full(count, reach))
+            for losses in (stars[0], np.full(count, detectable_loss))
         )
-    _require_reach(claim, max(reach, lower))
-    bias = meter.bias(estimate) if math.isfinite(estimate) else 0.0
+    _require_power(claim, max(detectable_loss, lower))
+    bias = estimator.bias(estimate) if math.isfinite(estimate) else 0.0
     # Pairs of a kind that was drawn have a positive probability.
     lower = math.inf if np.isinf(stars[int(is_asymptotic)]).any() else lower - bias
     upper = mean_interval(stars[2], error_rate=rate)[2] + bias if stars[2].any() else math.inf
     finding = _finding(
-        meter, "asymptotic" if is_asymptotic else "finite_sample", lower, estimate, upper
+        estimator, "asymptotic" if is_asymptotic else "finite_sample", lower, estimate, upper
     )
     note = f"datasets rarer than 1 in {count:,} were not seen, and could raise the mean"
     return Typical(replace(finding, notes=(note,)), stars[1], np.ones(count))
 
 
 def _quantile(
-    meter: Meter, claim: PopulationClaim, population: Population, errors: ErrorBudget
+    estimator: Estimator, claim: PopulationClaim, population: Population, errors: ErrorBudget
 ) -> Typical:
     """Guarantee: finite-sample, by `quantile_lower_bound`, unless the meter is asymptotic.
 
     Assumes: independent pairs, whose own bounds hold together on a share of the error rate.
     """
     assert claim._exempt is not None
-    job, level = meter.job, _level(claim._exempt)
-    count = meter.centres_within_budget(1)
+    job, level = estimator.job, _level(claim._exempt)
+    count = estimator.centres_within_budget(1)
     count = count if job.budget.is_given else min(count, _MOST_QUANTILE_PAIRS)
     for_pairs = errors.take(_SHARE_FOR_PAIRS, "each pair's loss")
     request = Request(claim._distance, True, for_pairs, count)
-    bounds: Bounds = meter.measure_all(_drawn(meter, population, count, 1), request)
+    bounds: Bounds = estimator.measure_all(_drawn(estimator, population, count, 1), request)
     count, rate = bounds.lower.size, errors.take(errors.share_left, "the quantile").spend(2)
     lower = quantile_lower_bound(bounds.lower, level, error_rate=rate)
     if lower == -math.inf:
         raise _too_few(
             count, math.ceil(math.log(rate) / math.log1p(-np.clip(level, 1e-9, 1 - 1e-9)))
         )
-    _require_reach(claim, max(meter.reach, lower))
+    _require_power(claim, max(estimator.detectable_loss, lower))
     upper = -quantile_lower_bound(-bounds.upper, 1 - level, error_rate=rate)
     evenly = np.ones(bounds.lower.size)
-    guarantee = "asymptotic" if meter.guarantee == "asymptotic" else "finite_sample"
-    finding = _finding(meter, guarantee, lower, quantile(bounds.estimate, evenly, level), upper)
+    guarantee = "asymptotic" if estimator.guarantee == "asymptotic" else "finite_sample"
+    finding = _finding(estimator, guarantee, lower, quantile(bounds.estimate, evenly, level), upper)
     beyond = 1 - quantile_lower_bound(np.arange(1, count + 1) / count, level, error_rate=rate)
     note = f"with {count:,} pairs, a violation on under {beyond + 1 / count:.2g} of pairs is missed"
     notes = (note,) * (beyond + 1 / count > 2 * claim._exempt and not claim._is_refuted_by(lower))
-    return Typical(replace(finding, notes=notes), meter.typical(bounds), evenly)
+    return Typical(replace(finding, notes=notes), estimator.typical(bounds), evenly)

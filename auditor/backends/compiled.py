@@ -13,14 +13,13 @@ import numpy as np
 from jax import Array
 
 from auditor.backends.runner import CoupledRuns, Runner
-from auditor.core.releases import Form, written
+from auditor.core.releases import Structure, written
 from auditor.cutoff import require_time
 from auditor.errors import AuditError
-from auditor.program.compiling import compiled
+from auditor.program.affine import flows_of
 from auditor.program.coupling import carried_sites, common_shifter, coupler, mean_scorer, scorer
 from auditor.program.families import Finite
-from auditor.program.flow import flows_of
-from auditor.program.interpreter import interpret
+from auditor.program.interpreter import compiled, interpret
 from auditor.program.ir import Program, Site
 from auditor.program.noise import draw_noise, expanded, noise_rows, unpack
 from auditor.program.rounding_errors import OVERHEAD, rounding_errors
@@ -56,8 +55,8 @@ class CompiledRunner(Runner):
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
-        self._programs: dict[tuple[Any, ...], Program | Form | None] = {}
-        self._refusal: Form | None = None
+        self._programs: dict[tuple[Any, ...], Program | Structure | None] = {}
+        self._refusal: Structure | None = None
         self._last_noise: tuple[Any, np.ndarray] | None = None
         self._kept_seed: int | None = None
         self._kept_noise: dict[Any, np.ndarray] = {}
@@ -75,7 +74,7 @@ class CompiledRunner(Runner):
             self.dataset_work = cost.per_dataset
             self.hints = constants_of(self.typical)
 
-    def program(self, dataset: Dataset) -> Program | Form | None:
+    def program(self, dataset: Dataset) -> Program | Structure | None:
         """The program for this dataset, the exception that a plain call raises on it, or None."""
         traced = self.traced(dataset)
         if not isinstance(traced, Program):
@@ -86,14 +85,14 @@ class CompiledRunner(Runner):
             self.note_infinite_logits()
         return traced
 
-    def refusal(self, dataset: Dataset) -> Form:
+    def refusal(self, dataset: Dataset) -> Structure:
         """The output on a dataset that gives a distribution parameters which NumPyro refuses."""
         with _CALLING_THE_MODEL:
             self._refusal = self._refusal or refusal_of(self.setting, dataset)
-        self._note_form(self._refusal)
+        self._note_structure(self._refusal)
         return self._refusal
 
-    def traced(self, dataset: Dataset) -> Program | Form | None:
+    def traced(self, dataset: Dataset) -> Program | Structure | None:
         """The program for this shape of dataset, the exception that it raises, or None."""
         key = signature(dataset)
         if key not in self._programs:
@@ -107,13 +106,17 @@ class CompiledRunner(Runner):
     def programs_alike(self, pair: Pair) -> tuple[Program, Program] | None:
         """Those of a and b, if both run and give releases of one form."""
         on_a, on_b = map(self.program, pair)
-        if isinstance(on_a, Program) and isinstance(on_b, Program) and on_a.form == on_b.form:
+        if (
+            isinstance(on_a, Program)
+            and isinstance(on_b, Program)
+            and on_a.structure == on_b.structure
+        ):
             return on_a, on_b
         return None
 
-    def _admitted(self, traced: Program | Form) -> Program | Form:
-        if isinstance(traced, Form):
-            self._note_form(traced)
+    def _admitted(self, traced: Program | Structure) -> Program | Structure:
+        if isinstance(traced, Structure):
+            self._note_structure(traced)
             return traced
         if noise_rows(traced) > MAX_NOISE_NUMBERS:
             raise AuditError(
@@ -122,7 +125,7 @@ class CompiledRunner(Runner):
                 self.setting.mechanism.location,
             )
         computed = (kind for var, kind in traced.types.items() if var not in traced.constants)
-        self._note_form(traced.form, {kind.dtype for kind in computed})
+        self._note_structure(traced.structure, {kind.dtype for kind in computed})
         if traced.has_cached_site:
             self.notes[
                 "a jitted function draws noise, which was audited as fresh in every run. Called "
@@ -161,10 +164,10 @@ class CompiledRunner(Runner):
 
     def run(self, dataset: Dataset, seed: int, runs: int) -> np.ndarray:
         program = self.program(dataset)
-        if isinstance(program, Form):
+        if isinstance(program, Structure):
             return np.full((1, runs), program.code)
         assert program is not None
-        data, releases = _on_device(dataset), _Filled(program.form, runs)
+        data, releases = _on_device(dataset), _Filled(program.structure, runs)
         for batch, span in self._batches(runs):
             leaves, valid = _sampler(program)(self._noise(program, seed, batch), data)
             releases.fill(span, leaves)
@@ -210,7 +213,7 @@ class CompiledRunner(Runner):
         assert isinstance(on_a, Program)
         assert isinstance(on_b, Program)
         a, b = (_on_device(dataset) for dataset in pair)
-        plain, replayed = _Filled(on_b.form, runs), _Filled(on_a.form, runs)
+        plain, replayed = _Filled(on_b.structure, runs), _Filled(on_a.structure, runs)
         weights = np.empty(runs)
         common_shift = common_shifter(on_a, on_b, self.shares_hidden)(a, b)
         for batch, span in self._batches(runs):
@@ -228,7 +231,7 @@ class CompiledRunner(Runner):
     def scores(self, vector: np.ndarray, seed: int, runs: int) -> tuple[np.ndarray, np.ndarray]:
         program = self.traced(vector)
         assert isinstance(program, Program)
-        releases, scores = _Filled(program.form, runs), np.empty((vector.size, runs))
+        releases, scores = _Filled(program.structure, runs), np.empty((vector.size, runs))
         for batch, span in self._batches(runs):
             leaves, slopes = scorer(program)(self._noise(program, seed, batch), vector)
             releases.fill(span, leaves)
@@ -305,12 +308,12 @@ def _on_device(dataset: Dataset) -> Any:
 class _Filled:
     """NumPy converts and joins the arrays in one pass, where XLA would transpose them twice."""
 
-    def __init__(self, form: Form, runs: int) -> None:
-        self._form, self.matrix = form, np.empty((form.rows, runs))
+    def __init__(self, structure: Structure, runs: int) -> None:
+        self._structure, self.matrix = structure, np.empty((structure.rows, runs))
 
     def fill(self, runs: slice, leaves: list[Array]) -> None:
         arrays = [np.asarray(leaf)[:, : runs.stop - runs.start] for leaf in leaves]
-        self.matrix = written(self.matrix, runs, self._form, arrays)
+        self.matrix = written(self.matrix, runs, self._structure, arrays)
 
 
 def _releases_floats(program: Program) -> bool:

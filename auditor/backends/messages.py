@@ -3,7 +3,7 @@
 import pickle
 from typing import IO, Any, NamedTuple
 
-from auditor.core.releases import Form
+from auditor.core.releases import Structure
 
 # Set in a worker, so that a file which audits as it loads does not start workers of its own.
 IS_WORKER = "DPAUDIT_WORKER"
@@ -29,7 +29,7 @@ class Request(NamedTuple):
 class Reply(NamedTuple):
     values: list[Any]
     notes: list[str]
-    raised: list[Form]
+    raised: list[Structure]
     float_spacing: float
     seconds: float
     slowest_call: float

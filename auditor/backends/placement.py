@@ -1,17 +1,65 @@
-"""Where an audit's runs are made, and how long it waits for one."""
+"""Where an audit's runs are made, and how long it waits for one.
+
+Where a request can be answered.
+"""
 
 import math
 import os
+import threading
 from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
 
 from auditor.backends.budget import Budget
 from auditor.backends.cluster import Cluster, OnCluster
-from auditor.backends.messages import IS_WORKER, AuditsAsItLoads, NotPortable
-from auditor.backends.places import Place, Processes
-from auditor.backends.serialization import packed
+from auditor.backends.messages import IS_WORKER, AuditsAsItLoads, NotPortable, Reply, Request
+from auditor.backends.processes import POOL
+from auditor.backends.serialization import Parcel, packed
+from auditor.backends.worker import Host
 from auditor.errors import AuditError, summary
 from auditor.options import ONE_RUN, Options
 from auditor.spec.cases import Setting
+
+
+class Place(Protocol):
+    # The seconds that a request should take, and those of work that one process does alone.
+    request_seconds: float
+    seconds_alone: float
+
+    @property
+    def threads(self) -> int:
+        """Requests that are answered at once."""
+
+    @property
+    def width(self) -> int:
+        """Requests worth having under way."""
+
+    def ask(self, request: Request, stop: threading.Event) -> Reply:
+        """Any thread may call it. It raises soon after `stop` is set."""
+
+
+class Processes:
+    # Starting a process takes about as long, so less work is not worth a second one.
+    request_seconds, seconds_alone = 0.1, 0.4
+
+    def __init__(self, parcel: Parcel, jobs: int) -> None:
+        self._parcel, self.threads, self.width = parcel, jobs, jobs
+
+    def ask(self, request: Request, stop: threading.Event) -> Reply:
+        return POOL.ask(self._parcel, request, True, stop)
+
+
+class Here:
+    """The auditor's own process, for a black box that no other can run."""
+
+    threads = width = 1
+    request_seconds, seconds_alone = 0.1, 0.0
+
+    def __init__(self, setting: Setting) -> None:
+        self._host = Host(setting)
+
+    def ask(self, request: Request, stop: threading.Event) -> Reply:
+        return self._host.answer(request._replace(shares_cores=False))
+
 
 PATIENCE_VARIABLE = "DPAUDIT_CALL_SECONDS"
 _FIRST_CALL_SECONDS, _LATER_CALL_SECONDS, _GRACE_SECONDS = 45.0, 15.0, 5.0

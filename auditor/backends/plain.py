@@ -11,7 +11,7 @@ import numpy as np
 
 from auditor.backends.runner import Runner
 from auditor.core import releases
-from auditor.core.releases import Form
+from auditor.core.releases import Structure
 from auditor.program.calling import refusing_host_randomness, run_model
 from auditor.program.tracing import EmptyPlate, NotTraceable, as_output, caught, failure
 from auditor.spec.cases import Setting
@@ -60,23 +60,23 @@ class BatchedRunner(_PlainRunner):
         return np.concatenate(releases.padded(batches), axis=1)[:, :runs]
 
     def _batch(self, dataset: Dataset, seed: int, batch: int) -> np.ndarray:
-        data, forms = map_columns(jnp.asarray, dataset), []
+        data, structures = map_columns(jnp.asarray, dataset), []
 
         def one(key: jax.Array) -> list[Any]:
-            form, arrays = releases.split(run_model(self.setting, data, key))
-            forms.append(form)
+            structure, arrays = releases.split(run_model(self.setting, data, key))
+            structures.append(structure)
             return arrays
 
         try:
             with refusing_host_randomness(self.setting.mechanism.file) as watch:
                 arrays = jax.vmap(one)(_keys(seed, batch, self.batch_size))
         except (Exception, SystemExit) as error:
-            arrays, forms = [], [failure(self.setting, dataset, error)]
+            arrays, structures = [], [failure(self.setting, dataset, error)]
         if watch.tracing_error:
             raise caught(watch.tracing_error)
-        self._note_form(forms[0], (array.dtype for array in arrays))
+        self._note_structure(structures[0], (array.dtype for array in arrays))
         entries = [np.asarray(array).reshape(self.batch_size, -1).T for array in arrays]
-        return releases.as_matrix(forms[0], entries, (self.batch_size,))
+        return releases.as_matrix(structures[0], entries, (self.batch_size,))
 
 
 class LoopedRunner(_PlainRunner):
@@ -100,10 +100,10 @@ class LoopedRunner(_PlainRunner):
                 yield partial(run_model, self.setting, data, key)
 
     def _column(self, call: Callable[[], Any]) -> np.ndarray:
-        form: Form
+        structure: Structure
         try:
-            form, arrays = releases.split(call())
+            structure, arrays = releases.split(call())
         except (Exception, SystemExit) as error:
-            form, arrays = as_output(self.setting, error), []
-        self._note_form(form, (array.dtype for array in arrays))
-        return releases.as_matrix(form, [np.reshape(array, (-1, 1)) for array in arrays], (1,))
+            structure, arrays = as_output(self.setting, error), []
+        self._note_structure(structure, (array.dtype for array in arrays))
+        return releases.as_matrix(structure, [np.reshape(array, (-1, 1)) for array in arrays], (1,))

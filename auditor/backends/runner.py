@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from auditor.backends.threads import side_by_side
-from auditor.core.releases import Form
+from auditor.core.releases import Structure
 from auditor.core.rounding import Guessed, Measured, Rounding
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, Pair, magnitude
@@ -43,7 +43,7 @@ class Runner(ABC):
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
-        self.forms: dict[float, Form] = {}
+        self.structures: dict[float, Structure] = {}
         self.notes: dict[str, None] = {}
         # The spacing of the coarsest floats that the mechanism is known to use.
         self.float_spacing = float(np.finfo(np.float64).eps)
@@ -105,14 +105,14 @@ class Runner(ABC):
         raise NotImplementedError("only a compiled model has gradients")
 
     @property
-    def widest_form(self) -> Form:
-        return max(self.forms.values(), key=lambda form: form.rows)
+    def widest_structure(self) -> Structure:
+        return max(self.structures.values(), key=lambda structure: structure.rows)
 
-    def _note_form(self, form: Form, dtypes: Iterable[Any] = ()) -> None:
-        if form.code not in self.forms and form.raised:
-            note = f"some runs raise {form.raised.summary} ({form.raised.error.location})"
+    def _note_structure(self, structure: Structure, dtypes: Iterable[Any] = ()) -> None:
+        if structure.code not in self.structures and structure.raised:
+            note = f"some runs raise {structure.raised.summary} ({structure.raised.error.location})"
             self.notes[note] = None
-        self.forms.setdefault(form.code, form)
+        self.structures.setdefault(structure.code, structure)
         for dtype in dtypes:
             import jax.numpy as jnp  # Not at the top, where a black box's process would wait.
 

@@ -3,30 +3,172 @@
 Files that state mechanisms travel by value, as they are now, with their closures and globals. The
 user's other modules are imported afresh, and then given the plain values that they have here. A
 global that cannot be pickled is made again, by running its module.
+
+The user's modules as source, so that another process can import them with no file.
 """
 
+import ast
 import functools
 import importlib
+import importlib.abc
+import importlib.util
 import io
 import os
 import pickle
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import lru_cache
+from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
-from auditor.backends import modules
 from auditor.backends.messages import AuditsAsItLoads
-from auditor.backends.modules import Source, file_of, name_abroad
 from auditor.errors import display_path, is_user_file, summary
 from auditor.spec.cases import Setting
+from auditor.spec.loading import run_statements
 from auditor.spec.mechanism import Mechanism, mechanism_of
+
+# Under another name, a script skips what stands under `if __name__ == "__main__":`.
+_MAIN = "_dpaudit_main"
+_DEFINITIONS = ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
+
+
+class Source(NamedTuple):
+    file: str
+    text: bytes
+    # The folders of a package.
+    path: list[str] | None
+    package: str | None
+
+
+def file_of(module: Any) -> str:
+    """Empty unless it is Python source. A lazy module is not woken."""
+    is_module = issubclass(type(module), ModuleType)
+    file = object.__getattribute__(module, "__dict__").get("__file__") if is_module else None
+    return file if isinstance(file, str) and not file.endswith((".so", ".pyd", ".pyc")) else ""
+
+
+def name_abroad(module: ModuleType) -> str:
+    return _MAIN if module.__name__ == "__main__" else module.__name__
+
+
+def source_of(module: ModuleType) -> Source | None:
+    """None unless it can be run again: a notebook cannot, nor a script that has no guard."""
+    try:
+        text = Path(file_of(module)).read_bytes()
+    except OSError:
+        return None
+    if module.__name__ == "__main__" and not any(map(_is_guard, _statements(text))):
+        return None
+    path = vars(module).get("__path__")
+    return Source(file_of(module), text, path and list(path), module.__package__)
+
+
+def only_defines(source: Source) -> bool:
+    """Whether running it does nothing but bind names, unlike a call that configures a library."""
+
+    def is_plain(statement: ast.stmt) -> bool:
+        if isinstance(statement, ast.Assign):
+            return not any(isinstance(t, ast.Attribute | ast.Subscript) for t in statement.targets)
+        if isinstance(statement, ast.Expr):
+            return isinstance(statement.value, ast.Constant)
+        return isinstance(statement, (*_DEFINITIONS, ast.AnnAssign)) or _is_guard(statement)
+
+    return all(map(is_plain, _statements(source.text)))
+
+
+@lru_cache(maxsize=256)
+def _statements(text: bytes) -> list[ast.stmt]:
+    try:
+        return ast.parse(text).body
+    except (SyntaxError, ValueError):  # The file has changed since it was loaded.
+        return []
+
+
+def _is_guard(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and "__name__ == '__main__'" in ast.unparse(statement.test)
+
+
+def with_late_imports(sources: dict[str, Source], importers: Iterable[str]) -> dict[str, Source]:
+    """And the user's modules that these import inside functions, which may not be loaded yet."""
+    found, waiting = dict(sources), [name for name in importers if name in sources]
+    tried: set[str] = set()
+    while waiting:
+        for top in set(_imported_by(found[waiting.pop()].text)) - tried:
+            tried.add(top)
+            for name, source in _on_disk(top):
+                found.setdefault(name, source)
+                waiting.append(name)
+    return found
+
+
+@lru_cache(maxsize=256)
+def _imported_by(text: bytes) -> list[str]:
+    nodes = [node for statement in _statements(text) for node in ast.walk(statement)]
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [n.module for n in nodes if isinstance(n, ast.ImportFrom) and n.module and not n.level]
+    return [name.partition(".")[0] for name in names]
+
+
+def _on_disk(top: str) -> Iterator[tuple[str, Source]]:
+    with suppress(ImportError, ValueError, OSError):
+        spec = importlib.util.find_spec(top)
+        origin = spec.origin if spec and spec.origin and spec.origin.endswith(".py") else None
+        if origin and is_user_file(origin) and not origin.endswith("__init__.py"):
+            yield top, Source(origin, Path(origin).read_bytes(), None, "")
+        for folder in map(
+            Path, filter(is_user_file, (spec and spec.submodule_search_locations) or [])
+        ):
+            for file in folder.rglob("*.py") if top != "auditor" else ():
+                is_package, parts = file.stem == "__init__", file.relative_to(folder).parts[:-1]
+                package, path = ".".join((top, *parts)), [str(file.parent)] if is_package else None
+                name = package if is_package else f"{package}.{file.stem}"
+                yield name, Source(str(file), file.read_bytes(), path, package)
+
+
+class SourceFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self) -> None:
+        self.sources: dict[str, Source] = {}
+
+    def find_spec(self, name: str, path: Sequence[str] | None, _: Any = None) -> ModuleSpec | None:
+        if name not in self.sources:
+            return None
+        source = self.sources[name]
+        spec = ModuleSpec(name, self, origin=source.file)
+        spec.submodule_search_locations, spec.has_location = source.path, True
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        source = self.sources[module.__name__]
+        if module.__name__ == _MAIN:
+            module.__package__, module.__spec__ = source.package, None
+        run_statements(source.text, source.file, vars(module))
+
+
+class _EmptyPackages(importlib.abc.MetaPathFinder):
+    """For a folder with no __init__.py, which has no source of its own."""
+
+    def __init__(self, finder: SourceFinder) -> None:
+        self._finder = finder
+
+    def find_spec(self, name: str, path: Sequence[str] | None, _: Any = None) -> ModuleSpec | None:
+        is_parent = any(known.startswith(f"{name}.") for known in self._finder.sources)
+        return ModuleSpec(name, None, is_package=True) if is_parent else None
+
+
+@lru_cache(maxsize=1)
+def installed_finder() -> SourceFinder:
+    finder = SourceFinder()
+    sys.meta_path[:] = [finder, *sys.meta_path, _EmptyPackages(finder)]
+    return finder
+
 
 _Cached = type(functools.cache(len))
 # These only measure a mechanism, and would bring JAX or the user's own records along.
@@ -151,7 +293,7 @@ def packed(setting: Setting, *, for_other_machines: bool) -> Parcel:
         if (file := file_of(module)) and module.__name__ == name
         if is_user_file(file) or file == own_file
     ]
-    sources = {name_abroad(m): source for m in loaded if (source := modules.source_of(m))}
+    sources = {name_abroad(m): source for m in loaded if (source := source_of(m))}
     portable = [module for module in loaded if name_abroad(module) in sources]
     homes = [
         module
@@ -169,10 +311,10 @@ def packed(setting: Setting, *, for_other_machines: bool) -> Parcel:
             except Exception:
                 pickler = Pickler(portable, addresses_of(portable, functions=True)).packing(bare)
         names = [name_abroad(m) for m in homes if name_abroad(m) in pickler.reached]
-        first = [name for name in names if not modules.only_defines(sources[name])]
+        first = [name for name in names if not only_defines(sources[name])]
         values = pickler.plain_values(skipped=set(names) - set(first) - pickler.imported)
     if for_other_machines:
-        sources = modules.with_late_imports(sources, pickler.reached)
+        sources = with_late_imports(sources, pickler.reached)
     content = pickle.dumps((values, pickler.file.getvalue()))
     return Parcel(uuid.uuid4().hex, sources, first, content, os.getcwd(), list(map(str, sys.path)))
 
@@ -181,7 +323,7 @@ def unpacked(parcel: Parcel) -> tuple[Setting, list[str]]:
     """With notes on set-up that could not be repeated."""
     with suppress(OSError):  # On another machine there may be no such folder.
         os.chdir(parcel.folder)
-    modules.installed_finder().sources |= parcel.sources
+    installed_finder().sources |= parcel.sources
     values, setting = pickle.loads(parcel.content)
     while _PATCHED:
         namespace, key, original = _PATCHED.pop()

@@ -17,7 +17,7 @@ from auditor.backends.compiled import CompiledRunner
 from auditor.backends.remote import BlackBoxRunner
 from auditor.backends.runner import Runner
 from auditor.core import releases
-from auditor.core.releases import Form
+from auditor.core.releases import Structure
 from auditor.errors import blame
 from auditor.program.calling import run_model
 from auditor.program.ir import Program
@@ -33,7 +33,7 @@ _MOST_SEPARATE = 8
 
 
 class Release(NamedTuple):
-    form: Form
+    structure: Structure
     entries: np.ndarray
     # For `releases.rebuilt`.
     template: Any
@@ -41,7 +41,7 @@ class Release(NamedTuple):
     @property
     def arrays(self) -> list[np.ndarray]:
         by_shape = defaultdict(list)
-        for (_, shape), span in zip(self.form.leaves, self.form.spans, strict=True):
+        for (_, shape), span in zip(self.structure.leaves, self.structure.spans, strict=True):
             by_shape[shape].append(self.entries[span.start - 1 : span.stop - 1].reshape(shape))
         groups = ([np.array(g)] if len(g) > _MOST_SEPARATE else g for g in by_shape.values())
         return [array for group in groups for array in group]
@@ -52,7 +52,7 @@ def plain_call(setting: Setting, dataset: Dataset, seed: int) -> Any:
     if not setting.mechanism.is_black_box:
         return run_model(setting, map_columns(jnp.asarray, dataset), jax.random.key(seed))
     output = BlackBoxRunner.alive[id(setting)].output(dataset, seed, is_one_of_many=True)
-    if isinstance(output, Form):  # The exception itself stays in its process.
+    if isinstance(output, Structure):  # The exception itself stays in its process.
         raise type(output.text.removeprefix("raises "), (Exception,), {})
     return output
 
@@ -66,19 +66,19 @@ def run_once(runner: Runner, dataset: Dataset, seed: int) -> Release:
             single = copy.copy(runner)
             single.batch_size = 1
             entries = single.run(dataset, seed, 1)[1:, 0]
-            return Release(program.form, entries, _template(setting, dataset))
+            return Release(program.structure, entries, _template(setting, dataset))
     if isinstance(runner, BlackBoxRunner):
         release = runner.output(dataset, seed, is_one_of_many=False)
-        if isinstance(release, Form) and release.raised:
+        if isinstance(release, Structure) and release.raised:
             raise release.raised.error
     try:
         if not isinstance(runner, BlackBoxRunner):
             release = plain_call(setting, dataset, seed)
-        form, arrays = releases.split(release)
+        structure, arrays = releases.split(release)
     except (Exception, SystemExit) as error:
         doing = f"running {mechanism.name}"
         raise blame(error, mechanism.file, doing, mechanism.location) from error
-    return Release(form, flattened(arrays), releases.template_of(release))
+    return Release(structure, flattened(arrays), releases.template_of(release))
 
 
 def flattened(arrays: Iterable[Any]) -> np.ndarray:

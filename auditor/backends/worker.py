@@ -17,7 +17,7 @@ from typing import IO, Any, NoReturn, cast
 
 from threadpoolctl import ThreadpoolController
 
-from auditor.backends.calls import Caller
+from auditor.backends.black_box import Caller
 from auditor.backends.messages import IS_WORKER, NotPortable, Reply, Request, receive, send
 from auditor.backends.runner import Runner
 from auditor.backends.serialization import Parcel, unpacked
@@ -45,7 +45,7 @@ class Host:
         function, calls = pickle.loads(request.work)
         vars(runner).update(request.tuning)
         if isinstance(runner, Caller):
-            runner.forms = {}
+            runner.structures = {}
         with self._pools.limit(limits=1) if request.shares_cores else nullcontext():
             if request.wants_opening and self._opening is None and isinstance(runner, Caller):
                 self._opening = runner.opening()
@@ -55,7 +55,7 @@ class Host:
         return Reply(
             values,
             self.notes + ([] if isinstance(runner, Caller) else list(runner.notes)),
-            [form for form in runner.forms.values() if form.raised],
+            [structure for structure in runner.structures.values() if structure.raised],
             runner.float_spacing,
             time.perf_counter() - started,
             runner.slowest_call if isinstance(runner, Caller) else 0.0,

@@ -1,9 +1,15 @@
-"""The commands, and the exit status that each outcome gives."""
+"""The commands, and the exit status that each outcome gives.
+
+The options that several commands take.
+
+What `dpaudit init` writes.
+"""
 
 import os
 import shlex
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,21 +17,105 @@ from typing import Any, NoReturn
 import click
 from click.core import ParameterSource
 
-from auditor.cli.flags import run_options, search_options
 from auditor.cli.interrupts import INTERRUPT
 from auditor.cli.measuring import measure, searching
-from auditor.cli.streams import claim_stdout, complain, console_on
-from auditor.cli.template import STARTER
+from auditor.cli.reporting import claim_stdout, complain, console_on
 from auditor.errors import AuditError, Failure, contained, summary
-from auditor.options import DEFAULT_DELTA, DEFAULT_FAILURE_PROBABILITY, Options, probability
-from auditor.project import project_defaults
+from auditor.options import (
+    DEFAULT_CONFIDENCE,
+    DEFAULT_DELTA,
+    DEFAULT_FAILURE_PROBABILITY,
+    METHODS,
+    Options,
+    probability,
+    project_defaults,
+)
 from auditor.regression.stored import StoredReport
 from auditor.report.files import OutputFile
-from auditor.report.listing import print_mechanisms
-from auditor.report.status import INTERRUPTED, PASSED, UNUSABLE
+from auditor.report.model import INTERRUPTED, PASSED, UNUSABLE
+from auditor.report.results import print_mechanisms
 from auditor.spec.cases import Case, Setting, expand, settings_of
 from auditor.spec.loading import load
 from auditor.version import __version__
+
+Command = Callable[..., int]
+
+
+def _all_of(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+run_options = _all_of(
+    click.option(
+        "--seed", default=0, metavar="N", show_default=True, help="Seed of all randomness."
+    ),
+    click.option(
+        "--confidence",
+        default=DEFAULT_CONFIDENCE,
+        metavar="P",
+        show_default=True,
+        help="Chance that all bounds of the run hold together.",
+    ),
+    click.option("--samples", type=float, metavar="N", help="Runs to spend on each result."),
+    click.option(
+        "--time", type=float, metavar="SECONDS", help="Time to spend on all results together."
+    ),
+    click.option(
+        "--set", "assignments", multiple=True, metavar="NAME=VALUE", help="Set a parameter."
+    ),
+    click.option("--jobs", type=int, metavar="N", help="Cores to use.  [default: all, up to 8]"),
+    click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
+    click.option(
+        "--json", "json_path", metavar="PATH|-", help="Write the report as JSON; - is stdout."
+    ),
+    click.option("--junit", "junit_path", metavar="PATH", help="Write it as JUnit XML."),
+    click.option("--html", "html_path", metavar="PATH", help="Write it as one page, with figures."),
+)
+
+search_options = _all_of(
+    click.argument("targets", metavar="FILE[::NAME]...", nargs=-1, required=True),
+    run_options,
+    click.option(
+        "--method", type=click.Choice(METHODS), default="auto", help="Use this method alone."
+    ),
+    click.option(
+        "--baseline",
+        metavar="REPORT.json",
+        help="Try this report's witnesses first, and say if a loss rose or fell.",
+    ),
+    click.option(
+        "--inference-data", metavar="PATH", help="Save a posterior's chains as NetCDF, for ArviZ."
+    ),
+)
+
+
+STARTER = '''\
+"""A mechanism to start from. Audit it with `dpaudit check` and this file's path."""
+
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+
+from auditor import PureDP, Real, Records, mechanism
+
+
+@mechanism(
+    claim=lambda epsilon: PureDP(epsilon),
+    # Ten numbers between 0 and 1. Neighbouring datasets differ in one of them.
+    data=Records(Real(0, 1), n=10),
+)
+def private_mean(data, epsilon=1.0):
+    # Halve the sensitivity, and the audit will catch it.
+    sensitivity = 1 / len(data)
+    noise = numpyro.sample("noise", dist.Laplace(0.0, sensitivity / epsilon))
+    return jnp.mean(data) + noise
+'''
+
 
 # A replay takes its method and its budget from the report.
 _NOT_FOR_REPLAY = ("samples", "time")
@@ -59,7 +149,7 @@ def check(targets: tuple[str, ...], baseline: str | None, **given: Any) -> int:
     """
 
     def audit(cases: list[Case], options: Options) -> Any:
-        from auditor.engine import Audit  # Not at the top, so that --help does not import JAX.
+        from auditor.engine.series import Audit
 
         return Audit(cases, options)
 
@@ -94,7 +184,7 @@ def compare(
     held = probability("--delta", delta), probability("--failure-probability", failure_probability)
 
     def comparison(settings: list[Setting], options: Options) -> Any:
-        from auditor.comparison import Comparison
+        from auditor.engine.comparison import Comparison
 
         return Comparison(settings, options, *held, only)
 

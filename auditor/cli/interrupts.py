@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 
 from auditor.backends.processes import POOL
 from auditor.backends.threads import within
-from auditor.report.status import INTERRUPTED
+from auditor.report.model import INTERRUPTED
 
 # Together they leave some of three seconds for the system to take the process down.
 _SECONDS_TO_REPORT, _SECONDS_TO_UNWIND, _SECONDS_FOR_A_WRITE = 2.0, 0.2, 0.2

@@ -1,28 +1,157 @@
-"""Gives out a run's report: each result and error when it is final, and the rest at the end."""
+"""Gives out a run's report: each result and error when it is final, and the rest at the end.
 
+Shows on stderr that a run is under way: as a bar on a terminal, or as a line now and then.
+
+Keeps the user's code off standard output, and writes to both streams ourselves.
+"""
+
+import codecs
 import html
 import io
 import logging
 import os
-from collections.abc import Callable
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
+import click
 from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from auditor.cli.interrupts import INTERRUPT
-from auditor.cli.progress import ProgressDisplay
-from auditor.cli.streams import complain, console_on
 from auditor.errors import LOG, AuditError
 from auditor.report.changes import print_changes
 from auditor.report.columns import print_comparison
 from auditor.report.files import OutputFile
 from auditor.report.junit import to_junit
+from auditor.report.losses import at_least
 from auditor.report.model import Report
 from auditor.report.results import print_report, print_result
+from auditor.spec.cases import Setting
 
 if TYPE_CHECKING:
-    from auditor.engine import Series
+    from auditor.job import Job
+
+_SECONDS_BETWEEN_LINES = 45.0
+
+
+class ProgressDisplay:
+    def __init__(self, settings: Sequence[Setting]) -> None:
+        self._settings, self._stopped = settings, threading.Event()
+        console = Console(file=sys.stderr)
+        self._has_bar = sys.stderr.isatty() and console.is_interactive
+        label, status = (
+            TextColumn(text, markup=False)
+            for text in ("{task.description}", "{task.fields[status]}")
+        )
+        self._bar = Progress(
+            SpinnerColumn("line"),
+            label,
+            BarColumn(20),
+            status,
+            TimeElapsedColumn(),
+            console=console,
+            transient=True,
+        )
+        self._task = self._bar.add_task("", total=len(settings), status="")
+
+    def start(self, tell: Callable[[str], None] | None = None) -> None:
+        """Show the bar. Where there can be none, `tell` gets a line now and then."""
+        if self._has_bar:
+            self._bar.start()
+        elif tell:
+            threading.Thread(target=self._keep_telling, args=(tell,), daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Take the bar off the screen, so that what is written meanwhile ends up above it."""
+        was_shown = self._bar.live.is_started
+        if was_shown:
+            self._bar.stop()
+        yield
+        if was_shown:
+            self._bar.start()
+
+    def update(self, number: int, job: "Job | None") -> None:
+        name, count = self._settings[number].mechanism.name, len(self._settings)
+        text = f"{job.stage}, {job.budget.used:,} runs" if job else "compiling"
+        if job and job.best and self._has_bar:  # A line would not say which variant's loss it is.
+            text += f", loss {at_least(job.best.lower, job.best.notes)}"
+        self._bar.update(
+            self._task,
+            description=f"{name} ({number + 1}/{count})" if count > 1 else name,
+            completed=number + (job.budget.share_spent if job else 0),
+            status=text,
+        )
+
+    def _keep_telling(self, tell: Callable[[str], None]) -> None:
+        started, (task,) = time.monotonic(), self._bar.tasks
+        while not self._stopped.wait(_SECONDS_BETWEEN_LINES):
+            seconds = time.monotonic() - started
+            tell(f"after {seconds:.0f} s, at {task.description}: {task.fields['status']}")
+
+
+_SPELLED = {
+    "ε": "eps",
+    "δ": "delta",
+    "α": "alpha",
+    "μ": "mu",
+    "ρ": "rho",
+    "é": "e",
+    "≤": "<=",
+    "≥": ">=",
+    "∞": "inf",
+    "−": "-",
+    "·": "*",
+    "…": "...",
+    "γ": "gamma",
+    "≈": "~",
+    "─": "-",
+}
+
+
+def _spell_out(error: UnicodeError) -> tuple[str, int]:
+    """For a stream whose encoding lacks a character."""
+    assert isinstance(error, UnicodeEncodeError)
+    return "".join(_SPELLED.get(c, "?") for c in error.object[error.start : error.end]), error.end
+
+
+def claim_stdout() -> TextIO:
+    """Standard output, for our use alone. From now on all other writes to it go to stderr.
+
+    The descriptor itself is moved, which also covers C code, subprocesses and exit handlers.
+    """
+    codecs.register_error("dpaudit_ascii", _spell_out)
+    sys.stdout.flush()
+    own = open(  # noqa: SIM115
+        os.dup(1), "w", encoding=sys.stdout.encoding, errors="dpaudit_ascii", closefd=False
+    )
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    return own
+
+
+def console_on(stream: TextIO) -> Console:
+    # A log has no width of its own, and a line that is not folded is easier to search for.
+    width = os.get_terminal_size(stream.fileno()).columns or 80 if stream.isatty() else 10_000
+    return Console(file=stream, width=width, highlight=False, markup=False, emoji=False)
+
+
+def complain(message: str, kind: str = "error") -> None:
+    click.echo(f"{kind}: {message}", file=sys.__stderr__)
+
+
+if TYPE_CHECKING:
+    from auditor.engine.series import Series
     from auditor.job import Job
 
 _PAGE_OF_TEXT = """\

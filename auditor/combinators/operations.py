@@ -1,28 +1,62 @@
 """The four operations. Each gives a mechanism, with the claims that theory gives it.
 
 Each takes `claim`, as the decorator does, to state another in their place.
+
+The claim that each operation gives a mechanism, or None where no theorem gives one.
+
+The theorems are in the claims' own classes. Here is what holds for all notions.
 """
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from auditor.combinators import theorems
-from auditor.combinators.parts import PREVIOUS, Params, Part, is_same
-from auditor.combinators.whole import Run, Whole
+from auditor.combinators.whole import PREVIOUS, Params, Part, Run, Whole, is_same
 from auditor.errors import AuditError
 from auditor.spec.arguments import real_number, whole_number
-from auditor.spec.claims import Promise
+from auditor.spec.claims import BaseClaim
 from auditor.spec.datasets import length, take
 from auditor.spec.domain import Domain
-from auditor.spec.group import Group
-from auditor.spec.mechanism import Claims
-from auditor.spec.parameters import arguments_of, wanted_by
+from auditor.spec.mechanism import Claims, arguments_of, wanted_by
 from auditor.spec.records import Records
 from auditor.spec.relaxations import PopulationClaim
+from auditor.spec.users import Group
+
+
+def subsampled(claim: BaseClaim, q: float, *, keeps_size: bool) -> BaseClaim | None:
+    """A record is in the subsample with probability q. A Poisson subsample does not keep its size.
+
+    A claim about the population says nothing of datasets of another size.
+    """
+    return claim._subsampled(q) if keeps_size or not isinstance(claim, PopulationClaim) else None
+
+
+def grouped(claim: BaseClaim, k: int) -> BaseClaim | None:
+    """For datasets that are k steps apart."""
+    return claim if k == 1 else claim._grouped(k)
+
+
+def composed(parts: Sequence[Sequence[BaseClaim]], *, replaces: bool) -> list[BaseClaim]:
+    """One claim in each notion that some part states, and that all of them meet.
+
+    Assumes: a claim about the population is that of a part which ignores the earlier releases.
+    It is about replacing a record, so other claims imply it only if the domain `replaces` one too.
+    """
+    found: dict[str, BaseClaim] = {}
+    for like in (claim for claims in parts for claim in claims):
+        is_apart = isinstance(like, PopulationClaim) and not replaces
+        terms: list[BaseClaim] = []
+        for claims in parts:
+            own = [claim for claim in claims if type(claim) is type(like)]
+            implied = filter(None, map(like._implied_by, own if is_apart else [*own, *claims]))
+            terms += itertools.islice(implied, 1)
+        if len(terms) == len(parts) and (total := terms[0]._composed(terms)):
+            found.setdefault(repr(total), total)
+    return list(found.values())
+
 
 Function = Callable[..., Any]
 Stated = Claims | Callable[..., Claims] | None
@@ -53,10 +87,10 @@ def subsample(
         inner, n, _ = sizes(params)
         return Records(inner._record, n, inner.neighbours)
 
-    def theorem(params: Params) -> list[Promise | None]:
+    def theorem(params: Params) -> list[BaseClaim | None]:
         inner, _, share = sizes(params)
         claims = part.claims(params)
-        return [theorems.subsampled(each, share, keeps_size=inner._replaces) for each in claims]
+        return [subsampled(each, share, keeps_size=inner._replaces) for each in claims]
 
     def body(run: Run, data: Any) -> Any:
         (inner, _, share), n = sizes(run.params), length(data)
@@ -70,7 +104,7 @@ def subsample(
             )
         import jax
 
-        from auditor.combinators.subsamples import on_poisson_rows, uniform_rows
+        from auditor.combinators.models import on_poisson_rows, uniform_rows
 
         data = jax.tree.map(jax.numpy.asarray, data)
         return on(uniform_rows(n, inner.n)) if inner._replaces else on_poisson_rows(on, n, share)
@@ -102,14 +136,14 @@ def compose(*mechanisms: Function, claim: Stated = None, loss: Function | None =
                 )
         return privates[0]
 
-    def theorem(params: Params) -> list[Promise]:
+    def theorem(params: Params) -> list[BaseClaim]:
         usable = []
         for number, part in enumerate(whole.parts):
             is_typical = not is_adaptive(number) and _has_population_of(part, first)
             claims = part.claims(params)
             usable.append([c for c in claims if is_typical or not isinstance(c, PopulationClaim)])
         records = first.setting(params).records
-        return theorems.composed(usable, replaces=bool(records and records._replaces))
+        return composed(usable, replaces=bool(records and records._replaces))
 
     def body(run: Run, data: Any) -> tuple[Any, ...]:
         drawn: list[Any] = []
@@ -168,8 +202,8 @@ def group(mechanism: Function, k: int | Callable[..., int], *, claim: Stated = N
             "that are real or under the l1 or linf norm."
         )
 
-    def theorem(params: Params) -> list[Promise | None]:
-        return [theorems.grouped(each, steps(params)) for each in part.claims(params)]
+    def theorem(params: Params) -> list[BaseClaim | None]:
+        return [grouped(each, steps(params)) for each in part.claims(params)]
 
     advice = "KL has no triangle inequality, but for a Gibbs posterior on-average KL grows k-fold. "
     return whole.built(None, domain=domain, theorem=theorem, advice=advice, claim=claim)

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from auditor.core.releases import FORM_ROW, FORMS_BY_CODE, Form
+from auditor.core.releases import STRUCTURE_ROW, STRUCTURES_BY_CODE, Structure
 from auditor.core.rounding import Tolerance
-from auditor.stats.step_scores import StepScores
+from auditor.stats.tilting import StepScores
 
 READINGS = ("fact", "named", "among", "facts", "numbers")
 
@@ -38,21 +38,23 @@ class Feature:
     def __call__(self, releases: np.ndarray) -> np.ndarray:
         if self.reading == "among":
             return (releases[1:] == self.number).sum(axis=0).astype(float)
-        codes, places = np.unique(releases[FORM_ROW], return_inverse=True)
-        by_form: Callable[[Form], int] = {
-            "fact": lambda form: self.name in form.facts,
+        codes, places = np.unique(releases[STRUCTURE_ROW], return_inverse=True)
+        by_structure: Callable[[Structure], int] = {
+            "fact": lambda structure: self.name in structure.facts,
             "named": self._row,
-            "facts": lambda form: len(form.facts),
-            "numbers": lambda form: form.rows - 1,
+            "facts": lambda structure: len(structure.facts),
+            "numbers": lambda structure: structure.rows - 1,
         }[self.reading]
-        found = np.array([by_form(FORMS_BY_CODE[code]) for code in codes.tolist()], int)[places]
+        found = np.array([by_structure(STRUCTURES_BY_CODE[code]) for code in codes.tolist()], int)[
+            places
+        ]
         if self.reading != "named":
             return found.astype(float)
         return np.where(found > 0, releases[found, np.arange(found.size)], np.nan)
 
-    def _row(self, form: Form) -> int:
+    def _row(self, structure: Structure) -> int:
         """0 if there is none."""
-        span = form.spans_by_name.get(self.name, range(0))
+        span = structure.spans_by_name.get(self.name, range(0))
         return span[self.number] if self.number < len(span) else 0
 
     @property
@@ -103,7 +105,9 @@ class Entry:
 
     def as_data(self) -> dict[str, Any]:
         return (
-            {"kind": "form"} if self.row == FORM_ROW else {"kind": "entry", "entry": self.row - 1}
+            {"kind": "form"}
+            if self.row == STRUCTURE_ROW
+            else {"kind": "entry", "entry": self.row - 1}
         )
 
 

@@ -66,8 +66,8 @@ def shortfall(claim: Claim, canaries: int, errors: ErrorBudget) -> str | None:
             f"the dataset and the release have room for {canaries:,} "
             f"{'canary' if canaries == 1 else 'canaries'}, which is too few for {rate}"
         )
-    elif claim._forgiven >= _FORECAST_SHARE * error_rate:
-        cause = f"δ = {claim._forgiven:g} alone uses up {rate}"
+    elif claim._delta >= _FORECAST_SHARE * error_rate:
+        cause = f"δ = {claim._delta:g} alone uses up {rate}"
     else:
         cause = f"the claim lets a mechanism give nearly all away, more often than {rate}"
     working = (

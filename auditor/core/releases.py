@@ -22,7 +22,7 @@ import numpy as np
 from auditor.errors import AuditError, summary
 
 MAX_RELEASE_NUMBERS = 1_000_000
-FORM_ROW = 0
+STRUCTURE_ROW = 0
 # From here on, floats that differ by rounding error can be whole numbers apart.
 VAST = 2**50
 LOW_BITS, LOW_BITS_NAME = 2**32, "mod 2³²"
@@ -38,7 +38,7 @@ class Raised(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Form:
+class Structure:
     """All of an output but its numbers: structure, shapes and strings, or an exception's type."""
 
     text: str
@@ -78,28 +78,30 @@ class Form:
 
 
 # Those of black boxes. A code depends on its form alone, so one table serves all who hold the form.
-FORMS_BY_CODE: WeakValueDictionary[float, Form] = WeakValueDictionary()
-_RAISED: dict[float, Form] = {}
+STRUCTURES_BY_CODE: WeakValueDictionary[float, Structure] = WeakValueDictionary()
+_RAISED: dict[float, Structure] = {}
 
 
-def listed(form: Form) -> Form:
-    """An equal form, which keeps its code in `FORMS_BY_CODE` for as long as it is held."""
-    if not form.raised:
-        return FORMS_BY_CODE.setdefault(form.code, form)
+def listed(structure: Structure) -> Structure:
+    """An equal form, which keeps its code in `STRUCTURES_BY_CODE` for as long as it is held."""
+    if not structure.raised:
+        return STRUCTURES_BY_CODE.setdefault(structure.code, structure)
     # Each runner keeps its own, for the place that it blames.
-    FORMS_BY_CODE[form.code] = _RAISED.setdefault(form.code, Form(form.text))
-    return form
+    STRUCTURES_BY_CODE[structure.code] = _RAISED.setdefault(
+        structure.code, Structure(structure.text)
+    )
+    return structure
 
 
-def raised(error: BaseException, blamed: AuditError) -> Form:
-    return Form(f"raises {type(error).__name__}", raised=Raised(summary(error), blamed))
+def raised(error: BaseException, blamed: AuditError) -> Structure:
+    return Structure(f"raises {type(error).__name__}", raised=Raised(summary(error), blamed))
 
 
-def split(release: Any) -> tuple[Form, list[Any]]:
+def split(release: Any) -> tuple[Structure, list[Any]]:
     """A release's form, and its arrays."""
     import jax
 
-    paths, structure = jax.tree.flatten_with_path(release)
+    paths, tree = jax.tree.flatten_with_path(release)
     arrays, leaves, texts = [], [], []
     for path, leaf in paths:
         array = _as_array(leaf)
@@ -109,28 +111,30 @@ def split(release: Any) -> tuple[Form, list[Any]]:
         arrays.append(array)
         leaves.append(("release" + jax.tree_util.keystr(path), tuple(array.shape)))
         texts.append(f"an array of shape {tuple(array.shape)}" if array.shape else "a number")
-    parts = str(structure).removeprefix("PyTreeDef(").removesuffix(")").split("*")
+    parts = str(tree).removeprefix("PyTreeDef(").removesuffix(")").split("*")
     if len(parts) != len(texts) + 1:  # A key holds an asterisk.
-        parts = [f"{structure}: ", *[" "] * len(texts)]
+        parts = [f"{tree}: ", *[" "] * len(texts)]
     text = "".join(part + leaf for part, leaf in zip(parts, [*texts, ""], strict=True))
-    return require_size(Form(f"returns {text}", tuple(leaves))), arrays
+    return require_size(Structure(f"returns {text}", tuple(leaves))), arrays
 
 
-def as_matrix(form: Form, leaves: Sequence[np.ndarray], runs: tuple[int, ...]) -> np.ndarray:
+def as_matrix(
+    structure: Structure, leaves: Sequence[np.ndarray], runs: tuple[int, ...]
+) -> np.ndarray:
     """Runs of one form, from its arrays. Each has an axis of entries, and then the axes `runs`."""
-    return written(np.empty((form.rows, *runs)), slice(None), form, leaves)
+    return written(np.empty((structure.rows, *runs)), slice(None), structure, leaves)
 
 
 def written(
-    matrix: np.ndarray, runs: slice, form: Form, leaves: Sequence[np.ndarray]
+    matrix: np.ndarray, runs: slice, structure: Structure, leaves: Sequence[np.ndarray]
 ) -> np.ndarray:
     """The matrix with these runs filled in: the same one, unless it needs rows for low bits."""
-    matrix[FORM_ROW, runs], width = form.code, form.rows - 1
+    matrix[STRUCTURE_ROW, runs], width = structure.code, structure.rows - 1
     ends = itertools.accumulate(map(len, leaves), initial=1)
     for (start, stop), leaf in zip(itertools.pairwise(ends), leaves, strict=True):
         matrix[start:stop, runs] = leaf
         if has_vast_integer(leaf):
-            if len(matrix) == form.rows:
+            if len(matrix) == structure.rows:
                 matrix = np.concatenate([matrix, np.full((width, *matrix.shape[1:]), np.nan)])
             low_bits = np.where((leaf >= VAST) | (leaf <= -VAST), leaf % LOW_BITS, np.nan)
             matrix[width + start : width + stop, runs] = low_bits
@@ -154,13 +158,13 @@ def is_finely_varied(values: np.ndarray) -> bool:
     return bool(np.mean(np.ldexp(np.frexp(distinct)[0], bits) % 1 != 0) > 0.8)
 
 
-def require_size(form: Form) -> Form:
-    if form.rows - 1 > MAX_RELEASE_NUMBERS:
+def require_size(structure: Structure) -> Structure:
+    if structure.rows - 1 > MAX_RELEASE_NUMBERS:
         raise AuditError(
-            f"the release holds {form.rows - 1:,} numbers, and the limit is "
+            f"the release holds {structure.rows - 1:,} numbers, and the limit is "
             f"{MAX_RELEASE_NUMBERS:,}. Audit a smaller instance, or return part of it."
         )
-    return form
+    return structure
 
 
 def template_of(release: Any) -> Any:

@@ -4,8 +4,7 @@ import copy
 
 import numpy as np
 
-from auditor.core.counts import Counts
-from auditor.core.curve import Limits
+from auditor.core.counts import Counts, Limits
 from auditor.core.error_budget import ErrorBudget
 from auditor.stats.betting import Histogram, mean_lower_bound
 

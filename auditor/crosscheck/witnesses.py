@@ -11,13 +11,15 @@ import numpy as np
 from scipy.special import betaincinv
 
 from auditor.backends.compiled import CompiledRunner
-from auditor.backends.dispatch import NoAnswer
+from auditor.backends.remote import NoAnswer
 from auditor.backends.runner import Runner
 from auditor.core.releases import padded
-from auditor.crosscheck.posteriors import ClampedProbability, PlainPosterior, flaw_in_density
-from auditor.crosscheck.runs import (
+from auditor.crosscheck.reference import (
+    ClampedProbability,
+    PlainPosterior,
     TooLarge,
     black_box_runs,
+    flaw_in_density,
     in_one_batch,
     one_by_one,
     share_for_checking,

@@ -10,7 +10,7 @@ from auditor.explanation.moves import NEGLIGIBLE, Moved, has_two_scales, log_gap
 from auditor.program.families import is_gaussian
 from auditor.program.ir import Site
 from auditor.report.model import Fields
-from auditor.spec.claims import Promise
+from auditor.spec.claims import BaseClaim
 
 
 def culprit(
@@ -37,7 +37,7 @@ def culprit(
     )
 
 
-def stated(claim: Promise) -> str:
+def stated(claim: BaseClaim) -> str:
     return f"{claim._symbol} = {claim._claimed:.4g}"
 
 

@@ -1,17 +1,167 @@
-"""Names the sample sites that carry a violation's loss."""
+"""Names the sample sites that carry a violation's loss.
+
+Explains a violation by the shift of the noise under which a and b give the same release.
+
+Where such a shift exists, the release reveals no more than the shifted draws do. Their laws are
+known, so their loss can be shared out among the sites, and worked out again for more noise.
+
+Explains a violation by the bias of coins that do not read the data, as in randomized response.
+
+No shift of a coin makes two datasets agree. But where every trace can be listed, the loss under
+another bias follows by weighing the same traces again.
+"""
 
 import math
+from collections import Counter
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import expit, log_softmax, logit
+
 from auditor.backends.compiled import CompiledRunner
-from auditor.explanation.coins import explain_by_coins
-from auditor.explanation.moves import displacements
-from auditor.explanation.shifts import explain_by_shift
-from auditor.job import Job
+from auditor.errors import NotApplicable
+from auditor.explanation.moves import (
+    Displacements,
+    covering_factor,
+    displacements,
+    loss_of,
+    moved_site,
+    shares_of,
+)
+from auditor.explanation.remedies import Remedy, culprit, described, stated
+from auditor.job import Finding, Job
+from auditor.methods.enumerators import enumerator_for
 from auditor.methods.obstacles import trace_obstacle
+from auditor.program.affine import Flow, analyse, flows_of, is_affine, standard_law
+from auditor.program.enumeration import laws_of, outcomes_of
+from auditor.program.ir import Program, Site
 from auditor.program.survey import cost_of
 from auditor.report.model import Fields
-from auditor.spec.claims import Promise
+from auditor.spec.claims import BaseClaim
+from auditor.spec.datasets import Pair, stacked
+
+# The share of the draws' loss that a measurement must reach to show that none of it is hidden.
+_TIGHT = 0.98
+
+
+def explain_by_shift(
+    claim: BaseClaim, finding: Finding, program: Program, replays: Displacements, rounding: float
+) -> list[Fields]:
+    """Empty unless every replay gave the release that it replays, at a cost that fits the loss."""
+    by_site = replays.by_site
+    moved = [
+        moved_site(site, by_site[site.label]) for site in program.sites if site.label in by_site
+    ]
+    culprits = [each for each in moved if each]
+    if not (culprits and _are_reproduced(replays, rounding)):
+        return []
+    is_seen_on_both = finding.estimate != math.inf
+    if is_seen_on_both and any(each.leaves_support and not each.draws for each in culprits):
+        return []  # The two datasets reach the same release by other traces than these.
+    draws = [each.draws for each in culprits if each.draws]
+    is_known, total, factor = len(draws) == len(culprits), None, None
+    if is_known and all(each.is_bounded for each in culprits):
+        together = sum(draws, Counter())
+        total = loss_of(claim._distance, together)
+        if total is not None and total < _TIGHT * finding.lower:
+            return []  # Some other leak was too rare to be replayed.
+        factor = covering_factor(claim._distance, together)
+    if is_known:
+        shares = shares_of(draws, finding.lower if total is None else total)
+    else:
+        shares = np.array([each.mean_square_ratio + 1e-300 for each in culprits])
+    # An affine release hides little of its noise, so there an estimate is evidence enough.
+    shown = (finding.estimate or 0.0) if is_affine(program) else finding.lower
+    is_tight = total is not None and (shown >= _TIGHT * total or bool(standard_law(program)))
+    if factor == math.inf and not _shows_its_noise(program):
+        factor = None
+    remedy = Remedy(stated(claim), factor, is_tight)
+    pairs = zip(culprits, shares / shares.sum(), strict=True)
+    return [described(each, share, remedy) for each, share in pairs]
+
+
+def _shows_its_noise(program: Program) -> bool:
+    """Other noise, or an argmax, can give a finite loss to noise that has none by itself."""
+    flows = analyse(program, lambda draw, _: Flow.LINEAR)
+    is_linear = not any(Flow.NONLINEAR in flows[var] for var in program.release)
+    is_one_draw = [site.size for site in program.sites] == [1]
+    return standard_law(program) == "normal" or (is_linear and is_one_draw)
+
+
+def _are_reproduced(replays: Displacements, rounding: float) -> bool:
+    """A few runs may fall on the other side of a comparison, by rounding alone."""
+    on_a, on_b = replays.releases_on_a, replays.releases_on_b
+    sizes = np.where(np.isfinite(on_b), np.abs(on_b), 0.0).mean(axis=1, keepdims=True)
+    is_close = np.isclose(on_a, on_b, rounding, rounding * sizes, equal_nan=True)
+    return bool(is_close.all(axis=0).mean() > 0.99)
+
+
+_STEP = 1e-4
+# Changes of a logit, among which the nearest that meets the claim is looked for.
+_CHANGES = np.geomspace(0.01, 20, 16)
+
+
+def explain_by_coins(
+    claim: BaseClaim, finding: Finding, runner: CompiledRunner, program: Program, pair: Pair
+) -> list[Fields]:
+    """Both datasets must have this one program. A coin's share is the slope of the loss in it."""
+    flows = flows_of(program)
+    coins = [
+        draw.site
+        for draw in program.draws
+        if draw.site.outcomes == range(2) and not any(flows[var] for var in draw.params)
+    ]
+    if not coins or finding.method != "exact" or math.isinf(finding.lower):
+        return []
+    try:
+        traces = enumerator_for(runner).listed(stacked(list(pair)))
+    except NotApplicable:
+        return []
+    outcomes = outcomes_of(program, np.arange(traces.log_mass.shape[1])[:, None])
+
+    def loss_with(heads: np.ndarray) -> Callable[[float], float]:
+        def loss(change: float) -> float:
+            masses = log_softmax(traces.log_mass + change * heads.sum(axis=1), axis=1)
+            laws = laws_of([traces._replace(log_mass=masses)])
+            return float(claim._distance._loss(*laws.log_mass))
+
+        return loss
+
+    found: list[tuple[Site, float, float, Callable[[float], float]]] = []
+    for site in coins:
+        heads = outcomes[site.label].reshape(traces.log_mass.shape[1], -1)
+        chances = np.exp(traces.log_mass[0]) @ heads
+        if np.ptp(chances) < 1e-9 and 0 < chances[0] < 1:
+            loss = loss_with(heads)
+            found.append((site, float(chances[0]), (loss(_STEP) - loss(-_STEP)) / _STEP, loss))
+    # A fair coin has no bias to blame, unless all are fair.
+    weights = np.array([abs(slope) * (abs(logit(p)) + 1e-6) for _, p, slope, _ in found])
+    if not weights.sum() > 1e-9:
+        return []
+    return [
+        culprit(site, share, f"probability {p:.4g}", _remedy(claim, p, slope, loss))
+        for (site, p, slope, loss), share in zip(found, weights / weights.sum(), strict=True)
+        if share > 1e-3
+    ]
+
+
+def _remedy(
+    claim: BaseClaim, chance: float, slope: float, loss: Callable[[float], float]
+) -> str | None:
+    downhill = -math.copysign(1, slope)
+    changes = np.sort(np.append(_CHANGES, abs(logit(chance))))
+    enough = next((x for x in changes if loss(downhill * x) <= claim._claimed), None)
+    if enough is None:
+        return None
+    least = brentq(lambda x: loss(downhill * x) - claim._claimed, 0, enough, xtol=1e-10)
+    needed = float(expit(logit(chance) + downhill * least))
+    # Rounded to four digits, away from the present value.
+    unit = 10.0 ** (math.floor(math.log10(min(needed, 1 - needed))) - 3)
+    shown = downhill * math.ceil(downhill * needed / unit - 1e-3) * unit
+    return f"{stated(claim)} needs at {'least' if downhill > 0 else 'most'} {shown:.10g}"
+
 
 _LEAST_REPLAYS, _MOST_REPLAYS = 8, 256
 _MOST_NUMBERS = 2**22
@@ -29,7 +179,7 @@ def keeping_runs_back(job: Job) -> AbstractContextManager[None]:
     )
 
 
-def sites_of(job: Job, claim: Promise) -> list[Fields]:
+def sites_of(job: Job, claim: BaseClaim) -> list[Fields]:
     """By falling share. Empty unless the claim is refuted, on a pair whose trace shows why."""
     runner, finding = job.runner, job.best
     if not (finding and finding.pair and job.is_refuted and isinstance(runner, CompiledRunner)):

@@ -34,7 +34,7 @@ class Trial(ABC):
     def look(self) -> Finding:
         """Bound the loss from the runs so far."""
 
-    def reach(self) -> float:
+    def detectable_loss(self) -> float:
         """Give the highest loss that the runs so far could have shown."""
         return math.inf
 

@@ -91,7 +91,7 @@ class Listed(NamedTuple):
 
 
 def _rounding_note(job: Job, laws: Laws) -> str:
-    entry = f" (as {job.runner.widest_form.label(laws.merged[0])} does)" if laws.merged else ""
+    entry = f" (as {job.runner.widest_structure.label(laws.merged[0])} does)" if laws.merged else ""
     return (
         "the claim fails only through outputs or probabilities that differ by less than rounding "
         f"error{entry}, so it is neither refuted nor verified"
@@ -166,7 +166,7 @@ def _worst(job: Job) -> Finding:
         found = listed(pair)
         return float(found.floors(job.claim, found.laws(), both_ways).max())
 
-    affordable = max(16, _SEARCH_NUMBERS // (2 * traces * job.runner.widest_form.rows))
+    affordable = max(16, _SEARCH_NUMBERS // (2 * traces * job.runner.widest_structure.rows))
     pair = exact.worst_pair(job, loss, min(exact.MOST_PAIRS, affordable))
     if pair is None:
         raise NotApplicable(f"listing its {traces:,} traces takes more runs than the budget allows")
@@ -205,7 +205,10 @@ def _affordable_listing(
     runs = sum(
         length(s) * enumerator.count(e) for s, e in zip(listing.stacks, examples, strict=True)
     )
-    if runs > job.budget.left or runs * (runner.widest_form.rows + numbers_each) > MOST_NUMBERS:
+    if (
+        runs > job.budget.left
+        or runs * (runner.widest_structure.rows + numbers_each) > MOST_NUMBERS
+    ):
         raise NotApplicable
     return listing
 

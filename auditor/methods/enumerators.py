@@ -8,9 +8,9 @@ from scipy.special import logsumexp
 
 from auditor.backends.compiled import CompiledRunner
 from auditor.backends.runner import Runner
-from auditor.core.releases import FORM_ROW
+from auditor.core.releases import STRUCTURE_ROW
 from auditor.errors import NotApplicable
-from auditor.population.drawing import Population, Weighted
+from auditor.population import Population, Weighted
 from auditor.posterior.runner import PosteriorRunner
 from auditor.program.enumeration import MAX_TRACES, Traces, always_holds, count_traces, list_traces
 from auditor.program.ir import Program, Step
@@ -125,7 +125,7 @@ class _OfProgram(Enumerator):
         traces = Traces(*map(np.array, traces))
         traces.releases[:, is_refused] = np.nan
         refusal = self._runner.refusal(take(stack, (is_refused.argmax(), ...)))
-        traces.releases[FORM_ROW, is_refused] = refusal.code
+        traces.releases[STRUCTURE_ROW, is_refused] = refusal.code
         for log_mass in (traces.log_mass, traces.log_mass_high):
             log_mass[is_refused] = -math.log(log_mass.shape[1])
         traces.is_valid[is_refused] = True

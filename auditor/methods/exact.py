@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import logsumexp
 
-from auditor.core.curve import DELTAS
+from auditor.core.counts import DELTAS
 from auditor.core.events import Axis, Event, cell_codes
 from auditor.job import Job
 from auditor.methods.histograms import Masses

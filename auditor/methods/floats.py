@@ -28,7 +28,7 @@ _EVENT = np.array([1.0, 0.0])
 
 
 class _Lead(NamedTuple):
-    promise: float
+    forecast: float
     pair: Pair
     event: BitEvent
 
@@ -39,7 +39,7 @@ def audit_floats(job: Job, worst: Pair | None) -> Fields:
     Guarantee: `lower` exceeds the float program's loss with the probability of `job.errors`.
     Assumes: independent runs. The pair and the event are frozen before those that are counted.
     """
-    if isinstance(job.runner, PosteriorRunner) or isinstance(job.promise, PopulationClaim):
+    if isinstance(job.runner, PosteriorRunner) or isinstance(job.stated_claim, PopulationClaim):
         why = "they are read only for a worst-case claim, and not from a computed posterior"
         return _finding(job, "inconclusive", 0.0, None, why)
     try:
@@ -57,16 +57,16 @@ def _searched_and_counted(job: Job, worst: Pair | None) -> Fields:
     pairs = list(_pairs(job, runner, worst))[: int(_SHARE_FOR_SEARCH * runs / (2 * _LEAST_RUNS))]
     if not pairs:
         return _finding(job, "inconclusive", 0.0, None, _TOO_FEW)
-    most = max(2, _NUMBERS_IN_CALL // job.runner.widest_form.rows)
+    most = max(2, _NUMBERS_IN_CALL // job.runner.widest_structure.rows)
     each = min(most, int(_SHARE_FOR_SEARCH * runs / (2 * len(pairs))), _MOST_IN_SEARCH)
     later = (runs - 2 * each * len(pairs)) // 2
     leads = (lead for pair in pairs for lead in _leads(job, runner, pair, each, later))
-    best = max(leads, key=lambda lead: lead.promise, default=None)
+    best = max(leads, key=lambda lead: lead.forecast, default=None)
     if best is None:
         note = "no fractional float was released, so there were no low bits to read"
         return _finding(job, "not_refuted", 0.0, None, note)
 
-    refutes, trial = job.promise._is_refuted_by, _BitCounts(job, runner, best, most)
+    refutes, trial = job.stated_claim._is_refuted_by, _BitCounts(job, runner, best, most)
     schedule = Doubling(later / 4, 2 * later, lambda x: refutes(x.lower) and not budget.is_given)
     *_, found = None, *confirm(job, [trial], schedule)
     if found is None:
@@ -74,7 +74,7 @@ def _searched_and_counted(job: Job, worst: Pair | None) -> Fields:
     witness = Fields(pair_as_data(best.pair), **found.evidence)
     if refutes(found.lower):
         return _finding(job, "violated", found.lower, witness)
-    if not refutes(trial.reach()):
+    if not refutes(trial.detectable_loss()):
         return _finding(job, "inconclusive", found.lower, witness, _TOO_FEW)
     note = "only the place of the lowest set bit was read, so other leaks could be missed"
     return _finding(job, "not_refuted", found.lower, witness, note)
@@ -106,14 +106,14 @@ class _BitCounts(Trial):
         pair, (p, q) = self._lead.pair, (self._hits / self._runs).tolist()
         evidence = {
             "difference": self._job.domain._difference(pair),
-            "event": Fields(self._lead.event.as_data(self._runner.widest_form)),
+            "event": Fields(self._lead.event.as_data(self._runner.widest_structure)),
             "probability_a": p,
             "probability_b": q,
         }
         lower = self._lower(self._hits)
         return Finding("counts", "finite_sample", lower, None, None, pair, evidence, tuple)
 
-    def reach(self) -> float:
+    def detectable_loss(self) -> float:
         return self._lower(self._runs * _EVENT)
 
     def _lower(self, hits: np.ndarray) -> float:

@@ -15,7 +15,7 @@ import numpy as np
 
 from auditor.backends.compiled import CompiledRunner
 from auditor.backends.threads import side_by_side
-from auditor.core.curve import curve_of
+from auditor.core.counts import curve_of
 from auditor.core.error_budget import ErrorBudget
 from auditor.job import Finding, Job
 from auditor.methods.base import Method
@@ -30,9 +30,9 @@ from auditor.program.noise import run_on, standard_noise
 from auditor.program.survey import worthwhile_runs
 from auditor.report.model import Fields
 from auditor.search.event_data import event_as_data, name_of
-from auditor.search.gaussian_null import Baseline, fit_baseline, isolated_pairs
+from auditor.search.gaussian_null import NullLaw, fit_null, isolated_pairs
 from auditor.stats.betting import Histogram, margin_in_nats, mean_lower_bound
-from auditor.stats.step_scores import HIGHEST, StepTilt
+from auditor.stats.tilting import HIGHEST, StepTilt
 
 # Where the claim names no delta: minus the log probability of the rarest events that are tried.
 _USUAL_RARITY = 20.0
@@ -57,11 +57,11 @@ class _Laws(NamedTuple):
     on_b: np.ndarray
 
 
-class BaselineEvent(NamedTuple):
+class NullEvent(NamedTuple):
     """The statistic is above the threshold."""
 
-    promise: float
-    baseline: Baseline
+    forecast: float
+    null: NullLaw
     tilt: StepTilt
     threshold: float
     # An upper bound.
@@ -102,7 +102,7 @@ def _is_settled(found: Finding) -> bool:
     return found.lower > _SETTLED * (found.estimate or 0.0)
 
 
-class GaussianNull(Method[BaselineEvent]):
+class GaussianNull(Method[NullEvent]):
     """Bounds the loss of a canary against a dataset on which the release is Gaussian.
 
     Guarantee: finite-sample, at all looks together.
@@ -134,7 +134,7 @@ class GaussianNull(Method[BaselineEvent]):
         if not self.ends_audit():
             self.job.budget.plan(self.job.runner)
 
-    def search(self, error_rate: float) -> Sequence[BaselineEvent]:
+    def search(self, error_rate: float) -> Sequence[NullEvent]:
         job, runner, budget = self.job, self.job.runner, self.job.budget
         assert isinstance(runner, CompiledRunner)
         pairs = isolated_pairs(job, runner)
@@ -142,11 +142,11 @@ class GaussianNull(Method[BaselineEvent]):
         if programs is None:
             return []
         runs = budget.set_aside(_SHARE_OF_RUNS, min(worthwhile_runs(programs[0]), _MOST_RUNS))
-        self._last_run, baseline = budget.used + runs, fit_baseline(job, runner, pairs, runs // 5)
-        event = baseline and _propose(job, baseline, self._last_run - budget.used, error_rate)
+        self._last_run, null = budget.used + runs, fit_null(job, runner, pairs, runs // 5)
+        event = null and _propose(job, null, self._last_run - budget.used, error_rate)
         return [event] if event else []
 
-    def confirm(self, witnesses: Sequence[BaselineEvent], errors: ErrorBudget) -> Iterator[Finding]:
+    def confirm(self, witnesses: Sequence[NullEvent], errors: ErrorBudget) -> Iterator[Finding]:
         (event,), budget = witnesses, self.job.budget
         trial = _TiltedSteps(self.job, event, self._last_run - budget.used, errors)
         schedule = Doubling(
@@ -166,13 +166,13 @@ class _TiltedSteps(Trial):
 
     units_per_chunk = least_units = 1
 
-    def __init__(self, job: Job, event: BaselineEvent, runs: int, errors: ErrorBudget) -> None:
+    def __init__(self, job: Job, event: NullEvent, runs: int, errors: ErrorBudget) -> None:
         self._job, self._event, self._payoffs = job, event, Histogram()
         self._looks: dict[int, float] = {}
-        statistic, self.runs_per_unit = event.baseline.statistic, event.baseline.runs_per_batch
+        statistic, self.runs_per_unit = event.null.statistic, event.null.runs_per_batch
         self._comparable = beside_rare_event(
             job,
-            event.baseline.pair,
+            event.null.pair,
             half_space(statistic, event.control_edge, is_above=True),
             Control.along(statistic, _even_edges(event.laws)),
             _SHARE_FOR_CONTROL * runs,
@@ -185,7 +185,7 @@ class _TiltedSteps(Trial):
 
     def _tallied(self, seed: int, _: int) -> np.ndarray:
         event = self._event
-        totals, weights = _tilted_runs(event.baseline, event.tilt, seed)
+        totals, weights = _tilted_runs(event.null, event.tilt, seed)
         return self._payoffs.tally((totals > event.threshold) * weights / event.probability_a)
 
     def look(self) -> Finding:
@@ -193,7 +193,7 @@ class _TiltedSteps(Trial):
         least = mean_lower_bound(payoffs.values, payoffs.counts, error_rate=self._error_rate)
         low, p = (min(1.0, mean * event.probability_a) for mean in (least, payoffs.mean))
         q = math.exp(event.log_probability_b)
-        rare = half_space(event.baseline.statistic, event.threshold, is_above=True)
+        rare = half_space(event.null.statistic, event.threshold, is_above=True)
         evidence = {
             "event": event_as_data(rare, job.runner),
             "probability_a": p,
@@ -208,7 +208,7 @@ class _TiltedSteps(Trial):
             lower,
             estimate,
             None,
-            event.baseline.pair,
+            event.null.pair,
             evidence | self._comparable,
             partial(curve_of, [[(low, q)]]),
             distributions=partial(_distributions, job, event, p),
@@ -216,27 +216,27 @@ class _TiltedSteps(Trial):
         )
 
 
-def _propose(job: Job, baseline: Baseline, runs: int, error_rate: float) -> BaselineEvent | None:
+def _propose(job: Job, null: NullLaw, runs: int, error_rate: float) -> NullEvent | None:
     """Pilot runs at a few tilts choose the threshold, and the tilt that confirms it best."""
     claim = job.claim
-    rarity = -math.log(claim._forgiven) if claim._forgiven else _USUAL_RARITY
-    scores = baseline.statistic.scores.reaching(rarity + 2)
-    baseline = baseline._replace(statistic=replace(baseline.statistic, scores=scores))
+    rarity = -math.log(claim._delta) if claim._delta else _USUAL_RARITY
+    scores = null.statistic.scores.reaching(rarity + 2)
+    null = null._replace(statistic=replace(null.statistic, scores=scores))
     thresholds = (np.arange(*scores.window) - 0.5) * scores.unit
     log_tails = scores.log_tails()
     # Moving every value by the rounding error changes the density of any tail by less than this.
-    log_q = log_tails + 1e-3 + HIGHEST * math.sqrt(scores.rates.size) * baseline.rounding
+    log_q = log_tails + 1e-3 + HIGHEST * math.sqrt(scores.rates.size) * null.rounding
     # P_a, if the statistic is the log likelihood ratio that it was fitted to be.
     masses = -np.diff(np.exp(log_tails), append=0.0)
     modelled = (masses * np.exp(thresholds + scores.unit / 2))[::-1].cumsum()[::-1]
-    has_coin = np.isin(np.arange(scores.rates.size), baseline.coins.steps)
-    size, pilots = baseline.runs_per_batch, dict[StepTilt, _Pilot]()
+    has_coin = np.isin(np.arange(scores.rates.size), null.coins.steps)
+    size, pilots = null.runs_per_batch, dict[StepTilt, _Pilot]()
     batches = max(1, int(min(_PILOT_RUNS, runs / 25)) // size)
     for tilt in StepTilt.towards(scores, has_coin, rarity * _SHARES_OF_RARITY):
         if pilots and job.budget.is_late(0.6):
             break
         job.spend(batches * size)
-        drawn = [_tilted_runs(baseline, tilt, job.fresh_seed()) for _ in range(batches)]
+        drawn = [_tilted_runs(null, tilt, job.fresh_seed()) for _ in range(batches)]
         pilots[tilt] = _Pilot.of(np.hstack(drawn), thresholds)
     # A pilot's luck can outweigh a small epsilon, so the model stands unless one refutes it.
     is_borne_out = not any(pilot.refutes(modelled) for pilot in pilots.values())
@@ -249,13 +249,13 @@ def _propose(job: Job, baseline: Baseline, runs: int, error_rate: float) -> Base
             likely = np.where(is_borne_out & (pilot.hits > _LEAST_HITS), modelled, likely)
             later = margin_in_nats(error_rate) * batches * size / (pilot.hits * 0.8 * runs)
             doubted = np.fmax(likely, 0.0) * np.fmax(1 - np.sqrt(2 * later) - later, 0.0)
-        promises = claim._loss_of_event(doubted, np.exp(log_q))
-        best = int(np.argmax(promises >= 0.998 * promises.max()))  # No rarer than it needs to be.
-        if promises[best] > 0:
+        forecasts = claim._loss_of_event(doubted, np.exp(log_q))
+        best = int(np.argmax(forecasts >= 0.998 * forecasts.max()))  # No rarer than it needs to be.
+        if forecasts[best] > 0:
             found = thresholds[best], min(log_q[best], 0.0), pilot.seen[best], common
-            promise, (edge, log_b, on_a, usual) = float(promises[best]), map(float, found)
-            events.append(BaselineEvent(promise, baseline, tilt, edge, log_b, on_a, usual, laws))
-    return max(events, key=lambda event: event.promise, default=None)
+            forecast, (edge, log_b, on_a, usual) = float(forecasts[best]), map(float, found)
+            events.append(NullEvent(forecast, null, tilt, edge, log_b, on_a, usual, laws))
+    return max(events, key=lambda event: event.forecast, default=None)
 
 
 def _laws(thresholds: np.ndarray, pilots: list[_Pilot], log_tails: np.ndarray) -> _Laws:
@@ -272,26 +272,26 @@ def _even_edges(laws: _Laws) -> np.ndarray:
     return np.unique(laws.thresholds.take(places, mode="clip"))
 
 
-def _distributions(job: Job, event: BaselineEvent, probability_a: float) -> Fields:
+def _distributions(job: Job, event: NullEvent, probability_a: float) -> Fields:
     """On a, the pilots give the shape, and the confirming runs the event's mass."""
     thresholds, shape, on_b = event.laws
     inside = np.append(False, thresholds >= event.threshold)
     within, without = (shape * part / (shape @ part or 1.0) for part in (inside, ~inside))
     on_a = probability_a * within + (1 - probability_a) * without
-    name = name_of(event.baseline.statistic, job.runner.widest_form)
+    name = name_of(event.null.statistic, job.runner.widest_structure)
     return Fields(source="weighted", **of_cells(name, thresholds, Masses(on_a, on_b, inside)))
 
 
-def _tilted_runs(baseline: Baseline, tilt: StepTilt, seed: int) -> np.ndarray:
+def _tilted_runs(null: NullLaw, tilt: StepTilt, seed: int) -> np.ndarray:
     """The statistic and the importance weight of a batch of runs on a.
 
     The slopes are orthonormal, so the steps' normals are independent of each other and of the rest
     of the noise. They are replaced by the tilt's, as are the coins, and all else keeps its law.
     """
-    rng, runs = np.random.default_rng(seed), baseline.runs_per_batch
-    noise = standard_noise(baseline.on_a, rng, runs)
+    rng, runs = np.random.default_rng(seed), null.runs_per_batch
+    noise = standard_noise(null.on_a, rng, runs)
     normals, coins, log_weights = tilt.draw(rng, runs)
-    noise.normals[:] += baseline.slopes.T @ (normals - baseline.slopes @ noise.normals)
-    baseline.coins.set(noise.uniforms, coins)
-    totals = baseline.statistic(run_on(baseline.on_a, baseline.pair.a, noise))
+    noise.normals[:] += null.slopes.T @ (normals - null.slopes @ noise.normals)
+    null.coins.set(noise.uniforms, coins)
+    totals = null.statistic(run_on(null.on_a, null.pair.a, noise))
     return np.array([np.nan_to_num(totals, nan=-np.inf), np.exp(log_weights.clip(max=40))])

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from auditor.backends.compiled import CompiledRunner
-from auditor.core.curve import curve_of
+from auditor.core.counts import curve_of
 from auditor.core.error_budget import ErrorBudget
 from auditor.core.events import Axis, Entry, Event
 from auditor.core.rounding import Tolerance
@@ -20,7 +20,7 @@ from auditor.job import Finding, Job
 from auditor.methods.base import Method
 from auditor.methods.confirming import Doubling, Trial, confirm
 from auditor.methods.sampling import sampled_bounds
-from auditor.program.gates import Shift, fixed_entries, has_gate, movable_sites, mover
+from auditor.program.gaussian_part import Shift, fixed_entries, has_gate, movable_sites, mover
 from auditor.program.ir import Program, Site
 from auditor.search.event_data import event_as_data
 from auditor.spec.claims import ApproxDP, PureDP

@@ -134,7 +134,7 @@ def _worst(job: Job) -> tuple[Finding, bool]:
     note = "the loss keeps growing in the tails, so no finite claim of this kind is likely to hold"
 
     def distributions() -> Fields:
-        name = name_of(line.statistic, runner.widest_form)
+        name = name_of(line.statistic, runner.widest_structure)
         masses = exact.masses(job.claim, log_p, log_q)
         return Fields(source="computed", **of_cells(name, axis.edges, masses))
 
@@ -213,7 +213,7 @@ def _line(job: Job, pair: Pair) -> _Line | None:
 
 def is_whole(job: Job, finding: Finding) -> bool:
     """Whether an exact finding is all of its pair's loss, and not just a bound on it."""
-    if finding.guarantee != "exact" or finding.sight:  # Sampling follows a mere bound.
+    if finding.guarantee != "exact" or finding.resolution:  # Sampling follows a mere bound.
         return False
     if finding.upper is not None:
         return True

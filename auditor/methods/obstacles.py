@@ -6,10 +6,9 @@ import jax
 
 from auditor.backends.compiled import CompiledRunner
 from auditor.job import Job
-from auditor.program.affine import affine_flows
+from auditor.program.affine import Flow, affine_flows, linear_operands
 from auditor.program.enumeration import MAX_TRACES, count_traces
 from auditor.program.families import Finite, LocationScale, is_gaussian
-from auditor.program.flow import Flow, linear_operands
 from auditor.program.ir import Draw, Op, Program, Site, Step, walk
 from auditor.program.jaxprs import described, location_of
 from auditor.program.survey import cost_of

@@ -10,7 +10,7 @@ import numpy as np
 
 from auditor.backends.compiled import CompiledRunner
 from auditor.backends.single import Release, run_once
-from auditor.core.curve import DELTAS
+from auditor.core.counts import DELTAS
 from auditor.core.error_budget import ErrorBudget
 from auditor.core.guess_counts import planned_tallies, shortfall
 from auditor.core.rounding import Tolerance
@@ -23,9 +23,9 @@ from auditor.posterior.runner import PosteriorRunner
 from auditor.program.ir import Program
 from auditor.report.model import Fields
 from auditor.search.membership import Guesses, guess, room_of, uses_loss
-from auditor.spec.canaries import Canaries, Room
 from auditor.spec.claims import ApproxDP, Claim, GaussianDP
 from auditor.spec.datasets import Pair, as_data, length
+from auditor.spec.domain import Canaries, Room
 from auditor.stats.one_run import Tally, highest
 
 _NO_SIGNAL = "the guesses were no better than chance, so this run says little about the claim"
@@ -44,8 +44,10 @@ class OneRun(Method[Canaries]):
     def applies(self) -> bool:
         if isinstance(self.job.runner, PosteriorRunner):
             raise NotApplicable("it is a posterior sampler, whose draws would only be approximate")
-        if not isinstance(self.job.promise, Claim):
-            raise NotApplicable(f"{type(self.job.promise).__name__} speaks of some neighbours only")
+        if not isinstance(self.job.stated_claim, Claim):
+            raise NotApplicable(
+                f"{type(self.job.stated_claim).__name__} speaks of some neighbours only"
+            )
         return True
 
     def search(self, error_rate: float) -> Sequence[Canaries]:
@@ -95,8 +97,8 @@ def _room(job: Job) -> Room:
     runner, typical = job.runner, job.domain._typical()
     rows, has_loss = length(typical), runner.setting.loss is not None
     if isinstance(runner, CompiledRunner) and isinstance(runner.typical, Program):
-        form = runner.typical.form
-        release = Release(form, np.zeros(form.rows - 1), None)
+        structure = runner.typical.structure
+        release = Release(structure, np.zeros(structure.rows - 1), None)
     elif has_loss or job.budget.left < 3:
         return Room(rows, has_rows=not has_loss)
     else:

@@ -1,15 +1,22 @@
-"""The two laws of the release along the axes of a witness's event, for the report's figures."""
+"""The two laws of the release along the axes of a witness's event, for the report's figures.
 
-from collections.abc import Sequence
+Two posteriors along one number, for a witness's picture.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from auditor.backends.runner import Runner
 from auditor.core.events import Axis, Entry, Event, Feature, cell_codes
-from auditor.core.releases import FORM_ROW
+from auditor.core.releases import STRUCTURE_ROW
 from auditor.core.rounding import Guessed, Tolerance
 from auditor.methods.histograms import Masses, of_numbers, of_outcomes
+from auditor.posterior.density import Density
+from auditor.posterior.nodes import normalised
+from auditor.posterior.pairing import Paired
 from auditor.report.model import Fields
 from auditor.search.event_data import atom_in, describe_cell, name_of
 
@@ -139,7 +146,7 @@ def _is_nominal(axis: Axis) -> bool:
     """Whether its numbers only stand for forms, or for true and false."""
     statistic = axis.statistic
     is_fact = isinstance(statistic, Feature) and statistic.reading == "fact"
-    return is_fact or statistic == Entry(FORM_ROW)
+    return is_fact or statistic == Entry(STRUCTURE_ROW)
 
 
 def _on_row(axis: Axis, row: int) -> Axis:
@@ -155,7 +162,7 @@ def _along(
     cuts: np.ndarray | None = None,
     is_listed: bool = False,
 ) -> Fields:
-    name = name_of(axis.statistic, runner.widest_form)
+    name = name_of(axis.statistic, runner.widest_structure)
     tolerance = Guessed(runner.float_spacing, 0.0).of(values)
     return of_numbers(name, values, masses, tolerance, cuts=cuts, is_listed=is_listed)
 
@@ -177,7 +184,7 @@ def _label(runner: Runner, axes: Sequence[Axis], cell: np.ndarray) -> str:
     text = describe_cell(axes, cell, runner)
     if len(text) <= _LONGEST_LABEL or len(axes) < 3 or any(map(_is_nominal, axes)):
         return text
-    first, last = (name_of(axis.statistic, runner.widest_form) for axis in (axes[0], axes[-1]))
+    first, last = (name_of(axis.statistic, runner.widest_structure) for axis in (axes[0], axes[-1]))
     parts = list(map(_in_brief, axes[:_MOST_LISTED], cell.tolist()))
     return f"{first} … {last}: ({', '.join(parts + ['…'] * (len(axes) > _MOST_LISTED))})"
 
@@ -190,3 +197,70 @@ def _in_brief(axis: Axis, number: int) -> str:
     if len(ends) == 1:
         return f"{'≤' if number == 1 else '>'}{ends[0]}"
     return " to ".join(ends) or "any"
+
+
+_EXACT = Tolerance(1e-9, 1e-12)
+
+
+def of_posteriors(both: Paired, event: Mapping[str, Any]) -> Fields | None:
+    """`event` is the witness's, as plain data, and `both` is in its direction."""
+    kinds = [axis["kind"] for axis in event["axes"]]
+    if kinds == ["quadratic"]:
+        found = _by_fitted_score(both, event)
+    elif both.laws is None:
+        return None
+    else:
+        found = _by_latent(both, event)
+    are_draws = next(filter(None, both.nodes)).are_draws
+    return Fields(source="chains" if are_draws else "computed", **found)
+
+
+def _by_latent(both: Paired, event: Mapping[str, Any]) -> Fields:
+    """Along the released latent that moves most; or, if no one of them decides, the log ratio."""
+    assert both.laws is not None
+    density = both.runner.density(both.example.a)
+    log_p, log_q = (normalised(side[0]) for side in both.laws.flat)
+    is_live = np.fmax(log_p, log_q) > -np.inf
+    log_p, log_q = log_p[is_live], log_q[is_live]
+    values = both.laws.values[0].reshape(is_live.size, -1)[is_live]
+    ratios, edges = log_p - log_q, [edge for axis in event["axes"] for edge in axis["edges"]]
+    inside = ratios > edges[0] if edges else np.zeros(ratios.size, bool)
+    masses = Masses(np.exp(log_p), np.exp(log_q), inside)
+    if event["axes"] and density.revealed.sum() > 1:
+        name = "the log ratio of the two posterior densities"
+        return of_numbers(name, ratios, masses, _EXACT, cuts=np.array(edges))
+    place = _most_moved(values, masses, density.revealed)
+    site, index = _site_of(density, place)
+    found = of_numbers(f"{site}{list(index) or ''}", values[:, place], masses, _EXACT)
+    if "near" in event and found.bins:
+        found["point"] = float(np.array(event["near"][site], float)[index])
+    return found
+
+
+def _most_moved(values: np.ndarray, masses: Masses, is_revealed: np.ndarray) -> int:
+    """By the change of the mean, in units of the spread."""
+    values, pooled = np.nan_to_num(values).clip(-1e100, 1e100), (masses.a + masses.b) / 2
+    spreads = np.sqrt(pooled @ (values - pooled @ values) ** 2) + 1e-300
+    return int(np.where(is_revealed, np.abs((masses.a - masses.b) @ values) / spreads, -1).argmax())
+
+
+def _site_of(density: Density, place: int) -> tuple[str, tuple[int, ...]]:
+    model = density.model
+    latents = [*model.continuous, *model.discrete]
+    return [(each.name, index) for each in latents for index in np.ndindex(each.shape)][place]
+
+
+def _by_fitted_score(both: Paired, event: Mapping[str, Any]) -> Fields:
+    """Along the event's score, or along the release if that is one number."""
+    score, sides = both.partition(0).score, both.sides(0)
+    assert score is not None
+    on_a, on_b = (np.exp(normalised(side.log_mass.ravel())) for side in sides)
+    scores = np.concatenate([score(side.releases).ravel() for side in sides])
+    cells = [] if "scores" in event else [cell for (cell,) in event["cells"]]
+    inside = np.isin(1 + np.searchsorted(event["axes"][0]["edges"], scores), cells)
+    masses = Masses(np.append(on_a, 0 * on_b), np.append(0 * on_a, on_b), inside)
+    if any(side.releases.shape[-1] != 1 for side in sides):
+        return of_numbers("a fitted score of the release", scores, masses, _EXACT)
+    values = np.concatenate([side.releases.ravel() for side in sides])
+    name = both.runner.model(both.example.a).structure.label(1)
+    return of_numbers(name, values, masses, _EXACT)

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.linalg import solve_banded
 
 from auditor.backends.threads import side_by_side
-from auditor.core.curve import curve_of
+from auditor.core.counts import curve_of
 from auditor.core.error_budget import ErrorBudget
 from auditor.job import Finding, Job
 from auditor.methods.confirming import Trial, chunk_size
@@ -42,7 +42,7 @@ _DRAWN_CELLS, _MOST_CONVOLVED = 4000, 100
 
 
 class RareEvent(NamedTuple):
-    promise: float
+    forecast: float
     pair: Pair
     projected: Projected
     tail: Tail
@@ -82,10 +82,12 @@ def propose_rare_event(job: Job, pair: Pair, margin: float) -> RareEvent | None:
     with np.errstate(all="ignore"):
         doubt = np.log1p(unseen + np.sqrt(2 * unseen * np.expm1(spread**2)))
         shortfall = np.log1p(np.sqrt(2 * unseen))
-        promises = np.fmax(claim._event_loss(log_p - doubt - shortfall, log_q - shortfall), 0.0)
-    promises[log_q < _LEAST_LOG_PROBABILITY] = 0
-    best = int(np.argmax(promises >= 0.997 * promises.max()))  # No rarer than it needs to be.
-    return RareEvent(float(promises[best]), pair, projected, tails[best], log_p[best] - log_q[best])
+        forecasts = np.fmax(claim._event_loss(log_p - doubt - shortfall, log_q - shortfall), 0.0)
+    forecasts[log_q < _LEAST_LOG_PROBABILITY] = 0
+    best = int(np.argmax(forecasts >= 0.997 * forecasts.max()))  # No rarer than it needs to be.
+    return RareEvent(
+        float(forecasts[best]), pair, projected, tails[best], log_p[best] - log_q[best]
+    )
 
 
 def _spread_of(tail: Tail) -> float:
@@ -148,7 +150,7 @@ class TiltedTrial(Trial):
         tally = self._weights.tally(np.exp(np.minimum(log_weights - self._event.log_ratio, 40.0)))
         return tally, [log_weights.size, runs - log_weights.size]
 
-    def reach(self) -> float:
+    def detectable_loss(self) -> float:
         return math.inf if self._kept[0] > 10 * margin_in_nats(self._error_rate) else 0.0
 
     def _bounds(self) -> tuple[float, float, list[float]]:
@@ -206,7 +208,7 @@ class TiltedTrial(Trial):
         on_a, on_b = (_law_of_sum(tail, middles - centre) for centre in (gap, 0.0))
         masses = Masses(on_a[::sign], on_b[::sign], (middles > tail.threshold)[::sign])
         edges = projected.centre + middles[1:] - step / 2
-        name = name_of(projected.statistic, self._job.runner.widest_form)
+        name = name_of(projected.statistic, self._job.runner.widest_structure)
         return Fields(source="computed", **of_cells(name, edges, masses))
 
     def _log_probabilities(self, mean_weight: float, kept_share: float) -> np.ndarray:

@@ -44,14 +44,14 @@ class Control:
     @classmethod
     def of(cls, proposal: Proposal) -> "Control | None":
         """The search's own bins: those of its one axis, or else its cells by likelihood ratio."""
-        ladder = proposal.ladder
-        if len(ladder.axes) == 1:
-            return cls.along(ladder.axes[0].statistic, ladder.axes[0].edges)
+        nested_events = proposal.nested_events
+        if len(nested_events.axes) == 1:
+            return cls.along(nested_events.axes[0].statistic, nested_events.axes[0].edges)
         most = max(_MOST_STORED, 2 * proposal.event.cells.size)
-        if not 0 < ladder.cells.size <= most:
+        if not 0 < nested_events.cells.size <= most:
             return None
-        numbers = 1.0 + np.unique(ladder.scores, return_inverse=True)[1]
-        return cls(replace(ladder, scores=numbers))
+        numbers = 1.0 + np.unique(nested_events.scores, return_inverse=True)[1]
+        return cls(replace(nested_events, scores=numbers))
 
     @property
     def bin_count(self) -> int:
@@ -113,7 +113,7 @@ def beside_rare_event(
     """
     counts, each = Counts(PureDP(0), event, errors), int(min(runs / 2, _MOST_COMMON_RUNS))
     batch = job.runner.batch_size
-    step = max(1, _NUMBERS_IN_MEMORY // job.runner.widest_form.rows // batch) * batch
+    step = max(1, _NUMBERS_IN_MEMORY // job.runner.widest_structure.rows // batch) * batch
     for start in range(0, each, step):
         if start and job.budget.is_late(0.7):
             break

@@ -19,7 +19,7 @@ from auditor.methods.rare_events import RareEvent, TiltedTrial, propose_rare_eve
 from auditor.methods.trial import BOUNDS, SampledTrial, SharedRunsTrial
 from auditor.posterior.runner import PosteriorRunner
 from auditor.program.ir import Program
-from auditor.report.power import Sight
+from auditor.report.power import Resolution
 from auditor.search.black_box import find_with_few_runs
 from auditor.search.proposals import Proposal
 from auditor.search.successive_halving import find_witnesses
@@ -81,7 +81,7 @@ class Sampling(Method[_Witness]):
         if proposals and "trace" in self._bounds:
             rare = propose_rare_event(job, proposals[0].pair, self._margin)
             # An event that can be seen to happen is the better witness, unless it shows much less.
-            if rare and rare.promise > _WORTH_A_RARE_EVENT * proposals[0].promise:
+            if rare and rare.forecast > _WORTH_A_RARE_EVENT * proposals[0].forecast:
                 witnesses.insert(1, rare)
         return witnesses[:_MOST_WITNESSES]
 
@@ -134,15 +134,20 @@ class _Race(Schedule):
 
     def finding(self, standing: Standing) -> Finding:
         job, leader = self._job, standing.leader
-        best, reach = standing.findings[leader], max(each.reach() for each in standing.findings)
-        sight = Sight(
+        best, detectable_loss = (
+            standing.findings[leader],
+            max(each.detectable_loss() for each in standing.findings),
+        )
+        resolution = Resolution(
             self._search_runs,
             standing.runs[leader] / leader.runs_per_unit,
             self._margin,
-            job.runner.widest_form.rows - 1,
+            job.runner.widest_structure.rows - 1,
             _ceiling(job, standing.findings, best.pair),
         )
-        return replace(_qualified(job, best, reach, self._search_runs), sight=sight)
+        return replace(
+            _qualified(job, best, detectable_loss, self._search_runs), resolution=resolution
+        )
 
     def next_trials(self, standing: Standing, found: Finding) -> list[Trial]:
         job, budget, trials = self._job, self._job.budget, standing.running
@@ -198,14 +203,14 @@ def _contenders(
     return [leader] if leader in unseen else [leader, *unseen[:1]]
 
 
-def _qualified(job: Job, finding: Finding, reach: float, search_runs: int) -> Finding:
+def _qualified(job: Job, finding: Finding, detectable_loss: float, search_runs: int) -> Finding:
     """Add a note on the largest loss, or the rarest leak, that this many runs could detect."""
     if job.claim._is_refuted_by(finding.lower):
         return finding
-    if not job.claim._is_refuted_by(reach):
+    if not job.claim._is_refuted_by(detectable_loss):
         note = (
-            f"these runs could show a loss of at most {reach:.3g}, even for a mechanism with no "
-            "noise: raise --samples or --time, or audit at a smaller claim"
+            f"these runs could show a loss of at most {detectable_loss:.3g}, even for a "
+            "mechanism with no noise: raise --samples or --time, or audit at a smaller claim"
         )
         return replace(finding, could_refute=False, notes=(note,))
     rarest = min(1.0, _HITS_TO_NOTICE / search_runs)

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from auditor.backends.runner import CoupledRuns, Runner
-from auditor.core.counts import Counts
-from auditor.core.curve import NestedEvents, curve_of
+from auditor.core.counts import Counts, NestedEvents, curve_of
 from auditor.core.error_budget import ErrorBudget
 from auditor.core.events import Event
 from auditor.core.trace import Trace
@@ -60,7 +59,7 @@ class Tallier:
     pair: Pair
     event: Event
     counts: Counts
-    ladder: NestedEvents
+    nested_events: NestedEvents
     control: Control | None
     specimens: SampleOutputs
     opening: Opening
@@ -80,7 +79,7 @@ class Tallier:
         specimens = self.specimens.pick((on_a, on_b), (cells_a, cells_b))
         rungs = [
             side.astype(np.min_scalar_type(side.max(initial=0)))
-            for side in self.ladder.cells(on_a, on_b)
+            for side in self.nested_events.cells(on_a, on_b)
         ]
         control = self.control.tally((on_a, on_b)) if self.control else np.zeros(0)
         if not (coupled and self.trace):
@@ -121,19 +120,19 @@ class SampledTrial(Trial):
         self._counts = Counts(proposal.measure, self._event, for_counts, is_joint=is_costly)
         is_traced = proposal.method == "trace" and job.runner.can_couple(self._pair)
         self._trace = Trace(self._counts, for_trace) if is_traced else None
-        self._ladder = NestedEvents(
-            proposal.ladder, errors.take(NestedEvents.BOUNDS / BOUNDS, "the curve")
+        self._nested_events = NestedEvents(
+            proposal.nested_events, errors.take(NestedEvents.BOUNDS / BOUNDS, "the curve")
         )
         self._control = control_for(proposal)
         self._specimens = SampleOutputs(self._event)
         # The cells on a and on b and, under a trace, the replays' cells and weights.
         self._opening = Opening([_LAST_SHOWN] * (4 if is_traced else 2))
         self._looks: dict[int, float] = {}
-        parts = self._counts, self._ladder, self._control, self._specimens, self._opening
+        parts = self._counts, self._nested_events, self._control, self._specimens, self._opening
         self.tallier = Tallier(self._pair, self._event, *parts, self._trace)
         self._shift: dict[str, np.ndarray] = {}
         self.runs_per_unit = 2 + SHARE_ON_A if is_traced else 2.0
-        self._runner, rows = job.runner, job.runner.widest_form.rows
+        self._runner, rows = job.runner, job.runner.widest_structure.rows
         self.units_per_chunk = chunk_size(job, rows)
         if job.budget.planned >= _LONG_AUDIT:
             # Each return to Python may wait for the GIL, which cheap runs do not repay.
@@ -148,7 +147,7 @@ class SampledTrial(Trial):
 
     def add(self, tallies: Tallies) -> None:
         self._counts.add(*tallies.cells)
-        self._ladder.add(tallies.rungs)
+        self._nested_events.add(tallies.rungs)
         if self._control:
             self._control.add(tallies.control)
         self._specimens.add(tallies.specimens)
@@ -157,8 +156,8 @@ class SampledTrial(Trial):
             self._trace.add(tallies.payoffs)
             self._shift = tallies.shift
 
-    def reach(self) -> float:
-        return self._counts.reach()
+    def detectable_loss(self) -> float:
+        return self._counts.detectable_loss()
 
     def look(self) -> Finding:
         counts = self._counts
@@ -185,7 +184,7 @@ class SampledTrial(Trial):
             upper,
             self._pair,
             evidence,
-            lambda: curve_of(limits + self._ladder.limits()),
+            lambda: curve_of(limits + self._nested_events.limits()),
             distributions=partial(self._specimens.distributions, self._job.runner, tallies),
             progress=partial(self._progress, dict(self._looks)),
             stated=lambda _: [] if counts.is_of_event else self._stated(tallies),
@@ -236,7 +235,9 @@ class SharedRunsTrial(Trial):
         are_reversed = [fingerprint(each.pair.a) != first for each in members]
         talliers = list(zip((m.tallier for m in self._members), are_reversed, strict=True))
         self._tally = partial(tally_together, proposals[0].pair, talliers)
-        self.units_per_chunk = max(1, min(1024, _NUMBERS_IN_MEMORY // job.runner.widest_form.rows))
+        self.units_per_chunk = max(
+            1, min(1024, _NUMBERS_IN_MEMORY // job.runner.widest_structure.rows)
+        )
 
     def chunk_for(self, units: int) -> int:
         """Equal chunks keep a slow box's processes equally busy."""
@@ -247,8 +248,8 @@ class SharedRunsTrial(Trial):
             for member, own in zip(self._members, tallies, strict=True):
                 member.add(own)
 
-    def reach(self) -> float:
-        return self._members[0].reach()
+    def detectable_loss(self) -> float:
+        return self._members[0].detectable_loss()
 
     @property
     def is_suspect(self) -> bool:
@@ -267,13 +268,13 @@ def _widened(proposals: list[Proposal]) -> Iterator[Proposal]:
     yield from proposals
     firsts = {fingerprint(each.pair.a): each for each in reversed(proposals)}
     for proposal in firsts.values():
-        event, ladder = proposal.event, proposal.ladder
-        if not (event.is_set and ladder.scores.size):
+        event, nested_events = proposal.event, proposal.nested_events
+        if not (event.is_set and nested_events.scores.size):
             continue
-        sizes = np.unique(np.searchsorted(-ladder.scores, -ladder.scores, "right"))
+        sizes = np.unique(np.searchsorted(-nested_events.scores, -nested_events.scores, "right"))
         smaller, larger = sizes[sizes < len(event.cells)], sizes[sizes > len(event.cells)]
         for size in (*smaller[-_NEIGHBOURS:], *larger[:_NEIGHBOURS]):
-            nested = replace(ladder, cells=ladder.cells[:size], scores=np.ones(size))
+            nested = replace(nested_events, cells=nested_events.cells[:size], scores=np.ones(size))
             yield proposal._replace(event=nested)
 
 

@@ -11,10 +11,8 @@ import numpy as np
 from jax import Array
 from scipy.special import logsumexp
 
-from auditor.posterior.batching import OverPoints
-from auditor.posterior.model import Model
-from auditor.posterior.precision import coarsest_spacing, is_excluded
-from auditor.posterior.sites import every_choice
+from auditor.posterior.density import OverPoints, coarsest_spacing, is_excluded
+from auditor.posterior.model import Model, every_choice
 from auditor.program.enumeration import Traces
 from auditor.program.interpreter import results_of
 from auditor.program.ir import Program
@@ -56,7 +54,7 @@ class FinitePosterior:
     @cached_property
     def symmetry(self) -> Symmetry:
         """The log density is the sum of the terms, so their own order does not matter."""
-        released = self._both.release[: len(self._model.form.leaves)]
+        released = self._both.release[: len(self._model.structure.leaves)]
         return symmetry_of(replace(self._both, release=released), self._model.example)
 
     def always_holds(self, tests: Program, stack: Dataset) -> bool:
@@ -80,7 +78,7 @@ class FinitePosterior:
             # A zero that may be an underflow could hide any mass.
             high = np.where(high > -np.inf, high - total + errors, np.where(is_zero, -np.inf, 0.0))
         leaves, of_leaves = jax.tree.map(lambda array: np.moveaxis(array, 2, 0), arrays)
-        return Traces.of(self._model.form, leaves, of_leaves, log_mass, high, is_valid)
+        return Traces.of(self._model.structure, leaves, of_leaves, log_mass, high, is_valid)
 
     def _over_choices(self, function: Callable[[Array, Any], Any]) -> Callable[[Dataset], Any]:
         over_points = OverPoints(function, self.count, self.numbers_per_choice)

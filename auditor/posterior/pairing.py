@@ -6,12 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from auditor.posterior import distances
-from auditor.posterior.cells import Side
-from auditor.posterior.diagnostics import bridged
-from auditor.posterior.distances import Partition
-from auditor.posterior.laws import Laws, log_ratios, pooled
-from auditor.posterior.nodes import Nodes
+from auditor.posterior import divergences
+from auditor.posterior.chains import bridged
+from auditor.posterior.divergences import Partition, Side
+from auditor.posterior.nodes import Laws, Nodes, log_ratios, pooled
 from auditor.posterior.runner import PosteriorRunner
 from auditor.spec.claims import Claim
 from auditor.spec.datasets import Pair, take
@@ -66,7 +64,7 @@ class Paired(NamedTuple):
 
     def partition(self, row: int) -> Partition:
         are_draws = next(filter(None, self.nodes)).are_draws
-        return distances.by_release(*self.sides(row), are_draws=are_draws)
+        return divergences.by_release(*self.sides(row), are_draws=are_draws)
 
     def on_cells(
         self, claim: Claim, error_rate: float | None, fitted: Sequence[Partition] = ()
@@ -74,8 +72,10 @@ class Paired(NamedTuple):
         """`fitted` is each row's `partition`, if the caller has them already."""
         draws, rows = self.runner.setting.draws, range(len(next(filter(None, self.nodes)).accounts))
         partitions = fitted or map(self.partition, rows)
-        bounds = Bounds.of_each(distances.on_cells(x, claim, draws, error_rate) for x in partitions)
-        return distances.widened(bounds, self.laws, draws, error_rate) if self.laws else bounds
+        bounds = Bounds.of_each(
+            divergences.on_cells(x, claim, draws, error_rate) for x in partitions
+        )
+        return divergences.widened(bounds, self.laws, draws, error_rate) if self.laws else bounds
 
 
 def paired(

@@ -10,15 +10,13 @@ from auditor.posterior.density import Density
 from auditor.posterior.extremes import Climber
 from auditor.posterior.finite import FinitePosterior
 from auditor.posterior.grids import MAX_DIMENSION
-from auditor.posterior.integrator import Integrator
+from auditor.posterior.integrators import Integrator, Nuts, Quadrature
 from auditor.posterior.model import Model
-from auditor.posterior.nuts import Nuts
-from auditor.posterior.quadrature import Quadrature
 from auditor.program.survey import constants_of
 from auditor.program.tracing import EmptyPlate
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, Pair, signature
-from auditor.spec.parameters import located
+from auditor.spec.mechanism import located
 
 
 class PosteriorRunner(Runner):
@@ -47,7 +45,7 @@ class PosteriorRunner(Runner):
             try:
                 model = self._models[key] = Model(self.setting, dataset)
                 kinds = (kind.dtype for kind in model.terms.program.types.values())
-                self._note_form(model.form, set(kinds))
+                self._note_structure(model.structure, set(kinds))
                 for name in model.tempered:
                     self.notes[
                         f"a scale or mask around latent site {name!r} was applied to the Jacobian "

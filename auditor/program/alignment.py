@@ -17,8 +17,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from auditor.program.affine import Flow, analyse, linear_operands
 from auditor.program.families import Shiftable, is_gaussian
-from auditor.program.flow import Flow, analyse, linear_operands
 from auditor.program.interpreter import Visit, interpret
 from auditor.program.ir import Draw, Op, Program, Site, Step, Var, rewritten
 from auditor.program.primitives import Trait, has

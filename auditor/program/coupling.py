@@ -18,11 +18,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from auditor.program.affine import flows_of
 from auditor.program.alignment import Values, aligning_shift
-from auditor.program.compiling import compiled
 from auditor.program.families import Finite, Shiftable
-from auditor.program.flow import flows_of
-from auditor.program.interpreter import NO_DERIVATIVE, interpret
+from auditor.program.interpreter import NO_DERIVATIVE, compiled, interpret
 from auditor.program.ir import Draw, Op, Program, Site, Step, Var, rewritten
 from auditor.program.noise import expanded, unpack
 from auditor.program.survey import is_slow_to_compile, labels_in, one_pass, training_loops

@@ -11,12 +11,11 @@ import numpy as np
 from jax import Array
 
 from auditor.core.events import Axis, Entry, Event, cell_codes
-from auditor.core.releases import Form, as_matrix, padded
+from auditor.core.releases import Structure, as_matrix, padded
 from auditor.core.rounding import LEAST_ABSOLUTE, LEAST_RELATIVE, cap_for, capped
 from auditor.errors import NotApplicable
-from auditor.program.compiling import compiled
 from auditor.program.families import Finite
-from auditor.program.interpreter import Run, interpret
+from auditor.program.interpreter import Run, compiled, interpret
 from auditor.program.ir import Program, Site
 from auditor.program.rounding_errors import OVERHEAD, rounding_errors
 from auditor.program.survey import cost_of
@@ -43,7 +42,11 @@ class Traces(NamedTuple):
 
     @classmethod
     def of(
-        cls, form: Form, leaves: Sequence[np.ndarray], errors: Sequence[np.ndarray], *rest: Any
+        cls,
+        structure: Structure,
+        leaves: Sequence[np.ndarray],
+        errors: Sequence[np.ndarray],
+        *rest: Any,
     ) -> "Traces":
         """From the release's arrays and their errors, with entries along the first axis."""
         runs = rest[0].shape
@@ -51,7 +54,7 @@ class Traces(NamedTuple):
         known = (
             np.zeros((0, *runs)) if is_exact else np.concatenate([np.zeros((1, *runs)), *errors])
         )
-        return cls(as_matrix(form, leaves, runs), known, *rest)
+        return cls(as_matrix(structure, leaves, runs), known, *rest)
 
     def errors_in(self, row: int) -> np.ndarray:
         return self.errors[row] if row < len(self.errors) else np.zeros(self.log_mass.shape)
@@ -67,7 +70,7 @@ def count_traces(program: Program) -> float:
 def list_traces(program: Program, stack: Dataset) -> Traces:
     """For each dataset along the first axis of `stack`."""
     leaves, errors, *rest = _in_chunks(program, stack, _lister(program))
-    return Traces.of(program.form, leaves, errors, *rest)
+    return Traces.of(program.structure, leaves, errors, *rest)
 
 
 def always_holds(tests: Program, stack: Dataset) -> bool:

@@ -1,4 +1,7 @@
-"""The entries of a release that are exactly Gaussian on one dataset, and their law."""
+"""The entries of a release that are exactly Gaussian on one dataset, and their law.
+
+Finds outputs that the data switch off, and runs a model with its noise moved to reach them.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,13 +14,14 @@ import numpy as np
 from jax import Array
 from scipy import sparse
 
-from auditor.program.compiling import compiled
-from auditor.program.dependence import AFFINE, keeps_degree, with_degrees
-from auditor.program.families import is_gaussian
-from auditor.program.flow import Flow, analyse
-from auditor.program.interpreter import interpret
-from auditor.program.ir import Draw, Op, Program, Step, rewritten
-from auditor.program.noise import by_site, from_standard, gaussian_sites, rows_of
+from auditor.program.affine import Flow, analyse, flows_of
+from auditor.program.coupling import coupler
+from auditor.program.dependence import AFFINE, FIXED, keeps_degree, with_degrees
+from auditor.program.families import Shiftable, is_gaussian
+from auditor.program.interpreter import compiled, interpret
+from auditor.program.ir import Draw, Op, Program, Site, Step, rewritten, walk
+from auditor.program.noise import by_site, draw_noise, from_standard, gaussian_sites, rows_of
+from auditor.program.survey import is_slow_to_compile
 from auditor.spec.datasets import Dataset, columns
 
 _DIRECTIONS_AT_ONCE = 16
@@ -110,3 +114,44 @@ def _linearised(program: Program) -> Callable[..., Any]:
         return entries - forward(start), pulled, jax.vmap(forward)(pulled)
 
     return compiled(law, in_haste=True)
+
+
+Shift = dict[str, np.ndarray]
+
+
+def movable_sites(program: Program) -> list[Site]:
+    return [site for site in program.sites if isinstance(site.family, Shiftable) and site.size]
+
+
+@lru_cache(maxsize=64)
+def has_gate(program: Program) -> bool:
+    """A quick test: whether a condition on the data alone decides if some noise shows."""
+    flows, conditions = flows_of(program), set[int]()
+    is_gated = False
+    for op in (step for step, _ in walk(program.steps) if isinstance(step, Op)):
+        given = [var for var in op.inputs if var in conditions]
+        if op.name in ("and", "or", "select_n", "mul") and given:
+            is_gated |= any(flows[var] & Flow.RANDOM for var in op.inputs)
+        for var in op.outputs:
+            is_condition = program.types[var].dtype == bool or len(given) == len(op.inputs)
+            if is_condition and flows[var] == Flow.DATA:
+                conditions.add(var)
+    return is_gated and bool(movable_sites(program)) and not is_slow_to_compile(program)
+
+
+def fixed_entries(program: Program, dataset: Dataset) -> np.ndarray:
+    """By entry of the release, whether it provably has one value in every run on this dataset."""
+    return degrees_of(program, dataset) == FIXED
+
+
+def mover(program: Program, dataset: Dataset, runs: int) -> Callable[[Shift, int], Any]:
+    """(shift, seed) → entries by run, and weights that give each event at most its chance."""
+    data, coupled = columns(dataset), coupler(program, program, False)
+    still = {site.label: np.zeros(site.stacked_shape) for site in movable_sites(program)}
+
+    def moved(shift: Shift, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        noise = draw_noise(program, seed, 0, runs)
+        _, leaves, weights, _ = coupled(noise, noise, data, data, still | shift)
+        return np.concatenate([np.asarray(leaf, float) for leaf in leaves]), np.asarray(weights)
+
+    return moved

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from auditor.core.releases import Form
+from auditor.core.releases import Structure
 from auditor.program.families import Family, Shape
 
 Var = int
@@ -142,7 +142,7 @@ class Program:
     data: tuple[Var, ...]
     # Flattened and joined, these give the entries of the form's arrays.
     release: tuple[Var, ...]
-    form: Form
+    structure: Structure
     digest: str
     # Sites that were left to their own samplers because their keys are not theirs alone.
     keyless: tuple[Site, ...] = ()

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from auditor.core.releases import Form
+from auditor.core.releases import Structure
 from auditor.errors import is_user_file, user_location
+from auditor.program.affine import Flow, analyse
 from auditor.program.families import Family
-from auditor.program.flow import Flow, analyse
 from auditor.program.interpreter import results_of
 from auditor.program.ir import Carry, Draw, Loop, Op, Origin, Program, Site, Stacked, Step, Var
 
@@ -45,7 +45,7 @@ class Mark(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
 
 
-def read_program(closed: Any, marks: Mapping[str, Mark], form: Form) -> Program:
+def read_program(closed: Any, marks: Mapping[str, Mark], structure: Structure) -> Program:
     """`closed` maps (key, *columns) to the release's arrays."""
     reader = _Reader(marks)
     key, *data = arguments = [reader.new(var.aval) for var in _open(closed).invars]
@@ -59,8 +59,10 @@ def read_program(closed: Any, marks: Mapping[str, Mark], form: Form) -> Program:
         key,
         tuple(data),
         tuple(release),
-        form,
-        digest=hashlib.sha256(repr((digest(closed), [*marks.values()], form)).encode()).hexdigest(),
+        structure,
+        digest=hashlib.sha256(
+            repr((digest(closed), [*marks.values()], structure)).encode()
+        ).hexdigest(),
     )
     return replace(program, unfused=_unfused(program, reader.eager_results))
 
@@ -99,7 +101,7 @@ def through_bodies(
 
     def runner(closed: Any) -> Callable[..., list[Any]]:
         keyed = jax.make_jaxpr(lambda _, *given: evaluate(closed, *given))(0, *closed.in_avals)
-        body = replace(read_program(keyed, {}, Form("")), unfused=frozenset())
+        body = replace(read_program(keyed, {}, Structure("")), unfused=frozenset())
         return lambda *given: run(body, given)
 
     def switch(index: Any, *operands: Any) -> Sequence[Any]:

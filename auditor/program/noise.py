@@ -16,9 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from auditor.program.compiling import compiled
 from auditor.program.families import LocationScale, Shape, is_gaussian, key_from
-from auditor.program.interpreter import interpret
+from auditor.program.interpreter import compiled, interpret
 from auditor.program.ir import Program, Site
 from auditor.spec.datasets import Dataset, columns
 
@@ -168,7 +167,7 @@ def run_on(program: Program, dataset: Dataset, noise: StandardNoise) -> np.ndarr
     for site, block in zip(sites, by_site(sites, prepared).values(), strict=True):
         site.family.prepare(block)
     entries = np.asarray(_steered(program)(noise.normals, prepared, columns(dataset)))
-    return np.concatenate([np.full((1, entries.shape[1]), program.form.code), entries])
+    return np.concatenate([np.full((1, entries.shape[1]), program.structure.code), entries])
 
 
 @lru_cache(maxsize=16)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from auditor.program.affine import Flow, flows_of
 from auditor.program.families import Shiftable
-from auditor.program.flow import Flow, flows_of
 from auditor.program.ir import Draw, Loop, Op, Program, Step, Var, rewritten, walk
 from auditor.program.noise import noise_rows
 from auditor.program.primitives import is_linear
@@ -130,7 +130,7 @@ def cost_of(program: Program) -> Cost:
             largest = max(largest, size)
         else:
             per_dataset += passes * size
-    edges = noise_rows(program) + program.form.rows
+    edges = noise_rows(program) + program.structure.rows
     return Cost(per_dataset, per_run + edges, 2 * largest + edges)
 
 

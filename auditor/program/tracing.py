@@ -1,8 +1,15 @@
-"""Traces a model, for one shape of dataset, into a Program."""
+"""Traces a model, for one shape of dataset, into a Program.
+
+Decides which draws are independent of all others, by following their random keys.
+
+A key is fresh if it comes from the run's key along a path on which every key is used once, or is
+divided into parts that do not overlap. A density describes a draw only if its key is fresh.
+"""
 
 import itertools
 import traceback
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,7 +20,7 @@ import jax.numpy as jnp
 from numpyro import handlers
 
 from auditor.core import releases
-from auditor.core.releases import Form
+from auditor.core.releases import Structure
 from auditor.errors import blame, summary, user_location
 from auditor.program.calling import refusal, refusing_host_randomness, run_model
 from auditor.program.families import Finite, recognise, unwrapped
@@ -27,10 +34,100 @@ from auditor.program.jaxprs import (
     location_of,
     read_program,
 )
-from auditor.program.keys import trust_fresh_draws
 from auditor.program.validation import recording_validation, with_validation
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, in_order, map_columns
+
+_KEEP_FRESH = ("random_split", "unstack", "squeeze", "reshape", "fork")
+
+
+def trust_fresh_draws(program: Program) -> Program:
+    """Detach draws on fresh keys from their keys, and turn the others into plain operations."""
+    program = program.pruned()
+    trusted = _Keys(program).fresh_draws(program.steps, {program.key})
+
+    def settled(step: Op | Draw) -> list[Step]:
+        if isinstance(step, Draw) and step.sampler:
+            return [replace(step, key=None, sampler=None) if step in trusted else step.sampler]
+        return [step]
+
+    keyless = tuple(draw.site for draw in program.draws if draw not in trusted)
+    return replace(program, steps=rewritten(program.steps, settled), keyless=keyless).pruned()
+
+
+class _Keys:
+    def __init__(self, program: Program) -> None:
+        self._constants = program.constants
+        self._users: dict[Var, list[Step | None]] = defaultdict(list)
+        self._note_uses(program.steps, program.release)
+
+    def _note_uses(self, steps: Sequence[Step], results: Sequence[Var]) -> set[Var]:
+        """Returns the variables that these steps use and do not define."""
+        used, defined = set(results), set()
+        for var in results:
+            self._users[var].append(None)
+        for step in steps:
+            if isinstance(step, Loop):
+                ends = [c.after for c in step.carries] + [w.part for w in step.writes]
+                own = {c.before for c in step.carries} | {r.part for r in step.reads}
+                # Every pass uses an outer variable again, so the loop counts as one more user.
+                inputs = [*self._note_uses(step.body, ends) - own]
+                inputs += [c.initial for c in step.carries] + [r.whole for r in step.reads]
+                defined |= {c.final for c in step.carries} | {w.whole for w in step.writes}
+            else:
+                inputs = list(step.inputs)
+                defined.update(step.outputs)
+            for var in inputs:
+                self._users[var].append(step)
+            used.update(inputs)
+        return used - defined
+
+    def fresh_draws(self, steps: Sequence[Step], fresh: set[Var]) -> set[Draw]:
+        """Adds the fresh keys that these steps make to `fresh`."""
+        draws: set[Draw] = set()
+        for step in steps:
+            if isinstance(step, Loop):
+                draws |= self._fresh_draws_in_loop(step, fresh)
+            elif isinstance(step, Draw):
+                if self._is_spent_once(step.key, fresh):
+                    draws.add(step)
+            elif step.inputs and step.inputs[0] in fresh and self._keeps_fresh(step):
+                fresh.update(step.outputs)
+        return draws
+
+    def _is_spent_once(self, key: Var | None, fresh: set[Var]) -> bool:
+        return key is not None and key in fresh and len(self._users[key]) == 1
+
+    def _keeps_fresh(self, op: Op) -> bool:
+        users = self._users[op.inputs[0]]
+        if op.name in _KEEP_FRESH:
+            return len(users) == 1
+        alike = [user for user in users if isinstance(user, Op) and user.name == op.name]
+        if len(alike) < len(users):
+            return False
+        if op.name == "random_fold_in":
+            salts = [self._constants.get(user.inputs[1]) for user in alike]
+            scalars = {int(salt) for salt in salts if salt is not None and salt.shape == ()}
+            return len(scalars) == len(salts)
+        if op.name == "slice" and op.params["start_indices"]:
+            spans = sorted(
+                (u.params["start_indices"][0], u.params["limit_indices"][0]) for u in alike
+            )
+            return all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
+        return False
+
+    def _fresh_draws_in_loop(self, loop: Loop, fresh: set[Var]) -> set[Draw]:
+        parts = {read.part for read in loop.reads if self._is_spent_once(read.whole, fresh)}
+        carries = [carry for carry in loop.carries if self._is_spent_once(carry.initial, fresh)]
+        while True:  # A carried key is fresh on every pass only if each pass hands on a fresh one.
+            inside = parts | {carry.before for carry in carries}
+            draws = self.fresh_draws(loop.body, inside)
+            renewed = [carry for carry in carries if self._is_spent_once(carry.after, inside)]
+            if renewed == carries:
+                fresh.update(carry.final for carry in carries)
+                return draws
+            carries = renewed
+
 
 # Never reused: JAX may bring a marked call back from the cache of an earlier trace.
 _MARK_NUMBERS = itertools.count()
@@ -50,19 +147,19 @@ class EmptyPlate(Exception):
     """NumPyro has no plates of size 0. That is its limit, and not the mechanism's leak."""
 
 
-def trace(setting: Setting, dataset: Dataset) -> Program | Form:
+def trace(setting: Setting, dataset: Dataset) -> Program | Structure:
     """The model's program, or the exception that it raises on every dataset of this shape."""
     if setting.draws > _MOST_UNROLLED_DRAWS:
         once = trace(replace(setting, draws=1), dataset)
-        if isinstance(once, Form):
+        if isinstance(once, Structure):
             return once
         # A function that JAX has cached would give all of the draws the same noise.
         if not once.has_cached_site:
-            return repeated(once, setting.draws, _form_of_draws(setting, dataset))
+            return repeated(once, setting.draws, _structure_of_draws(setting, dataset))
     mechanism = setting.mechanism
     try:
         with refusing_host_randomness(mechanism.file) as watch:
-            closed, marks, untrusted, form, *_ = _traced(setting, dataset)
+            closed, marks, untrusted, structure, *_ = _traced(setting, dataset)
     except (Exception, SystemExit) as error:
         return failure(setting, dataset, error)
     if watch.tracing_error:
@@ -74,37 +171,37 @@ def trace(setting: Setting, dataset: Dataset) -> Program | Form:
     if digest(closed) != digest(again.closed):
         cause = f"{mechanism.name} uses a value that changes between calls, from outside NumPyro"
         raise refusal(cause, mechanism.location)
-    program = trust_fresh_draws(read_program(closed, marks, form))
+    program = trust_fresh_draws(read_program(closed, marks, structure))
     program = replace(program, has_cached_site=again.was_cached, untrusted=untrusted)
     return with_validation(program, again.logit_checks)
 
 
-def _form_of_draws(setting: Setting, dataset: Dataset) -> Form:
-    forms: list[Form] = []
+def _structure_of_draws(setting: Setting, dataset: Dataset) -> Structure:
+    structures: list[Structure] = []
 
     def model(key: jax.Array, data: Any) -> None:
         release = run_model(replace(setting, draws=1), in_order(data, dataset), key)
-        forms.append(releases.split([release] * setting.draws)[0])
+        structures.append(releases.split([release] * setting.draws)[0])
 
     _freshly_traced(model, jax.eval_shape(jax.random.key, 0), dataset)
-    return forms[-1]
+    return structures[-1]
 
 
 def caught(where: str) -> NotTraceable:
     return NotTraceable(f"it catches the error that tracing raises at {where}")
 
 
-def failure(setting: Setting, dataset: Dataset, error: BaseException) -> Form:
+def failure(setting: Setting, dataset: Dataset, error: BaseException) -> Structure:
     """The output of a model that raised `error` while traced, if a plain run raises it too."""
     if isinstance(error, NotTraceable):  # From a combinator, which does not know its line.
         raise NotTraceable(f"{setting.mechanism.location} {error}", batches=False) from error
-    form = as_output(setting, error)
+    structure = as_output(setting, error)
     try:
         run_model(setting, map_columns(jnp.asarray, dataset), jax.random.key(0))
     except (Exception, SystemExit) as plain_error:
         if type(plain_error) is type(error):
-            return form
-    where = form.raised and form.raised.error.location
+            return structure
+    where = structure.raised and structure.raised.error.location
     if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
         raise NotTraceable(
             f"{where} uses Python control flow or NumPy on a traced value"
@@ -112,7 +209,7 @@ def failure(setting: Setting, dataset: Dataset, error: BaseException) -> Form:
     raise NotTraceable(f"{where} raises {summary(error).rstrip('.')} when traced") from error
 
 
-def refusal_of(setting: Setting, dataset: Dataset) -> Form:
+def refusal_of(setting: Setting, dataset: Dataset) -> Structure:
     """What a plain call raises, on a dataset that gives a distribution invalid parameters."""
     try:
         run_model(setting, map_columns(jnp.asarray, dataset), jax.random.key(0))
@@ -122,7 +219,7 @@ def refusal_of(setting: Setting, dataset: Dataset) -> Form:
     raise NotTraceable(f"{where} catches the error that NumPyro raises for invalid parameters")
 
 
-def as_output(setting: Setting, error: BaseException) -> Form:
+def as_output(setting: Setting, error: BaseException) -> Structure:
     """An exception as an output. Those that say nothing about the data are raised again."""
     mechanism = setting.mechanism
     blamed = blame(error, mechanism.file, f"running {mechanism.name}", mechanism.location)
@@ -137,7 +234,7 @@ class _Traced(NamedTuple):
     closed: Any
     marks: dict[str, Mark]
     untrusted: dict[str | None, str]
-    form: Form
+    structure: Structure
     was_cached: bool
     logit_checks: int
 
@@ -145,19 +242,19 @@ class _Traced(NamedTuple):
 def _traced(setting: Setting, dataset: Dataset) -> _Traced:
     marks: dict[str, Mark] = {}
     untrusted: dict[str | None, str] = {}
-    found: list[tuple[Form, int]] = []
+    found: list[tuple[Structure, int]] = []
 
     def model(key: jax.Array, data: Any) -> list[Any]:
         marks.clear()
         marking = handlers.substitute(substitute_fn=partial(_marked, setting, marks, untrusted))
         with marking, recording_validation() as checks:
-            form, arrays = releases.split(run_model(setting, in_order(data, dataset), key))
-        found.append((form, len(checks.logits_are_finite)))
+            structure, arrays = releases.split(run_model(setting, in_order(data, dataset), key))
+        found.append((structure, len(checks.logits_are_finite)))
         return [*arrays, *checks.are_valid, *checks.logits_are_finite]
 
     closed, _, was_cached = _freshly_traced(model, jax.eval_shape(jax.random.key, 0), dataset)
-    form, logit_checks = found[-1]
-    return _Traced(closed, marks, untrusted, form, was_cached, logit_checks)
+    structure, logit_checks = found[-1]
+    return _Traced(closed, marks, untrusted, structure, was_cached, logit_checks)
 
 
 def _freshly_traced(function: Callable[..., Any], *example: Any) -> tuple[Any, Any, bool]:
@@ -220,7 +317,7 @@ def _by_draw(*arrays: jax.Array) -> list[jax.Array]:
     return [jnp.hstack([each.reshape(len(each), -1).astype(jnp.float64) for each in arrays])]
 
 
-def repeated(once: Program, draws: int, form: Form) -> Program:
+def repeated(once: Program, draws: int, structure: Structure) -> Program:
     """The program that releases a list of so many runs of this one, in this form."""
     types = dict(once.types)
 
@@ -259,6 +356,6 @@ def repeated(once: Program, draws: int, form: Form) -> Program:
         types=types,
         key=key,
         release=tuple(release),
-        form=form,
+        structure=structure,
         digest=f"{draws} draws of {once.digest}",
     ).pruned()

@@ -22,9 +22,8 @@ from jax import Array
 from jax.extend.core import get_opaque_trace_state
 from numpyro.distributions import Distribution, constraints
 
-from auditor.program.compiling import compiled
-from auditor.program.flow import Flow, flows_of
-from auditor.program.interpreter import results_of
+from auditor.program.affine import Flow, flows_of
+from auditor.program.interpreter import compiled, results_of
 from auditor.program.ir import Checks, Program, Var
 from auditor.spec.datasets import Dataset, columns
 
@@ -85,7 +84,7 @@ def with_validation(traced: Program, logit_checks: int) -> Program:
 
     So many of them, the last ones, are of finite logits.
     """
-    count, flows = len(traced.form.leaves), flows_of(traced)
+    count, flows = len(traced.structure.leaves), flows_of(traced)
     program, end = traced.releasing(traced.release[:count]), len(traced.release) - logit_checks
     # Only a listing of every trace reads checks on draws, and it needs finite draws.
     is_finite = all(site.outcomes for site in program.sites)

@@ -76,15 +76,19 @@ def require_known_entries(event: Mapping[str, Any], runner: Runner) -> None:
     each of them: the release may have changed, or the entry may be in a rare, longer output.
     """
     codes = event.get("forms")
-    if not codes or not all(code in runner.forms for code in codes):
+    if not codes or not all(code in runner.structures for code in codes):
         return
-    forms = [runner.forms[code] for code in codes]
-    entries = max(form.rows - 1 for form in forms) * (2 if event.get("reads_low_bits") else 1)
+    structures = [runner.structures[code] for code in codes]
+    entries = max(structure.rows - 1 for structure in structures) * (
+        2 if event.get("reads_low_bits") else 1
+    )
     for axis in event.get("axes", ()):
         read, count, holder = entries_of(axis), entries, "the release"
         if axis["kind"] == "feature" and axis["reading"] == "named":
             read, holder = [int(axis["number"])], axis["name"]
-            count = max(len(form.spans_by_name.get(str(holder), ())) for form in forms)
+            count = max(
+                len(structure.spans_by_name.get(str(holder), ())) for structure in structures
+            )
         if max(read, default=-1) >= count:
             raise AuditError(
                 f"the stored event of {runner.setting.mechanism.name} is damaged: it reads entry "

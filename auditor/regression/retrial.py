@@ -11,23 +11,24 @@ import numpy as np
 from auditor.backends.compiled import CompiledRunner
 from auditor.core.error_budget import ErrorBudget
 from auditor.core.events import Event
-from auditor.core.releases import FORM_ROW
+from auditor.core.releases import STRUCTURE_ROW
+from auditor.engine.pipeline import apply, bound_loss, keep
+from auditor.engine.verdict import interval_of
 from auditor.errors import NotApplicable
 from auditor.job import Finding, Job
 from auditor.methods.confirming import Schedule, Standing, Trial, confirm
 from auditor.methods.enumeration import Enumeration
 from auditor.methods.gaussian_null import GaussianNull
 from auditor.methods.integration import Integration, known_law
-from auditor.methods.posterior_pair import Confirmation
+from auditor.methods.posterior import Confirmation
 from auditor.methods.rare_events import TiltedTrial, propose_rare_event
 from auditor.methods.replay_intervals import Control, beside_rare_event
 from auditor.methods.sampling import sampled_bounds
 from auditor.methods.trial import BOUNDS, SampledTrial
-from auditor.pipeline import apply, bound_loss, keep
 from auditor.posterior.extremes import Peak
 from auditor.posterior.gaussians import Gaussians
 from auditor.posterior.runner import PosteriorRunner
-from auditor.posterior.surrogates import Guess
+from auditor.posterior.search import Guess
 from auditor.posterior.witnesses import values_at
 from auditor.regression.damage import require_known_entries
 from auditor.regression.stored import Stored
@@ -37,19 +38,18 @@ from auditor.search.proposals import Proposal
 from auditor.spec.claims import EventClaim, PureDP
 from auditor.spec.datasets import Pair
 from auditor.stats.betting import margin_in_nats
-from auditor.verdict import interval_of
 
 _LEAST_RUNS, _FIRST_LOOK = 256, 1 / 64
 # As shares of the stored audit's runs, which include its search: what a stored leak gets before it
 # is called gone, at least and at most; and what any other witness gets.
 _BEFORE_CLEARING, _FOR_A_LEAK, _FOR_OTHERS = 0.25, 2.0, 0.5
 
-_RUNS_FOR_FORM = 16
+_RUNS_FOR_STRUCTURE = 16
 _SHARE_FOR_CONTROL = 0.1
 # A training run's bound that is this share of its estimate says enough in a replay.
 _CLOSE = 0.9
 
-_OTHER_FORM = "the release has another form now"
+_OTHER_STRUCTURE = "the release has another form now"
 _OTHER_METHOD = "the stored event cannot be measured on this code"
 _NO_EVENT = "the witness holds no event"
 _SHOWS_NOTHING = "the stored event shows no loss now"
@@ -65,7 +65,7 @@ class Recheck(Confirmation):
     def measure(self, event: Mapping[str, Any]) -> Finding | None:
         """Give None if the event is a fitted one, or means nothing for this model."""
         runner, (a, b) = self._runner, self._pair
-        if runner.model(a).form != runner.model(b).form:
+        if runner.model(a).structure != runner.model(b).structure:
             return None
         if not (runner.shares_values(self._pair) and self._density.is_whole):
             return None
@@ -125,15 +125,15 @@ class Resampling(Schedule):
         methods = sampled_bounds(job)
         method = "counts" if self._stored.method == "counts" else methods[0]
         likelier = event.cells[event.scores >= np.median(event.scores)]
-        ladder = Event(event.axes, likelier, np.ones(len(likelier)))
-        proposal = Proposal(0.0, self._pair, event, method, measure, ladder)
+        nested_events = Event(event.axes, likelier, np.ones(len(likelier)))
+        proposal = Proposal(0.0, self._pair, event, method, measure, nested_events)
         self._plan()
         return confirm(job, [SampledTrial(job, proposal, methods, errors, lambda _: control)], self)
 
     def tilt(self, errors: ErrorBudget) -> Iterator[Finding]:
         self._plan()
         rare = propose_rare_event(self._job, self._pair, margin_in_nats(errors.rate / BOUNDS))
-        if rare and rare.promise > 0:
+        if rare and rare.forecast > 0:
             yield from confirm(self._job, [TiltedTrial(self._job, rare, errors)], self)
 
     def _plan(self) -> None:
@@ -148,7 +148,9 @@ class Resampling(Schedule):
         return doubling if budget.is_given else min(doubling, budget.planned - standing.spent)
 
     def finding(self, standing: Standing) -> Finding:
-        return self._qualified(super().finding(standing), standing.leader.reach(), standing.spent)
+        return self._qualified(
+            super().finding(standing), standing.leader.detectable_loss(), standing.spent
+        )
 
     def next_trials(self, standing: Standing, found: Finding) -> list[Trial]:
         return [] if self._can_stop(found, standing.spent) else standing.running
@@ -168,12 +170,12 @@ class Resampling(Schedule):
     def _has_shrunk(self, found: Finding) -> bool:
         return self._stored.was_violated and _top(found) < (self._stored.lower or 0.0)
 
-    def _qualified(self, found: Finding, reach: float, runs: int) -> Finding:
+    def _qualified(self, found: Finding, detectable_loss: float, runs: int) -> Finding:
         """Too few runs must not make a stored leak look mended."""
         refutes, stored = self._job.claim._is_refuted_by, self._stored
         is_short = stored.was_violated and runs < _FOR_OTHERS * (stored.samples or 0)
         is_gone = self._is_cleared(found) or self._has_shrunk(found)
-        if refutes(found.lower) or (refutes(reach) and (is_gone or not is_short)):
+        if refutes(found.lower) or (refutes(detectable_loss) and (is_gone or not is_short)):
             return found
         note = f"{runs:,} runs neither show a leak nor rule it out: raise --samples or --time"
         return replace(found, could_refute=False, notes=(note,))
@@ -252,8 +254,8 @@ class Retrial:
         event = event_of(data)
         if event is None or isinstance(job.runner, PosteriorRunner):
             return Shown(obstacle=_OTHER_METHOD)
-        if self._has_other_form(data.get("forms")):
-            return Shown(obstacle=_OTHER_FORM)
+        if self._has_other_structure(data.get("forms")):
+            return Shown(obstacle=_OTHER_STRUCTURE)
         if "tilt" in self._witness and [axis.edges.size for axis in event.axes] == [1]:
             return self._on_rare_event(event)
         if isinstance(job.claim, EventClaim) and not event.is_set:
@@ -284,13 +286,13 @@ class Retrial:
             apply((Integration if has_density else Enumeration)(job), self._for_event)
         return job.best is not None
 
-    def _has_other_form(self, forms: list[int] | None) -> bool:
+    def _has_other_structure(self, structures: list[int] | None) -> bool:
         job = self._job
-        if forms is None or job.budget.left < 8 * _RUNS_FOR_FORM:
+        if structures is None or job.budget.left < 8 * _RUNS_FOR_STRUCTURE:
             return False
-        job.spend(_RUNS_FOR_FORM)
-        codes = job.runner.run(self._pair.a, job.fresh_seed(), _RUNS_FOR_FORM)[FORM_ROW]
-        return not np.isin(codes, forms).any()
+        job.spend(_RUNS_FOR_STRUCTURE)
+        codes = job.runner.run(self._pair.a, job.fresh_seed(), _RUNS_FOR_STRUCTURE)[STRUCTURE_ROW]
+        return not np.isin(codes, structures).any()
 
     def _on_rare_event(self, event: Event) -> Shown:
         """A tilt fits one law of the noise only, so it is made again, with its threshold."""

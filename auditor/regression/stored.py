@@ -11,14 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from auditor.errors import AuditError
+from auditor.report.files import read_report
 from auditor.report.model import Fields, plain
-from auditor.report.reading import read_report
 from auditor.spec.cases import Case, Setting, case_of, expand, settings_of
-from auditor.spec.claims.base import NOTIONS
-from auditor.spec.mechanism import Mechanism
-from auditor.spec.notions import claim_of, describe_claim, notion_named
-from auditor.spec.parameters import defaults_of
-from auditor.spec.targets import found_in, load_target
+from auditor.spec.claims.base import NOTIONS, claim_of, describe_claim, notion_named
+from auditor.spec.loading import found_in, load_target
+from auditor.spec.mechanism import Mechanism, defaults_of
 
 _NOT_FINITE = {"inf": math.inf, "-inf": -math.inf, "nan": math.nan}
 # About how many measurements share the runs of a result of `compare`.

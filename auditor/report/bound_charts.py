@@ -22,7 +22,7 @@ from auditor.report.losses import at_least, format_bound, in_words
 from auditor.report.model import Result
 from auditor.report.text import notes_on
 from auditor.spec.claims import ApproxDP, Claim
-from auditor.spec.notions import claim_of, symbol_of
+from auditor.spec.claims.base import claim_of, symbol_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

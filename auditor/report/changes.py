@@ -7,7 +7,7 @@ from rich.text import Text
 
 from auditor.report.model import Fields
 from auditor.report.text import describe_setting, format_bound
-from auditor.spec.notions import claim_of, describe_claim, symbol_of
+from auditor.spec.claims.base import claim_of, describe_claim, symbol_of
 
 _STYLES = {"rose": "red", "fell": "yellow", "unchanged": "green"}
 _SEPARATION = "the separation of the two datasets' releases, as a μ of Gaussian DP,"

@@ -1,14 +1,85 @@
-"""Which charts a result has, and in what order."""
+"""Which charts a result has, and in what order.
 
+A report's verdicts in brief, for the top of a page and for a notebook.
+
+Fills in the HTML templates. Whatever they are given stays text.
+"""
+
+from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
+
+import jinja2
 
 from auditor.report.bound_charts import curve_chart, progress_chart, range_chart
-from auditor.report.charts import Chart, NoChart, folded
+from auditor.report.charts import Chart, NoChart, folded, legible
+from auditor.report.columns import describe_entry, label_of
 from auditor.report.comparison_charts import comparison_charts
 from auditor.report.model import Report, Result
 from auditor.report.output_charts import outputs_chart
-from auditor.report.overview import line_of
+from auditor.report.text import describe_setting, rows_of
+from auditor.spec.claims.base import describe_claim
+
+# The gravest first.
+MEANINGS = {
+    "violated": "the mechanism leaks more than it claims, and the witness shows where",
+    "inconclusive": "the audit could not have refuted the claim, so it says nothing about it",
+    "not_refuted": "the search found no violation. That is not a proof: a leak may lie in datasets "
+    "or outputs that were not tried",
+    "verified": "every pair of neighbours was computed exactly, and the claim holds on all of them",
+}
+
+
+class Line(NamedTuple):
+    verdict: str
+    subject: str
+    claim: str
+    measured: str
+    # What the verdict alone would hide.
+    caveat: str
+
+
+def line_of(result: Result, confidence: float) -> Line:
+    measured = dict(rows_of(result, confidence)).get("measured", "no bound was confirmed")
+    by_verdict = {"not_refuted": ["not a proof"], "inconclusive": [*result.notes]}
+    caveats = by_verdict.get(result.verdict, [])
+    if result.floats and result.floats.verdict != "not_refuted":
+        caveats.append(f"{result.floats.verdict} in the low bits")
+    subject = describe_setting(result.mechanism, result.params)
+    return Line(result.verdict, subject, describe_claim(result.claim), measured, "; ".join(caveats))
+
+
+def headline_of(report: Report[Any]) -> str:
+    results, counts = report.results, Counter[str]()
+    if report._is_comparison:
+        counts[f"setting{'s' * (len(results) > 1)} compared"] = len(results)
+        entries = (entry for result in results for entry in result._entries.values())
+        counts["of the entries inconclusive"] = sum("inconclusive" in entry for entry in entries)
+    else:
+        for verdict in MEANINGS:
+            counts[verdict.replace("_", " ")] = sum(each.verdict == verdict for each in results)
+        floats = (each.floats.verdict for each in results if each.floats)
+        counts.update(
+            f"{verdict} in the low bits" for verdict in floats if verdict != "not_refuted"
+        )
+    counts["rose above the baseline"] = sum(x.change == "rose" for x in report.baseline or ())
+    counts["could not be audited"] = len(report.errors)
+    return ", ".join(f"{count} {what}" for what, count in counts.items() if count) or "No results"
+
+
+def in_brief(report: Report[Any]) -> str:
+    lines = [headline_of(report)]
+    for result in report.results:
+        if isinstance(result, Result):
+            verdict, subject, claim, *rest = line_of(result, report.confidence)
+            found = "; ".join([f"claims {claim}", *filter(None, rest)])
+            lines.append(f"{verdict.replace('_', ' ').upper()}  {subject}: {found}")
+        else:
+            known = {name: entry for name, entry in result._entries.items() if "lower" in entry}
+            found = ", ".join(f"{label_of(k)} {describe_entry(v)}" for k, v in known.items())
+            lines.append(f"{describe_setting(result.mechanism, result.params)}: {found}")
+    return "\n".join(lines)
 
 
 def charts_of(result: Result) -> list[Chart | NoChart]:
@@ -29,3 +100,18 @@ def titled_charts(report: Report[Any]) -> Iterator[tuple[str, Chart | NoChart]]:
         verdict = f"{line.claim}: {line.verdict.replace('_', ' ')}"
         about = "\n".join(folded(text, 50, 1) for text in (line.subject, verdict))
         yield from ((f"{chart.title}\n{about}", chart) for chart in charts_of(result))
+
+
+def render(template: str, **values: Any) -> str:
+    return legible(_environment().get_template(template).render(values))
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader("auditor.report", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )

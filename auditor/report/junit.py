@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from auditor.report.changes import details_of, subject_of
-from auditor.report.characters import legible
+from auditor.report.charts import legible
 from auditor.report.columns import words_for
 from auditor.report.losses import at_least, in_words
 from auditor.report.model import Column, Report, Result
 from auditor.report.results import as_text
 from auditor.report.text import describe_setting
-from auditor.spec.notions import describe_claim
+from auditor.spec.claims.base import describe_claim
 
 # An inconclusive audit is an error and not a skip, because it must not show as a pass.
 _TAGS = {

@@ -1,4 +1,7 @@
-"""The report. Its attributes are the fields of its JSON."""
+"""The report. Its attributes are the fields of its JSON.
+
+The exit status that a report gives.
+"""
 
 import dataclasses
 import json
@@ -132,3 +135,20 @@ def plain(value: Any) -> Any:
     if hasattr(value, "shape") and hasattr(value, "tolist"):
         return plain(value.tolist())
     return getattr(value, "__name__", None) or repr(value)  # A parameter may be any object.
+
+
+PASSED, VIOLATED, UNUSABLE, INCONCLUSIVE, INTERRUPTED = 0, 1, 2, 3, 130
+
+
+def status_of(report: Report[Any]) -> int:
+    outcomes = {change.change for change in report.baseline or ()}
+    for result in report.results:
+        if isinstance(result, Result):
+            outcomes.update(result._verdicts)
+        elif any("inconclusive" in entry for entry in result._entries.values()):
+            outcomes.add("inconclusive")
+    if report.errors:
+        return UNUSABLE
+    if outcomes & {"violated", "rose"}:
+        return VIOLATED
+    return INCONCLUSIVE if "inconclusive" in outcomes else PASSED

@@ -7,7 +7,7 @@ import dataclasses
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from auditor.report.characters import legible
+from auditor.report.charts import legible
 from auditor.report.model import Outcome, Report
 
 if TYPE_CHECKING:
@@ -43,8 +43,7 @@ class ShownReport(Report[Outcome]):
 
     def _repr_html_(self) -> str:
         from auditor.report.columns import sheet_of
-        from auditor.report.overview import line_of
-        from auditor.report.templating import render
+        from auditor.report.gallery import line_of, render
 
         report: Report[Any] = self
         if self._is_comparison:
@@ -54,6 +53,6 @@ class ShownReport(Report[Outcome]):
 
     def _repr_pretty_(self, printer: Any, _: bool) -> None:
         """For IPython in a terminal, where all the fields would fill the screen."""
-        from auditor.report.overview import in_brief
+        from auditor.report.gallery import in_brief
 
         printer.text(legible(in_brief(self)))

@@ -9,11 +9,9 @@ from auditor.report.canvas import svg_of
 from auditor.report.charts import Chart, NoChart
 from auditor.report.columns import sheet_of
 from auditor.report.comparison_charts import comparison_charts
-from auditor.report.gallery import charts_of
+from auditor.report.gallery import MEANINGS, Line, charts_of, headline_of, line_of, render
 from auditor.report.model import Column, Report, Result
-from auditor.report.overview import MEANINGS, Line, headline_of, line_of
 from auditor.report.results import pasteable_test
-from auditor.report.templating import render
 from auditor.report.text import describe_setting, details_of
 from auditor.spec.datasets import format_value
 

@@ -15,7 +15,7 @@ from auditor.options import ONE_RUN
 from auditor.report.losses import format_bound, is_growing
 from auditor.report.model import Result
 from auditor.spec.claims import Claim, Scale
-from auditor.spec.notions import claim_of, symbol_of
+from auditor.spec.claims.base import claim_of, symbol_of
 
 _SHOWS_LITTLE = "this pass shows little: "
 _MORE_RUNS = "Raise --samples or --time"
@@ -33,7 +33,7 @@ _HITS_TO_PLACE, _SEARCH_ERRORS = 100, 2.5
 _RULED_OUT = 1.2
 
 
-class Sight(NamedTuple):
+class Resolution(NamedTuple):
     """How far into the release the runs behind a sampled bound could see."""
 
     # Runs on each dataset of a pair: to choose the event, and to confirm it.
@@ -65,7 +65,7 @@ class _NoGround(Exception):
     """The message says why no loss can be named, and what would help."""
 
 
-def with_power(result: Result, sight: Sight | None, *, is_whole: bool) -> Result:
+def with_power(result: Result, resolution: Resolution | None, *, is_whole: bool) -> Result:
     """Give a pass its `detectable` loss, or else a note on why it shows little.
 
     `is_whole` says that an exact result is all of its pair's loss, and not just a bound on it.
@@ -76,7 +76,7 @@ def with_power(result: Result, sight: Sight | None, *, is_whole: bool) -> Result
     cannot see, and a mechanism with less noise would show the same share of its loss.
     """
     try:
-        return replace(result, detectable=_forecast(result, sight, is_whole))
+        return replace(result, detectable=_forecast(result, resolution, is_whole))
     except _NoGround as reason:
         return replace(result, notes=[*result.notes, f"{_SHOWS_LITTLE}{reason}"])
 
@@ -99,7 +99,7 @@ def describe_power(result: Result) -> str:
     return f"{text}. {_MORE_RUNS} to catch less" if is_weak else text
 
 
-def _forecast(result: Result, sight: Sight | None, is_whole: bool) -> float:
+def _forecast(result: Result, resolution: Resolution | None, is_whole: bool) -> float:
     if result.method == ONE_RUN:
         raise _NoGround(
             "one run tries one attack, which can fail even on a mechanism with no noise. If the "
@@ -113,7 +113,7 @@ def _forecast(result: Result, sight: Sight | None, is_whole: bool) -> float:
         return _of_exact(result, is_whole)
     if result.guarantee == "asymptotic":
         return _of_posterior(result)
-    return _of_runs(result, sight)
+    return _of_runs(result, resolution)
 
 
 def _of_exact(result: Result, is_whole: bool) -> float:
@@ -159,31 +159,31 @@ def _of_population(result: Result) -> float:
     return _INTEGRATED.margin * max(result.claimed * _seen(result) / least, result.upper)
 
 
-def _of_runs(result: Result, sight: Sight | None) -> float:
+def _of_runs(result: Result, resolution: Resolution | None) -> float:
     claim, witness = claim_of(result.claim), result.witness
     distance, is_of_odds = claim._distance, claim._scale is Scale.LOG_ODDS
-    if sight and sight.ceiling is not None and is_of_odds:
-        return _caught_at(result, _SAMPLED, most=sight.ceiling)
-    if sight is None or witness is None or "tilt" in witness:
+    if resolution and resolution.ceiling is not None and is_of_odds:
+        return _caught_at(result, _SAMPLED, most=resolution.ceiling)
+    if resolution is None or witness is None or "tilt" in witness:
         raise _NoGround(
             "its bound comes from one chosen event, and nothing shows how much more of the loss "
             "lies in others"
         )
-    is_forgiven = distance._forgiven * sight.search_runs >= _HITS_TO_PLACE
-    counts_tails = not (distance._is_mean or is_forgiven)
+    has_delta = distance._delta * resolution.search_runs >= _HITS_TO_PLACE
+    counts_tails = not (distance._is_mean or has_delta)
     advice = f". {_USE_SITES}" if result.method == "counts" else ""
     # The tails of one number can level off while those of the others add to the loss.
-    if sight.numbers > (1 if counts_tails else _MOST_NUMBERS):
+    if resolution.numbers > (1 if counts_tails else _MOST_NUMBERS):
         raise _NoGround(
-            f"the release has {sight.numbers:,} numbers, and these runs would miss a loss that is "
-            f"spread thinly over them{advice}"
+            f"the release has {resolution.numbers:,} numbers, and these runs would miss a loss "
+            f"that is spread thinly over them{advice}"
         )
-    if counts_tails and not (is_of_odds and _levels_off(result, sight)):
+    if counts_tails and not (is_of_odds and _levels_off(result, resolution)):
         raise _NoGround(
             "the loss may go on rising in outputs too rare for these runs, as it does under "
             f"Gaussian or subsampled noise. More --samples see further{advice}"
         )
-    return _caught_at(result, _SAMPLED, most=_if_gaussian(result, distance) if is_forgiven else 0.0)
+    return _caught_at(result, _SAMPLED, most=_if_gaussian(result, distance) if has_delta else 0.0)
 
 
 def _shift(result: Result) -> tuple[float, float]:
@@ -200,7 +200,7 @@ def _if_gaussian(result: Result, distance: Claim) -> float:
     return distance._of_gaussian(_shift(result)[0])
 
 
-def _levels_off(result: Result, sight: Sight) -> bool:
+def _levels_off(result: Result, resolution: Resolution) -> bool:
     """Whether Gaussian noise that fits the witness would have shown much more in a rarer event.
 
     The search would then have chosen that event, so the loss does not rise in the tails as it does
@@ -212,8 +212,8 @@ def _levels_off(result: Result, sight: Sight) -> bool:
     thresholds = threshold + np.linspace(0, 5, 100)
     p, q = ndtr(shift - thresholds), ndtr(-thresholds)
     doubt = max(
-        _SEARCH_ERRORS / math.sqrt(sight.search_runs),
-        math.sqrt(2 * sight.margin_in_nats / sight.confirming_runs),
+        _SEARCH_ERRORS / math.sqrt(resolution.search_runs),
+        math.sqrt(2 * resolution.margin_in_nats / resolution.confirming_runs),
     )
     limits = p - doubt * np.sqrt(p), q + doubt * np.sqrt(q) + doubt**2 / 2
     shown = claim_of(result.claim)._distance._loss_of_event(limits[0].clip(0), limits[1].clip(0, 1))

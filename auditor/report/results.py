@@ -1,11 +1,16 @@
-"""The results of `check` as text for a terminal or a log, with a test to paste for a violation."""
+"""The results of `check` as text for a terminal or a log, with a test to paste for a violation.
+
+A table of mechanisms, for `dpaudit list`.
+"""
 
 import ast
+import inspect
 import io
 import pprint
 import re
 import textwrap
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from rich.console import Console
@@ -13,9 +18,13 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from auditor.errors import display_path
 from auditor.options import ONE_RUN
 from auditor.report.model import Report, Result, plain
 from auditor.report.text import describe_setting, details_of, print_trimmed
+from auditor.spec.cases import expand
+from auditor.spec.claims.base import describe_claim
+from auditor.spec.mechanism import Mechanism
 
 # Characters. A longer event is searched for again on the pair, and a longer pair in the domain.
 _LONGEST_EVENT, _LONGEST_PAIR = 700, 3000
@@ -120,3 +129,19 @@ def _heading(result: Result) -> Text:
         describe_setting("", result.params),
         (f"  {result.file}", "dim"),
     )
+
+
+def print_mechanisms(mechanisms: Sequence[Mechanism], console: Console) -> None:
+    for mechanism in mechanisms:
+        cases = expand([mechanism], {}) if mechanism.claim is not None else []
+        module = mechanism.function.__module__ or ""
+        source = module if module.startswith("auditor.") else display_path(mechanism.file)
+        console.print(Text(f"{source}::{mechanism.name}", "bold"))
+        claims = dict.fromkeys(describe_claim(case.claim._as_data()) for case in cases)
+        domains = dict.fromkeys(repr(case.setting.domain) for case in cases)
+        lines = [
+            (inspect.getdoc(mechanism.function) or "").partition("\n")[0],
+            f"{'; '.join(claims)} on {'; '.join(domains)}" if cases else "no claim",
+        ]
+        for line in filter(None, lines):
+            console.print(Text(f"  {line}"))

@@ -10,9 +10,9 @@ from auditor.options import ONE_RUN
 from auditor.report.losses import at_least, format_bound, in_words, notes_on_pairs
 from auditor.report.model import Fields, Result
 from auditor.report.power import describe_power, is_about_power
+from auditor.spec.claims.base import claim_of, describe_claim, symbol_of
 from auditor.spec.datasets import format_value
 from auditor.spec.domain import describe_neighbours
-from auditor.spec.notions import claim_of, describe_claim, symbol_of
 
 _MOST_SITES = 5
 

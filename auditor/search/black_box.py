@@ -1,23 +1,202 @@
 """Finds witnesses where every run is costly: none is thrown away while its dataset is in the race.
 
 A run serves both directions of every pair that its dataset is in, in this round and all later ones.
+
+Ranks and cuts up the outputs of a black box, whose keys, strings or shapes may vary.
 """
 
+import itertools
 import math
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from auditor.backends.runner import rounding_of
-from auditor.core.releases import FORM_ROW, Form, padded
+from auditor.core.events import Axis, Feature
+from auditor.core.releases import STRUCTURE_ROW, STRUCTURES_BY_CODE, Structure, padded
+from auditor.core.rounding import Rounding
 from auditor.job import Job
-from auditor.search.black_box_outputs import box_partitions, distance, novelty
-from auditor.search.forecasts import ConfirmationPlan
 from auditor.search.pairs import affordable_pairs, climb
-from auditor.search.proposals import Proposal, Sample, best_of, rankings_by_lane
+from auditor.search.partitions import fine_axis, halves, movement, partitions
+from auditor.search.proposals import ConfirmationPlan, Proposal, Sample, best_of, rankings_by_lane
 from auditor.search.successive_halving import closer_look, most_runs
 from auditor.spec.datasets import Pair, fingerprint
-from auditor.spec.turns import in_turns
+from auditor.spec.domain import in_turns
+
+_COMMON_STRUCTURES, _MOST_VALUES = 8, 1000
+
+_FEW_STRUCTURES, _MOST_RUNS = 48, 4000
+_MOST_COMPARED, _CHOSEN = 32, 3
+
+
+def distance(on_a: np.ndarray, on_b: np.ndarray, rounding: Rounding, *, are_coupled: bool) -> float:
+    """A sum of squares, in which what moves only by chance counts for little."""
+    of_a, of_b = facts_in(on_a), facts_in(on_b)
+    hits_a, hits_b = (np.array([of[fact] for fact in of_a | of_b]) for of in (of_a, of_b))
+    of_facts = gaps(hits_a, hits_b, on_a.shape[1]) ** 2
+    return float(by_row(on_a, on_b, rounding, are_coupled=are_coupled).sum() + of_facts.sum())
+
+
+def by_row(
+    on_a: np.ndarray, on_b: np.ndarray, rounding: Rounding, *, are_coupled: bool
+) -> np.ndarray:
+    """Squares, for the common forms, and for each entry's values and how often it is finite."""
+    runs, both = on_a.shape[1], np.concatenate([on_a, on_b], axis=1)
+    is_finite = np.abs(both) < 1e100
+    middles = np.where(is_finite, both, 0.0).sum(axis=1) / np.maximum(is_finite.sum(axis=1), 1)
+    numbers = np.where(is_finite, both, middles[:, None])
+    sides = numbers[:, :runs], numbers[:, runs:]
+    # Without shared noise, quantiles take the place of runs that belong together.
+    a, b = sides if are_coupled else (np.sort(side, axis=1) for side in sides)
+    of_finite = gaps(is_finite[:, :runs].sum(axis=1), is_finite[:, runs:].sum(axis=1), runs)
+    squares = movement(a, b, rounding) ** 2 + of_finite**2
+    codes, counts = np.unique(both[STRUCTURE_ROW], return_counts=True)
+    common = codes[np.argsort(-counts, kind="stable")[:_COMMON_STRUCTURES], None]
+    hits_a, hits_b = ((side[STRUCTURE_ROW] == common).sum(axis=1) for side in (on_a, on_b))
+    squares[STRUCTURE_ROW] = (gaps(hits_a, hits_b, runs) ** 2).sum()
+    return squares
+
+
+def facts_in(releases: np.ndarray) -> Counter[str]:
+    """How many runs each fact is true of."""
+    codes, counts = np.unique(releases[STRUCTURE_ROW], return_counts=True)
+    found: Counter[str] = Counter()
+    for code, count in zip(codes.tolist(), counts.tolist(), strict=True):
+        for fact in dict.fromkeys(STRUCTURES_BY_CODE[code].facts):
+            found[fact] += count
+    return found
+
+
+def values_in(releases: np.ndarray) -> Counter[int]:
+    """How many runs hold each whole number anywhere, as a list of surviving labels does."""
+    entries = np.sort(releases[1:], axis=0)
+    is_whole = (entries == entries.round()) & (np.abs(entries) < 2**53)
+    is_whole[1:] &= entries[1:] != entries[:-1]
+    values, counts = np.unique(entries[is_whole], return_counts=True)
+    common = np.argsort(-counts, kind="stable")[:_MOST_VALUES]
+    return Counter({int(values[k]): int(counts[k]) for k in common})
+
+
+def novelty(on_a: np.ndarray, on_b: np.ndarray) -> int:
+    """The most runs on one side that show something which the other side never does.
+
+    A leak of that kind is infinite, and so matters however rare it is.
+    """
+    counts: list[Counter[Any]] = [facts_in(side) for side in (on_a, on_b)]
+    if np.ptp([on_a[STRUCTURE_ROW], on_b[STRUCTURE_ROW]]) and not any(counts):
+        counts = [values_in(side) for side in (on_a, on_b)]
+    most = 0
+    sides = zip((np.nan_to_num(side, nan=-np.pi) for side in (on_a, on_b)), counts, strict=True)
+    for (own, of_own), (other, of_other) in itertools.permutations(sides):
+        is_fixed = (other == other[:, :1]).all(axis=1)
+        strays = (own[is_fixed] != other[is_fixed, :1]).sum(axis=1).max(initial=0)
+        most = max(most, strays, *(count for each, count in of_own.items() if each not in of_other))
+    return int(most)
+
+
+def gaps(hits_a: np.ndarray, hits_b: np.ndarray, runs: int) -> np.ndarray:
+    """Between two frequencies, in units of one run's noise on the quieter side."""
+    p, q = ((hits + 0.5) / (runs + 1) for hits in (hits_a, hits_b))
+    return np.abs(p - q) / np.sqrt(np.minimum(p * (1 - p), q * (1 - q)))
+
+
+def box_partitions(
+    on_a: np.ndarray, on_b: np.ndarray, rounding: Rounding, widest: Structure, *, are_coupled: bool
+) -> Iterator[tuple[Axis, ...]]:
+    """As `partitions`, but by name where places would mislead."""
+    codes, counts = np.unique(
+        np.append(on_a[STRUCTURE_ROW], on_b[STRUCTURE_ROW]), return_counts=True
+    )
+    structures = [
+        STRUCTURES_BY_CODE[code] for code in codes[np.argsort(-counts, kind="stable")].tolist()
+    ]
+    are_aligned = all(_is_aligned(structure, widest) for structure in structures)
+    if len(structures) > 1 or not are_aligned:
+        yield from _by_features(
+            on_a, on_b, rounding, None if are_aligned else structures, are_coupled
+        )
+    a, b = (side[: None if are_aligned else 1].copy() for side in (on_a, on_b))
+    if len(structures) > _FEW_STRUCTURES:  # A range of their hashes would mean nothing.
+        a[STRUCTURE_ROW] = b[STRUCTURE_ROW] = 0.0
+    moved = None if are_coupled else np.sqrt(by_row(a, b, rounding, are_coupled=False))
+    yield from partitions(a, b, rounding, widest, moved)
+
+
+def _by_features(
+    on_a: np.ndarray,
+    on_b: np.ndarray,
+    rounding: Rounding,
+    named: list[Structure] | None,
+    are_coupled: bool,
+) -> Iterator[tuple[Axis, ...]]:
+    """The entries of the `named` forms are read by name."""
+    few = on_a[:, :_MOST_RUNS], on_b[:, :_MOST_RUNS]
+    groups = [_facts(*few), _values(*few), [Feature("facts"), Feature("numbers")]]
+    if named:
+        groups.append(_named(*few, named, rounding, are_coupled))
+    for group in groups:
+        tolerances = [rounding.of(np.append(each(few[0]), each(few[1]))) for each in group]
+        fits = list(zip(group, tolerances, strict=True))
+        axes = [fine_axis(*fit, on_a, on_b) for fit in fits]
+        yield from zip(axes)
+        if group and group[0].reading == "named":
+            axes = [halves(*fit, *few) for fit in fits]
+        yield from (tuple(axes[:count]) for count in range(2, len(axes) + 1))
+
+
+def _is_aligned(structure: Structure, widest: Structure) -> bool:
+    """Whether each entry has the name that it has in the widest form."""
+    last = len(structure.leaves) - 1
+    return last < 0 or (
+        last < len(widest.leaves)
+        and structure.leaves[:last] == widest.leaves[:last]
+        and structure.leaves[last][0] == widest.leaves[last][0]
+    )
+
+
+def _most_apart(of_a: Counter[Feature], of_b: Counter[Feature], runs: int) -> list[Feature]:
+    features = list(of_a | of_b)
+    hits_a, hits_b = (np.array([of[each] for each in features]) for of in (of_a, of_b))
+    apart = gaps(hits_a, hits_b, runs)
+    return [features[k] for k in np.argsort(-apart, kind="stable")[:_CHOSEN] if apart[k]]
+
+
+def _facts(on_a: np.ndarray, on_b: np.ndarray) -> list[Feature]:
+    of_a, of_b = (
+        Counter({Feature("fact", fact): count for fact, count in facts_in(side).items()})
+        for side in (on_a, on_b)
+    )
+    return _most_apart(of_a, of_b, on_a.shape[1])
+
+
+def _values(on_a: np.ndarray, on_b: np.ndarray) -> list[Feature]:
+    of_a, of_b = (
+        Counter({Feature("among", "", value): count for value, count in values_in(side).items()})
+        for side in (on_a, on_b)
+    )
+    return _most_apart(of_a, of_b, on_a.shape[1])
+
+
+def _named(
+    on_a: np.ndarray,
+    on_b: np.ndarray,
+    structures: list[Structure],
+    rounding: Rounding,
+    are_coupled: bool,
+) -> list[Feature]:
+    common = Counter(
+        (name, place)
+        for structure in structures[: 4 * _FEW_STRUCTURES]
+        for name, span in structure.spans_by_name.items()
+        for place in range(min(len(span), _MOST_COMPARED))
+    )
+    features = [Feature("named", *entry) for entry, _ in common.most_common(_MOST_COMPARED)]
+    a, b = (np.array([side[0], *(each(side) for each in features)]) for side in (on_a, on_b))
+    moved = by_row(a, b, rounding, are_coupled=are_coupled)[1:]
+    return [features[k] for k in np.argsort(-moved, kind="stable")[:_CHOSEN]]
+
 
 _SCREEN_SHARE = 0.05
 # For each round: its pairs, those that stay for their novelty besides, and its share of the budget.
@@ -36,7 +215,7 @@ class _Runs:
         self._job, self._stretches = job, list[tuple[int, int]]()
         self._drawn: dict[Any, list[np.ndarray]] = {}
         # Events read the forms, which the runner may drop.
-        self._forms: dict[Any, list[Form]] = {}
+        self._structures: dict[Any, list[Structure]] = {}
 
     @property
     def each(self) -> int:
@@ -47,7 +226,7 @@ class _Runs:
 
     def keep_only(self, pairs: list[Pair]) -> None:
         kept = {fingerprint(dataset) for pair in pairs for dataset in pair}
-        for store in (self._drawn, self._forms):
+        for store in (self._drawn, self._structures):
             for key in store.keys() - kept:
                 del store[key]
 
@@ -63,9 +242,11 @@ class _Runs:
         if not orders or job.budget.left < sum(order[-1] for order in orders):
             return
         for (key, _), drawn in zip(lacking, job.runner.run_each(orders), strict=True):
-            codes = np.unique(drawn[FORM_ROW]).tolist()
+            codes = np.unique(drawn[STRUCTURE_ROW]).tolist()
             self._drawn.setdefault(key, []).append(drawn)
-            self._forms.setdefault(key, []).extend(job.runner.forms[code] for code in codes)
+            self._structures.setdefault(key, []).extend(
+                job.runner.structures[code] for code in codes
+            )
             job.spend(drawn.shape[1])
 
     def on(self, pair: Pair) -> Sample | None:
@@ -84,7 +265,7 @@ def find_with_few_runs(job: Job, margin_in_nats: float) -> tuple[list[list[Propo
     results: list[list[Proposal]] = []
     novel: list[tuple[int, Pair]] = []
     # A leak past a δ is rare, and so takes longer to find.
-    effort = 2 if job.claim._forgiven else 1
+    effort = 2 if job.claim._delta else 1
     for size, novel_size, share in _ROUNDS:
         if results and budget.is_late(0.5):
             break
@@ -110,14 +291,14 @@ def find_with_few_runs(job: Job, margin_in_nats: float) -> tuple[list[list[Propo
         novel.sort(key=lambda scored: -scored[0])
     if not results:
         return [], 0
-    safest = max(results, key=lambda lanes: lanes[0].promise)[0]
+    safest = max(results, key=lambda lanes: lanes[0].forecast)[0]
     results += filter(None, [closer_look(job, safest, plan)])
     suspects = [pair for count, pair in novel[:1] if count >= _LEAST_NOVELTY]
     return _by_pair(results, suspects), runs.each
 
 
 def _rows(job: Job) -> int:
-    return job.runner.widest_form.rows if job.runner.forms else 1
+    return job.runner.widest_structure.rows if job.runner.structures else 1
 
 
 def _fitting(job: Job, runs: _Runs, pairs: int) -> int:
@@ -159,10 +340,12 @@ def _judged(
     for pair in field:
         if (results and job.budget.is_late(0.5)) or (sample := runs.on(pair)) is None:
             break
-        rounding, form = rounding_of(job.runner, *pair), job.runner.widest_form
+        rounding, structure = rounding_of(job.runner, *pair), job.runner.widest_structure
         for way, own in ((pair, sample), (pair.reversed(), Sample(sample.on_b, sample.on_a))):
             a, b = (side[:, : runs.each // 2] for side in (own.on_a, own.on_b))
-            candidates = box_partitions(a, b, rounding, form, are_coupled=job.runner.shares_noise)
+            candidates = box_partitions(
+                a, b, rounding, structure, are_coupled=job.runner.shares_noise
+            )
             results.append(best_of(candidates, way, own, plan))
     return results
 
@@ -184,8 +367,8 @@ def _by_pair(results: list[list[Proposal]], suspects: list[Pair]) -> list[list[P
     safe, *bolder = lanes = rankings_by_lane(results)
     chosen = dict.fromkeys(pair.unordered_key for pair in (safe[0].pair, *suspects))
     for lane in bolder:
-        rivals = [each.promise for each in lane if each.pair.unordered_key in chosen]
-        if lane[0].promise > _WORTH_A_TRIAL * max(rivals):
+        rivals = [each.forecast for each in lane if each.pair.unordered_key in chosen]
+        if lane[0].forecast > _WORTH_A_TRIAL * max(rivals):
             chosen[lane[0].pair.unordered_key] = None
     ranked = [each for lane in lanes for each in lane]
     groups = ([each for each in ranked if each.pair.unordered_key == key] for key in chosen)

@@ -9,12 +9,12 @@ from scipy import sparse
 
 from auditor.backends.runner import Runner
 from auditor.core.events import Additive, Axis, Entry, Event, Feature, Linear, Statistic, Stepwise
-from auditor.core.releases import FORM_ROW, MAX_RELEASE_NUMBERS, Form
+from auditor.core.releases import MAX_RELEASE_NUMBERS, STRUCTURE_ROW, Structure
 from auditor.errors import AuditError
 from auditor.spec.datasets import format_value
-from auditor.stats.step_scores import StepScores
+from auditor.stats.tilting import StepScores
 
-_MOST_SHOWN, _MOST_FORMS = 3, 16
+_MOST_SHOWN, _MOST_STRUCTURES = 3, 16
 
 # No run is needed to read the others: they are functions of a posterior's nodes.
 _SAMPLED_KINDS = {"form", "entry", "linear", "additive", "stepwise", "feature"}
@@ -31,17 +31,17 @@ def event_as_data(event: Event, runner: Runner) -> dict[str, Any]:
         "axes": [axis.statistic.as_data() | {"edges": axis.edges.tolist()} for axis in event.axes],
         "cells": event.cells.tolist(),
     }
-    if len(runner.forms) <= _MOST_FORMS:  # Entries are numbered within these.
-        data["forms"] = sorted(map(int, runner.forms))
+    if len(runner.structures) <= _MOST_STRUCTURES:  # Entries are numbered within these.
+        data["forms"] = sorted(map(int, runner.structures))
         read = [entry for axis in data["axes"] for entry in entries_of(axis)]
-        if max(read, default=-1) >= runner.widest_form.rows - 1:
+        if max(read, default=-1) >= runner.widest_structure.rows - 1:
             data["reads_low_bits"] = True
     return data if event.is_set else data | {"scores": event.scores.tolist()}
 
 
 def _describe(event: Event, runner: Runner) -> str:
     if not event.is_set:
-        names = name_of(event.axes[0].statistic, runner.widest_form)
+        names = name_of(event.axes[0].statistic, runner.widest_structure)
         names = names if len(event.axes) == 1 else f"{len(event.axes):,} entries of the release"
         return f"the log likelihood ratio of {names}, over {len(event.cells):,} cells"
     cells = [describe_cell(event.axes, cell, runner) for cell in event.cells[: _MOST_SHOWN + 1]]
@@ -57,18 +57,18 @@ def _joined(parts: Sequence[str], word: str, most: int = 6) -> str:
 
 
 def describe_cell(axes: Sequence[Axis], bins: np.ndarray, runner: Runner) -> str:
-    form = runner.widest_form
+    structure = runner.widest_structure
     atoms = {
         axis.statistic.row: atom_in(axis, number)
         for axis, number in zip(axes, bins, strict=True)
         if isinstance(axis.statistic, Entry)
     }
-    values = [atoms.get(row) for row in range(1, min(form.rows, 66))]
-    if len(form.leaves) == 1 and 1 < len(values) == form.rows - 1 and None not in values:
-        return f"{form.leaves[0][0]} = {format_value(values, most=32)}"
+    values = [atoms.get(row) for row in range(1, min(structure.rows, 66))]
+    if len(structure.leaves) == 1 and 1 < len(values) == structure.rows - 1 and None not in values:
+        return f"{structure.leaves[0][0]} = {format_value(values, most=32)}"
     conditions = [_condition(axis, number, runner) for axis, number in zip(axes, bins, strict=True)]
     stated = [text for text in conditions if text]
-    return _joined(stated, "and") or f"{name_of(axes[0].statistic, form)} is a finite number"
+    return _joined(stated, "and") or f"{name_of(axes[0].statistic, structure)} is a finite number"
 
 
 def _ends(axis: Axis, number: int) -> tuple[float, float]:
@@ -86,13 +86,16 @@ def atom_in(axis: Axis, number: int) -> float | None:
 
 
 def _condition(axis: Axis, number: int, runner: Runner) -> str:
-    name, atom = name_of(axis.statistic, runner.widest_form), atom_in(axis, number)
-    if axis.statistic == Entry(FORM_ROW):
+    name, atom = name_of(axis.statistic, runner.widest_structure), atom_in(axis, number)
+    if axis.statistic == Entry(STRUCTURE_ROW):
         low, high = _ends(axis, number) if 0 < number < axis.bin_count - 2 else (0, 0)
-        forms = [_form(form) for code, form in runner.forms.items() if low < code <= high]
-        return (
-            f"the mechanism {_joined(forms, 'or', _MOST_SHOWN) or 'gives another form of output'}"
-        )
+        structures = [
+            _structure(structure)
+            for code, structure in runner.structures.items()
+            if low < code <= high
+        ]
+        shown = _joined(structures, "or", _MOST_SHOWN) or "gives another form of output"
+        return f"the mechanism {shown}"
     if isinstance(axis.statistic, Feature) and axis.statistic.reading == "fact":
         low, high = _ends(axis, number) if 0 < number < axis.bin_count - 2 else (0, 0)
         is_true, is_false = low < 1 <= high, low < 0 <= high
@@ -111,21 +114,27 @@ def _condition(axis: Axis, number: int, runner: Runner) -> str:
     return f"{format_value(float(least))} {'≤' if least > low else '<'} {name} {upper}"
 
 
-def _form(form: Form) -> str:
-    return form.text if len(form.text) <= 200 else f"{form.text[:200]}…"
+def _structure(structure: Structure) -> str:
+    return structure.text if len(structure.text) <= 200 else f"{structure.text[:200]}…"
 
 
-def name_of(statistic: Statistic, form: Form) -> str:
+def name_of(statistic: Statistic, structure: Structure) -> str:
     if isinstance(statistic, Entry):
-        return "the release's form" if statistic.row == FORM_ROW else form.label(statistic.row)
+        return (
+            "the release's form"
+            if statistic.row == STRUCTURE_ROW
+            else structure.label(statistic.row)
+        )
     if isinstance(statistic, Feature):
         return statistic.label
     if isinstance(statistic, Additive):
-        labels = [form.label(row) for row in statistic.rows]
+        labels = [structure.label(row) for row in statistic.rows]
         return f"a fitted score of ({_joined(labels, 'and', 4)})"
     if isinstance(statistic, Stepwise):
         rows, steps = np.unique(statistic.directions.indices), statistic.centres.size
-        read = _joined([form.label(row) for row in rows[:2]] + [""] * (rows.size - 2), "and", 2)
+        read = _joined(
+            [structure.label(row) for row in rows[:2]] + [""] * (rows.size - 2), "and", 2
+        )
         return f"a fitted log likelihood ratio of ({read})" + f", in {steps:,} terms," * (steps > 1)
     count = statistic.rows.size
     shown = np.argsort(-np.abs(statistic.weights), kind="stable")[: count if count <= 5 else 3]
@@ -134,7 +143,7 @@ def name_of(statistic: Statistic, form: Form) -> str:
         weight = statistic.weights[index]
         factor = f"{abs(weight):.3g}·".removeprefix("1·")
         sign = (" − " if text else "−") if weight < 0 else " + " * bool(text)
-        text += f"{sign}{factor}{form.label(statistic.rows[index])}"
+        text += f"{sign}{factor}{structure.label(statistic.rows[index])}"
     return text + (f" + {count - shown.size:,} more terms" if count > shown.size else "")
 
 
@@ -217,12 +226,12 @@ def _edges(values: Any) -> np.ndarray:
 def _cells(values: Any, edges: Sequence[np.ndarray]) -> np.ndarray:
     if any(len(cell) != len(edges) for cell in values):
         raise ValueError("its cells do not fit its axes")
-    return _whole(values, np.array([Axis(Entry(FORM_ROW), each).bin_count for each in edges]))
+    return _whole(values, np.array([Axis(Entry(STRUCTURE_ROW), each).bin_count for each in edges]))
 
 
 def _statistic(axis: Mapping[str, Any]) -> Statistic:
     if axis["kind"] == "form":
-        return Entry(FORM_ROW)
+        return Entry(STRUCTURE_ROW)
     if axis["kind"] == "entry":
         return Entry(int(_rows([axis["entry"]])[0]))
     if axis["kind"] == "feature":

@@ -45,7 +45,7 @@ def project_pair(job: Job, pair: Pair) -> Projected | None:
         job.spend(1)
         return project((on_a, on_b)[side], pair[side], direction)
 
-    width = on_a.form.rows - 1
+    width = on_a.structure.rows - 1
     direction = np.cos(np.arange(width) ** 2.0)  # Irregular, so that unequal covariances show.
     a, b = projected(0, direction), projected(1, direction)
     if not all(x.is_valid and np.isfinite([x.centre, x.covariance_product]).all() for x in (a, b)):

@@ -19,11 +19,10 @@ from auditor.program.ir import Program
 from auditor.program.noise import gaussian_sites, run_on, standard_noise
 from auditor.program.subsampling import Coins, find_coins
 from auditor.program.survey import cost_of
-from auditor.search.ascent import ascended_canary, precisions
-from auditor.search.pairs import Scored
-from auditor.search.steps import groupings, innovations, rates_and_shifts, step_directions
+from auditor.search.pairs import Scored, ascended_canary, precisions
+from auditor.search.wide import groupings, innovations, rates_and_shifts, step_directions
 from auditor.spec.datasets import NUMBERS_IN_MEMORY, Pair, fingerprint, length
-from auditor.stats.step_scores import StepScores
+from auditor.stats.tilting import StepScores
 
 _ISOLATED_SEEDS, _OTHER_SEEDS = 60, 12
 _RUNS, _SHARE_OF_RUNS = 64, 0.1
@@ -83,7 +82,7 @@ def _candidates(job: Job, runner: CompiledRunner) -> Iterator[tuple[Pair, np.nda
             yield pair, rows[key]
 
 
-class Baseline(NamedTuple):
+class NullLaw(NamedTuple):
     """On b, the statistic's values are `slopes`·z, which are independent and standard normal."""
 
     pair: Pair
@@ -96,11 +95,11 @@ class Baseline(NamedTuple):
     runs_per_batch: int
 
 
-def fit_baseline(job: Job, runner: CompiledRunner, pairs: list[Pair], runs: int) -> Baseline | None:
+def fit_null(job: Job, runner: CompiledRunner, pairs: list[Pair], runs: int) -> NullLaw | None:
     """The pair, and the grouping into steps, that promise most, within about so many runs."""
     pairs = pairs if runs >= len(pairs) * _PILOT_RUNS else pairs[-1:]
     pilot = min(runs // (4 * len(pairs)), _PILOT_RUNS)  # It runs twice, on both sides.
-    best: Baseline | None = None
+    best: NullLaw | None = None
     for pair in pairs:
         programs = runner.programs_alike(pair)
         assert programs is not None
@@ -112,7 +111,7 @@ def fit_baseline(job: Job, runner: CompiledRunner, pairs: list[Pair], runs: int)
     return best
 
 
-def _fits(job: Job, pair: Pair, on_a: Program, on_b: Program, runs: int) -> list[Baseline]:
+def _fits(job: Job, pair: Pair, on_a: Program, on_b: Program, runs: int) -> list[NullLaw]:
     seed = job.fresh_seed()
     size = max(2, min(NUMBERS_IN_MEMORY // cost_of(on_a).held, runs // 2))
     batches = runs // size
@@ -126,14 +125,16 @@ def _fits(job: Job, pair: Pair, on_a: Program, on_b: Program, runs: int) -> list
             own = noise._replace(uniforms=standard_noise(on_b, rng, size).uniforms)
             yield run_on(on_a, pair.a, noise), run_on(on_b, pair.b, own), *noise
 
-    rows, totals = gaussian_rows(on_b, pair.b), np.zeros((2, on_b.form.rows))
+    rows, totals = gaussian_rows(on_b, pair.b), np.zeros((2, on_b.structure.rows))
     for a, b, _, _ in pilot():
         totals[:, rows] += (a[rows] - b[rows]).mean(axis=1), b[rows].var(axis=1)
     with np.errstate(all="ignore"):
         weights = np.nan_to_num(totals[0] / totals[1], posinf=0.0, neginf=0.0)
     if not weights.any():
         return []
-    laws = [law for steps in groupings(on_b.form) if (law := _white(on_b, pair, steps, weights))]
+    laws = [
+        law for steps in groupings(on_b.structure) if (law := _white(on_b, pair, steps, weights))
+    ]
     moves: list[list[np.ndarray]] = [[] for _ in laws]
     errors, uniforms = np.zeros(len(laws)), []
     for a, b, normals, drawn in pilot():
@@ -174,7 +175,7 @@ def _fitted(
     uniforms: np.ndarray,
     rounding: float,
     size: int,
-) -> Baseline | None:
+) -> NullLaw | None:
     rates, shifts = rates_and_shifts(moves)
     kept = np.flatnonzero(np.abs(shifts) > 10 * rounding)
     if not kept.size:
@@ -184,14 +185,12 @@ def _fitted(
     sizes = np.abs(shifts[kept])
     coins = find_coins(signed @ moves > 0.2 * sizes[:, None], uniforms)
     scores = StepScores(coins.rates(otherwise=rates[kept]), sizes)
-    return Baseline(
-        pair, on_a, Stepwise(directions, centres, scores), slopes, coins, rounding, size
-    )
+    return NullLaw(pair, on_a, Stepwise(directions, centres, scores), slopes, coins, rounding, size)
 
 
-def _information(baseline: Baseline) -> float:
+def _information(null: NullLaw) -> float:
     """The KL divergence that the fit predicts."""
-    scores = baseline.statistic.scores
+    scores = null.statistic.scores
     log_masses, ratios = scores.modelled
     by_kind = (np.exp(log_masses) * ratios).sum(axis=(1, 2))
     return float(by_kind[scores.kinds[1]].sum())

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from auditor.core.releases import Form
+from auditor.core.releases import Structure
 
 _MANTISSA = 53
 # Exponents of doubles, and of their lowest bits, fit in this many places.
@@ -50,9 +50,9 @@ class BitEvent(NamedTuple):
         """Hits of its first cell, of its first two, and so on."""
         return _counts(self.cells, self.cells_of(releases)).cumsum()
 
-    def as_data(self, form: Form) -> dict[str, Any]:
+    def as_data(self, structure: Structure) -> dict[str, Any]:
         sizes, places = (part + _LOWEST for part in np.divmod(self.cells, _PLACES))
-        entry = form.label(self.row) + (f" × {self.factor:g}" if self.factor != 1 else "")
+        entry = structure.label(self.row) + (f" × {self.factor:g}" if self.factor != 1 else "")
         which = f"{self.cells.size:,} places" if self.cells.size > 1 else "one place"
         return {
             "description": f"the lowest set bit of {entry} is in {which}, from 2^{places.min()} to "

@@ -12,10 +12,10 @@ import numpy as np
 from auditor.backends.single import Release, can_differentiate, pull_back, run_once
 from auditor.errors import Inconclusive
 from auditor.job import Job
-from auditor.population.losses import Loss
-from auditor.spec.canaries import Canaries, Room
+from auditor.population import Loss
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import columns, concatenate, joined, map_columns
+from auditor.spec.domain import Canaries, Room
 
 _MOST_PER_ARRAY = 64
 
@@ -131,7 +131,7 @@ def _by_rehearsal(
     coins = rng.permutation(canaries.count) % 2 == 0
     rehearsed = run_once(job.runner, canaries.dataset(coins), int(rng.integers(2**62)))
     job.spend(1)
-    if rehearsed.form.leaves != release.form.leaves:
+    if rehearsed.structure.leaves != release.structure.leaves:
         raise Inconclusive(
             "the release changes its shape from run to run, which one run cannot weigh. Leave the "
             "method out"

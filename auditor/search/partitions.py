@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from auditor.core.events import Additive, Axis, Entry, Linear, Statistic
-from auditor.core.releases import FORM_ROW, Form
+from auditor.core.releases import STRUCTURE_ROW, Structure
 from auditor.core.rounding import LEAST_ABSOLUTE, LEAST_RELATIVE, Rounding, Tolerance, clusters
 from auditor.search.wide import WIDE_ROWS, Fit, diagonal_projection, quiet_direction, step_scores
 
@@ -26,7 +26,7 @@ def movement(on_a: np.ndarray, on_b: np.ndarray, rounding: Rounding) -> np.ndarr
         np.abs(side - centre).mean(axis=1) for side, centre in zip((a, b), centres, strict=True)
     ]
     errors = rounding.errors(np.abs(a))
-    errors[FORM_ROW] = 0.25
+    errors[STRUCTURE_ROW] = 0.25
     # The quieter side sets the unit, so that a rare large output on one side counts for more.
     unit = np.minimum(*spreads) + 0.02 * np.maximum(*spreads) + errors.mean(axis=1)
     distance = np.maximum(np.abs(a - b) - errors, 0.0).mean(axis=1)
@@ -38,7 +38,7 @@ def partitions(
     on_a: np.ndarray,
     on_b: np.ndarray,
     rounding: Rounding,
-    form: Form,
+    structure: Structure,
     moved: np.ndarray | None = None,
 ) -> Iterator[tuple[Axis, ...]]:
     """Candidates, the easiest to read first. `moved` may stand in for `movement`."""
@@ -48,10 +48,10 @@ def partitions(
     rows = [row for row in np.argsort(-moved, kind="stable")[:WIDE_ROWS].tolist() if varies[row]]
     rows = rows or [len(on_a) - 1]
     tolerances = {
-        row: rounding.of(np.append(few_a[row], few_b[row]), row) for row in [FORM_ROW, *rows]
+        row: rounding.of(np.append(few_a[row], few_b[row]), row) for row in [STRUCTURE_ROW, *rows]
     }
 
-    for row in dict.fromkeys([FORM_ROW] * bool(varies[FORM_ROW]) + rows[:2]):
+    for row in dict.fromkeys([STRUCTURE_ROW] * bool(varies[STRUCTURE_ROW]) + rows[:2]):
         yield (fine_axis(Entry(row), tolerances[row], on_a, on_b),)
     if len(rows) == 1:
         return
@@ -69,8 +69,8 @@ def partitions(
     if has_atoms or not np.isfinite([few_a[rows], few_b[rows]]).all():
         yield outcomes
     # Outcomes of all the parts together may be too rare.
-    if has_atoms and 1 < len(form.leaves) <= 4:
-        for span in form.spans:
+    if has_atoms and 1 < len(structure.leaves) <= 4:
+        for span in structure.spans:
             if part := tuple(a for row, a in zip(rows, outcomes, strict=True) if row in span):
                 yield part
     if len(rows) <= _FEW_ROWS or has_atoms:
@@ -79,7 +79,7 @@ def partitions(
             yield finer
     if not moved.any():
         return
-    numbers = [row for row in rows if row != FORM_ROW]
+    numbers = [row for row in rows if row != STRUCTURE_ROW]
     tame_a, tame_b = tamed(few_a), tamed(few_b)
     scores = [
         _linear(numbers, tolerances, tame_a, tame_b),
@@ -89,7 +89,7 @@ def partitions(
         by_movement = 1 + np.argsort(-moved[1:], kind="stable")
         scores.append(quiet_direction(tame_a, tame_b, by_movement, rounding))
         if len(rows) > _FEW_ROWS:
-            scores += step_scores(tame_a, tame_b, rounding, form)
+            scores += step_scores(tame_a, tame_b, rounding, structure)
     if np.count_nonzero(moved) > WIDE_ROWS:
         scores.append(diagonal_projection(tame_a, tame_b, rounding))
     for statistic, tolerance in filter(None, scores):

@@ -1,6 +1,11 @@
 """Chooses, for one ordered pair, the events that promise the highest confirmed bound.
 
 Partitions are learned on half of the runs and judged on the other half.
+
+Forecasts the limits on P_a and P_b that confirming an event would give.
+
+They only rank events: no guarantee rests on them. `caution` is the number of standard errors
+allowed for luck in the search's own runs.
 """
 
 import itertools
@@ -12,13 +17,78 @@ import numpy as np
 
 from auditor.backends.runner import Runner
 from auditor.core.events import Axis, Entry, Event, Feature, Linear, cell_codes, positions
-from auditor.core.releases import Form, padded
+from auditor.core.releases import Structure, padded
 from auditor.core.rounding import Rounding
-from auditor.search import forecasts
-from auditor.search.forecasts import ConfirmationPlan
 from auditor.search.partitions import partitions
 from auditor.spec.claims import Claim, EventClaim
 from auditor.spec.datasets import Pair
+
+
+class ConfirmationPlan(NamedTuple):
+    """The confirmation that an event is being chosen for."""
+
+    claim: Claim
+    runs: float
+    margin_in_nats: float
+    methods: tuple[str, ...]
+
+
+def _limits(
+    share: np.ndarray, runs: float | np.ndarray, errors: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Wilson's interval for a probability."""
+    pull = errors**2 / runs
+    width = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    low, high = ((share + pull / 2 + sign * width) / (1 + pull) for sign in (-1, 1))
+    return low.clip(0, 1), high.clip(0, 1)
+
+
+def hunches(hits_a: np.ndarray, hits_b: np.ndarray, runs: int) -> np.ndarray:
+    """Below any real promise: the clearest difference, and failing that a common event."""
+    share = (hits_a + hits_b + 1) / (2 * runs + 2)
+    spread = np.sqrt(share * (1 - share))
+    return 1e-9 * (np.maximum(hits_a - hits_b, 0) / runs / spread + 1e-3 * spread)
+
+
+def by_counts(
+    hits_a: np.ndarray,
+    hits_b: np.ndarray,
+    hits_both: np.ndarray,
+    runs: int,
+    caution: float,
+    plan: ConfirmationPlan,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The runs share their noise, so a ratio is known better than either of its counts."""
+    p, trials, only_b = _limits(hits_a / runs, runs, caution)[0], hits_a + 1e-9, hits_b - hits_both
+    q = (
+        p * _limits(hits_both / trials, trials, caution)[1]
+        + (only_b + caution * only_b**0.5) / runs
+    )
+    errors = math.sqrt(2 * plan.margin_in_nats)
+    return _limits(p, plan.runs, errors)[0], _limits(np.minimum(q, 1), plan.runs, errors)[1]
+
+
+def by_trace(
+    hits_b: np.ndarray,
+    total: np.ndarray,
+    squares: np.ndarray,
+    overall: tuple[float, float],
+    runs: int,
+    caution: float,
+    plan: ConfirmationPlan,
+) -> tuple[np.ndarray, np.ndarray]:
+    """A few weights can agree by luck, so all runs say how often they stray, and how far."""
+    strays, variance = overall
+    with np.errstate(all="ignore"):
+        mean, later = total / hits_b, hits_b * plan.runs / runs
+        spread = np.sqrt(
+            np.maximum(squares / hits_b / mean**2 - 1, 0) + min(variance, 1) * caution / hits_b
+        )
+        errors = caution / np.sqrt(hits_b) + np.sqrt(2 * plan.margin_in_nats / later)
+        unseen = min(1.0, 20 * strays) * caution / hits_b + plan.margin_in_nats / later
+        q = _limits(hits_b / runs, runs, caution)[0]
+        return q * mean * np.maximum(1 - spread * errors, 0) / (1 + unseen), q
+
 
 # Standard errors taken off a forecast. The best of many events is partly luck, so the safe choice
 # allows for much, and the bold one for less. A trace is precise but cannot see outputs that b never
@@ -50,14 +120,14 @@ class Sample(NamedTuple):
 
 
 class Proposal(NamedTuple):
-    promise: float
+    forecast: float
     pair: Pair
     event: Event
     method: str
     # What the event is to bound: the claim, or one of its lower bounds.
     measure: Claim
     # Nested events, for the curve of epsilon against delta.
-    ladder: Event
+    nested_events: Event
 
 
 class Tabulated(NamedTuple):
@@ -75,7 +145,7 @@ class Tabulated(NamedTuple):
 
 class _Option(NamedTuple):
     caution: float
-    promise: float
+    forecast: float
     # Cells by falling likelihood ratio. The event is the first of them, with these scores.
     order: np.ndarray
     scores: np.ndarray
@@ -84,11 +154,11 @@ class _Option(NamedTuple):
 
 
 def propose(
-    pair: Pair, sample: Sample, rounding: Rounding, form: Form, plan: ConfirmationPlan
+    pair: Pair, sample: Sample, rounding: Rounding, structure: Structure, plan: ConfirmationPlan
 ) -> list[Proposal]:
     """The safe choice, the rash one and the bold one."""
     half = sample.on_a.shape[1] // 2
-    candidates = partitions(sample.on_a[:, :half], sample.on_b[:, :half], rounding, form)
+    candidates = partitions(sample.on_a[:, :half], sample.on_b[:, :half], rounding, structure)
     return best_of(candidates, pair, sample, plan)
 
 
@@ -105,10 +175,10 @@ def best_of(
         else:
             options = _score_functions(table, half, plan)
         for option in options:
-            option = option._replace(promise=option.promise * (1 - _clutter(axes, option)))
+            option = option._replace(forecast=option.forecast * (1 - _clutter(axes, option)))
             if (
                 option.caution not in best
-                or option.promise > 1.001 * best[option.caution][0].promise
+                or option.forecast > 1.001 * best[option.caution][0].forecast
             ):
                 best[option.caution] = option, table
     return [_proposal(pair, *best.get(lane, best[_SAFE])) for lane in (_SAFE, _RASH, _BOLD)]
@@ -131,7 +201,7 @@ def _is_continuum(axes: tuple[Axis, ...]) -> bool:
 
 def rankings_by_lane(results: Iterable[list[Proposal]]) -> list[list[Proposal]]:
     """From what `propose` gave for several pairs: the safe, rash and bold ones, the best first."""
-    return [sorted(lane, key=lambda each: -each.promise) for lane in zip(*results, strict=True)]
+    return [sorted(lane, key=lambda each: -each.forecast) for lane in zip(*results, strict=True)]
 
 
 def _proposal(pair: Pair, option: _Option, table: Tabulated) -> Proposal:
@@ -141,8 +211,8 @@ def _proposal(pair: Pair, option: _Option, table: Tabulated) -> Proposal:
     heights = _RUNGS.size - np.searchsorted(
         _RUNGS, (hits.cumsum() - hits / 2) / table.on_a.size, "right"
     )
-    ladder = Event(table.axes, cells[heights > 0], heights[heights > 0].astype(float))
-    return Proposal(option.promise, pair, event, option.method, option.measure, ladder)
+    nested_events = Event(table.axes, cells[heights > 0], heights[heights > 0].astype(float))
+    return Proposal(option.forecast, pair, event, option.method, option.measure, nested_events)
 
 
 def tabulate(axes: tuple[Axis, ...], sample: Sample, half: int) -> Tabulated:
@@ -187,19 +257,19 @@ def _sets(
                     (
                         caution,
                         "trace",
-                        forecasts.by_trace(hits_b, *sums, overall, runs, caution, plan),
+                        by_trace(hits_b, *sums, overall, runs, caution, plan),
                     )
                 )
         if "counts" in plan.methods or not options:
             hits = hits_a, hits_b, totals(np.maximum(ranks_a, ranks_b))
             for caution in (_SAFE, _BOLD, _RASH):
-                options.append((caution, "counts", forecasts.by_counts(*hits, runs, caution, plan)))
+                options.append((caution, "counts", by_counts(*hits, runs, caution, plan)))
         for caution, method, (p, q) in options:
-            promises = claim._loss_of_event(p, q)
-            if not promises.any():
-                promises = forecasts.hunches(hits_a, hits_b, runs)
-            size = order.size if promises[-1] == promises.max() else 1 + int(promises.argmax())
-            yield _Option(caution, float(promises.max()), order, np.ones(size), method, claim)
+            forecasts = claim._loss_of_event(p, q)
+            if not forecasts.any():
+                forecasts = hunches(hits_a, hits_b, runs)
+            size = order.size if forecasts[-1] == forecasts.max() else 1 + int(forecasts.argmax())
+            yield _Option(caution, float(forecasts.max()), order, np.ones(size), method, claim)
 
 
 def _orders(
@@ -255,8 +325,8 @@ def _score_functions(table: Tabulated, half: int, plan: ConfirmationPlan) -> Ite
         (mean_f, spread_f), (mean_g, spread_g) = _moments(f, shares[0]), _moments(g, shares[1])
         unseen = g.max() * plan.margin_in_nats / plan.runs
         low, high = mean_f - errors * spread_f, mean_g + errors * spread_g + unseen
-        promise = measure._loss_from_means(low, high, scores)
-        yield _Option(_SAFE, promise, seen[order], scores[order], plan.methods[-1], measure)
+        forecast = measure._loss_from_means(low, high, scores)
+        yield _Option(_SAFE, forecast, seen[order], scores[order], plan.methods[-1], measure)
 
 
 def _moments(values: np.ndarray, shares: np.ndarray) -> tuple[float, float]:

@@ -2,27 +2,141 @@
 
 Statistics are fitted on as many runs as fit in memory. Of later runs only those statistics are
 kept, so the cut can be placed far into their tails.
+
+Finds worse pairs from the score, whose mean in an event is its log probability's gradient.
+
+One set of runs serves every neighbour and every output, so this finds rare outputs with a high
+loss, which a race between pairs has too few runs to see.
 """
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from auditor.backends.compiled import CompiledRunner
 from auditor.backends.runner import rounding_of
 from auditor.backends.threads import side_by_side
 from auditor.core.events import Entry, Event, Statistic
 from auditor.core.releases import padded
 from auditor.job import Job
-from auditor.search.forecasts import ConfirmationPlan
-from auditor.search.gradients import ascended_pair, steepest_pairs
+from auditor.program.affine import is_affine
+from auditor.program.interpreter import NO_DERIVATIVE
+from auditor.program.ir import Program
 from auditor.search.pairs import affordable_pairs, climb
-from auditor.search.partitions import fine_axis, movement, tamed
-from auditor.search.proposals import Proposal, Sample, best_of, propose, rankings_by_lane
+from auditor.search.partitions import fine_axis, movement, partitions, tamed
+from auditor.search.proposals import (
+    ConfirmationPlan,
+    Proposal,
+    Sample,
+    best_of,
+    propose,
+    rankings_by_lane,
+    tabulate,
+)
 from auditor.search.wide import WIDE_ROWS, diagonal_projection, step_scores
-from auditor.spec.datasets import NUMBERS_IN_MEMORY, Pair
-from auditor.spec.turns import in_turns
+from auditor.spec.datasets import NUMBERS_IN_MEMORY, Dataset, Pair, columns, fingerprint
+from auditor.spec.domain import in_turns
+
+_SHARE_FOR_GRADIENTS = 0.08
+# Each number of the vector is one more pass of forward differentiation.
+_LONGEST_VECTOR = 64
+_LEAST_HITS = 30
+_MOST_PAIRS = 4
+
+
+def steepest_pairs(job: Job, leaders: Sequence[Pair], margin_in_nats: float) -> list[Pair]:
+    """Ordered pairs that start from the leaders' datasets b, the most promising first."""
+    if not job.domain._follows_gradients:
+        return []
+    usable = (pair for pair in leaders if job.runner.can_couple(pair))
+    bases = {fingerprint(pair.b): np.asarray(pair.b) for pair in usable}
+
+    def tasks() -> Iterator[tuple[Job, np.ndarray, int, int, float]]:
+        budget = job.budget
+        for b in bases.values():
+            in_memory = NUMBERS_IN_MEMORY // (b.size + job.runner.widest_structure.rows)
+            runs = int(
+                min(_SHARE_FOR_GRADIENTS * budget.planned / len(bases), in_memory, budget.left / 4)
+            )
+            if (
+                1 < b.size <= _LONGEST_VECTOR
+                and runs > 10 * _LEAST_HITS
+                and not budget.is_late(0.3)
+            ):
+                job.spend(runs)
+                yield job, b, job.fresh_seed(), runs, margin_in_nats
+
+    found = itertools.chain.from_iterable(side_by_side(_from_base, tasks(), job.jobs))
+    ranked = sorted(found, key=lambda entry: -entry[0])
+    distinct = {pair.key: pair for _, pair in ranked}
+    chosen = [pair for pair in distinct.values() if job.domain._are_neighbours(pair)][:_MOST_PAIRS]
+    for pair in chosen:
+        job.note_pair(pair)
+    return chosen
+
+
+def ascended_pair(job: Job, proposal: Proposal, runs: int) -> Pair | None:
+    """One step up the loss of a witness, in the records that differ and in the shared ones."""
+    runner, pair = job.runner, proposal.pair
+    is_real = any(column.dtype.kind == "f" for column in columns(pair.a))
+    if not (is_real and proposal.event.is_set and runner.can_couple(pair)):
+        return None
+    # The screen ranks the pairs of an affine release exactly.
+    typical = runner.typical if isinstance(runner, CompiledRunner) else None
+    if (isinstance(typical, Program) and is_affine(typical)) or job.budget.left < 20 * runs:
+        return None
+    seed = job.fresh_seed()
+
+    def gradient(dataset: Dataset) -> Dataset:
+        inside = proposal.event.cell_of(runner.run(dataset, seed, runs)) < len(proposal.event.cells)
+        return runner.gradient(dataset, seed, inside)
+
+    job.spend(4 * runs)
+    try:
+        with runner.repeating(seed):
+            gradients = list(side_by_side(gradient, zip(pair), job.jobs))
+    except NO_DERIVATIVE:
+        return None
+    moved = job.domain._ascended(pair, Pair(*gradients))
+    if moved is None or moved.key == pair.key:
+        return None
+    job.note_pair(moved)
+    return moved if job.domain._are_neighbours(moved) else None
+
+
+def _from_base(
+    job: Job, b: np.ndarray, seed: int, runs: int, margin_in_nats: float
+) -> list[tuple[float, Pair]]:
+    """For each steep cell of outputs, its worst neighbour and the bound that it promises."""
+    try:
+        releases, scores = job.runner.scores(b, seed, runs)
+    except NO_DERIVATIVE:
+        return []
+    rounding, ranked = rounding_of(job.runner, b), []
+    for axes in partitions(releases, releases, rounding, job.runner.widest_structure):
+        table = tabulate(axes, Sample(releases, releases), runs)
+        hits = table.counts(table.on_b)
+        common = np.flatnonzero(hits >= _LEAST_HITS)
+        gradients = (
+            np.array([table.counts(table.on_b, row)[common] for row in scores]) / hits[common]
+        )
+        errors = scores.std(axis=1)[:, None] / np.sqrt(hits[common])
+        # Slopes too small to tell from noise move together. That finds what they share, such as a
+        # threshold, and adds no spurious gain.
+        is_faint = np.abs(gradients) < 2.5 * errors
+        pooled = (gradients * is_faint).sum(axis=0) / np.maximum(is_faint.sum(axis=0), 1)
+        gradients = np.where(is_faint, pooled, gradients)
+        for cell in np.argsort(-(np.abs(gradients) - errors / 2).sum(axis=0))[: 4 * _MOST_PAIRS]:
+            pair = job.domain._steepest(b, gradients[:, cell])
+            step = np.asarray(pair.a) - np.asarray(pair.b)
+            later_hits = hits[common[cell]] / runs * job.budget.planned / 4
+            doubt = float(np.linalg.norm(step * errors[:, cell])) + margin_in_nats / later_hits
+            ranked.append((float(gradients[:, cell] @ step) - doubt, pair))
+    return ranked
+
 
 _SCREEN_SHARE, _RACE_SHARE = 0.07, 0.25
 _FIELD_SIZES = (32, 12, 5, 3)
@@ -44,7 +158,9 @@ def find_witnesses(
     field, bases = _screen(job)
     favourites = []
     if "trace" in methods and field:
-        pilot = min(budget.planned // 400, 5000, NUMBERS_IN_MEMORY // job.runner.widest_form.rows)
+        pilot = min(
+            budget.planned // 400, 5000, NUMBERS_IN_MEMORY // job.runner.widest_structure.rows
+        )
         if 0 < 8 * pilot < budget.left:
             job.spend(job.runner.tune_coupling(field[0], job.fresh_seed(), pilot))
         favourites = steepest_pairs(job, bases, margin_in_nats)
@@ -69,7 +185,7 @@ def find_witnesses(
             field = list({p.key: p for p in field[:3] + favourites}.values())
         # The last round also fits the event, so it gets a double share.
         share = (1 + (size == _FIELD_SIZES[-1])) / (len(sizes) + 1) / max(len(field), 1)
-        runs = max(2, min(int(allowance * share), most_runs(job.runner.widest_form.rows)))
+        runs = max(2, min(int(allowance * share), most_runs(job.runner.widest_structure.rows)))
         seed = job.fresh_seed()
         results = _round(job, field, seed, runs, heat) or results
         field = _survivors(results)
@@ -83,12 +199,15 @@ def find_witnesses(
     elif "trace" in methods and runs >= _LEAST_ASCENT_RUNS and not (is_slow or budget.is_late(0.5)):
         ascended = ascended_pair(job, leader, runs // 2)
         results += _round(job, [ascended] if ascended else [], seed, runs, plan)
-    safe, *bolder = (max(lane, key=lambda p: p.promise) for lane in zip(*results, strict=True))
-    return [safe, *(each for each in bolder if each.promise > _WORTH_A_TRIAL * safe.promise)], runs
+    safe, *bolder = (max(lane, key=lambda p: p.forecast) for lane in zip(*results, strict=True))
+    return [
+        safe,
+        *(each for each in bolder if each.forecast > _WORTH_A_TRIAL * safe.forecast),
+    ], runs
 
 
 def _leader(results: list[list[Proposal]]) -> Proposal:
-    return max((result[0] for result in results), key=lambda proposal: proposal.promise)
+    return max((result[0] for result in results), key=lambda proposal: proposal.forecast)
 
 
 def most_runs(rows: int) -> int:
@@ -101,7 +220,8 @@ def _screen(job: Job) -> tuple[list[Pair], list[Pair]]:
     """Ordered pairs to race, and the leaders. With shared noise, few runs show what moves."""
     planned, seed = job.budget.planned, job.fresh_seed()
     in_memory = max(
-        4, NUMBERS_IN_MEMORY // 16 // max((f.rows for f in job.runner.forms.values()), default=1)
+        4,
+        NUMBERS_IN_MEMORY // 16 // max((f.rows for f in job.runner.structures.values()), default=1),
     )
     runs = int(min(max(math.sqrt(planned) / 5, 2), 2048, in_memory))
     most = affordable_pairs(job, max(2, min(int(_SCREEN_SHARE * planned / (2 * runs)), 1000)))
@@ -136,7 +256,7 @@ def _round(
 
     def judge(pair: Pair, is_traced: bool) -> list[Proposal]:
         sample = Sample.drawn(runner, pair, seed, runs, is_traced=is_traced)
-        return propose(pair, sample, rounding_of(runner, *pair), runner.widest_form, plan)
+        return propose(pair, sample, rounding_of(runner, *pair), runner.widest_structure, plan)
 
     with runner.repeating(seed):
         return list(side_by_side(judge, entrants(), job.jobs))
@@ -151,11 +271,11 @@ def _survivors(results: list[list[Proposal]]) -> list[Pair]:
 def closer_look(job: Job, leader: Proposal, plan: ConfirmationPlan) -> list[Proposal] | None:
     """As `propose`, on the leader's pair. None for a release that the race sees well enough."""
     runner, pair, budget = job.runner, leader.pair, job.budget
-    form, is_traced = runner.widest_form, leader.method == "trace"
+    structure, is_traced = runner.widest_structure, leader.method == "trace"
     runs = int(min(_SHARE * budget.planned, budget.left / 2) / (2 + is_traced))
-    size = min(NUMBERS_IN_MEMORY // form.rows, _MOST_FITTED_RUNS, runs // 4)
+    size = min(NUMBERS_IN_MEMORY // structure.rows, _MOST_FITTED_RUNS, runs // 4)
     has_atoms = any(axis.atoms for axis in leader.event.axes)
-    if form.rows <= WIDE_ROWS or has_atoms or size < 16 or budget.is_late(0.5):
+    if structure.rows <= WIDE_ROWS or has_atoms or size < 16 or budget.is_late(0.5):
         return None
     job.spend(2 * size)
     first = Sample.drawn(runner, pair, job.fresh_seed(), size, is_traced=False)
@@ -164,7 +284,7 @@ def closer_look(job: Job, leader: Proposal, plan: ConfirmationPlan) -> list[Prop
     rounding = rounding_of(runner, *pair)
     fits = [
         *filter(None, [diagonal_projection(a, b, rounding)]),
-        *step_scores(a, b, rounding, form),
+        *step_scores(a, b, rounding, structure),
     ]
     if not fits:
         return None
@@ -184,7 +304,9 @@ def closer_look(job: Job, leader: Proposal, plan: ConfirmationPlan) -> list[Prop
     learned = [side[:, : chunks * size // 2] for side in (sample.on_a, sample.on_b)]
     axes = [(fine_axis(Entry(row), fit[1], *learned),) for row, fit in enumerate(fits)]
     return [
-        each._replace(event=_of(each.event, statistics), ladder=_of(each.ladder, statistics))
+        each._replace(
+            event=_of(each.event, statistics), nested_events=_of(each.nested_events, statistics)
+        )
         for each in best_of(axes, pair, sample, plan)
     ]
 

@@ -1,4 +1,10 @@
-"""Statistics for wide releases, such as the iterates of a training run, learned from runs alone."""
+"""Statistics for wide releases, such as the iterates of a training run, learned from runs alone.
+
+Reads a wide release as a sequence of steps, each with fresh noise of its own.
+
+Iterates of a training run share most of their noise. What a step adds to the earlier ones is
+independent of them, so that evidence from all steps adds up.
+"""
 
 import itertools
 import math
@@ -8,10 +14,96 @@ import numpy as np
 from scipy import linalg, sparse
 
 from auditor.core.events import Linear, Statistic, Stepwise
-from auditor.core.releases import FORM_ROW, Form
+from auditor.core.releases import STRUCTURE_ROW, Structure
 from auditor.core.rounding import LEAST_RELATIVE, Rounding, Tolerance
-from auditor.search.steps import groupings, innovations, rates_and_shifts, step_directions
-from auditor.stats.step_scores import HIGHEST, StepScores
+from auditor.program.gaussian_part import thinned
+from auditor.stats.tilting import HIGHEST, StepScores
+
+MOST_STEPS = 2000
+_MOST_WEIGHTS = 2_000_000
+# A step with less than this share of its variance to itself repeats earlier ones.
+_REPEATED = 1e-8
+
+
+def groupings(structure: Structure) -> Iterator[np.ndarray]:
+    """Ways to number each row's step: all as one, by array, by first axis, and by last axis."""
+    shapes = [shape or (1,) for _, shape in structure.leaves]
+    places = [np.indices(shape).reshape(len(shape), -1) for shape in shapes]
+    candidates = [
+        [np.zeros_like(place[0]) for place in places],
+        [np.full_like(place[0], number) for number, place in enumerate(places)],
+        *(_along(axis, places, shapes) for axis in (0, -1)),
+    ]
+    seen = set()
+    for parts in candidates:
+        steps = np.concatenate([[0], *parts])
+        steps //= steps.max() // MOST_STEPS + 1
+        if steps.tobytes() not in seen:
+            seen.add(steps.tobytes())
+            yield steps
+
+
+def _along(axis: int, places: list[np.ndarray], shapes: list[tuple[int, ...]]) -> list[np.ndarray]:
+    """An array with fewer steps than the longest, such as a final value, comes after them all."""
+    longest = max((shape[axis] for shape in shapes), default=0)
+    return [
+        place[axis] if shape[axis] == longest else np.full_like(place[axis], longest)
+        for place, shape in zip(places, shapes, strict=True)
+    ]
+
+
+def step_directions(steps: np.ndarray, weights: np.ndarray) -> sparse.csr_array:
+    """One row for each step that has any weight, with a largest weight of 1."""
+    rows = np.flatnonzero(np.abs(weights) > 1e-12 * np.abs(weights).max())
+    numbers = np.unique(steps[rows], return_inverse=True)[1]
+    largest = np.zeros(numbers.max() + 1)
+    np.maximum.at(largest, numbers, np.abs(weights[rows]))
+    entries = weights[rows] / largest[numbers], (numbers, rows)
+    return sparse.csr_array(entries, (largest.size, weights.size))
+
+
+def innovations(directions: sparse.csr_array, covariance: np.ndarray) -> sparse.csr_array | None:
+    """What each direction adds to those before it, with a variance of 1."""
+    spreads = np.sqrt(np.diag(covariance).clip(0))
+    if not (np.isfinite(covariance).all() and spreads.all()):
+        return None
+    correlations = covariance / spreads / spreads[:, None]
+    try:
+        ridged = linalg.cholesky(correlations + _REPEATED / 100 * np.eye(spreads.size), lower=True)
+        kept = np.flatnonzero(np.diag(ridged) ** 2 > _REPEATED)
+        factor = linalg.cholesky(correlations[np.ix_(kept, kept)], lower=True)
+    except linalg.LinAlgError:
+        return None
+    mixing = thinned(linalg.solve_triangular(factor, np.diag(1 / spreads[kept]), lower=True))
+    if mixing.nnz * directions.nnz / spreads.size > _MOST_WEIGHTS:
+        return None
+    return mixing @ directions[kept]
+
+
+def rates_and_shifts(moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each step, the on-or-off move with the first two moments of those seen, by run.
+
+    Values that are alike are made equal, which averages out their luck. A shift has a sign.
+    """
+    mean, square = moves.mean(axis=1), (moves**2).mean(axis=1)
+    shifts = np.divide(square, mean, out=np.zeros_like(mean), where=mean != 0)
+    rates = np.divide(mean, shifts, out=np.zeros_like(mean), where=shifts != 0)
+    is_seen = np.abs(mean) > 1e-4 * np.abs(mean).max()
+    if not is_seen.any():
+        return rates, np.zeros_like(shifts)
+    usual = rates[is_seen].mean()
+    is_usual = np.abs(rates - usual) <= 4 * np.sqrt(usual / moves.shape[1])
+    rates = np.where(is_usual, usual, _on_grid(rates)).clip(max=1.0)
+    sizes = _on_grid(np.abs(shifts).clip(max=HIGHEST / 1.5))
+    return rates, np.where(is_seen, np.copysign(sizes, shifts), 0.0)
+
+
+def _on_grid(values: np.ndarray) -> np.ndarray:
+    """To within 5%."""
+    middle = np.median(values[values > 0])
+    with np.errstate(divide="ignore"):
+        return middle * 1.1 ** np.round(np.log(values / middle) / np.log(1.1))
+
 
 # Statistics that are fitted entry by entry read this many at most.
 WIDE_ROWS = 32
@@ -36,15 +128,17 @@ def diagonal_projection(a: np.ndarray, b: np.ndarray, rounding: Rounding) -> Fit
     return _linear(np.arange(len(a)), weights, a, rounding) if weights.any() else None
 
 
-def step_scores(a: np.ndarray, b: np.ndarray, rounding: Rounding, form: Form) -> Iterator[Fit]:
+def step_scores(
+    a: np.ndarray, b: np.ndarray, rounding: Rounding, structure: Structure
+) -> Iterator[Fit]:
     """The evidence of each step, less what the steps before it explain."""
-    if len(a) != form.rows:
+    if len(a) != structure.rows:
         return
     a, b = a[:, :_MOST_RUNS], b[:, :_MOST_RUNS]
     gaps = ((a - b) / (b.std(axis=1, keepdims=True) + 1e-50)).clip(-1e50, 1e50)
     is_aimless = (gaps.mean(axis=1) ** 2).sum() < _AIMLESS * (gaps**2).mean(axis=1).sum()
     fits = [_along_the_mean, *[_in_any_direction] * bool(is_aimless)]
-    for steps, fit in itertools.product(groupings(form), fits):
+    for steps, fit in itertools.product(groupings(structure), fits):
         found = fit(a, b, steps)
         if found is None or not found[2].any():
             continue
@@ -128,7 +222,7 @@ def quiet_direction(
 def _diagonal_weights(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     gap = (a - b).mean(axis=1)
     weights = gap / (a.var(axis=1) + b.var(axis=1) + 1e-6 * gap**2 + 1e-300)
-    weights[FORM_ROW] = 0.0
+    weights[STRUCTURE_ROW] = 0.0
     return weights
 
 

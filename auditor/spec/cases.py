@@ -10,12 +10,12 @@ from typing import Any
 
 from auditor.errors import AuditError, Failure, OnFailure, contained, stop
 from auditor.spec.arguments import whole_number
-from auditor.spec.claims import Promise
+from auditor.spec.claims import BaseClaim
 from auditor.spec.datasets import Dataset, length, map_columns, parted
 from auditor.spec.domain import Domain
-from auditor.spec.mechanism import Mechanism
-from auditor.spec.parameters import (
+from auditor.spec.mechanism import (
     REQUIRED,
+    Mechanism,
     arguments_of,
     defaults_of,
     evaluated,
@@ -77,7 +77,7 @@ class Case:
     """What one result is about."""
 
     setting: Setting
-    claim: Promise
+    claim: BaseClaim
     # The pairs that the claim speaks of.
     domain: Domain
 
@@ -120,7 +120,7 @@ def settings_of(
     return settings
 
 
-def case_of(setting: Setting, claim: Promise) -> Case:
+def case_of(setting: Setting, claim: BaseClaim) -> Case:
     name, domain, records = type(claim).__name__, setting.domain, setting.records
     if not isinstance(claim, Relaxation):
         return Case(setting, claim, domain)
@@ -135,10 +135,10 @@ def case_of(setting: Setting, claim: Promise) -> Case:
         return Case(setting, claim, domain._around(claim._pairs_among(records)))
 
 
-def claims_of(setting: Setting) -> list[Promise]:
+def claims_of(setting: Setting) -> list[BaseClaim]:
     claims = evaluated(setting.mechanism, "claim", setting.params)
     claims = list(claims) if isinstance(claims, list | tuple) else [claims]
-    if not claims or not all(isinstance(claim, Promise) for claim in claims):
+    if not claims or not all(isinstance(claim, BaseClaim) for claim in claims):
         raise AuditError(
             f"claim must be a claim such as PureDP(1.0), or a list of them, not {claims!r}.",
             setting.mechanism.location,

@@ -6,8 +6,17 @@ from collections.abc import Sequence
 from itertools import islice, pairwise
 
 from auditor.errors import did_you_mean
-from auditor.spec.csv_rows import Row, TableError, counted, listed, split_rows
-from auditor.spec.csv_values import Field, Layout, folded, is_value
+from auditor.spec.csv_cells import (
+    Field,
+    Layout,
+    Row,
+    TableError,
+    counted,
+    folded,
+    is_value,
+    listed,
+    split_rows,
+)
 
 _HEAD_ROWS = 100
 # With no limit on the separators, a long run of them would take quadratic time.

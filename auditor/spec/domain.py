@@ -1,14 +1,72 @@
-"""What the engine asks of a domain: which datasets exist, and which are neighbours."""
+"""What the engine asks of a domain: which datasets exist, and which are neighbours.
 
+A family of datasets with one fair coin for each canary. Flipping a coin gives a neighbour.
+
+Merges rankings, so that a search which is cut short has seen the best of each.
+"""
+
+import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
-from auditor.spec.canaries import Canaries, Room
-from auditor.spec.datasets import Dataset, Pair, as_data, format_value, length, take
+from auditor.spec.datasets import (
+    Dataset,
+    Pair,
+    as_data,
+    concatenate,
+    format_value,
+    joined,
+    length,
+    take,
+)
+
+
+class Room(NamedTuple):
+    """What a release has room for. More canaries than that would only mask each other."""
+
+    numbers: int
+    # Whether it has a row for each row of the dataset.
+    has_rows: bool
+
+
+@dataclass(frozen=True)
+class Canaries:
+    # Each canary's row of the dataset, on either side of its coin.
+    heads: Dataset
+    tails: Dataset
+    # The rows that follow them.
+    rest: Dataset
+    # What a coin decides, for the report.
+    wording: str
+    # Whether tails means no row at all. Its candidate is then only something to compare with.
+    drops_tails: bool = False
+    # By side and canary, the number of its category or label, if it has one.
+    places: np.ndarray | None = None
+    # What these neighbours leave out.
+    caveat: str | None = None
+    public: Dataset | None = None
+
+    @property
+    def count(self) -> int:
+        return length(self.heads)
+
+    @property
+    def rows(self) -> int:
+        """Of the largest dataset."""
+        return self.count + length(self.rest)
+
+    def dataset(self, coins: np.ndarray) -> Dataset:
+        rows = np.arange(self.count) + self.count * coins
+        chosen = take(
+            concatenate(self.tails, self.heads), rows[coins] if self.drops_tails else rows
+        )
+        return joined(concatenate(chosen, self.rest), self.public)
+
 
 # The `_wordings` of all domains.
 _WORDINGS: dict[str, str] = {}
@@ -143,3 +201,12 @@ class Domain(ABC):
     def _difference(self, pair: Pair) -> str:
         """How the two datasets differ, in the user's terms."""
         return f"a = {format_value(as_data(pair.a))} against b = {format_value(as_data(pair.b))}"
+
+
+Item = TypeVar("Item")
+
+
+def in_turns(*rankings: Iterable[Item]) -> Iterator[Item]:
+    """The first of each, then the second of each, and so on. No item may be None."""
+    rounds = itertools.zip_longest(*rankings)
+    return (item for items in rounds for item in items if item is not None)

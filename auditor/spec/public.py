@@ -9,13 +9,14 @@ from functools import cached_property
 import numpy as np
 
 from auditor.errors import AuditError
-from auditor.spec.canaries import Canaries, Room
 from auditor.spec.datasets import (
     NUMBERS_IN_MEMORY,
     Dataset,
     Pair,
     as_data,
+    changed_rows,
     columns,
+    differing,
     fingerprint,
     format_value,
     joined,
@@ -25,10 +26,9 @@ from auditor.spec.datasets import (
     parted,
     take,
 )
-from auditor.spec.domain import Domain, Listing
+from auditor.spec.domain import Canaries, Domain, Listing, Room
 from auditor.spec.record_types import Columns
 from auditor.spec.records import Records
-from auditor.spec.rows import changed_rows, differing
 
 _MOST_SAMPLES = 48
 _SPREAD_FROM = 32

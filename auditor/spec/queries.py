@@ -15,9 +15,8 @@ from auditor.spec.arguments import (
     real_number,
     whole_number,
 )
-from auditor.spec.canaries import Canaries, Room
 from auditor.spec.datasets import Dataset, Pair, format_value, require_size, stride
-from auditor.spec.domain import Domain, Listing
+from auditor.spec.domain import Canaries, Domain, Listing, Room
 
 _NORM_ORDERS = {"linf": np.inf, "l1": 1, "l2": 2}
 _MOST_POSITIONS = 16

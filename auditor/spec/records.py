@@ -8,24 +8,27 @@ from typing import Any, ClassVar
 import numpy as np
 
 from auditor.spec.arguments import one_of, whole_number
-from auditor.spec.canaries import Canaries, Room
 from auditor.spec.datasets import (
     Dataset,
     Pair,
     as_data,
+    changed_rows,
     columns,
     concatenate,
+    cut,
+    differing,
     format_value,
+    inserted,
     length,
     map_columns,
+    missing_rows,
     require_size,
+    shared_first,
     stride,
     take,
 )
-from auditor.spec.domain import Domain, Listing
+from auditor.spec.domain import Canaries, Domain, Listing, Room, in_turns
 from auditor.spec.record_types import FAR, RecordType, record_type
-from auditor.spec.rows import changed_rows, cut, differing, inserted, missing_rows, shared_first
-from auditor.spec.turns import in_turns
 
 _MOST_POSITIONS = 32
 # As a share of the range.

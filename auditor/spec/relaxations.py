@@ -1,20 +1,100 @@
-"""Claims about some pairs of datasets only: typical ones, or those of one person."""
+"""Claims about some pairs of datasets only: typical ones, or those of one person.
+
+The pairs of a `Records` domain in which one given record is the one that changes.
+"""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
-from auditor.spec.claims import ApproxDP, Claim, KLPrivacy, Promise, Scale
-from auditor.spec.datasets import format_value, map_columns
-from auditor.spec.personal import Personal
+from auditor.errors import AuditError
+from auditor.spec.claims import ApproxDP, BaseClaim, Claim, KLPrivacy, Scale
+from auditor.spec.datasets import (
+    Dataset,
+    Pair,
+    changed_rows,
+    differing,
+    format_value,
+    length,
+    map_columns,
+    take,
+    with_row,
+)
+from auditor.spec.domain import Listing
 from auditor.spec.records import Records
 
 
+class Personal(Records):
+    def __init__(self, everyone: Records, record: Any) -> None:
+        super().__init__(everyone._record, everyone.n, everyone.neighbours)
+        try:
+            person = self._record._cast(map_columns(lambda x: np.asarray(x)[None], record))
+        except (TypeError, ValueError):
+            person = None
+        if person is None:
+            raise AuditError(
+                f"PersonalDP's record {record!r} is not in the domain. "
+                f"Give one record of {self._record!r}."
+            )
+        self._person = person
+
+    def _is_person(self, records: Dataset) -> np.ndarray:
+        rows = np.arange(length(records))
+        return ~np.isin(rows, differing(records, take(self._person, np.zeros_like(rows))))
+
+    def _holds_person(self, pair: Pair) -> bool:
+        """Whether a is the side with the person's record, where the pair differs."""
+        row = changed_rows(pair).start
+        return length(pair.a) >= length(pair.b) and bool(self._is_person(take(pair.a, [row]))[0])
+
+    def _are_neighbours(self, pair: Pair) -> bool:
+        return super()._are_neighbours(pair) and (
+            self._holds_person(pair) or self._holds_person(pair.reversed())
+        )
+
+    def _pair(self, shared: Dataset, position: int, in_a: Dataset, in_b: Dataset) -> Pair:
+        other = in_a if self._replaces and self._is_person(in_b)[0] else in_b
+        return super()._pair(shared, position, self._person, other)
+
+    def _seeds(self, hints: Sequence[float]) -> Iterator[Pair]:
+        return (pair for pair in super()._seeds(hints) if self._are_neighbours(pair))
+
+    def _typical(self) -> Dataset:
+        return next(super()._seeds(())).a
+
+    def _mutated(self, rng: np.random.Generator, pair: Pair, hints: Sequence[float]) -> Pair:
+        return super()._mutated(rng, pair if self._holds_person(pair) else pair.reversed(), hints)
+
+    def _ascended(self, pair: Pair, gradients: Pair) -> Pair:
+        return self._restored(pair, super()._ascended(pair, gradients))
+
+    def _stepped(self, pair: Pair, steps: Pair) -> Pair:
+        return self._restored(pair, super()._stepped(pair, steps))
+
+    def _restored(self, pair: Pair, moved: Pair) -> Pair:
+        """The moved pair, with the person's record put back."""
+        row = changed_rows(pair).start
+        if self._holds_person(pair):
+            return Pair(with_row(moved.a, row, self._person), moved.b)
+        return Pair(moved.a, with_row(moved.b, row, self._person))
+
+    def _listing(self, *, unordered: bool = False) -> Listing:
+        """The person's record changes where two datasets hold it unequally often."""
+        everyone = super()._listing(unordered=unordered)
+        counts = []
+        for stack in everyone.stacks:
+            rows = map_columns(lambda column: column.reshape(-1, *column.shape[2:]), stack)
+            counts.append(self._is_person(rows).reshape(length(stack), -1).sum(axis=1))
+        held = np.concatenate(counts)[everyone.pairs]
+        theirs = everyone.pairs[held[:, 0] != held[:, 1]]
+        return everyone._replace(pairs=theirs) if theirs.size else everyone
+
+
 @dataclass(frozen=True)
-class Relaxation(Promise):
+class Relaxation(BaseClaim):
     """About the records of a population or else of one person, so its domain is `Records`."""
 
     @abstractmethod
@@ -50,15 +130,15 @@ class OnAverageKL(PopulationClaim):
     def _distance(self) -> Claim:
         return KLPrivacy(self.epsilon)
 
-    def _subsampled(self, q: float) -> Promise:
+    def _subsampled(self, q: float) -> BaseClaim:
         return OnAverageKL(q * self.epsilon)
 
-    def _implied_by(self, other: Promise) -> Promise | None:
+    def _implied_by(self, other: BaseClaim) -> BaseClaim | None:
         if on_every_pair := self._distance._implied_by(other):
             return OnAverageKL(on_every_pair._claimed)
         return super()._implied_by(other)
 
-    def _composed(self, terms: Sequence[Self]) -> Promise | None:
+    def _composed(self, terms: Sequence[Self]) -> BaseClaim | None:
         return self._summed(terms)
 
 
@@ -92,12 +172,12 @@ class RandomDP(PopulationClaim):
     def _exempt(self) -> float:
         return self.failure_probability
 
-    def _implied_by(self, other: Promise) -> Promise | None:
+    def _implied_by(self, other: BaseClaim) -> BaseClaim | None:
         if isinstance(on_every_pair := ApproxDP(0, 0)._implied_by(other), ApproxDP):
             return RandomDP(on_every_pair.epsilon, 0, on_every_pair.delta)
         return super()._implied_by(other)
 
-    def _composed(self, terms: Sequence[Self]) -> Promise | None:
+    def _composed(self, terms: Sequence[Self]) -> BaseClaim | None:
         return self._summed(terms, "delta", "failure_probability")
 
 
@@ -132,16 +212,16 @@ class PersonalDP(Relaxation):
         record = map_columns(lambda value: np.asarray(value).tolist(), self.record)
         return super()._as_data() | {"record": record}
 
-    def _subsampled(self, q: float) -> Promise:
+    def _subsampled(self, q: float) -> BaseClaim:
         """No amplification is claimed."""
         return self
 
-    def _implied_by(self, other: Promise) -> Promise | None:
+    def _implied_by(self, other: BaseClaim) -> BaseClaim | None:
         if isinstance(other, PersonalDP):
             return other if other._as_data()["record"] == self._as_data()["record"] else None
         if isinstance(for_everyone := ApproxDP(0, 0)._implied_by(other), ApproxDP):
             return PersonalDP(for_everyone.epsilon, self.record, for_everyone.delta)
         return None
 
-    def _composed(self, terms: Sequence[Self]) -> Promise | None:
+    def _composed(self, terms: Sequence[Self]) -> BaseClaim | None:
         return self._summed(terms, "delta")

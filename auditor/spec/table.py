@@ -10,9 +10,8 @@ import numpy as np
 
 from auditor.errors import AuditError, location
 from auditor.spec.arguments import one_of
+from auditor.spec.csv_cells import Field, TableError, listed, read_text, read_values
 from auditor.spec.csv_layout import find_layout
-from auditor.spec.csv_rows import TableError, listed, read_text
-from auditor.spec.csv_values import Field, read_values
 from auditor.spec.datasets import Dataset
 from auditor.spec.record_types import Columns, RecordType
 

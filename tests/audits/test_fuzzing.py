@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from auditor import engine
 from auditor.audits.fuzzing.judging import judge
 from auditor.audits.fuzzing.programs import random_program
+from auditor.engine import series
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 # In 158 the bound rounds a probability far up. In 567 a coin is in half precision, and in 1660 just
@@ -28,12 +28,12 @@ def test_the_verdict_and_the_bounds_are_right(seed):
 
 
 def test_a_bound_above_the_truth_is_noticed(monkeypatch):
-    right = engine.result_of
+    right = series.result_of
 
     def too_high(*given, **options):
         result = right(*given, **options)
         return replace(result, lower=result.lower + 1)
 
-    monkeypatch.setattr(engine, "result_of", too_high)
+    monkeypatch.setattr(series, "result_of", too_high)
     faults = (judge(seed).fault or "" for seed in SEEDS)
     assert any("above the truth" in fault for fault in faults)

@@ -9,9 +9,9 @@ from auditor import OnAverageKL, Real, Records, mechanism
 from auditor.average.generalization import measure_generalization
 from auditor.backends.budget import Budget
 from auditor.core.error_budget import ErrorBudget
+from auditor.engine.runners import RunnerCache
 from auditor.errors import Inconclusive
 from auditor.options import Options
-from auditor.runner_cache import RunnerCache
 from auditor.spec.cases import expand
 from auditor.spec.mechanism import mechanism_of
 

@@ -22,7 +22,7 @@ from auditor import (
     black_box,
     check,
 )
-from auditor.backends.outputs import Reader
+from auditor.backends.black_box import Reader
 from auditor.core.counts import Counts
 from auditor.core.error_budget import ErrorBudget
 from auditor.core.events import Axis, Entry, Event
@@ -66,8 +66,8 @@ class Fitted:
     ],
 )
 def test_an_output_is_read_as_a_form_and_numbers(output, text, entries):
-    form, found = read(output)
-    assert (form.text, found, form.rows) == (f"returns {text}", entries, 1 + len(entries))
+    structure, found = read(output)
+    assert (structure.text, found, structure.rows) == (f"returns {text}", entries, 1 + len(entries))
 
 
 def test_equal_outputs_have_one_form():

@@ -17,11 +17,11 @@ import psutil
 import pytest
 
 from auditor import AuditError, PureDP, Real, Records, black_box, check
-from auditor.backends import places
+from auditor.backends import placement
 from auditor.backends.budget import Budget
 from auditor.core.error_budget import ErrorBudget
+from auditor.engine.runners import RunnerCache
 from auditor.options import Options
-from auditor.runner_cache import RunnerCache
 from auditor.spec.cases import expand
 from auditor.spec.loading import load
 from auditor.spec.mechanism import mechanism_of
@@ -72,8 +72,8 @@ def source(tmp_path, monkeypatch):
 @pytest.fixture
 def both_workers(monkeypatch):
     """Otherwise a short audit uses one process."""
-    monkeypatch.setattr(places.Processes, "seconds_alone", 0.0)
-    monkeypatch.setattr(places.Processes, "request_seconds", 1e-6)
+    monkeypatch.setattr(placement.Processes, "seconds_alone", 0.0)
+    monkeypatch.setattr(placement.Processes, "request_seconds", 1e-6)
 
 
 class Stamper:

@@ -116,7 +116,7 @@ def test_bad_input_exits_2_without_a_traceback(dpaudit, write, source, arguments
 
 
 def test_a_crash_exits_2_and_keeps_the_old_report(dpaudit, write, tmp_path):
-    write("import auditor.engine\nauditor.engine.result_of = None\n" + COIN)
+    write("import auditor.engine.series\nauditor.engine.series.result_of = None\n" + COIN)
     (tmp_path / "r.json").write_text("old")
     done = dpaudit("check", "mechanism.py", "--json", "r.json")
     assert done.returncode == 2

@@ -17,12 +17,12 @@ from support import audit, laplace
 from auditor import PureDP, Real, Records, check, mechanism, subsample
 from auditor.backends.budget import Budget
 from auditor.backends.threads import side_by_side
-from auditor.cli.progress import ProgressDisplay
+from auditor.cli.reporting import ProgressDisplay
 from auditor.core.error_budget import ErrorBudget
-from auditor.engine import _unfinished
+from auditor.engine.runners import RunnerCache
+from auditor.engine.series import _unfinished
 from auditor.job import Finding
 from auditor.options import Options
-from auditor.runner_cache import RunnerCache
 from auditor.spec.cases import expand
 from auditor.spec.loading import load
 
@@ -168,7 +168,7 @@ def test_ctrl_c_in_python_does_not_wait_for_the_worker_threads():
 
 
 def test_a_long_comparison_says_where_it_is(write, monkeypatch):
-    monkeypatch.setattr("auditor.cli.progress._SECONDS_BETWEEN_LINES", 0.01)
+    monkeypatch.setattr("auditor.cli.reporting._SECONDS_BETWEEN_LINES", 0.01)
     (case,) = expand(load(str(write(COIN))), {})
     display, lines = ProgressDisplay([case.setting] * 2), queue.SimpleQueue()
     display.update(1, None)

@@ -36,12 +36,12 @@ from auditor import (
     postprocess,
     subsample,
 )
-from auditor.combinators import theorems
-from auditor.combinators.subsamples import uniform_rows
+from auditor.combinators import operations
+from auditor.combinators.models import uniform_rows
 from auditor.models.finite_gibbs import gibbs_choice
 from auditor.spec.datasets import as_data
-from auditor.spec.group import Group
 from auditor.spec.loading import load
+from auditor.spec.users import Group
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -178,7 +178,7 @@ def test_on_average_kl_adds_only_for_independent_parts():
 
 @pytest.mark.parametrize(("replaces", "claims"), [(True, [OnAverageKL(3)]), (False, [])])
 def test_a_claim_about_adding_a_record_says_nothing_of_replacing_one(replaces, claims):
-    assert theorems.composed([[OnAverageKL(1)], [KLPrivacy(2)]], replaces=replaces) == claims
+    assert operations.composed([[OnAverageKL(1)], [KLPrivacy(2)]], replaces=replaces) == claims
 
 
 def test_post_processing_keeps_the_claim_and_may_lower_the_loss():
@@ -308,11 +308,11 @@ def holds(claim, p, q):
 @given(st.sampled_from([*NOTIONS, ZCDP(0)]), laws, laws, laws, laws, st.floats(0.01, 1))
 def test_the_theorems_hold_on_any_small_laws(notion, p, q, r, s, share):
     mixed = [(1 - share) * r + share * law for law in (p, q)]
-    assert holds(theorems.subsampled(tightest(notion, p, q, r), share, keeps_size=True), *mixed)
+    assert holds(operations.subsampled(tightest(notion, p, q, r), share, keeps_size=True), *mixed)
     step = max(tightest(notion, p, r), tightest(notion, r, q), key=lambda claim: claim._claimed)
-    assert holds(theorems.grouped(step, 2), p, q)
+    assert holds(operations.grouped(step, 2), p, q)
     for other in (notion, PureDP(0)):
-        (claim,) = theorems.composed(
+        (claim,) = operations.composed(
             [[tightest(notion, p, q)], [tightest(other, r, s)]], replaces=True
         )
         assert holds(claim, np.outer(p, r).ravel(), np.outer(q, s).ravel())

@@ -23,9 +23,9 @@ from auditor import (
     mechanism,
 )
 from auditor.core.error_budget import ErrorBudget
-from auditor.engine import Audit
+from auditor.engine.series import Audit
 from auditor.options import Options
-from auditor.regression.changes import AgainstBaseline
+from auditor.regression.baseline import AgainstBaseline
 from auditor.regression.replay import ReportReplay
 from auditor.regression.stored import StoredReport
 from auditor.spec.cases import expand

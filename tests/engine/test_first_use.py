@@ -48,7 +48,7 @@ def test_a_name_that_the_package_lacks_gets_the_list(write):
 
 
 def test_compare_refuses_a_stray_population_before_it_searches(monkeypatch):
-    monkeypatch.setattr("auditor.runner_cache.RunnerCache.run", None)
+    monkeypatch.setattr("auditor.engine.runners.RunnerCache.run", None)
     stray = mechanism(data=UNIT, population=dist.Normal(0.5, 0.2))(median(2.0))
     with pytest.raises(AuditError, match="not in the domain"):
         compare(stray)

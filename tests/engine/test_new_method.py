@@ -7,8 +7,9 @@ import pytest
 from scipy.stats import beta
 from support import ONE_BIT, audit, coin
 
-from auditor import PureDP, compare, mechanism, pipeline
+from auditor import PureDP, compare, mechanism
 from auditor.core.error_budget import Overspent
+from auditor.engine import pipeline
 from auditor.errors import NotApplicable
 from auditor.job import Finding
 from auditor.methods.base import Method

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from auditor import AuditError, check
-from auditor.engine import Audit
+from auditor.engine.series import Audit
 from auditor.options import Options
 from auditor.spec.cases import expand
 from auditor.spec.loading import load

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from support import ONE_BIT, UNIT, audit, audit_all, coin, laplace, normal, two_sided_geometric
 
 from auditor import ApproxDP, GaussianDP, Integer, KLPrivacy, Pairs, PureDP, Records, check
-from auditor.explanation.shares import Shifted, covering_factor, shares_of
+from auditor.explanation.moves import Shifted, covering_factor, shares_of
 from auditor.models.broken.laplace import private_mean
 from auditor.report.results import as_text
 

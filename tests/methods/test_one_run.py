@@ -38,8 +38,8 @@ from auditor import (
 )
 from auditor.models.normal_mean import normal_mean
 from auditor.report.results import print_report
-from auditor.spec.canaries import Room
 from auditor.spec.datasets import Pair
+from auditor.spec.domain import Room
 
 GAUSSIAN = ApproxDP(GAUSSIAN_EPSILON_AT[1e-5], 1e-5)
 BITS = Records(Integer(0, 1), n=5000)

@@ -12,8 +12,7 @@ from numpyro import factor, sample
 from support import audit_all
 
 from auditor import KLPrivacy, Pairs, Real, Records, compare, mechanism
-from auditor.posterior.chains import Chains
-from auditor.posterior.diagnostics import bridged, health_of
+from auditor.posterior.chains import Chains, bridged, health_of
 
 N, WIDTH = 5, 4
 VECTORS = Records(Real(-1, 1, WIDTH), n=N)
@@ -86,7 +85,7 @@ def test_a_bridge_with_no_overlap_has_no_finite_error():
 def test_diagnostics_need_no_writable_home(tmp_path):
     (tmp_path / "home").touch()  # Not even root can make folders under a file.
     places = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME"), str(tmp_path / "home"))
-    code = "from auditor.posterior.diagnostics import _arviz; _arviz().rhat"
+    code = "from auditor.posterior.chains import _arviz; _arviz().rhat"
     done = subprocess.run(
         [sys.executable, "-W", "error", "-c", code], env=os.environ | places, capture_output=True
     )

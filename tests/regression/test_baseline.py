@@ -20,7 +20,7 @@ from auditor.program.gaussian_part import gaussian_rows
 from auditor.program.subsampling import Coins
 from auditor.spec.cases import expand
 from auditor.spec.mechanism import mechanism_of
-from auditor.stats.step_scores import EDGES, MIDDLES, StepScores, StepTilt
+from auditor.stats.tilting import EDGES, MIDDLES, StepScores, StepTilt
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 

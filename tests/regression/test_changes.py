@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from stored_reports import against_baseline, saved, summed
 
-from auditor.report.status import status_of
+from auditor.report.model import status_of
 from auditor.stats.changes import change_between, laws_differ, moved_apart, separation
 
 pytestmark = pytest.mark.usefixtures("unoptimised")

@@ -9,7 +9,7 @@ from stored_reports import against_baseline, comparison_of, replayed, saved, sum
 
 from auditor import AuditError
 from auditor.regression.stored import StoredReport
-from auditor.report.status import status_of
+from auditor.report.model import status_of
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 

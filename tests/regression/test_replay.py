@@ -11,9 +11,8 @@ from stored_reports import against_baseline, comparison_of, replayed, saved, sum
 
 from auditor import AuditError, Ball, Integer, OneOf, Pairs, Queries, Real, Records, Users
 from auditor.core.events import Additive, Axis, Entry, Event, Linear
-from auditor.regression.rebuilding import pair_of
-from auditor.report.model import plain
-from auditor.report.status import status_of
+from auditor.regression.replay import pair_of
+from auditor.report.model import plain, status_of
 from auditor.search.event_data import event_of
 from auditor.spec.datasets import fingerprint, pair_as_data
 from auditor.spec.public import WithPublic

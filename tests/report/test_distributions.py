@@ -30,8 +30,8 @@ from auditor import (
 from auditor.core.rounding import Tolerance
 from auditor.methods.histograms import Masses, of_numbers
 from auditor.report.bound_charts import implied_epsilons
+from auditor.report.files import flaw_in
 from auditor.report.model import plain
-from auditor.report.reading import flaw_in
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 ZERO_OR_ONE = Pairs(([0.0], [1.0]))

@@ -14,12 +14,11 @@ from hypothesis import strategies as st
 from stored_reports import saved, summed
 
 from auditor import AuditError
-from auditor.project import project_defaults
+from auditor.options import project_defaults
+from auditor.report.files import read_report, schema
 from auditor.report.junit import to_junit
-from auditor.report.model import Fields, Report, Result
-from auditor.report.reading import read_report, schema
+from auditor.report.model import Fields, Report, Result, status_of
 from auditor.report.results import as_text, pasteable_test
-from auditor.report.status import status_of
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format_1"
 TEXT = (FORMAT_1 / "report.json").read_text()

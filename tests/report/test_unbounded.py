@@ -13,10 +13,10 @@ from auditor import ApproxDP, KLPrivacy, Real, Records, check, compare, mechanis
 from auditor.models.normal_mean import normal_mean
 from auditor.report.changes import details_of
 from auditor.report.columns import describe_entry, sheet_of
+from auditor.report.gallery import in_brief
 from auditor.report.junit import to_junit
 from auditor.report.losses import at_least
 from auditor.report.model import Fields
-from auditor.report.overview import in_brief
 from auditor.report.page import to_html
 from auditor.report.results import as_text
 

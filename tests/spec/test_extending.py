@@ -15,8 +15,8 @@ from stored_reports import replayed
 from support import ONE_BIT, audit, coin, normal
 
 from auditor import AuditError, PureDP, Records, Table, check, compose, group, mechanism, subsample
+from auditor.report.files import flaw_in
 from auditor.report.junit import to_junit
-from auditor.report.reading import flaw_in
 from auditor.report.results import as_text
 from auditor.spec.claims import Claim
 from auditor.spec.datasets import Pair

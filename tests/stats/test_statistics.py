@@ -10,8 +10,8 @@ from scipy.special import logsumexp
 from support import coin
 
 from auditor import ZCDP, ApproxDP, Integer, Records, TVPrivacy, check, mechanism
+from auditor.stats.divergences import rho_limits
 from auditor.stats.intervals import jackknife, mean_interval, quantile_lower_bound
-from auditor.stats.renyi import rho_limits
 
 laws = st.lists(st.floats(-12, 0), min_size=3, max_size=3).map(lambda x: np.array(x) - logsumexp(x))
 

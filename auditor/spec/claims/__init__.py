@@ -7,27 +7,31 @@ and needs no entry here: these are the ones that some method has a special way t
 from auditor.spec.claims.base import (
     ABSOLUTE_SLACK,
     RELATIVE_SLACK,
+    BaseClaim,
     Claim,
     EventClaim,
-    Promise,
     Scale,
 )
-from auditor.spec.claims.differential import ApproxDP, PureDP
-from auditor.spec.claims.gaussian import GaussianDP
-from auditor.spec.claims.kl import KLPrivacy
-from auditor.spec.claims.renyi import ZCDP, RenyiDP
-from auditor.spec.claims.total_variation import TVPrivacy
+from auditor.spec.claims.standard import (
+    ZCDP,
+    ApproxDP,
+    GaussianDP,
+    KLPrivacy,
+    PureDP,
+    RenyiDP,
+    TVPrivacy,
+)
 
 __all__ = [
     "ABSOLUTE_SLACK",
     "RELATIVE_SLACK",
     "ZCDP",
     "ApproxDP",
+    "BaseClaim",
     "Claim",
     "EventClaim",
     "GaussianDP",
     "KLPrivacy",
-    "Promise",
     "PureDP",
     "RenyiDP",
     "Scale",

@@ -1,12 +1,14 @@
 """What the report, the combinators and the methods ask of a claim.
 
 Every default is sound for any notion, so an override only adds power or a theorem.
+
+From a claim's fields in a report, back to its class and to words.
 """
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from enum import Enum, auto
 from typing import Any, ClassVar, Self
 
@@ -15,8 +17,8 @@ import numpy as np
 from auditor.errors import AuditError
 from auditor.spec.arguments import real_number
 from auditor.spec.datasets import format_value
+from auditor.stats.divergences import repeated
 from auditor.stats.one_run import Curve, Tally, breaks_curve, implied_curve
-from auditor.stats.repetition import repeated
 
 RELATIVE_SLACK = 1e-6
 ABSOLUTE_SLACK = 1e-9
@@ -25,7 +27,7 @@ ABSOLUTE_SLACK = 1e-9
 GuessTests = dict[str, Callable[[Tally], bool]]
 
 # By its name in a report, each class that states a `_notion`.
-NOTIONS: dict[str, type["Promise"]] = {}
+NOTIONS: dict[str, type["BaseClaim"]] = {}
 
 
 class Scale(Enum):
@@ -37,7 +39,7 @@ class Scale(Enum):
 
 
 @dataclass(frozen=True)
-class Promise(ABC):
+class BaseClaim(ABC):
     """What a user may claim: that a distance, over some pairs of datasets, is at most a number."""
 
     # Its name in a report, and that of its number in a sentence.
@@ -92,7 +94,7 @@ class Promise(ABC):
 
     # The theorems behind `auditor.combinators`. Each gives None where there is none.
 
-    def _subsampled(self, q: float) -> "Promise | None":
+    def _subsampled(self, q: float) -> "BaseClaim | None":
         """If each record is in the subsample with probability q.
 
         The two laws are then mixtures that share a part of 1 − q. So a jointly convex distance,
@@ -100,15 +102,15 @@ class Promise(ABC):
         """
         return None
 
-    def _grouped(self, k: int) -> "Promise | None":
+    def _grouped(self, k: int) -> "BaseClaim | None":
         """For datasets that are k > 1 steps apart."""
         return None
 
-    def _implied_by(self, other: "Promise") -> "Promise | None":
+    def _implied_by(self, other: "BaseClaim") -> "BaseClaim | None":
         """What another claim implies in this notion, at this one's order or for its record."""
         return other if type(other) is type(self) else None
 
-    def _composed(self, terms: Sequence[Self]) -> "Promise | None":
+    def _composed(self, terms: Sequence[Self]) -> "BaseClaim | None":
         """For mechanisms that run in turn. `terms` are what `_implied_by` gave for them."""
         return None
 
@@ -121,7 +123,7 @@ class Promise(ABC):
 
 
 @dataclass(frozen=True)
-class Claim(Promise):
+class Claim(BaseClaim):
     """A promise about all neighbours. A subclass needs `_notion`, `_symbol` and `_loss`."""
 
     # Whether k independent draws have exactly k times the distance of one.
@@ -141,7 +143,7 @@ class Claim(Promise):
         return 1.0
 
     @property
-    def _forgiven(self) -> float:
+    def _delta(self) -> float:
         """The probability of a leak that it does not count. No bound rests on it."""
         return 0.0
 
@@ -251,3 +253,34 @@ class EventClaim(Claim):
 
     def _payoffs(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return scores, scores
+
+
+def notion_named(notion: str, report: str | None = None) -> type[BaseClaim]:
+    """`report` is the file to blame, if it came from one."""
+    if notion not in NOTIONS:
+        raise AuditError(
+            f"this release of dpaudit does not know the notion {notion!r}. Upgrade dpaudit. "
+            f"It knows: {', '.join(sorted(NOTIONS))}.",
+            report,
+        )
+    return NOTIONS[notion]
+
+
+def claim_of(data: Mapping[str, Any]) -> BaseClaim:
+    """Keys that are not the notion's own are ignored."""
+    notion = notion_named(data["notion"])
+    for field in fields(notion):
+        if field.name not in data and field.default is MISSING:
+            raise AuditError(f"{field.name!r} is a required field of a claim of {notion._notion}.")
+    return notion(
+        **{field.name: data[field.name] for field in fields(notion) if field.name in data}
+    )
+
+
+def symbol_of(notion: str) -> str:
+    return notion_named(notion)._symbol
+
+
+def describe_claim(data: Mapping[str, Any]) -> str:
+    notion = notion_named(data["notion"])
+    return f"{notion._symbol} ≤ {data[notion._measured]:.7g}{notion._conditions(data)}"

@@ -1,0 +1,341 @@
+"""Measures the loss of many given pairs, in the best way that the mechanism allows.
+
+Meters for mechanisms whose law is known: by listing, in closed form, or by integration.
+
+The meter for any mechanism that runs: an event for each pair, confirmed on fresh runs.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from auditor.backends.compiled import CompiledRunner
+from auditor.backends.runner import rounding_of
+from auditor.backends.threads import in_order
+from auditor.core.error_budget import ErrorBudget
+from auditor.errors import NotApplicable
+from auditor.job import Job
+from auditor.methods.enumeration import Listed
+from auditor.methods.enumerators import enumerator_for
+from auditor.methods.exact import rounded_down
+from auditor.methods.integration import known_law, loss_of_pair
+from auditor.methods.sampling import sampled_bounds
+from auditor.methods.trial import BOUNDS, SampledTrial
+from auditor.program.affine import centres_and_slopes, is_affine, laws_by_draw
+from auditor.program.ir import Program
+from auditor.search.proposals import ConfirmationPlan, Sample, propose
+from auditor.spec.claims import Claim, KLPrivacy, PureDP
+from auditor.spec.datasets import Dataset, Pair, length, magnitude, numbers_in, take
+from auditor.stats.betting import margin_in_nats
+from auditor.stats.intervals import Bounds
+
+
+class PairBatch(NamedTuple):
+    """Pairs that share their first datasets: pair k is `centres[owners[k]]` against `others[k]`."""
+
+    centres: Dataset
+    others: Dataset
+    owners: np.ndarray
+
+    @property
+    def stacks(self) -> Pair:
+        return Pair(take(self.centres, self.owners), self.others)
+
+    def pair(self, number: int) -> Pair:
+        return Pair(
+            take(self.centres, (self.owners[number], ...)), take(self.others, (number, ...))
+        )
+
+
+class Request(NamedTuple):
+    claim: Claim
+    both_ways: bool
+    # So many pairs share this equally. With None, an asymptotic meter gives estimates alone.
+    errors: ErrorBudget | None = None
+    pairs: int = 1
+
+    def part(self, pairs: int) -> "Request":
+        """Set aside the share of so many of the pairs."""
+        errors = self.errors and self.errors.take(pairs / self.pairs, "some pairs")
+        return self._replace(errors=errors, pairs=pairs)
+
+
+class Estimator(ABC):
+    """It may raise NotApplicable on any batch, and the next meter then starts afresh."""
+
+    method: str
+    # Of each pair's `lower`.
+    guarantee: str
+    # Centres in one call, centres in all when no budget is given, and the useful pairs for each.
+    batch: int
+    affordable: int
+    neighbours = 1
+    is_thread_safe = False
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.notes: dict[str, None] = {}
+
+    @property
+    def diagnostics(self) -> dict[str, Any] | None:
+        return None
+
+    def expect(self, pairs: int) -> None:
+        """Told how many pairs are wanted, where that is not the meter's choice."""
+        return
+
+    @property
+    def detectable_loss(self) -> float:
+        """The highest loss that the work on one pair could have shown."""
+        return math.inf
+
+    def bias(self, mean: float) -> float:
+        """How far the mean of its estimates may be off, however many there are."""
+        return 0.0
+
+    def typical(self, bounds: Bounds) -> np.ndarray:
+        """The losses whose spread is reported."""
+        return bounds.estimate
+
+    @abstractmethod
+    def runs(self, centres: int, pairs: int) -> int: ...
+
+    @abstractmethod
+    def measure(self, stars: PairBatch, request: Request, seed: int) -> Bounds:
+        """For each pair. It does not count its runs."""
+
+    def centres_within_budget(self, neighbours: int) -> int:
+        """A budget that the user chose is spent in full, unless that would fill the memory."""
+        budget = self.job.budget
+        most = 1_000_000 // neighbours if budget.is_given else self.affordable
+        return int(min(most, budget.left / self.runs(1, neighbours)))
+
+    def measure_all(self, batches: Iterable[PairBatch], request: Request) -> Bounds:
+        """Until the batches or the budget run out."""
+        job = self.job
+
+        def tasks() -> Iterator[tuple[PairBatch, Request, int]]:
+            for stars in batches:
+                runs = self.runs(length(stars.centres), stars.owners.size)
+                if runs > job.budget.left or (job.pairs_tried and job.budget.is_late()):
+                    return
+                job.pairs_tried += stars.owners.size
+                job.sizes_tried.update(length(dataset) for dataset in stars.pair(0))
+                job.spend(runs)
+                yield stars, request.part(stars.owners.size), job.fresh_seed()
+
+        found = list(in_order(self.measure, tasks(), job.jobs if self.is_thread_safe else 1))
+        return Bounds(*(np.concatenate([[], *(each[side] for each in found)]) for side in range(3)))
+
+
+_MOST_NOISES = 64
+
+
+def _lowered(losses: np.ndarray) -> np.ndarray:
+    return np.array([rounded_down(loss) for loss in losses.tolist()])
+
+
+class EnumerationEstimator(Estimator):
+    method = guarantee = "exact"
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.enumerator, typical = enumerator_for(job.runner), job.domain._typical()
+        self._traces = self.enumerator.count(typical)
+        numbers = self._traces * job.runner.widest_structure.rows + numbers_in(typical)
+        self.batch = int(np.clip(2**14 // numbers, 1, 256))
+        self.affordable = int(np.clip(20_000_000 // numbers, 32, 40_000))
+        if self.enumerator.draws > 1 and not job.claim._adds_over_draws:
+            self.affordable = min(self.affordable, 1000)
+
+    def runs(self, centres: int, pairs: int) -> int:
+        return (centres + pairs) * self._traces
+
+    def measure(self, stars: PairBatch, request: Request, seed: int) -> Bounds:
+        listed = Listed.of(self.job.apart(), self.enumerator, [stars.centres, stars.others])
+        pairs = np.column_stack(
+            [stars.owners, length(stars.centres) + np.arange(stars.owners.size)]
+        )
+        ways, laws = [pairs, pairs[:, ::-1]][: 1 + request.both_ways], listed.laws()
+        lower, estimate, upper = (
+            limit(request.claim, laws, np.concatenate(ways)).reshape(len(ways), -1).max(axis=0)
+            for limit in (listed.floors, listed.estimates, listed.ceilings)
+        )
+        return Bounds(_lowered(lower), estimate, np.maximum(upper, estimate))
+
+
+class ShiftEstimator(Estimator):
+    """For an invertible linear map of Gaussian and Laplace noise, which the data shift."""
+
+    method = guarantee = "exact"
+    is_thread_safe = True
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        program = job.runner.typical if isinstance(job.runner, CompiledRunner) else None
+        if not (isinstance(program, Program) and is_affine(program)):
+            raise NotApplicable
+        self._program, laws = program, laws_by_draw(program)
+        self._is_normal = laws == "normal"
+        is_square = (
+            sum(site.size for site in program.sites) == program.structure.rows - 1 <= _MOST_NOISES
+        )
+        if not (
+            is_square
+            and set(laws) <= {"normal", "laplace"}
+            and isinstance(job.claim, KLPrivacy | PureDP)
+        ):
+            raise NotApplicable
+        work = job.runner.dataset_work + laws.size**2
+        self.batch = int(np.clip(2**18 // work, 1, 1024))
+        self.affordable = int(np.clip(200_000_000 // work, 256, 60_000))
+
+    def runs(self, centres: int, pairs: int) -> int:
+        return centres + pairs
+
+    def measure(self, stars: PairBatch, request: Request, seed: int) -> Bounds:
+        """Guarantee: exact, from the closed forms for one shifted draw, which add."""
+        runner: Any = self.job.runner
+        programs = [runner.program(dataset) for dataset in stars.pair(0)]
+        if not all(isinstance(each, Program) and is_affine(each) for each in programs):
+            raise NotApplicable
+        if len({(each.structure, tuple(each.sites)) for each in (self._program, *programs)}) > 1:
+            raise NotApplicable
+        on_a = jax.tree.map(
+            lambda part: part[stars.owners], centres_and_slopes(programs[0], stars.centres)
+        )
+        a, slopes, is_valid = on_a
+        b, other_slopes, is_valid_too = centres_and_slopes(programs[1], stars.others)
+        is_shift = np.isfinite([a, b]).all() and np.allclose(slopes, other_slopes, 1e-12, 0)
+        if not (
+            is_valid.all()
+            and is_valid_too.all()
+            and is_shift
+            and np.linalg.cond(slopes).max() < 1e6
+        ):
+            raise NotApplicable
+        inverse = np.linalg.inv(slopes)
+        shifts = np.abs(inverse @ (a - b)[..., None])[..., 0]
+        size = np.maximum(np.abs(a), np.abs(b)) + min(magnitude(stars.others), 1000.0) / 10
+        blur = (np.abs(inverse) @ (runner.float_spacing**0.7 * size)[..., None])[..., 0]
+
+        def loss(shift: np.ndarray) -> np.ndarray:
+            if isinstance(request.claim, PureDP):
+                return np.where(self._is_normal & (shift > 0), np.inf, shift).sum(axis=1)
+            return np.where(self._is_normal, shift**2 / 2, shift + np.expm1(-shift)).sum(axis=1)
+
+        lower = loss(np.maximum(shifts - blur, 0))
+        return Bounds(_lowered(lower), lower, loss(shifts + blur))
+
+
+class IntegralEstimator(Estimator):
+    method = guarantee = "exact"
+    batch, affordable = 32, 1500
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        if not (isinstance(job.runner, CompiledRunner) and known_law(job.runner)):
+            raise NotApplicable("its release has no known density")
+
+    def runs(self, centres: int, pairs: int) -> int:
+        return 2 * pairs
+
+    def measure(self, stars: PairBatch, request: Request, seed: int) -> Bounds:
+        job, pairs = self.job.apart(), map(stars.pair, range(stars.owners.size))
+        found = [
+            loss_of_pair(job, request.claim, pair, both_ways=request.both_ways) for pair in pairs
+        ]
+        losses, is_complete = map(np.array, zip(*found, strict=True))
+        if not is_complete.all():
+            raise NotApplicable("its covariance depends on the data")
+        # The cells are fine enough for a mean, but a ratio can grow beyond the last of them.
+        upper = (
+            losses * 1.001
+            if not isinstance(request.claim, PureDP)
+            else np.full(losses.size, np.inf)
+        )
+        return Bounds(_lowered(losses), losses, upper)
+
+
+_MOST_PAIRS = 300
+_SHARE_FOR_SEARCH = 0.25
+
+
+class SamplingEstimator(Estimator):
+    guarantee = "finite_sample"
+    batch = 1
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._methods = sampled_bounds(job)
+        self.method = self._methods[0]
+        self._detectable_losses: list[float] = []
+        job.budget.plan_for_speed(job.runner)
+        self.is_thread_safe = job.runner.is_thread_safe
+        # More pairs narrow the interval, and more runs raise each pair's bound.
+        self.expect(int(np.clip(math.sqrt(job.budget.planned) / 5, 2, _MOST_PAIRS)))
+        self.notes[
+            "each pair's loss was bounded by sampling, which misses small losses: estimates are "
+            "rough, and there is no upper bound"
+        ] = None
+
+    def expect(self, pairs: int) -> None:
+        self.affordable = pairs
+        self._runs = int(
+            np.clip(
+                self.job.budget.planned // pairs,
+                128,
+                2**21 // self.job.runner.widest_structure.rows,
+            )
+        )
+
+    def centres_within_budget(self, neighbours: int) -> int:
+        return min(self.affordable, super().centres_within_budget(neighbours))
+
+    @property
+    def detectable_loss(self) -> float:
+        return max(self._detectable_losses, default=0.0)
+
+    def typical(self, bounds: Bounds) -> np.ndarray:
+        return bounds.lower  # The highest of many rough estimates would be above the truth.
+
+    def runs(self, centres: int, pairs: int) -> int:
+        return pairs * self._runs
+
+    def measure(self, stars: PairBatch, request: Request, seed: int) -> Bounds:
+        assert request.errors is not None
+        rng = np.random.default_rng(seed)
+        shares = iter(request.errors.split(request.pairs * (1 + request.both_ways), "a pair"))
+        found = []
+        for pair in map(stars.pair, range(stars.owners.size)):
+            ways = [pair, pair.reversed()][: 1 + request.both_ways]
+            runs = self._runs // len(ways)
+            each = [self._one_way(way, request, runs, next(shares), rng) for way in ways]
+            found.append(np.max(each, axis=0))
+        lower, estimate = np.transpose(found)
+        return Bounds(lower, estimate, np.full(lower.size, np.inf))
+
+    def _one_way(
+        self, pair: Pair, request: Request, runs: int, errors: ErrorBudget, rng: np.random.Generator
+    ) -> tuple[float, float]:
+        """Guarantee: as `SampledTrial`, since the event is frozen before its runs."""
+        job, runner = self.job.apart(), self.job.runner
+        is_traced = "trace" in self._methods and runner.can_couple(pair)
+        seed, later_seed = map(int, rng.integers(2**62, size=2))
+        pilot = max(2, int(_SHARE_FOR_SEARCH * runs / (2 + is_traced)))
+        sample = Sample.drawn(runner, pair, seed, pilot, is_traced=is_traced)
+        left = runs - (2 + is_traced) * pilot
+        margin = margin_in_nats(errors.rate / BOUNDS)
+        plan = ConfirmationPlan(request.claim, left / 2, margin, self._methods)
+        rounding = rounding_of(runner, *pair)
+        proposal = propose(pair, sample, rounding, runner.widest_structure, plan)[0]
+        trial = SampledTrial(job, proposal, self._methods, errors)
+        trial.add(trial.tallier(runner, later_seed, int(left / trial.runs_per_unit)))
+        finding = trial.look()
+        self._detectable_losses.append(trial.detectable_loss())
+        estimate = finding.estimate or 0.0
+        return finding.lower, estimate if math.isfinite(estimate) else finding.lower

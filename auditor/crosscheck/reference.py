@@ -1,0 +1,245 @@
+"""Runs of the user's function as it is written, with NumPyro's own samplers.
+
+A posterior as NumPyro's own inference utilities give it.
+"""
+
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+from numpyro.infer.util import compute_log_probs, constrain_fn, potential_energy
+from scipy.special import softmax
+
+from auditor.backends.compiled import CompiledRunner
+from auditor.backends.plain import BatchedRunner, LoopedRunner
+from auditor.backends.runner import Runner
+from auditor.core import releases
+from auditor.core.releases import Structure, as_matrix, split
+from auditor.job import Job
+from auditor.posterior.model import cut
+from auditor.posterior.runner import PosteriorRunner
+from auditor.program.calling import release_of, run_model
+from auditor.program.interpreter import compiled
+from auditor.program.ir import Program
+from auditor.program.survey import cost_of
+from auditor.program.tracing import traced_once
+from auditor.spec.cases import Setting
+from auditor.spec.datasets import Dataset, Pair, in_order, map_columns, signature, stacked, take
+
+_MOST_RUNS, _FEW_RUNS, _STEP = 2048, 128, 16
+# Fewer runs could not contradict any probability that is worth stating.
+_LEAST_RUNS = 16
+_MOST_COMPILED_SAMPLERS = 6
+# What one batch may hold, and compute.
+_NUMBERS_IN_MEMORY, _MOST_WORK = 2**23, 2**27
+_SHARE_OF_CALLS, _MOST_CALLS = 0.01, 512
+
+
+class TooLarge(Exception):
+    """Too few runs are affordable to check anything."""
+
+
+def share_for_checking(calls: float) -> int:
+    return int(min(_SHARE_OF_CALLS * calls, _MOST_CALLS))
+
+
+def black_box_runs(job: Job) -> int:
+    """The calls that checking may take in all."""
+    budget = job.budget
+    return int(min(share_for_checking(budget.used), budget.left if budget.is_given else math.inf))
+
+
+def in_one_batch(runner: Runner, dataset: Dataset, seed: int) -> np.ndarray | None:
+    """Runs of the model under `vmap`. None for one that does not compile."""
+    program = runner.traced(dataset) if isinstance(runner, CompiledRunner) else None
+    if not isinstance(program, Program):
+        return None
+    cost, known = cost_of(program), _compiled_for(program, id(runner.setting.mechanism.function))
+    runs = min(_MOST_RUNS, _NUMBERS_IN_MEMORY // cost.held, _MOST_WORK // cost.per_run)
+    if runs < _LEAST_RUNS:
+        raise TooLarge
+    if max(len(program.sites), runner.setting.draws) > _MOST_COMPILED_SAMPLERS:
+        return (
+            None if program.has_cached_site else _step_by_step(runner.setting, dataset, seed, runs)
+        )
+    if not known:
+        known.append(_batched(runner.setting, dataset))
+    keys = np.random.default_rng(seed).integers(2**32, size=(runs, 2), dtype=np.uint32)
+    structure, batch = known[0]
+    return as_matrix(structure, jax.device_get(batch(keys, dataset)), (runs,))
+
+
+def _step_by_step(setting: Setting, dataset: Dataset, seed: int, runs: int) -> np.ndarray:
+    """Without `jit`, sites of one kind share one compiled sampler."""
+    plain = BatchedRunner(setting)
+    plain.batch_size = runs
+    return plain.run(dataset, seed, runs)
+
+
+@lru_cache(maxsize=32)
+def _compiled_for(program: Program, function_id: int) -> list[tuple[Structure, Callable[..., Any]]]:
+    """A place for what `_batched` gives, so that audits of one model compile it once."""
+    return []
+
+
+def _batched(setting: Setting, example: Dataset) -> tuple[Structure, Callable[..., Any]]:
+    structures: list[Structure] = []
+
+    def one(key: jax.Array, data: Any) -> list[jax.Array]:
+        seeded = jax.random.wrap_key_data(key, impl="threefry2x32")
+        structure, arrays = split(run_model(setting, in_order(data, example), seeded))
+        structures.append(structure)
+        return list(map(jnp.ravel, arrays))
+
+    traced = traced_once(one, np.zeros(2, np.uint32), example)
+    return structures[-1], compiled(jax.vmap(traced, (0, None), 1), in_haste=True)
+
+
+def one_by_one(
+    runner: Runner, dataset: Dataset, seed: int, *, are_few: bool
+) -> Iterator[np.ndarray]:
+    """Single calls, a few at a time. A jitted function that draws noise would repeat it in them."""
+    program = runner.traced(dataset) if isinstance(runner, CompiledRunner) else None
+    if not (isinstance(program, Program) and program.has_cached_site):
+        plain = LoopedRunner(runner.setting)
+        for start in range(0, _FEW_RUNS if are_few else 2 * _MOST_RUNS, _STEP):
+            yield plain.run(dataset, seed + start, _STEP)
+
+
+_POINTS = 4
+_NUMBERS_PER_BATCH = 2**22
+_MOST_ONE_BY_ONE = 2048
+# NumPyro keeps a probability at least one float32 step, or a finer one, away from 0 and 1.
+_LOG_CLAMPED = -15.0
+
+
+class ClampedProbability(Exception):
+    """NumPyro's posterior rests on values that are impossible. The message is a note on that."""
+
+
+class PlainPosterior:
+    """For a model with discrete latents only. Their choices come from the sites' supports."""
+
+    def __init__(self, runner: PosteriorRunner) -> None:
+        self._runner, self._setting = runner, runner.setting
+        self._structures: dict[Any, releases.Structure] = {}
+        self._batch = compiled(jax.vmap(self._one, (0, None)), in_haste=True)
+
+    def law(self, dataset: Dataset, *, one_by_one: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """The release of each choice, and its probability."""
+        with warnings.catch_warnings(action="ignore"):  # Of values outside a support.
+            choices, count = _every_choice(self._setting, dataset)
+            if one_by_one and count <= _MOST_ONE_BY_ONE:
+                data = map_columns(jnp.asarray, dataset)
+                rows = (take(choices, k) for k in range(count))
+                singles = [self._one(map_columns(jnp.asarray, row), data) for row in rows]
+                found = jax.tree.map(lambda *each: np.stack(each), *singles)
+            else:
+                step = max(1, _NUMBERS_PER_BATCH // self._runner.finite(dataset).numbers_per_choice)
+                chunks = (take(choices, slice(k, k + step)) for k in range(0, count, step))
+                batches = [self._batch(chunk, dataset) for chunk in chunks]
+                found = jax.tree.map(lambda *each: np.concatenate(each), *batches)
+        leaves, log_masses, lowest = found
+        masses = softmax(log_masses)
+        if one_by_one and masses[lowest < _LOG_CLAMPED].sum() > 1e-5:
+            raise ClampedProbability(
+                "probabilities of 0 and 1 were audited as exact. NumPyro's log_prob keeps them "
+                "away from 0 and 1, which gives another posterior on some datasets"
+            )
+        structure = self._structures[signature(dataset)]
+        return releases.as_matrix(structure, [leaf.T for leaf in leaves], (count,)), masses
+
+    def _one(self, values: dict[str, Any], data: Any) -> Any:
+        """The release, the log density, and the lowest log probability at a discrete site."""
+        model = _on(self._setting, data)
+        terms, sites = compute_log_probs(model, (), {}, values, sum_log_prob=False)
+        self._structures[signature(data)], arrays = _release(self._setting, model, values)
+        discrete = (sites[name] for name in terms if sites[name]["fn"].support.is_discrete)
+        unscaled = (site["fn"].log_prob(site["value"]) for site in discrete)
+        lowest = jnp.stack([jnp.min(term, initial=0.0) for term in unscaled]).min()
+        return list(map(jnp.ravel, arrays)), sum(map(jnp.sum, terms.values())), lowest
+
+
+def flaw_in_density(runner: PosteriorRunner, pair: Pair, rng: np.random.Generator) -> str | None:
+    """How the densities or the releases that were compared differ from NumPyro's, if they do.
+
+    A model that has discrete latents beside continuous ones is not checked.
+    """
+    released: list[Any] = []
+    at_points = compiled(jax.vmap(partial(_at, runner.setting), (0, None)), in_haste=True)
+    for dataset in pair:
+        density = runner.density(dataset)
+        if density.model.discrete:
+            return None
+        if not (released and runner.shares_values(pair)):
+            free = rng.normal(size=(_POINTS, density.dimension)) / 2
+        shapes = {each.name: each.free_shape for each in density.model.continuous}
+        points = cut(free, shapes)
+        with warnings.catch_warnings(action="ignore"):
+            energies, values, arrays = at_points(points, dataset)
+        ours = density.at_free(free[None], density.targets(stacked([dataset])))[0]
+        theirs = np.nan_to_num(-np.asarray(energies), nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
+        tolerance = runner.float_spacing**0.4
+        if not np.allclose(ours, theirs, tolerance, tolerance):
+            return f"its log densities {ours.round(4)} are not NumPyro's, {theirs.round(4)}"
+        released.append(jax.device_get((values, arrays)))
+    (values_a, on_a), (values_b, on_b) = released
+    if not (runner.shares_values(pair) and density.is_whole and _are_close(values_a, values_b)):
+        return None
+    return None if _are_close(on_a, on_b) else "the same latents give two different releases"
+
+
+def _at(setting: Setting, free: Mapping[str, Any], data: Any) -> Any:
+    """The potential energy, the latents' values and the release, at unconstrained numbers."""
+    model = _on(setting, data)
+    values = constrain_fn(model, (), {}, free)
+    return potential_energy(model, (), {}, free), values, _release(setting, model, values)[1]
+
+
+def _are_close(first: Any, second: Any) -> bool:
+    return jax.tree.all(jax.tree.map(partial(np.allclose, equal_nan=True), first, second))
+
+
+def _on(setting: Setting, dataset: Dataset) -> Callable[[], Any]:
+    return partial(setting.call, in_order(dataset, setting.domain._typical()))
+
+
+def _release(
+    setting: Setting, model: Callable[[], Any], values: Mapping[str, Any]
+) -> tuple[releases.Structure, list[Any]]:
+    with handlers.trace() as sites:
+        returned = handlers.substitute(model, data=values)()
+    drawn = {name: [site["value"]] for name, site in sites.items()}
+    return releases.split(release_of(setting, returned, drawn, list(values)))
+
+
+def _every_choice(setting: Setting, dataset: Dataset) -> tuple[Any, int]:
+    """By latent site, its values in each choice; and the number of choices."""
+    shapes, ranges = {}, list[range]()
+
+    def lowest(site: dict[str, Any]) -> Any:
+        if site["type"] != "sample" or site["is_observed"]:
+            return None
+        support = getattr(site["fn"].support, "base_constraint", site["fn"].support)
+        low, high = getattr(support, "lower_bound", 0), getattr(support, "upper_bound", 1)
+        values[site["name"]] = range(int(np.min(low)), int(np.max(high)) + 1)
+        return np.full(site["fn"].shape(site["kwargs"]["sample_shape"]), int(np.min(low)))
+
+    def read_sites(data: Any) -> None:
+        model = handlers.substitute(_on(setting, data), substitute_fn=lowest)
+        for name, site in handlers.trace(model).get_trace().items():
+            if name in values:
+                shapes[name] = jnp.shape(site["value"])
+                ranges.extend([values[name]] * jnp.size(site["value"]))
+
+    values: dict[str, range] = {}
+    jax.eval_shape(read_sites, dataset)
+    rows = np.array(list(itertools.product(*ranges)))
+    return cut(rows, shapes), len(rows)

@@ -1,0 +1,301 @@
+"""What `compare` measures on a setting: a task for each entry or two, and why not the others.
+
+Turns measurements into the entries of a comparison.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from auditor.average import generalization, information
+from auditor.average.generalization import measure_excess
+from auditor.average.instances import Instances, measure_instances
+from auditor.average.stability import measure_stability
+from auditor.average.typical import Typical, measure_typical, quantile
+from auditor.crosscheck.witnesses import crosscheck, keeping_calls_back
+from auditor.engine.pipeline import bound_loss
+from auditor.engine.verdict import scope_of, witness_of
+from auditor.errors import NotApplicable
+from auditor.job import Finding, Job
+from auditor.methods.integration import with_growth_noted
+from auditor.report.model import Fields
+from auditor.spec.cases import (
+    NEEDS_ONE_PERSON,
+    NEEDS_POPULATION,
+    NEEDS_RECORDS,
+    Case,
+    Setting,
+    case_of,
+)
+from auditor.spec.claims import ApproxDP, BaseClaim, KLPrivacy, PureDP, TVPrivacy
+from auditor.spec.datasets import as_data, joined, pair_as_data, stacked, take, unstacked
+from auditor.spec.domain import Domain
+from auditor.spec.public import WithPublic
+from auditor.spec.relaxations import OnAverageKL, PersonalDP, PopulationClaim, RandomDP
+
+_SPREAD = {"percentile_25": 0.25, "median": 0.5, "percentile_75": 0.75, "percentile_95": 0.95}
+
+
+def unavailable(reason: str) -> Fields:
+    return Fields(unavailable=reason)
+
+
+def inconclusive(reason: str) -> Fields:
+    return Fields(unavailable=reason, inconclusive=True)
+
+
+def of_finding(case: Case, finding: Finding | None) -> Fields:
+    held = {
+        name: value
+        for name, value in case.claim._as_data().items()
+        if name not in ("notion", "epsilon")
+    }
+    if isinstance(case.claim, PersonalDP | RandomDP):
+        del held["delta"]
+    if finding is None:
+        return Fields(inconclusive("the budget ran out before any bound was confirmed") | held)
+    if not finding.could_refute:
+        return Fields(inconclusive(finding.notes[0]) | held)
+    entry = of_limits(finding, scope_of(case, finding))
+    return Fields(entry, **held, witness=witness_of(case, finding))
+
+
+def of_random_replacement(entry: Fields, typical: Typical) -> Fields:
+    """The spread of the pairs behind random DP's `entry`."""
+    if "unavailable" in entry:
+        return inconclusive(entry.unavailable)
+    about = {name: entry[name] for name in ("method", "guarantee", "diagnostics")}
+    spread = _spread(typical.losses, typical.chances)
+    return Fields(
+        **spread,
+        people=None if typical.finding.is_complete else typical.losses.size,
+        source="population",
+        **about,
+        notes=list(typical.notes),
+    )
+
+
+def of_people(found: Sequence[Fields]) -> Fields:
+    """The worst record's entry, with all of them under `records`."""
+    failed = [entry for entry in found if "unavailable" in entry]
+    worst = failed[0] if failed else max(found, key=lambda entry: entry.lower)
+    records = [Fields({k: v for k, v in entry.items() if k != "witness"}) for entry in found]
+    return Fields(worst | {"records": records})
+
+
+def of_instances(setting: Setting, instances: Instances) -> Fields:
+    lower, estimate, upper = instances.bounds
+    entry = Fields(
+        **_spread(instances.losses, np.ones(estimate.size)),
+        people=estimate.size,
+        source="population" if setting.dataset is None else "dataset",
+        method=instances.method,
+        guarantee=instances.guarantee,
+        diagnostics=instances.diagnostics and Fields(instances.diagnostics),
+        notes=instances.notes,
+    )
+    if setting.dataset is not None and setting.mechanism.dataset is not None:
+        entry["rows"] = [
+            Fields(row=row, lower=low, estimate=middle, upper=high if math.isfinite(high) else None)
+            for row, low, middle, high in zip(
+                *(x.tolist() for x in (setting.dataset.numbers, lower, estimate, upper)),
+                strict=True,
+            )
+        ]
+        for place, row in enumerate(entry.rows if setting.mechanism.dataset.show_values else ()):
+            row["record"] = as_data(take(setting.dataset.records, (place, ...)))
+    return entry
+
+
+def of_limits(finding: Finding, scope: str) -> Fields:
+    return Fields(
+        lower=finding.lower,
+        estimate=finding.estimate,
+        upper=finding.upper,
+        method=finding.method,
+        guarantee=finding.guarantee,
+        scope=scope,
+        diagnostics=finding.diagnostics and Fields(finding.diagnostics),
+        notes=list(finding.notes),
+    )
+
+
+def of_stability(domain: Domain, finding: Finding) -> Fields:
+    assert finding.pair is not None
+    witness = Fields(pair_as_data(finding.pair), difference=domain._difference(finding.pair))
+    entry = of_limits(finding, "domain" if finding.is_complete else "witness")
+    return Fields(entry, witness=Fields(witness | finding.evidence))
+
+
+def of_exact(information: float, setting: Setting) -> Fields:
+    notes = ("given the public sample",) * isinstance(setting.domain, WithPublic)
+    limits = information, information, information
+    return of_limits(Finding("exact", "exact", *limits, None, {}, tuple, notes=notes), "population")
+
+
+def reconcile(variants: Fields) -> None:
+    """A person's witness is one for pure DP too, and its search may have been luckier."""
+    pure, personal = variants.pure_dp, variants.personal_dp
+    if (
+        "lower" in pure
+        and "lower" in personal
+        and pure.scope != "domain"
+        and personal.lower > pure.lower
+    ):
+        variants["pure_dp"] = Fields({name: personal[name] for name in pure} | {"scope": "witness"})
+
+
+def _spread(losses: np.ndarray, chances: np.ndarray) -> Fields:
+    spread = {name: quantile(losses, chances, level) for name, level in _SPREAD.items()}
+    return Fields(minimum=float(losses.min()), **spread, maximum=float(losses.max()))
+
+
+# The entries of a result, by its fields.
+GROUPS = {
+    "variants": ("pure_dp", "approx_dp", "personal_dp", "kl", "tv", "random_dp", "on_average_kl"),
+    "per_instance": ("random_replacement", "worst_replacement"),
+    "generalization": generalization.NAMES,
+    "learning": ("stability", "excess_empirical_risk"),
+    "information": information.NAMES,
+}
+_MOST_KINDS, _MOST_CORNERS = 12, 4
+_LEAST_PEOPLE, _MOST_PEOPLE = 100, 1000
+
+
+class Task(NamedTuple):
+    names: tuple[str, ...]
+    case: Case
+    # Its share of a given budget, against the others'.
+    weight: float
+    # Gives an entry for each name, or raises Inconclusive.
+    measure: Callable[[Job], list[Fields]]
+
+
+_NEEDS_LOSS = "needs a loss. Add loss=lambda release, record: ... to the decorator"
+
+
+def obstacle(setting: Setting, name: str) -> str | None:
+    """Why this entry cannot be measured, if it cannot."""
+    records, has_people = setting.records, setting.population is not None
+    if name in ("pure_dp", "approx_dp", "kl", "tv"):
+        return None
+    if records is None:
+        return f"it {NEEDS_RECORDS}"
+    if records._changing > 1 and name in ("personal_dp", *GROUPS["per_instance"]):
+        return f"it {NEEDS_ONE_PERSON}"
+    lacks_loss = name in (*generalization.NAMES, *GROUPS["learning"]) and setting.loss is None
+    if name == "worst_replacement" and not isinstance(setting.domain, WithPublic):
+        if not (has_people or setting.dataset):
+            return 'it needs people. Add dataset=Table("file.csv") or population= to the decorator'
+    elif name not in ("personal_dp", "stability") and not has_people:
+        return f"it {NEEDS_POPULATION}" + f". It also {_NEEDS_LOSS}" * lacks_loss
+    return f"it {_NEEDS_LOSS}" if lacks_loss else None
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Each variant is measured against a claim of 0."""
+
+    setting: Setting
+
+    def tasks(self, delta: float, failure_probability: float) -> Iterator[Task]:
+        def can_measure(name: str) -> bool:
+            return obstacle(self.setting, name) is None
+
+        for claim in PureDP(0), ApproxDP(0, delta), KLPrivacy(0), TVPrivacy(0):
+            yield self._worst_case(claim, 1.0)
+        if can_measure("personal_dp"):
+            yield from self._personal()
+        if can_measure("random_dp"):
+            yield from map(
+                self._on_typical_pairs, (RandomDP(0, failure_probability), OnAverageKL(0))
+            )
+        if can_measure("worst_replacement"):
+            yield Task(
+                ("worst_replacement",), case_of(self.setting, PureDP(0)), 1.0, self._instances
+            )
+        if can_measure("mutual_information"):
+            yield Task(
+                information.NAMES, case_of(self.setting, OnAverageKL(0)), 0.5, self._information
+            )
+        one_draw = self.setting if self.setting.draws == 1 else replace(self.setting, draws=1)
+        if can_measure("stability"):
+            yield Task(("stability",), case_of(one_draw, PureDP(0)), 0.5, self._stability)
+        if can_measure("gap"):
+            case = case_of(one_draw, OnAverageKL(0))
+            yield Task(("excess_empirical_risk",), case, 0.5, self._excess)
+            yield Task(generalization.NAMES, case, 3.0, self._generalization)
+
+    def _worst_case(self, claim: BaseClaim, weight: float) -> Task:
+        case = case_of(self.setting, claim)
+
+        def measure(job: Job) -> list[Fields]:
+            job.effort = min(weight, 1.0)
+            with keeping_calls_back(job):
+                bound_loss(job, job.errors)
+            crosscheck(job)
+            return [of_finding(case, job.best and with_growth_noted(job, job.best))]
+
+        return Task((claim._notion,), case, weight, measure)
+
+    def _personal(self) -> Iterator[Task]:
+        assert self.setting.records is not None
+        record = self.setting.records._record
+        is_listed = record._count <= _MOST_KINDS
+        people = unstacked(
+            record._all() if is_listed else take(record._landmarks(()), slice(_MOST_CORNERS))
+        )
+        for person in people:
+            yield self._worst_case(PersonalDP(0, as_data(person)), 1.2 / len(people))
+
+    def _on_typical_pairs(self, claim: PopulationClaim) -> Task:
+        case = case_of(self.setting, claim)
+        has_spread = isinstance(claim, RandomDP) and not obstacle(
+            self.setting, "random_replacement"
+        )
+
+        def measure(job: Job) -> list[Fields]:
+            typical = measure_typical(job, job.errors)
+            entry = of_finding(case, typical.finding)
+            return [entry, of_random_replacement(entry, typical)] if has_spread else [entry]
+
+        return Task((claim._notion, *["random_replacement"] * has_spread), case, 3.0, measure)
+
+    def _instances(self, job: Job) -> list[Fields]:
+        setting = self.setting
+        if setting.dataset is not None:
+            datasets = stacked([setting.dataset.records])
+            if isinstance(setting.domain, WithPublic):
+                public = job.population().public_samples(job.rng, 1)
+                datasets = joined(datasets, public)
+        else:
+            population = job.population()
+            if population.n > _MOST_PEOPLE:
+                reason = (
+                    f"it takes at most {_MOST_PEOPLE:,} resampled people. Give dataset= for more"
+                )
+                return [unavailable(reason)]
+            datasets = population.datasets(job.rng, min(-(-_LEAST_PEOPLE // population.n), 25))
+        return [of_instances(setting, measure_instances(job, datasets))]
+
+    def _information(self, job: Job) -> list[Fields]:
+        try:
+            found = information.measure_information(job, job.population())
+        except NotApplicable as reason:
+            why = f"it is computed only where all datasets and outputs can be listed, and {reason}"
+            return [unavailable(why)] * len(information.NAMES)
+        return [of_exact(value, self.setting) for value in found]
+
+    def _stability(self, job: Job) -> list[Fields]:
+        return [of_stability(job.domain, measure_stability(job))]
+
+    def _excess(self, job: Job) -> list[Fields]:
+        found = measure_excess(job, job.population())
+        return [of_limits(found, "population")]
+
+    def _generalization(self, job: Job) -> list[Fields]:
+        found = generalization.measure_generalization(job, job.population())
+        return [of_limits(each, "population") for each in found]

@@ -1,0 +1,213 @@
+"""Prepares each setting once, and makes the jobs that run on it.
+
+Finds the fastest way in which a mechanism can be run, and checks that it runs at all.
+"""
+
+import itertools
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from auditor.backends.budget import Budget
+from auditor.backends.compiled import CompiledRunner
+from auditor.backends.placement import Placement
+from auditor.backends.plain import BatchedRunner, LoopedRunner
+from auditor.backends.remote import BlackBoxRunner, ClusterRunner, NoAnswer
+from auditor.backends.runner import Runner
+from auditor.backends.threads import single_threaded_blas
+from auditor.core.error_budget import ErrorBudget
+from auditor.core.releases import STRUCTURE_ROW, Structure
+from auditor.errors import LOG, AuditError
+from auditor.job import Job
+from auditor.options import ONE_RUN, Options
+from auditor.population import Population
+from auditor.posterior.runner import PosteriorRunner
+from auditor.program.calling import IsPosterior
+from auditor.program.ir import Program
+from auditor.program.tracing import NotTraceable
+from auditor.spec.cases import Case, Setting
+from auditor.spec.datasets import columns, length
+
+_PROBED_PAIRS = 12
+_NOTHING = "returns None"
+
+
+def prepare(setting: Setting, obstacles: list[NotTraceable], placement: Placement) -> Runner:
+    """The runner to use, given what stopped each faster one."""
+    if setting.mechanism.is_black_box:
+        return BlackBoxRunner(setting, placement)
+    if any(column.dtype.kind == "U" for column in columns(setting.domain._typical())):
+        raise AuditError(
+            "a NumPyro model cannot take strings. Use whole numbers as codes, or @black_box.",
+            setting.mechanism.location,
+        )
+    if not obstacles:
+        return ClusterRunner(setting, placement) if placement.cluster else CompiledRunner(setting)
+    is_batched = len(obstacles) == 1 and obstacles[0].batches
+    runner = BatchedRunner(setting) if is_batched else LoopedRunner(setting)
+    runner.notes[fall_back_note(obstacles[-1])] = None
+    return runner
+
+
+def fall_back_note(obstacle: NotTraceable) -> str:
+    return (
+        f"the model cannot be compiled, because {obstacle}; it fell back to plain runs, which "
+        "are slower and allow only the counts method. jnp.where and cond compile"
+    )
+
+
+def require_output(runner: Runner, most_runs: float) -> int:
+    """Stop if the mechanism only ever raises or returns nothing. Gives the runs that it took."""
+    try:
+        return _probed(runner, most_runs)
+    except AuditError as error:
+        if not (isinstance(runner, BlackBoxRunner) and runner.can_retreat):
+            raise
+        # A notebook or a fixture may have set up a library, which a new process knows nothing of.
+        runner.retreat(f"there {error.message.partition('. ')[0]}")
+        return _probed(runner, most_runs)
+
+
+def _probed(runner: Runner, most_runs: float) -> int:
+    domain, mechanism = runner.setting.domain, runner.setting.mechanism
+    full = length(domain._typical())
+    seeds = itertools.chain.from_iterable(itertools.islice(domain._seeds(()), _PROBED_PAIRS))
+    datasets = (d for d in seeds if length(d) >= min(full, max(1, full - 1)) and runner.can_run(d))
+    structures: list[Structure] = []
+    runs = count = 0
+    for dataset in datasets:
+        program = runner.program(dataset) if isinstance(runner, CompiledRunner) else None
+        if program is not None:
+            structures.append(program.structure if isinstance(program, Program) else program)
+        elif runs + 8 > most_runs:
+            return runs
+        else:
+            # A black box may well answer None to all but a few calls.
+            is_silent = mechanism.is_black_box and not any(
+                structure.raised for structure in structures
+            )
+            count = int(min(max(8, 2 * count * is_silent), 128, most_runs - runs)) if runs else 1
+            runs += count
+            structures += [
+                runner.structures[code]
+                for code in np.unique(runner.run(dataset, runs, count)[STRUCTURE_ROW])
+            ]
+        if any(not structure.raised and structure.text != _NOTHING for structure in structures):
+            return runs
+    errors = [structure.raised.error for structure in structures if structure.raised]
+    if errors and len(errors) == len(structures):
+        raise errors[0]
+    if not errors:
+        raise AuditError(
+            f"{mechanism.name} returns None{' and has no sites' * (not mechanism.is_black_box)}. "
+            "Return what it releases."
+            if structures
+            else f"{mechanism.name} has a plate of size 0 on every dataset. Check its size.",
+            mechanism.location,
+        )
+    return runs
+
+
+Value = TypeVar("Value")
+
+# Each draw of a mechanism that is no posterior sampler is traced, or called, by itself.
+_MOST_PLAIN_DRAWS = 200
+
+
+class RunnerCache:
+    """It keeps the last setting only, since jobs come setting by setting."""
+
+    def __init__(self, options: Options) -> None:
+        self._options, self._placement = options, Placement(options)
+        self._runner: Runner | None = None
+        self._population: tuple[Setting, Population] | None = None
+        self._obstacles: list[NotTraceable] = []
+        self._logged: set[tuple[str, str, str]] = set()
+
+    def run(
+        self,
+        case: Case,
+        work: Callable[[Job], Value],
+        budget: Budget,
+        *,
+        stream: tuple[int, ...],
+        errors: ErrorBudget,
+        on_progress: Callable[[Job], None],
+    ) -> Value:
+        """`work` starts again, with a new job, if the model turns out not to compile."""
+        options, setting = self._options, case.setting
+        if self._runner and self._runner.setting is not setting:
+            self._runner, self._obstacles = None, []
+        with jax.enable_x64(True), self._placement.spending(budget):
+            while True:
+                try:
+                    runner = self._runner = self._runner or self._prepared(setting)
+                    if not (isinstance(runner, PosteriorRunner) or options.method == ONE_RUN):
+                        # The runner remembers a hang, and `work` then meets it.
+                        with suppress(NoAnswer):
+                            probes = require_output(runner, budget.left)
+                            budget.used += probes
+                    budget.plan(runner)
+                    rng = np.random.default_rng([options.seed, *stream])
+                    jobs = options.jobs if runner.is_thread_safe else 1
+                    job = Job(
+                        case.claim,
+                        case.claim._distance,
+                        case.domain,
+                        runner,
+                        budget,
+                        rng,
+                        errors.reclaim("an attempt"),
+                        options.method,
+                        jobs,
+                        on_progress,
+                        partial(self.population, setting),
+                    )
+                    on_progress(job)
+                    if not isinstance(runner, PosteriorRunner):
+                        return work(job)
+                    with single_threaded_blas():
+                        return work(job)
+                except NotTraceable as obstacle:  # It can show on any dataset of the search.
+                    self._obstacles.append(obstacle)
+                    self._runner = None
+                except IsPosterior:
+                    self._runner = PosteriorRunner(setting)
+                except NoAnswer as failure:
+                    raise AuditError(f"{failure}.", setting.mechanism.location) from failure
+
+    def population(self, setting: Setting) -> Population:
+        if self._population is None or self._population[0].population is not setting.population:
+            self._population = setting, Population(setting)
+        return self._population[1]
+
+    def _prepared(self, setting: Setting) -> Runner:
+        if setting.draws > _MOST_PLAIN_DRAWS:
+            self._prepared_with_one_draw(setting)
+        if self._obstacles and self._options.method == ONE_RUN:
+            return LoopedRunner(setting)
+        if self._obstacles:
+            self._log_fall_back(setting)
+        return prepare(setting, self._obstacles, self._placement)
+
+    def _log_fall_back(self, setting: Setting) -> None:
+        """Tell the user before the slow runs begin, and not again for each value of a sweep."""
+        mechanism = setting.mechanism
+        said = mechanism.location, mechanism.name, fall_back_note(self._obstacles[-1])
+        if said not in self._logged:
+            self._logged.add(said)
+            LOG.warning("%s: %s: %s.", *said)
+
+    def _prepared_with_one_draw(self, setting: Setting) -> None:
+        """Raises IsPosterior, if that is what allows so many draws."""
+        require_output(prepare(replace(setting, draws=1), self._obstacles, self._placement), 8)
+        raise AuditError(
+            f"draws is {setting.draws:,}, and the limit is {_MOST_PLAIN_DRAWS} unless the model is "
+            "a posterior sampler. Draw them in the model, inside a plate.",
+            setting.mechanism.location,
+        )

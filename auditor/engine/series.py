@@ -1,0 +1,200 @@
+"""Audits cases one by one: prepare, apply the methods, give the verdict."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cache, partial
+from typing import Generic
+
+import jax
+
+from auditor.backends.budget import Budget
+from auditor.backends.threads import within
+from auditor.core.counts import DELTAS
+from auditor.core.error_budget import ErrorBudget
+from auditor.crosscheck.witnesses import crosscheck, keeping_calls_back
+from auditor.cutoff import CutOff, cut_off_after
+from auditor.engine.pipeline import bound_loss
+from auditor.engine.runners import RunnerCache
+from auditor.engine.verdict import result_of
+from auditor.errors import AuditError, Failure
+from auditor.explanation.sites import keeping_runs_back, sites_of
+from auditor.job import Finding, Job
+from auditor.methods.floats import audit_floats
+from auditor.options import Options
+from auditor.posterior.runner import PosteriorRunner
+from auditor.report.model import Fields, Outcome, Report, Result
+from auditor.spec.cases import Case, Setting
+from auditor.spec.loading import target_of
+from auditor.version import __version__
+
+# Takes a result's number, and its job once there is one.
+Progress = Callable[[int, Job | None], None]
+# Of the budget and of the error rate.
+_SHARE_FOR_FLOATS = 0.25
+# For the curve and the distributions of a result that was interrupted.
+_SECONDS_FOR_FIGURES = 0.4
+
+
+class Series(ABC, Generic[Outcome]):
+    """One run that gives several results. `report` may be called at any time, also after Ctrl-C."""
+
+    def __init__(self, settings: Sequence[Setting], options: Options) -> None:
+        self.settings, self._options, self._runners = settings, options, RunnerCache(options)
+        self._progress: Progress = lambda *_: None
+        self._errors: dict[int, AuditError] = {}
+        self.error_budget = ErrorBudget(1 - options.confidence)
+        # By result, a job on a posterior sampler whose draws could be saved.
+        self.sampled: dict[int, Job] = {}
+        # What could not be made into a setting, and so is only among the report's errors.
+        self.left_out: Sequence[Failure] = ()
+        self._target_of = cache(target_of)
+
+    def run(
+        self,
+        progress: Progress | None = None,
+        *,
+        keep_going: bool,
+        on_final: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        """With `keep_going`, a mechanism that cannot be audited is reported and the others run.
+
+        After each result or error, `on_final` gets how many of the report's results are final.
+        """
+        self._progress = progress or self._progress
+        deadline = time.monotonic() + (self._options.time or math.inf)
+        for number in range(len(self.settings)):
+            self._progress(number, None)
+            seconds = (deadline - time.monotonic()) / (len(self.settings) - number)
+            share = self._options.error_share / len(self.settings)
+            errors = self.error_budget.take(share, self.settings[number].mechanism.name)
+            try:
+                self._measure(number, seconds if self._options.time else None, errors)
+            except AuditError as error:
+                if not keep_going:
+                    raise
+                self._errors[number] = error
+            on_final(number + 1 - len(self._errors))
+
+    def report(self) -> Report[Outcome]:
+        numbers = (number for number in range(len(self.settings)) if number not in self._errors)
+        failed = {(self.settings[n].mechanism.name, str(e)) for n, e in self._errors.copy().items()}
+        failed |= {(failure.name, failure.message) for failure in self.left_out}
+        errors = [Fields(mechanism=name, message=message) for name, message in sorted(failed)]
+        options, results = self._options, [self._traceable(number) for number in numbers]
+        return Report(__version__, options.seed, options.confidence, results, errors)
+
+    def _traceable(self, number: int) -> Outcome:
+        setting = self.settings[number]
+        named = {*self._options.overridden, *setting.mechanism.sweep}
+        chosen = [name for name in setting.params if name in named]
+        mechanism = setting.mechanism
+        return replace(
+            self._result(number),
+            target=self._target_of(mechanism),
+            chosen=chosen,
+            description=mechanism.description,
+        )
+
+    def _keep_for_saving(self, number: int, job: Job) -> None:
+        """The first job that computed a posterior, if one does."""
+        earlier = self.sampled.get(number)
+        is_better = earlier is None or (job.posteriors and not earlier.posteriors)
+        if self._options.keeps_draws and isinstance(job.runner, PosteriorRunner) and is_better:
+            self.sampled[number] = job
+
+    @abstractmethod
+    def _measure(self, number: int, seconds: float | None, errors: ErrorBudget) -> None: ...
+
+    @abstractmethod
+    def _result(self, number: int) -> Outcome:
+        """As far as it is known."""
+
+
+class Audit(Series[Result]):
+    def __init__(self, cases: Sequence[Case], options: Options) -> None:
+        super().__init__([case.setting for case in cases], options)
+        self.cases = cases
+        self._results: dict[int, Result] = {}
+        self._jobs: dict[int, Job] = {}
+
+    def _measure(self, number: int, seconds: float | None, errors: ErrorBudget) -> None:
+        case = self.cases[number]
+
+        def work(job: Job) -> Result:
+            self._jobs[number] = job
+            sites: list[Fields] = []
+            with cut_off_after(job.budget.seconds_to_cutoff):
+                with keeping_runs_back(job), keeping_calls_back(job), _unless_cut_off(job):
+                    self._audit(number, job)
+                with suppress(CutOff):
+                    sites = sites_of(job, case.claim)
+            self._keep_for_saving(number, job)
+            crosscheck(job)
+            return replace(result_of(case, job, is_finished=True), sites=sites)
+
+        run = partial(self._runners.run, case, on_progress=partial(self._progress, number))
+        share = _SHARE_FOR_FLOATS * self._options.floats
+        result = self._results[number] = run(
+            work,
+            self._budget(1 - share, seconds),
+            stream=self._stream(number),
+            errors=errors.take(1 - share, "the real-number mechanism"),
+        )
+        worst = self._jobs.pop(number).best
+        if share:
+            budget = self._budget(share, seconds)
+            floats = run(
+                partial(audit_floats, worst=worst.pair if worst else None),
+                budget,
+                stream=(*self._stream(number), 1),
+                errors=errors.take(share, "the low bits"),
+            )
+            seconds = round(result.seconds + budget.elapsed, 3)
+            self._results[number] = replace(result, floats=floats, seconds=seconds)
+
+    def _budget(self, share: float, seconds: float | None) -> Budget:
+        samples = self._options.samples
+        return Budget(samples and int(share * samples), seconds and share * seconds, part=share)
+
+    def _stream(self, number: int) -> tuple[int, ...]:
+        return (number,)
+
+    def _audit(self, number: int, job: Job) -> None:
+        bound_loss(job, job.errors)
+
+    def _result(self, number: int) -> Result:
+        return self._results.get(number) or _unfinished(self.cases[number], self._jobs.get(number))
+
+
+@contextmanager
+def _unless_cut_off(job: Job) -> Iterator[None]:
+    """A violation that was shown stands. Anything less is no pass."""
+    try:
+        yield
+    except CutOff:
+        if not job.is_refuted:
+            note = "the audit did not fit in the time: raise --time, or audit a smaller instance"
+            method = "posterior" if isinstance(job.runner, PosteriorRunner) else "counts"
+            found = job.best or Finding.of_nothing(method)
+            job.best = replace(found, could_refute=False, notes=(note,))
+
+
+def _unfinished(case: Case, job: Job | None) -> Result:
+    """What a job has shown so far. It is quick, and another thread may still be at the job."""
+
+    def result(of: Job | None) -> Result:
+        with jax.enable_x64(True):
+            return result_of(case, of, is_finished=False)
+
+    if job is None or job.best is None:
+        return result(job and replace(job, best=None))
+    best = job.best
+    try:
+        return within(_SECONDS_FOR_FIGURES, partial(result, replace(job, best=best)))
+    except TimeoutError:
+        bare = replace(best, curve=lambda: (0.0,) * len(DELTAS), distributions=lambda: None)
+        return replace(result(replace(job, best=bare)), curve=[])

@@ -1,1 +1,0 @@
-"""The records that a population gives, and the loss of a release on them."""
