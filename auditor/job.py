@@ -1,5 +1,6 @@
-"""The state of one audit in progress: its budget, and the best bound so far."""
+"""Holds the state of one audit in progress: its budgets, and the best bound so far."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,7 +21,7 @@ from auditor.spec.domain import Domain
 
 @dataclass(frozen=True)
 class Finding:
-    """A lower bound on the mechanism's loss, and what shows it."""
+    """A finding is a lower bound on the mechanism's loss, with the witness that shows it."""
 
     method: str
     guarantee: str
@@ -31,7 +32,7 @@ class Finding:
     pair: Pair | None
     # The rest of the witness, as plain data. Empty if there is no witness.
     evidence: dict[str, Any]
-    # Lower bounds on epsilon, by `methods.curve.DELTAS`. Only the reported one is worked out.
+    # Lower bounds on ε, for each of `core.counts.DELTAS`. Only the reported one is worked out.
     curve: Callable[[], tuple[float, ...]]
     # Every pair that the claim speaks of was computed, and `upper` holds for them all.
     is_complete: bool = False
@@ -43,23 +44,35 @@ class Finding:
     distributions: Callable[[], Fields | None] = lambda: None
     # The bound by the runs that had tested this witness, rising. Empty if it rests on no runs.
     progress: Callable[[], dict[int, float]] = dict
-    # What the bound rests on besides the witness's two probabilities, given a way to choose.
+    # Further probabilities that the bound rests on, for the cross-check. Some are chosen at random.
     stated: Callable[[np.random.Generator], list[Stated]] = lambda _: []
-    # False if those two are of a release that was blurred to hide its rounding.
+    # False if the witness's two probabilities are of a release that was blurred to hide rounding.
     states_probabilities: bool = True
     # What the runs could see, if a search and its confirmation sampled the mechanism.
     resolution: Resolution | None = None
 
     @classmethod
     def of_nothing(cls, method: str, *notes: str) -> "Finding":
-        """For work that could not have refuted any mechanism."""
+        """Make the finding of work that could not have refuted any mechanism."""
         nothing = cls(method, "finite_sample", 0.0, None, None, None, {}, tuple)
         return replace(nothing, could_refute=False, notes=notes)
+
+    @property
+    def interval(self) -> list[float] | None:
+        """Return two-sided limits on the witness's loss that hold no luck of a search, if known."""
+        if "interval" in self.evidence:
+            return self.evidence["interval"]
+        if self.lower == math.inf:
+            return [math.inf, math.inf]
+        known = [self.upper] if self.upper is not None and math.isfinite(self.upper) else []
+        if self.guarantee == "exact":
+            known += [self.estimate or 0.0]
+        return [self.lower, max(known)] if known else None
 
 
 @dataclass
 class Job:
-    """One measurement of one mechanism. The engine keeps its `best` bound, and no method does."""
+    """A job is one measurement of one mechanism. Only the engine sets its `best` bound."""
 
     # What was claimed, and the divergence that measures it on a pair.
     stated_claim: BaseClaim
@@ -84,7 +97,7 @@ class Job:
     posteriors: dict[int, tuple[Dataset, Any]] = field(default_factory=dict)
 
     def apart(self, samples: int | None = None) -> "Job":
-        """For work whose runs this job has already counted."""
+        """Return a copy with its own budget, for work whose runs this job has already counted."""
         return replace(self, budget=Budget(samples, None), on_progress=lambda _: None)
 
     def fresh_seed(self) -> int:

@@ -1,10 +1,10 @@
-"""What the search and the methods ask of anything that runs a mechanism."""
+"""The interface of anything that runs a mechanism, as the searches and the methods use it."""
 
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,10 +14,15 @@ from auditor.core.rounding import Guessed, Measured, Rounding
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, Pair, magnitude
 
+if TYPE_CHECKING:
+    from auditor.program.ir import Program
+
 Summary = TypeVar("Summary")
 
 
 class CoupledRuns(NamedTuple):
+    """These are runs on b, the same traces replayed on a, and each replay's importance weight."""
+
     on_b: np.ndarray
     replayed: np.ndarray
     weights: np.ndarray
@@ -26,6 +31,8 @@ class CoupledRuns(NamedTuple):
 
 
 class Runner(ABC):
+    """A runner is the subject of an audit. It can always be sampled, and may offer more."""
+
     # Runs that cost no more than one run does.
     batch_size: int
     # What an audit may spend if it is given no budget.
@@ -40,6 +47,8 @@ class Runner(ABC):
     is_thread_safe = False
     # Whether one seed gives every dataset the same noise. A black box may bring its own.
     shares_noise = True
+    # The model observes data, so its law is computed from densities and not from runs.
+    is_posterior = property(lambda self: hasattr(self, "is_finite"))  # SHIM
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
@@ -48,12 +57,18 @@ class Runner(ABC):
         # The spacing of the coarsest floats that the mechanism is known to use.
         self.float_spacing = float(np.finfo(np.float64).eps)
 
+    @property
+    def typical_program(self) -> "Program | None":
+        """Return the program for a typical dataset, if the model compiles and runs on one."""
+        typical: Any = getattr(self, "typical", None)  # SHIM
+        return typical if hasattr(typical, "steps") else None
+
     @abstractmethod
     def run(self, dataset: Dataset, seed: int, runs: int) -> np.ndarray:
-        """Independent releases, one per column. One seed gives every dataset the same noise."""
+        """Return independent releases, one per column. A seed gives every dataset the same noise."""
 
     def run_each(self, orders: Sequence[tuple[Dataset, int, int]]) -> Iterator[np.ndarray]:
-        """`run(*order)` for each. Other processes can work on all of them at once."""
+        """Yield `run(*order)` for each order. Other processes can work on all at once."""
         return (self.run(*order) for order in orders)
 
     def summaries(
@@ -62,7 +77,7 @@ class Runner(ABC):
         chunks: Iterable[tuple[int, int]],
         jobs: int,
     ) -> Iterator[Summary]:
-        """`summarise(runner, seed, units)` for each chunk, in order, wherever the runs are made."""
+        """Yield `summarise(runner, seed, units)` for each chunk in order, wherever it is run."""
         return side_by_side(summarise, ((self, *chunk) for chunk in chunks), jobs)
 
     def seconds_for(self, dataset: Dataset, seed: int, runs: int) -> float:
@@ -71,37 +86,37 @@ class Runner(ABC):
         return time.perf_counter() - started
 
     def in_long_batches(self, most_runs: int) -> "Runner":
-        """For a long audit: it may have to compile again, but then returns to Python less often."""
+        """Return a runner for a long audit, which returns to Python less often."""
         return self
 
     def repeating(self, seed: int) -> AbstractContextManager[None]:
-        """Within this, the seed is used again and again, so its noise is worth keeping."""
+        """Open a context in which this seed is used often, so that its noise is worth keeping."""
         return nullcontext()
 
     def can_run(self, dataset: Dataset) -> bool:
         return True
 
     def rounding_errors(self, dataset: Dataset) -> tuple[np.ndarray, np.ndarray] | None:
-        """Some releases and the rounding error of each entry, if the arithmetic can be read."""
+        """Return some releases and each entry's rounding error, if the arithmetic can be read."""
         return None
 
     def can_couple(self, pair: Pair) -> bool:
         return False
 
     def tune_coupling(self, pair: Pair, seed: int, runs: int) -> int:
-        """Where there are two ways to couple, keep the better on this pair. Gives the runs used."""
+        """Keep the better of two couplings on this pair, and return the runs that it took."""
         return 0
 
     def couple(self, pair: Pair, seed: int, runs: int) -> CoupledRuns:
-        """The runs that `run` gives on b, each replayed on a and weighed."""
+        """Make the runs that `run` gives on b, and replay and weigh each of them on a."""
         raise NotImplementedError("only a compiled model has traces to replay")
 
     def scores(self, vector: np.ndarray, seed: int, runs: int) -> tuple[np.ndarray, np.ndarray]:
-        """Releases, and scores whose mean over an event is the gradient of its log probability."""
+        """Return releases, and scores whose mean on an event is its log probability's gradient."""
         raise NotImplementedError("only a compiled model has gradients")
 
     def gradient(self, dataset: Dataset, seed: int, inside: np.ndarray) -> Dataset:
-        """The mean score of those of a seed's runs that are `inside` an event."""
+        """Return the mean score of those of a seed's runs that are `inside` an event."""
         raise NotImplementedError("only a compiled model has gradients")
 
     @property

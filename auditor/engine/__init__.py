@@ -1,1 +1,1 @@
-"""The commands' work: each prepares its settings, runs the methods and gives the results."""
+"""The engine prepares each setting, applies the methods to it, and gives the results."""

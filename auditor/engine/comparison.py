@@ -25,7 +25,7 @@ from auditor.spec.cases import Setting
 
 
 class Comparison(Series[Column]):
-    """Each task has randomness of its own. With `only`, other entries are not measured."""
+    """A comparison runs the tasks of `compare`, each with randomness of its own."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class Comparison(Series[Column]):
             self._spent[number] = runs + budget.used, time.monotonic() - started
 
     def _try_population(self, setting: Setting) -> None:
-        """So that records outside the domain are refused before the long searches, not after."""
+        """Refuse a population that leaves the domain before the long searches, and not after."""
         bare = replace(setting, population=None)
         if any(obstacle(bare, name) != obstacle(setting, name) for name in self._wanted):
             with jax.enable_x64(True):
@@ -115,7 +115,7 @@ class Comparison(Series[Column]):
 
 
 def _entries_named(names: Sequence[str]) -> set[str]:
-    """A group's name stands for its entries, and none for all."""
+    """Return the entries that these names ask for. A group names its entries, and no name all."""
     known = {name: (name,) for name in itertools.chain(*GROUPS.values())} | GROUPS
     for name in names:
         if name not in known:

@@ -1,7 +1,4 @@
-"""What `compare` measures on a setting: a task for each entry or two, and why not the others.
-
-Turns measurements into the entries of a comparison.
-"""
+"""Plans what `compare` measures on a setting, and turns each measurement into its entry."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -36,6 +33,17 @@ from auditor.spec.domain import Domain
 from auditor.spec.public import WithPublic
 from auditor.spec.relaxations import OnAverageKL, PersonalDP, PopulationClaim, RandomDP
 
+# The entries of a result, by its fields.
+GROUPS = {
+    "variants": ("pure_dp", "approx_dp", "personal_dp", "kl", "tv", "random_dp", "on_average_kl"),
+    "per_instance": ("random_replacement", "worst_replacement"),
+    "generalization": generalization.NAMES,
+    "learning": ("stability", "excess_empirical_risk"),
+    "information": information.NAMES,
+}
+_MOST_KINDS, _MOST_CORNERS = 12, 4
+_LEAST_PEOPLE, _MOST_PEOPLE = 100, 1000
+_NEEDS_LOSS = "needs a loss. Add loss=lambda release, record: ... to the decorator"
 _SPREAD = {"percentile_25": 0.25, "median": 0.5, "percentile_75": 0.75, "percentile_95": 0.95}
 
 
@@ -64,7 +72,7 @@ def of_finding(case: Case, finding: Finding | None) -> Fields:
 
 
 def of_random_replacement(entry: Fields, typical: Typical) -> Fields:
-    """The spread of the pairs behind random DP's `entry`."""
+    """Make the entry for the spread of the losses behind random DP's `entry`."""
     if "unavailable" in entry:
         return inconclusive(entry.unavailable)
     about = {name: entry[name] for name in ("method", "guarantee", "diagnostics")}
@@ -79,7 +87,7 @@ def of_random_replacement(entry: Fields, typical: Typical) -> Fields:
 
 
 def of_people(found: Sequence[Fields]) -> Fields:
-    """The worst record's entry, with all of them under `records`."""
+    """Make the entry of the record with the worst loss, and list all of them under `records`."""
     failed = [entry for entry in found if "unavailable" in entry]
     worst = failed[0] if failed else max(found, key=lambda entry: entry.lower)
     records = [Fields({k: v for k, v in entry.items() if k != "witness"}) for entry in found]
@@ -131,13 +139,13 @@ def of_stability(domain: Domain, finding: Finding) -> Fields:
 
 
 def of_exact(information: float, setting: Setting) -> Fields:
-    notes = ("given the public sample",) * isinstance(setting.domain, WithPublic)
+    notes = ("given the public sample",) if isinstance(setting.domain, WithPublic) else ()
     limits = information, information, information
     return of_limits(Finding("exact", "exact", *limits, None, {}, tuple, notes=notes), "population")
 
 
 def reconcile(variants: Fields) -> None:
-    """A person's witness is one for pure DP too, and its search may have been luckier."""
+    """Raise pure DP's bound to a person's, whose witness is one for pure DP too."""
     pure, personal = variants.pure_dp, variants.personal_dp
     if (
         "lower" in pure
@@ -153,19 +161,9 @@ def _spread(losses: np.ndarray, chances: np.ndarray) -> Fields:
     return Fields(minimum=float(losses.min()), **spread, maximum=float(losses.max()))
 
 
-# The entries of a result, by its fields.
-GROUPS = {
-    "variants": ("pure_dp", "approx_dp", "personal_dp", "kl", "tv", "random_dp", "on_average_kl"),
-    "per_instance": ("random_replacement", "worst_replacement"),
-    "generalization": generalization.NAMES,
-    "learning": ("stability", "excess_empirical_risk"),
-    "information": information.NAMES,
-}
-_MOST_KINDS, _MOST_CORNERS = 12, 4
-_LEAST_PEOPLE, _MOST_PEOPLE = 100, 1000
-
-
 class Task(NamedTuple):
+    """A task is one job of a comparison, which gives one entry or several."""
+
     names: tuple[str, ...]
     case: Case
     # Its share of a given budget, against the others'.
@@ -174,11 +172,8 @@ class Task(NamedTuple):
     measure: Callable[[Job], list[Fields]]
 
 
-_NEEDS_LOSS = "needs a loss. Add loss=lambda release, record: ... to the decorator"
-
-
 def obstacle(setting: Setting, name: str) -> str | None:
-    """Why this entry cannot be measured, if it cannot."""
+    """Say why this entry cannot be measured, or return None if it can."""
     records, has_people = setting.records, setting.population is not None
     if name in ("pure_dp", "approx_dp", "kl", "tv"):
         return None
@@ -197,7 +192,7 @@ def obstacle(setting: Setting, name: str) -> str | None:
 
 @dataclass(frozen=True)
 class Planner:
-    """Each variant is measured against a claim of 0."""
+    """The planner makes a setting's tasks. Each variant is measured against a claim of 0."""
 
     setting: Setting
 

@@ -19,6 +19,7 @@ from auditor.methods.integration import Integration
 from auditor.methods.obstacles import note_on_obstacle
 from auditor.methods.one_run import OneRun
 from auditor.methods.posterior import Posterior
+from auditor.methods.retrial import Retrial
 from auditor.methods.sampling import QuickCounts, Sampling
 
 # In the order in which they are tried: the tightest first, and last the one that always applies.
@@ -48,7 +49,7 @@ def bound_loss(job: Job, errors: ErrorBudget) -> None:
                 if not method.applies():
                     continue
                 share = method.share * errors.share_left
-                apply(method, errors.take(share, type(method).__name__))
+                _apply(method, errors.take(share, type(method).__name__))
             except NotApplicable as obstacle:
                 obstacles.append(obstacle)
                 continue
@@ -61,7 +62,16 @@ def bound_loss(job: Job, errors: ErrorBudget) -> None:
     raise refusal(job, obstacles[0]) from obstacles[0]
 
 
-def apply(method: Method[Any], errors: ErrorBudget) -> None:
+def reconfirm(retrial: Retrial) -> None:
+    """Let the first method that takes a stored witness bound it, and keep the bound in the job."""
+    job = retrial.job
+    for method in (kind(job) for kind in METHODS if not kind.is_screen):
+        if (findings := method.reconfirm(retrial)) is not None:
+            return _keep(job, findings)
+    return None
+
+
+def _apply(method: Method[Any], errors: ErrorBudget) -> None:
     """Let one method search, and then confirm what it found."""
     job = method.job
     with method.planned():
@@ -71,10 +81,10 @@ def apply(method: Method[Any], errors: ErrorBudget) -> None:
         findings = method.confirm(witnesses, errors) if witnesses else ()
         if method.is_screen:
             findings = (each for each in findings if job.claim._is_refuted_by(each.lower))
-        keep(job, findings)
+        _keep(job, findings)
 
 
-def keep(job: Job, findings: Iterable[Finding]) -> None:
+def _keep(job: Job, findings: Iterable[Finding]) -> None:
     """Hold each of a method's bounds in turn as the job's, unless an earlier method's is higher."""
     earlier = job.best
     for found in findings:
@@ -91,6 +101,7 @@ def keep(job: Job, findings: Iterable[Finding]) -> None:
 
 
 def _note_obstacle(job: Job, obstacles: list[NotApplicable]) -> None:
+    """Tell the user why the tightest method that was tried did not apply."""
     # A violation needs no tighter bound, but against a claim of 0 the loss is being measured.
     is_settled = job.is_refuted and job.claim._claimed
     note = note_on_obstacle(job, str(obstacles[0])) if obstacles and not is_settled else None

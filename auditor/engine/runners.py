@@ -1,7 +1,4 @@
-"""Prepares each setting once, and makes the jobs that run on it.
-
-Finds the fastest way in which a mechanism can be run, and checks that it runs at all.
-"""
+"""Prepares the fastest runner that each setting allows, and makes the jobs that run on it."""
 
 import itertools
 from collections.abc import Callable
@@ -33,12 +30,16 @@ from auditor.program.tracing import NotTraceable
 from auditor.spec.cases import Case, Setting
 from auditor.spec.datasets import columns, length
 
+Value = TypeVar("Value")
+
+# Each draw of a mechanism that is no posterior sampler is traced, or called, by itself.
+_MOST_PLAIN_DRAWS = 200
 _PROBED_PAIRS = 12
 _NOTHING = "returns None"
 
 
 def prepare(setting: Setting, obstacles: list[NotTraceable], placement: Placement) -> Runner:
-    """The runner to use, given what stopped each faster one."""
+    """Return the runner to use, given what stopped each faster one."""
     if setting.mechanism.is_black_box:
         return BlackBoxRunner(setting, placement)
     if any(column.dtype.kind == "U" for column in columns(setting.domain._typical())):
@@ -62,7 +63,7 @@ def fall_back_note(obstacle: NotTraceable) -> str:
 
 
 def require_output(runner: Runner, most_runs: float) -> int:
-    """Stop if the mechanism only ever raises or returns nothing. Gives the runs that it took."""
+    """Refuse a mechanism that only ever raises or returns nothing, and return the runs made."""
     try:
         return _probed(runner, most_runs)
     except AuditError as error:
@@ -113,14 +114,8 @@ def _probed(runner: Runner, most_runs: float) -> int:
     return runs
 
 
-Value = TypeVar("Value")
-
-# Each draw of a mechanism that is no posterior sampler is traced, or called, by itself.
-_MOST_PLAIN_DRAWS = 200
-
-
 class RunnerCache:
-    """It keeps the last setting only, since jobs come setting by setting."""
+    """The cache keeps the last setting's runner only, since jobs come setting by setting."""
 
     def __init__(self, options: Options) -> None:
         self._options, self._placement = options, Placement(options)
@@ -139,7 +134,7 @@ class RunnerCache:
         errors: ErrorBudget,
         on_progress: Callable[[Job], None],
     ) -> Value:
-        """`work` starts again, with a new job, if the model turns out not to compile."""
+        """Do the work on a new job, and start again if the model turns out not to compile."""
         options, setting = self._options, case.setting
         if self._runner and self._runner.setting is not setting:
             self._runner, self._obstacles = None, []
@@ -147,7 +142,7 @@ class RunnerCache:
             while True:
                 try:
                     runner = self._runner = self._runner or self._prepared(setting)
-                    if not (isinstance(runner, PosteriorRunner) or options.method == ONE_RUN):
+                    if not (runner.is_posterior or options.method == ONE_RUN):
                         # The runner remembers a hang, and `work` then meets it.
                         with suppress(NoAnswer):
                             probes = require_output(runner, budget.left)
@@ -169,7 +164,7 @@ class RunnerCache:
                         partial(self.population, setting),
                     )
                     on_progress(job)
-                    if not isinstance(runner, PosteriorRunner):
+                    if not runner.is_posterior:
                         return work(job)
                     with single_threaded_blas():
                         return work(job)
@@ -204,7 +199,7 @@ class RunnerCache:
             LOG.warning("%s: %s: %s.", *said)
 
     def _prepared_with_one_draw(self, setting: Setting) -> None:
-        """Raises IsPosterior, if that is what allows so many draws."""
+        """Raise IsPosterior for a posterior sampler, and refuse so many draws of anything else."""
         require_output(prepare(replace(setting, draws=1), self._obstacles, self._placement), 8)
         raise AuditError(
             f"draws is {setting.draws:,}, and the limit is {_MOST_PLAIN_DRAWS} unless the model is "

@@ -1,4 +1,4 @@
-"""Audits cases one by one: prepare, apply the methods, give the verdict."""
+"""Runs a series of audits: it prepares each case, applies the methods and gives the verdict."""
 
 import math
 import time
@@ -25,7 +25,6 @@ from auditor.explanation.sites import keeping_runs_back, sites_of
 from auditor.job import Finding, Job
 from auditor.methods.floats import audit_floats
 from auditor.options import Options
-from auditor.posterior.runner import PosteriorRunner
 from auditor.report.model import Fields, Outcome, Report, Result
 from auditor.spec.cases import Case, Setting
 from auditor.spec.loading import target_of
@@ -33,14 +32,14 @@ from auditor.version import __version__
 
 # Takes a result's number, and its job once there is one.
 Progress = Callable[[int, Job | None], None]
-# Of the budget and of the error rate.
+# The low bits get this share of the runs, the time and the error rate.
 _SHARE_FOR_FLOATS = 0.25
-# For the curve and the distributions of a result that was interrupted.
+# An interrupted result waits this long for its curve and its plot data.
 _SECONDS_FOR_FIGURES = 0.4
 
 
 class Series(ABC, Generic[Outcome]):
-    """One run that gives several results. `report` may be called at any time, also after Ctrl-C."""
+    """A series is one run with several results. `report` works at any time, even after Ctrl-C."""
 
     def __init__(self, settings: Sequence[Setting], options: Options) -> None:
         self.settings, self._options, self._runners = settings, options, RunnerCache(options)
@@ -60,7 +59,7 @@ class Series(ABC, Generic[Outcome]):
         keep_going: bool,
         on_final: Callable[[int], None] = lambda _: None,
     ) -> None:
-        """With `keep_going`, a mechanism that cannot be audited is reported and the others run.
+        """Measure each setting. With `keep_going`, one that fails does not stop the rest.
 
         After each result or error, `on_final` gets how many of the report's results are final.
         """
@@ -88,6 +87,7 @@ class Series(ABC, Generic[Outcome]):
         return Report(__version__, options.seed, options.confidence, results, errors)
 
     def _traceable(self, number: int) -> Outcome:
+        """Return a result with what is needed to load its mechanism again."""
         setting = self.settings[number]
         named = {*self._options.overridden, *setting.mechanism.sweep}
         chosen = [name for name in setting.params if name in named]
@@ -100,10 +100,10 @@ class Series(ABC, Generic[Outcome]):
         )
 
     def _keep_for_saving(self, number: int, job: Job) -> None:
-        """The first job that computed a posterior, if one does."""
+        """Keep the first job that computed a posterior, for `--inference-data`."""
         earlier = self.sampled.get(number)
         is_better = earlier is None or (job.posteriors and not earlier.posteriors)
-        if self._options.keeps_draws and isinstance(job.runner, PosteriorRunner) and is_better:
+        if self._options.keeps_draws and job.runner.is_posterior and is_better:
             self.sampled[number] = job
 
     @abstractmethod
@@ -111,10 +111,12 @@ class Series(ABC, Generic[Outcome]):
 
     @abstractmethod
     def _result(self, number: int) -> Outcome:
-        """As far as it is known."""
+        """Return the result as far as it is known."""
 
 
 class Audit(Series[Result]):
+    """An audit holds each case's measured loss against its claim, as `dpaudit check` does."""
+
     def __init__(self, cases: Sequence[Case], options: Options) -> None:
         super().__init__([case.setting for case in cases], options)
         self.cases = cases
@@ -172,19 +174,19 @@ class Audit(Series[Result]):
 
 @contextmanager
 def _unless_cut_off(job: Job) -> Iterator[None]:
-    """A violation that was shown stands. Anything less is no pass."""
+    """Handle an overrun of the time: a violation stands, and anything less is inconclusive."""
     try:
         yield
     except CutOff:
         if not job.is_refuted:
             note = "the audit did not fit in the time: raise --time, or audit a smaller instance"
-            method = "posterior" if isinstance(job.runner, PosteriorRunner) else "counts"
+            method = "posterior" if job.runner.is_posterior else "counts"
             found = job.best or Finding.of_nothing(method)
             job.best = replace(found, could_refute=False, notes=(note,))
 
 
 def _unfinished(case: Case, job: Job | None) -> Result:
-    """What a job has shown so far. It is quick, and another thread may still be at the job."""
+    """Return quickly what a job has shown so far, while another thread may still be at it."""
 
     def result(of: Job | None) -> Result:
         with jax.enable_x64(True):

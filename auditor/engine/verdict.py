@@ -1,7 +1,5 @@
 """Turns what a job found into a result."""
 
-import math
-
 from auditor.core.counts import DELTAS
 from auditor.errors import display_path
 from auditor.job import Finding, Job
@@ -16,6 +14,7 @@ _MOST_LOOKS = 24
 
 
 def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
+    """Give a job's verdict and its figures, as far as they are known."""
     setting, finding = case.setting, job.best if job else None
     if job and finding and is_finished:
         finding = with_growth_noted(job, finding)
@@ -70,36 +69,27 @@ def _verdict(case: Case, finding: Finding | None, is_finished: bool) -> str:
 
 
 def _progress(finding: Finding) -> list[Fields]:
+    """Return the bound at a few numbers of runs, which always include the last."""
     looks = [Fields(samples=runs, lower=lower) for runs, lower in finding.progress().items()]
     return looks[::-1][:: len(looks) // _MOST_LOOKS + 1][::-1]
 
 
 def scope_of(case: Case, finding: Finding | None) -> str:
+    """Name what the upper bound holds for: the population, the domain or only the witness."""
     if isinstance(case.claim, PopulationClaim):
         return "population"
     return "domain" if finding and finding.is_complete else "witness"
 
 
 def witness_of(case: Case, finding: Finding | None) -> Fields | None:
+    """Return the witness as a report holds it, after checking that its pair are neighbours."""
     if finding is None or not finding.evidence:
         return None
     domain, pair = case.domain, finding.pair
     evidence = finding.evidence | {"event": Fields(finding.evidence["event"])}
     if pair is None:
         return Fields(a=None, b=None, **evidence)
-    evidence["interval"] = interval_of(finding)
+    evidence["interval"] = finding.interval
     if not domain._are_neighbours(pair):
         raise RuntimeError("the search gave a witness that is no pair of neighbours in the domain")
     return Fields(pair_as_data(pair), difference=domain._difference(pair), **evidence)
-
-
-def interval_of(finding: Finding) -> list[float] | None:
-    """Two-sided limits on what a witness shows, where no luck of a search is in them."""
-    if "interval" in finding.evidence:
-        return finding.evidence["interval"]
-    if finding.lower == math.inf:
-        return [math.inf, math.inf]
-    known = [finding.upper] if finding.upper is not None and math.isfinite(finding.upper) else []
-    if finding.guarantee == "exact":
-        known += [finding.estimate or 0.0]
-    return [finding.lower, max(known)] if known else None

@@ -1,30 +1,31 @@
-"""The interface that every way of bounding a privacy loss has."""
+"""Defines the interface that every way of bounding a privacy loss has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import ClassVar, Generic, TypeVar
 
 from auditor.core.error_budget import ErrorBudget
 from auditor.errors import AuditError, NotApplicable
 from auditor.job import Finding, Job
+from auditor.methods.retrial import Kind, Retrial, Shown
 
 Witness = TypeVar("Witness")
 
 
 class Method(ABC, Generic[Witness]):
-    """A search for witnesses, and a bound on the loss that they show, for one job.
+    """A method searches for witnesses, and bounds the loss that they show, for one job.
 
     The search may be as greedy as it likes, since the bound must hold for any witness that was
     frozen before it. Each step may raise NotApplicable with the reason why, and the next method is
-    then tried. To add a method, list its class in `pipeline.METHODS`.
+    then tried. To add a method, list its class in `engine.pipeline.METHODS`.
     """
 
     # The values of --method under which it is tried.
     chosen_by: ClassVar[tuple[str, ...]]
-    # Of the error budget that the earlier methods left.
+    # Its share of the error budget that the earlier methods left.
     share: ClassVar[float] = 1.0
-    # It looks for one kind of violation ahead of the others, and any lower bound is dropped.
+    # A screen looks for one kind of violation ahead of the others, and keeps no lesser bound.
     is_screen: ClassVar[bool] = False
 
     def __init__(self, job: Job) -> None:
@@ -50,6 +51,13 @@ class Method(ABC, Generic[Witness]):
         """Say whether, now that it has run, the later methods have nothing to add."""
         return self.job.is_refuted or not self.is_screen
 
+    def reconfirm(self, retrial: Retrial) -> Iterable[Finding] | None:
+        """Bound a stored witness's loss with no search, or return None to leave it to the others.
+
+        Raising NotApplicable, at any point, starts a new search on the stored pair.
+        """
+        return None
+
 
 class ExactMethod(Method[Finding]):
     """An exact bound holds however its pair was chosen, so the search's own figure is final."""
@@ -58,6 +66,16 @@ class ExactMethod(Method[Finding]):
 
     def confirm(self, witnesses: Sequence[Finding], errors: ErrorBudget) -> Iterator[Finding]:
         yield from witnesses
+
+    def reconfirm(self, retrial: Retrial) -> Iterable[Finding] | None:
+        """Compute the stored pair's whole loss, which a computed witness's event attains."""
+        found: Sequence[Finding] = ()
+        if retrial.witness.kind is Kind.COMPUTED:
+            with suppress(NotApplicable):
+                found = self.search(0.0)
+        if found and retrial.witness.event_data.get("axes"):
+            retrial.shown = Shown(found[0].interval)
+        return found or None
 
 
 def refusal(job: Job, reason: NotApplicable) -> AuditError:

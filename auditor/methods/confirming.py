@@ -1,4 +1,4 @@
-"""The loop that confirms frozen witnesses on fresh runs, looking at their bounds as it goes.
+"""Confirms frozen witnesses on fresh runs, in one loop that looks at their bounds as it goes.
 
 Every bound here is a confidence sequence: it holds at all sample sizes at once. So a schedule may
 share out the runs, drop a witness or stop as it likes, and no guarantee rests on it.
@@ -15,7 +15,7 @@ _NUMBERS_IN_MEMORY = 2**20
 
 
 class Trial(ABC):
-    """The sequential test of one frozen witness. Its work comes in units, such as a run a side."""
+    """A trial is the sequential test of one frozen witness. It works in units of a few runs."""
 
     runs_per_unit: float
     units_per_chunk: int
@@ -41,7 +41,7 @@ class Trial(ABC):
 
 @dataclass
 class Standing:
-    """How far a confirmation has come."""
+    """The standing says how far a confirmation has come."""
 
     running: list[Trial]
     # The latest of every trial, also of those that were dropped.
@@ -56,7 +56,7 @@ class Standing:
 
 
 class Schedule(ABC):
-    """Decides how many runs come before each look, and which trials get them."""
+    """A schedule decides how many runs come before each look, and which trials get them."""
 
     # Of the time that is left, after which no further runs are started.
     time_share = 1.0
@@ -76,7 +76,7 @@ class Schedule(ABC):
 
 @dataclass
 class Doubling(Schedule):
-    """Doubles the runs at each look, until a bound says enough or the runs are spent."""
+    """This schedule doubles the runs at each look, until a bound is enough or they are spent."""
 
     first_runs: float
     most_runs: float

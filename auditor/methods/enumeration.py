@@ -1,6 +1,6 @@
-"""The exact loss of a mechanism with few traces: on every pair of a finite domain, or by search."""
+"""Computes the exact loss of a mechanism with few traces, on all pairs of a domain or by search."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from auditor.methods.enumerators import MOST_NUMBERS, Enumerator, enumerator_for
 from auditor.methods.integration import known_law
 from auditor.methods.obstacles import exact_obstacle, why_not_every_order
 from auditor.methods.plot_data import of_listing
+from auditor.methods.retrial import Retrial
 from auditor.posterior.runner import PosteriorRunner
 from auditor.program.enumeration import Laws, Stated, Traces, laws_of
 from auditor.report.model import Fields
@@ -33,7 +34,7 @@ _LOG_NEGLIGIBLE = np.log(1e-12)
 
 
 class Listed(NamedTuple):
-    """The traces of some stacks of datasets, which are numbered through."""
+    """These are the traces of some stacks of datasets, which are numbered across the stacks."""
 
     job: Job
     enumerator: Enumerator
@@ -54,14 +55,14 @@ class Listed(NamedTuple):
         return laws_of(self.traces)
 
     def floors(self, claim: Claim, laws: Laws, pairs: np.ndarray) -> np.ndarray:
-        """Each pair's loss, with probabilities rounded against the accusation."""
+        """Return each pair's loss, with probabilities rounded against the accusation."""
         return self._each(self._loss(claim), laws.log_mass, laws.log_mass_high, pairs)
 
     def estimates(self, claim: Claim, laws: Laws, pairs: np.ndarray) -> np.ndarray:
         return self._each(self._loss(claim), laws.log_mass, laws.log_mass, pairs)
 
     def ceilings(self, claim: Claim, laws: Laws, pairs: np.ndarray) -> np.ndarray:
-        """Each pair's loss, with every two different outputs told apart."""
+        """Return each pair's loss, with every two different outputs told apart."""
         # A zero that may be an underflow could hide any ratio.
         is_lost = any(np.any((t.log_mass == -np.inf) & (t.log_mass_high == 0)) for t in self.traces)
         if is_lost or _is_repeated(claim, self.enumerator):
@@ -99,7 +100,7 @@ def _rounding_note(job: Job, laws: Laws) -> str:
 
 
 def _widened(laws: Laws) -> tuple[np.ndarray, np.ndarray]:
-    """The log masses, rounded up and rounded down. A zero stays one, unless it may be far off."""
+    """Round the log masses up and down. A zero stays zero, unless it may be an underflow."""
     is_zero = (laws.log_mass == -np.inf) & (laws.log_mass_high < _LOG_NEGLIGIBLE)
     with np.errstate(all="ignore"):
         share = np.fmax(2 - np.exp(laws.log_mass_high - laws.log_mass), 0.0)
@@ -111,7 +112,7 @@ def _is_repeated(claim: Claim, enumerator: Enumerator) -> bool:
 
 
 class Enumeration(ExactMethod):
-    """Sums every trace of a program, or every value of a posterior's latents, into its law.
+    """Enumeration sums every trace of a program, or every value of a posterior, into its law.
 
     Guarantee: exact, up to rounding, which `lower` allows for.
     Assumes: trusted densities.
@@ -139,6 +140,9 @@ class Enumeration(ExactMethod):
         except NotApplicable as reason:
             cause = exact_obstacle(job) or f"{reason} ({runner.setting.mechanism.location})"
             raise NotApplicable(cause) from reason
+
+    def reconfirm(self, retrial: Retrial) -> Iterable[Finding] | None:
+        return None if known_law(self.job.runner) else super().reconfirm(retrial)
 
     def _of_posterior(self, found: Finding) -> Finding:
         if (draws := self.job.runner.setting.draws) > 1:
@@ -175,7 +179,7 @@ def _worst(job: Job) -> Finding:
 
 
 def whole_listing(job: Job, enumerator: Enumerator, numbers_each: int = 0) -> tuple[Listing, bool]:
-    """The domain, if affordable with this much more for each trace, and whether unordered."""
+    """List the domain if that is affordable, and say whether one order stands for all."""
     obstacle = enumerator.order_obstacle(stacked([job.domain._typical()]))
     if obstacle is None:
         listing = _affordable_listing(job, enumerator, numbers_each, unordered=True)
@@ -227,7 +231,7 @@ def _on_every_pair(job: Job, enumerator: Enumerator) -> Finding:
 
 
 def shuffled(dataset: Dataset, rng: np.random.Generator) -> Dataset:
-    """With its private records in a random order."""
+    """Return the dataset with its private records in a random order."""
     private, public = parted(dataset)
     return joined(take(private, rng.permutation(length(private))), public)
 
@@ -235,7 +239,7 @@ def shuffled(dataset: Dataset, rng: np.random.Generator) -> Dataset:
 def _finding(
     job: Job, listed: Listed, pairs: np.ndarray, *, spot_checks: int = 0, shuffles: bool = False
 ) -> Finding:
-    """A pass also states the laws of so many random pairs, in any order if it `shuffles`."""
+    """Find the worst of these pairs. A pass also gives the cross-check some random pairs' laws."""
     claim, laws = job.claim, listed.laws()
     certain = listed.floors(claim, laws, pairs)
     worst = np.argmax(certain >= certain.max() - _TIE)  # So that rounding picks no witness.

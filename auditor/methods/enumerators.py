@@ -23,17 +23,19 @@ MOST_NUMBERS = 30_000_000
 
 
 class Enumerator(ABC):
+    """An enumerator lists the traces of a program, or the values of a finite posterior."""
+
     # Independent draws that are released, of which a trace is one.
     draws = 1
     _invalid: str
 
     @abstractmethod
     def count(self, dataset: Dataset) -> int:
-        """Raises NotApplicable if there are too many."""
+        """Count the traces on a dataset, and raise NotApplicable if there are too many."""
 
     @abstractmethod
     def symmetry(self, dataset: Dataset) -> Symmetry:
-        """What the program for this shape of dataset says of the order of the records."""
+        """Say whether the program for this shape of dataset reads the order of the records."""
 
     @abstractmethod
     def _always_holds(self, tests: Program, stack: Dataset) -> bool: ...
@@ -42,14 +44,14 @@ class Enumerator(ABC):
     def _traces(self, stack: Dataset) -> Traces: ...
 
     def order_obstacle(self, stack: Dataset) -> Step | str | None:
-        """None if each of these datasets gives the same law in every order of its records."""
+        """Return what may read the records' order, or None if these datasets' laws ignore it."""
         obstacle, _, exactness = self.symmetry(_first(stack))
         if exactness is None or self._always_holds(exactness.tests, stack):
             return obstacle
         return exactness.sums[0]
 
     def every_dataset(self, population: Population, most: float) -> Weighted | None:
-        """If there are at most so many, once one order stands for all where it can."""
+        """List the population's datasets if they are few, in one order where that is enough."""
         every = population.every_dataset(most, unordered=True)
         if every is None or self.order_obstacle(every.items) is None:
             return every

@@ -1,4 +1,4 @@
-"""What the two exact methods share: the search over pairs, and a witness from two known laws."""
+"""Gives the two exact methods their search over pairs, and a witness from two known laws."""
 
 import math
 from collections.abc import Callable
@@ -23,7 +23,7 @@ _MOST_SIMPLIFIED_AXES = 64
 
 
 def rounded_down(loss: float) -> float:
-    """Below the truth, after the rounding of long sums."""
+    """Lower a loss by enough to allow for the rounding of long sums."""
     return max(0.0, loss * (1 - _ARITHMETIC_ERROR) - 1e-13)
 
 
@@ -34,7 +34,7 @@ def curve(log_p: np.ndarray, log_q: np.ndarray) -> Callable[[], tuple[float, ...
 
 
 def worst_pair(job: Job, loss: Callable[[Pair], float | None], most: int) -> Pair | None:
-    """Given time, the search goes on: the choice of pair is all that is not exact."""
+    """Search for the worst pair, for as long as there is time: only its choice is inexact."""
     limit = math.inf if job.budget.fills_time else affordable_pairs(job, most)
     found = climb(job, loss, limit, time_share=0.95, resolution=1e-9)
     return found.best[0].pair if found.best else None
@@ -48,7 +48,7 @@ def evidence(
     log_q: np.ndarray,
     unrounded_log_q: np.ndarray | None = None,
 ) -> dict[str, Any]:
-    """The event, or the score function, that attains the loss.
+    """Return the event, or the score function, that attains the loss.
 
     If `log_q` was rounded up for the bound's sake, the event's probability is the unrounded one.
     """
@@ -66,7 +66,7 @@ def evidence(
 
 
 def masses(claim: Claim, log_p: np.ndarray, log_q: np.ndarray) -> Masses:
-    """With the event that `evidence` gives. A score function has none."""
+    """Return the two laws for a plot, with the event that `evidence` gives, if it gives one."""
     inside = np.zeros(log_p.size, bool)
     if isinstance(claim, EventClaim):
         inside[_best_set(claim, log_p, log_q)] = True
@@ -74,7 +74,7 @@ def masses(claim: Claim, log_p: np.ndarray, log_q: np.ndarray) -> Masses:
 
 
 def _best_set(claim: EventClaim, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
-    """Of the sets that attain the loss, the likeliest is the easiest to see for oneself."""
+    """Choose the likeliest of the sets that attain the loss, which is the easiest to observe."""
     order, losses = claim._nested_losses(log_p, log_q)
     attaining = (losses >= losses.max() * (1 - _ARITHMETIC_ERROR)) & (log_p[order] > -np.inf)
     return order[: 1 + np.flatnonzero(attaining).max(initial=0)]

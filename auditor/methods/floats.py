@@ -13,7 +13,6 @@ from auditor.backends.runner import Runner
 from auditor.errors import Inconclusive
 from auditor.job import Finding, Job
 from auditor.methods.confirming import Doubling, Trial, confirm
-from auditor.posterior.runner import PosteriorRunner
 from auditor.report.model import Fields
 from auditor.search.low_bits import BitEvent, bit_events
 from auditor.spec.datasets import Pair, fingerprint, length, pair_as_data
@@ -34,12 +33,12 @@ class _Lead(NamedTuple):
 
 
 def audit_floats(job: Job, worst: Pair | None) -> Fields:
-    """A report's `floats`. `worst` is the pair that the real-number audit found.
+    """Return a report's `floats`. `worst` is the pair that the real-number audit found.
 
     Guarantee: `lower` exceeds the float program's loss with the probability of `job.errors`.
     Assumes: independent runs. The pair and the event are frozen before those that are counted.
     """
-    if isinstance(job.runner, PosteriorRunner) or isinstance(job.stated_claim, PopulationClaim):
+    if job.runner.is_posterior or isinstance(job.stated_claim, PopulationClaim):
         why = "they are read only for a worst-case claim, and not from a computed posterior"
         return _finding(job, "inconclusive", 0.0, None, why)
     try:
@@ -81,17 +80,13 @@ def _searched_and_counted(job: Job, worst: Pair | None) -> Fields:
 
 
 class _BitCounts(Trial):
-    """Counts a frozen set of bit patterns on both datasets."""
+    """This trial counts a frozen set of bit patterns on both datasets."""
 
     runs_per_unit = 2.0
 
     def __init__(self, job: Job, runner: Runner, lead: _Lead, units_per_chunk: int) -> None:
-        self._job, self._runner, self._lead, self.units_per_chunk = (
-            job,
-            runner,
-            lead,
-            units_per_chunk,
-        )
+        self._job, self._runner, self._lead = job, runner, lead
+        self.units_per_chunk = units_per_chunk
         self._hits, self._runs, self._error_rate = np.zeros(2), 0, job.errors.spend(2)
 
     def advance(self, chunks: Iterable[tuple[int, int]]) -> None:
@@ -128,7 +123,7 @@ def _finding(job: Job, verdict: str, lower: float, witness: Fields | None, *note
 
 
 def _pairs(job: Job, runner: Runner, worst: Pair | None) -> Iterator[Pair]:
-    """Bits differ most where one side adds its noise to 0, as blank records tend to make it."""
+    """Choose pairs to try. Bits differ most where one side adds its noise to 0."""
     domain, found = job.domain, [worst] if worst else []
     turns = zip(domain._isolated_seeds(runner.hints), domain._seeds(runner.hints), strict=False)
     pairs = itertools.chain(found, *itertools.islice(turns, 4 * _MOST_PAIRS))
@@ -142,7 +137,7 @@ def _pairs(job: Job, runner: Runner, worst: Pair | None) -> Iterator[Pair]:
 
 
 def _leads(job: Job, runner: Runner, pair: Pair, runs: int, later: int) -> Iterator[_Lead]:
-    """Cells are ranked on half of the runs, and the best number of them is read off the rest."""
+    """Rank the cells on half of the runs, and choose how many to take on the other half."""
     job.spend(2 * runs)
     drawn = [runner.run(side, job.fresh_seed(), runs) for side in pair]
     factors, half = {1.0, *(float(max(length(side), 1)) for side in pair)}, runs // 2
@@ -160,7 +155,7 @@ def _leads(job: Job, runner: Runner, pair: Pair, runs: int, later: int) -> Itera
 
 
 def _loss(job: Job, p: float, q: float) -> float:
-    """Of an event with these probabilities. It rises as they move apart."""
+    """Return the loss that an event with these probabilities shows."""
     if p <= q:
         return 0.0
     laws = ([math.log(x), math.log1p(-x) if x < 1 else -math.inf] for x in (p, q))

@@ -1,4 +1,4 @@
-"""The bound on rare events for a pair whose b gives an exactly Gaussian release.
+"""Bounds the loss of rare events, for a pair whose b gives an exactly Gaussian release.
 
 P_b(S) is then computed. P_a(S) needs only a lower bound, which any importance sampler gives, so on
 a the model may be anything: subsampled, clipped and non-linear.
@@ -22,10 +22,10 @@ from auditor.methods.base import Method
 from auditor.methods.confirming import Doubling, Trial, confirm
 from auditor.methods.histograms import Masses, of_cells
 from auditor.methods.replay_intervals import Control, beside_rare_event, half_space
+from auditor.methods.retrial import Kind, Retrial
 from auditor.methods.sampling import sampled_bounds
 from auditor.program.affine import is_affine
 from auditor.program.gaussian_part import may_have_gaussian_part
-from auditor.program.ir import Program
 from auditor.program.noise import run_on, standard_noise
 from auditor.program.survey import worthwhile_runs
 from auditor.report.model import Fields
@@ -43,6 +43,8 @@ _LEAST_HITS = 50
 _SHARE_OF_RUNS = 0.5
 # A bound that is this share of its estimate is not worth more runs.
 _SETTLED = 0.99
+# A replay stops sooner, at this share, if the estimate is within the claim.
+_CLOSE = 0.9
 # The control: its share of the runs and of the error rate, and the hits that it should get on b.
 _SHARE_FOR_CONTROL, _CONTROL_HITS = 0.05, 2000
 _CONTROL_BINS = 24
@@ -50,7 +52,7 @@ _FIRST_BATCHES = 4
 
 
 class _Laws(NamedTuple):
-    """For the picture: about the statistic's masses below the first threshold, and above each."""
+    """These are the statistic's rough masses below the first threshold and above each."""
 
     thresholds: np.ndarray
     on_a: np.ndarray
@@ -58,7 +60,7 @@ class _Laws(NamedTuple):
 
 
 class NullEvent(NamedTuple):
-    """The statistic is above the threshold."""
+    """The event is that the statistic is above the threshold."""
 
     forecast: float
     null: NullLaw
@@ -73,7 +75,7 @@ class NullEvent(NamedTuple):
 
 
 class _Pilot(NamedTuple):
-    """By threshold: P_a of passing it, and as many even weights as would say as much."""
+    """A pilot gives each threshold's estimated P_a, its error and its effective sample size."""
 
     seen: np.ndarray
     error: np.ndarray
@@ -98,12 +100,8 @@ class _Pilot(NamedTuple):
         return bool(np.any(is_off & (self.hits > _LEAST_HITS)))
 
 
-def _is_settled(found: Finding) -> bool:
-    return found.lower > _SETTLED * (found.estimate or 0.0)
-
-
 class GaussianNull(Method[NullEvent]):
-    """Bounds the loss of a canary against a dataset on which the release is Gaussian.
+    """This method bounds a canary's loss against a dataset on which the release is Gaussian.
 
     Guarantee: finite-sample, at all looks together.
     Assumes: the Gaussian sites have keys of their own, and `program.dependence` showed that the
@@ -114,22 +112,16 @@ class GaussianNull(Method[NullEvent]):
     chosen_by = ("auto", "trace")
     share = 0.2
 
-    def __init__(self, job: Job, is_enough: Callable[[Finding], bool] = _is_settled) -> None:
-        """With no budget given, the runs stop at a bound that `is_enough`."""
-        super().__init__(job)
-        self._is_enough = is_enough
-
     def applies(self) -> bool:
-        """An affine release has methods of its own."""
-        runner = self.job.runner
-        program = runner.typical if isinstance(runner, CompiledRunner) else None
-        if not isinstance(program, Program) or "trace" not in sampled_bounds(self.job):
+        """Leave out an affine release, which has methods of its own."""
+        program = self.job.runner.typical_program
+        if program is None or "trace" not in sampled_bounds(self.job):
             return False
         return may_have_gaussian_part(program) and not is_affine(program)
 
     @contextmanager
     def planned(self) -> Iterator[None]:
-        """Its runs are set aside in the search, and the later methods get a plan of their own."""
+        """Plan the budget anew for the later methods, since the search sets runs aside."""
         yield
         if not self.ends_audit():
             self.job.budget.plan(self.job.runner)
@@ -147,12 +139,36 @@ class GaussianNull(Method[NullEvent]):
         return [event] if event else []
 
     def confirm(self, witnesses: Sequence[NullEvent], errors: ErrorBudget) -> Iterator[Finding]:
-        (event,), budget = witnesses, self.job.budget
+        return self._tilted(witnesses[0], errors, _is_settled)
+
+    def reconfirm(self, retrial: Retrial) -> Iterable[Finding] | None:
+        is_own = retrial.witness.kind is Kind.TILTED and self.applies()
+        return self._tilted_again(retrial) if is_own else None
+
+    def _tilted_again(self, retrial: Retrial) -> Iterator[Finding]:
+        """Choose the tilt and its threshold anew, since they fit only one law of the noise."""
+
+        def is_enough(found: Finding) -> bool:
+            refutes, estimate = self.job.claim._is_refuted_by, found.estimate or 0.0
+            is_close = found.lower > _CLOSE * estimate
+            return refutes(found.lower) or (is_close and not refutes(estimate))
+
+        retrial.count_common_event()
+        with self.planned():
+            for event in self.search(retrial.for_event.rate):
+                yield from self._tilted(event, retrial.for_event, is_enough)
+        retrial.require_rare_event()
+
+    def _tilted(
+        self, event: NullEvent, errors: ErrorBudget, is_enough: Callable[[Finding], bool]
+    ) -> Iterator[Finding]:
+        """With no budget given, the runs stop at a bound that `is_enough`."""
+        budget = self.job.budget
         trial = _TiltedSteps(self.job, event, self._last_run - budget.used, errors)
         schedule = Doubling(
             _FIRST_BATCHES * trial.runs_per_unit,
             self._last_run - budget.used,
-            lambda found: not budget.is_given and self._is_enough(found),
+            lambda found: not budget.is_given and is_enough(found),
             time_share=0.7,
         )
         return (found for found in confirm(self.job, [trial], schedule) if found.lower > 0)
@@ -161,8 +177,12 @@ class GaussianNull(Method[NullEvent]):
         return self.job.is_refuted and not self.job.budget.is_given
 
 
+def _is_settled(found: Finding) -> bool:
+    return found.lower > _SETTLED * (found.estimate or 0.0)
+
+
 class _TiltedSteps(Trial):
-    """Bounds the event's probability on a from below. Its unit is a batch of tilted runs."""
+    """This trial bounds the event's P_a from below. Its unit is a batch of tilted runs."""
 
     units_per_chunk = least_units = 1
 
@@ -217,7 +237,7 @@ class _TiltedSteps(Trial):
 
 
 def _propose(job: Job, null: NullLaw, runs: int, error_rate: float) -> NullEvent | None:
-    """Pilot runs at a few tilts choose the threshold, and the tilt that confirms it best."""
+    """Choose the threshold, and the tilt that confirms it best, from pilot runs at a few tilts."""
     claim = job.claim
     rarity = -math.log(claim._delta) if claim._delta else _USUAL_RARITY
     scores = null.statistic.scores.reaching(rarity + 2)
@@ -259,21 +279,21 @@ def _propose(job: Job, null: NullLaw, runs: int, error_rate: float) -> NullEvent
 
 
 def _laws(thresholds: np.ndarray, pilots: list[_Pilot], log_tails: np.ndarray) -> _Laws:
-    """On a, a pilot counts in each cell for as much as it saw from there on."""
+    """Average the pilots on a, weighing each in a cell by its effective hits beyond that cell."""
     trust = np.nan_to_num([np.append(each.hits[0], each.hits) for each in pilots]) + 1e-9
     on_a = np.average([each.masses for each in pilots], axis=0, weights=trust)
     return _Laws(thresholds, on_a, -np.diff(np.exp(log_tails), prepend=1.0, append=0.0))
 
 
 def _even_edges(laws: _Laws) -> np.ndarray:
-    """Thresholds that cut the runs of both datasets into bins of about equal size."""
+    """Choose thresholds that cut the runs of both datasets into bins of about equal size."""
     below = (laws.on_a + laws.on_b).cumsum()
     places = np.searchsorted(below, below[-1] * np.arange(1, _CONTROL_BINS) / _CONTROL_BINS)
     return np.unique(laws.thresholds.take(places, mode="clip"))
 
 
 def _distributions(job: Job, event: NullEvent, probability_a: float) -> Fields:
-    """On a, the pilots give the shape, and the confirming runs the event's mass."""
+    """Make the plot data. On a, the pilots give the shape, and the trial the event's mass."""
     thresholds, shape, on_b = event.laws
     inside = np.append(False, thresholds >= event.threshold)
     within, without = (shape * part / (shape @ part or 1.0) for part in (inside, ~inside))
@@ -283,7 +303,7 @@ def _distributions(job: Job, event: NullEvent, probability_a: float) -> Fields:
 
 
 def _tilted_runs(null: NullLaw, tilt: StepTilt, seed: int) -> np.ndarray:
-    """The statistic and the importance weight of a batch of runs on a.
+    """Return the statistic and the importance weight of a batch of runs on a.
 
     The slopes are orthonormal, so the steps' normals are independent of each other and of the rest
     of the noise. They are replaced by the tilt's, as are the coins, and all else keeps its law.

@@ -1,4 +1,4 @@
-"""Boils two laws down to a report's `distributions`, which has a small, fixed size.
+"""Reduces two laws to a report's `distributions`, which has a small, fixed size.
 
 No bound rests on anything here.
 """
@@ -24,7 +24,7 @@ _HUGE = 1e150
 
 
 class Masses(NamedTuple):
-    """By output: its probability on each dataset, and whether the event holds it."""
+    """These are each output's probabilities on the two datasets, and whether it is in the event."""
 
     a: np.ndarray
     b: np.ndarray
@@ -34,7 +34,7 @@ class Masses(NamedTuple):
         return Masses(self.a[which], self.b[which], self.inside[which])
 
     def grouped(self, groups: np.ndarray) -> tuple[np.ndarray, "Masses"]:
-        """An output of each group, and its masses. A group that the event divides comes twice."""
+        """Return one output of each group, and its masses. The event may divide a group in two."""
         _, first, places = np.unique(
             2 * groups + self.inside, return_index=True, return_inverse=True
         )
@@ -47,7 +47,7 @@ class Masses(NamedTuple):
 
 
 def of_outcomes(masses: Masses, label: Callable[[int], str]) -> Fields:
-    """The likeliest outcomes by name, in the event and outside it, and then the rest."""
+    """Name the likeliest outcomes in the event and outside it, and pool the rest."""
     likelier = np.maximum(masses.a, masses.b)
     order = np.argsort(-likelier, kind="stable")[: np.count_nonzero(likelier)]
     inside, outside = order[masses.inside[order]], order[~masses.inside[order]]
@@ -71,7 +71,7 @@ def of_numbers(
     cuts: np.ndarray | None = None,
     is_listed: bool = False,
 ) -> Fields:
-    """Unless the values are all that there are, they are a sample, in which atoms recur.
+    """Bin a statistic's values. Unless they are listed, they are a sample in which atoms recur.
 
     `cuts` are where the event starts and ends, if that is known better than the values show it.
     """
@@ -104,7 +104,7 @@ def of_numbers(
 
 
 def of_cells(name: str, edges: np.ndarray, masses: Masses) -> Fields:
-    """From a fine partition of the line, with a cell below the first edge and one above each."""
+    """Coarsen a fine partition of the line, with a cell below the first edge and one above each."""
     ends = np.concatenate([edges[:1], edges, edges[-1:]])
     middles = ends[:-1] / 2 + ends[1:] / 2
     middles[-1] = np.nextafter(edges[-1], np.inf)
@@ -120,7 +120,7 @@ def _equation(name: str, value: float) -> str:
 def _bins(
     values: np.ndarray, masses: Masses, cuts: np.ndarray | None, count: int, is_discrete: bool
 ) -> list[Fields]:
-    """The values are finite, and rise."""
+    """Bin values that are finite and sorted."""
     between = values[:-1] / 2 + values[1:] / 2
     if cuts is None or is_discrete:
         cuts = between[np.diff(masses.inside)]
@@ -139,7 +139,7 @@ def _bins(
 
 
 def _extent(values: np.ndarray, masses: Masses) -> tuple[float, float]:
-    """It covers the bulk of each law, and of the event, however rare that is."""
+    """Choose a range that covers the bulk of each law, and of the event however rare it is."""
     values, ends = values.clip(-_HUGE, _HUGE), []
     for mass in (masses.a, masses.b, masses.a * masses.inside):
         if mass.any():
@@ -151,13 +151,13 @@ def _extent(values: np.ndarray, masses: Masses) -> tuple[float, float]:
 
 
 def _bin_count(masses: Masses) -> int:
-    """Rice's rule, on the effective size of the smaller sample."""
+    """Apply Rice's rule to the effective size of the smaller sample."""
     sizes = (side.sum() ** 2 / (side @ side) for side in (masses.a, masses.b) if side.any())
     return min(_BINS, round(2 * min(sizes) ** (1 / 3)))
 
 
 def _edges(values: np.ndarray, masses: Masses, cuts: np.ndarray, count: int) -> np.ndarray:
-    """About evenly spaced, with an edge at each cut that leaves no sliver."""
+    """Space edges about evenly, with one at each cut that leaves no sliver."""
     low, high = _extent(values, masses)
     margin = 0.03 * (high - low)
     low, high = np.clip([low - margin, high + margin], values[0], values[-1]).tolist()
@@ -180,7 +180,7 @@ def _nearest(allowed: np.ndarray, edges: np.ndarray) -> np.ndarray:
 
 
 def _binned(values: np.ndarray, masses: Masses, edges: np.ndarray) -> list[Fields]:
-    """A bin includes its upper edge. Empty ones are left out."""
+    """Return the bins that are not empty. Each includes its upper edge."""
     places, ends = np.searchsorted(edges, values), [-np.inf, *edges.tolist(), np.inf]
     first, masses = masses.grouped(places)
     return [

@@ -44,7 +44,7 @@ class _Lead(NamedTuple):
 
 
 class ImpossibleOutputs(Method[_Lead]):
-    """Refutes a claim by an output that the data switch off, if it is likelier than δ.
+    """This screen refutes a claim by an output that the data switch off, if it is likelier than δ.
 
     Guarantee: finite-sample.
     Assumes: trusted densities. That the event cannot happen on b is proved by `program.dependence`.
@@ -57,12 +57,12 @@ class ImpossibleOutputs(Method[_Lead]):
 
     def applies(self) -> bool:
         job = self.job
-        program = job.runner.typical if isinstance(job.runner, CompiledRunner) else None
+        program = job.runner.typical_program
         return (
             isinstance(job.claim, PureDP | ApproxDP)
             and getattr(job.claim, "delta", 0) < _COMMONEST
             and job.budget.planned >= _LEAST_PLANNED
-            and isinstance(program, Program)
+            and program is not None
             and "trace" in sampled_bounds(job)
             and has_gate(program)
         )
@@ -82,7 +82,7 @@ class ImpossibleOutputs(Method[_Lead]):
 
 
 class _ShiftedRuns(Trial):
-    """Bounds the event's probability on a from below. Its unit is a batch of shifted runs."""
+    """This trial bounds the event's P_a from below. Its unit is a batch of shifted runs."""
 
     runs_per_unit = 2 * _BATCH
     units_per_chunk = least_units = 1
@@ -114,7 +114,7 @@ class _ShiftedRuns(Trial):
 
 
 def _leads(job: Job) -> Iterator[_Lead | None]:
-    """One try for each pair in which b fixes an entry that a does not."""
+    """Make one try for each pair in which b fixes an entry that a does not."""
     runner = job.runner
     assert isinstance(runner, CompiledRunner)
     last_run = job.budget.used + _SHARE_OF_RUNS * job.budget.planned
@@ -133,7 +133,7 @@ def _leads(job: Job) -> Iterator[_Lead | None]:
 
 
 def _other_than(row: int, on_b: np.ndarray) -> Event:
-    """The entry is a finite number, and not the one that it is on b."""
+    """Make the event that the entry is a finite number other than its value on b."""
     value = on_b[row][np.isfinite(on_b[row])]
     axis = Axis.around(Entry(row), _APART, value, value)
     cells = np.setdiff1d(np.arange(1, axis.bin_count - 2), axis.bins(on_b))
@@ -141,7 +141,7 @@ def _other_than(row: int, on_b: np.ndarray) -> Event:
 
 
 def _weigher(job: Job, dataset: Dataset, event: Event) -> Callable[..., np.ndarray]:
-    """(shift, seed) → each run's weight if it is in the event, and else 0."""
+    """Return a function from a shift and a seed to each run's weight, or 0 outside the event."""
     assert isinstance(job.runner, CompiledRunner)
     program = job.runner.program(dataset)
     assert isinstance(program, Program)
@@ -165,7 +165,7 @@ def _lead(job: Job, pair: Pair, event: Event, program: Program) -> _Lead | None:
 
 
 def _least_shift(weigh: Callable[[Shift], np.ndarray], site: Site, sign: int) -> Shift | None:
-    """If moving a site far makes the event common: as few of its draws, as little, as will do."""
+    """Find the smallest shift of the fewest draws of a site that makes the event common."""
 
     def shift(draws: np.ndarray, power: float) -> Shift:
         moves = np.isin(np.arange(site.size), draws) * sign * 2.0**power

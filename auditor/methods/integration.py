@@ -1,10 +1,10 @@
-"""The exact loss of a release whose density is known: one noise draw, or Gaussian noise.
+"""Computes the exact loss of a release whose density is known: one draw, or Gaussian noise.
 
 It reaches events far too rare to sample, which a small delta needs.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from auditor.backends.compiled import CompiledRunner
+from auditor.backends.runner import Runner
 from auditor.core.error_budget import ErrorBudget
 from auditor.core.events import Axis, Statistic
 from auditor.core.rounding import generous
@@ -22,9 +22,9 @@ from auditor.methods import exact
 from auditor.methods.base import ExactMethod
 from auditor.methods.histograms import of_cells
 from auditor.methods.obstacles import why_only_a_bound
+from auditor.methods.retrial import Retrial
 from auditor.program.affine import standard_law
 from auditor.program.enumeration import Stated
-from auditor.program.ir import Program
 from auditor.report.losses import is_growing
 from auditor.report.model import Fields
 from auditor.search.event_data import name_of
@@ -40,7 +40,7 @@ _OUTWARD = np.concatenate(
 )
 # Past this, the events that show a pure epsilon are too rare on b to sample well.
 _LARGEST_SAMPLED_EPSILON = 4.0
-# Of the noise's scale.
+# A blur of this share of the noise's scale does not show in its law.
 _UNNOTICED = 1e-4
 _GRID = np.concatenate([-_OUTWARD[::-1], [0.0], _OUTWARD])
 
@@ -50,7 +50,7 @@ _LEAST_LOSS = 1e-6
 
 
 class _Line(NamedTuple):
-    """A statistic that is `centres[i] + scales[i] * Z` on each dataset of a pair."""
+    """This statistic is `centres[i] + scales[i] * Z` on the two datasets of a pair."""
 
     statistic: Statistic
     law: str
@@ -65,18 +65,20 @@ class _Line(NamedTuple):
         return self._replace(centres=self.centres[::-1], scales=self.scales[::-1])
 
     def standardised(self) -> tuple[str, float, float, float]:
-        """In b's units, with b at zero: the law, a's centre and scale, and b's sign."""
+        """Return the law, a's centre and scale, and b's sign, with b standardised."""
         unit = abs(self.scales[1])
         offset = (self.centres[0] - self.centres[1]) / unit
         return self.law, offset, self.scales[0] / unit, self.scales[1] / unit
 
 
-def known_law(runner: CompiledRunner) -> str | None:
-    return standard_law(runner.typical) if isinstance(runner.typical, Program) else None
+def known_law(runner: Runner) -> str | None:
+    """Name the standard law of which the release is an affine function, if there is one."""
+    program = runner.typical_program
+    return standard_law(program) if program else None
 
 
 class Integration(ExactMethod):
-    """Projects the release on one statistic, whose distribution function is known.
+    """Integration projects the release on one statistic, whose distribution function is known.
 
     Guarantee: `lower` is the loss of a fine partition of that statistic, rounded down.
     Assumes: trusted densities, and a release shown by `standard_law` to be affine in them.
@@ -87,7 +89,7 @@ class Integration(ExactMethod):
 
     def applies(self) -> bool:
         job, claim = self.job, self.job.claim
-        law = known_law(job.runner) if isinstance(job.runner, CompiledRunner) else None
+        law = known_law(job.runner)
         # A moderate pure epsilon under heavy-tailed noise shows in common events. There `trace` is
         # as tight for any practical purpose, and its witness is one that was seen to happen.
         is_common = isinstance(claim, PureDP) and 0 < claim.epsilon <= _LARGEST_SAMPLED_EPSILON
@@ -102,6 +104,9 @@ class Integration(ExactMethod):
         yield from witnesses
         if not (self._is_complete or self.job.is_refuted or self.job.method == "exact"):
             raise NotApplicable(why_only_a_bound(self.job))
+
+    def reconfirm(self, retrial: Retrial) -> Iterable[Finding] | None:
+        return super().reconfirm(retrial) if known_law(self.job.runner) else None
 
 
 def _worst(job: Job) -> tuple[Finding, bool]:
@@ -139,7 +144,7 @@ def _worst(job: Job) -> tuple[Finding, bool]:
         return Fields(source="computed", **of_cells(name, axis.edges, masses))
 
     def stated(_: np.random.Generator) -> list[Stated]:
-        """The whole law of the statistic; or if it is blurred, which side of the gap it is on."""
+        """Give the statistic's law, or if it is blurred, only its side of the gap."""
         scores: np.ndarray = np.arange(axis.bin_count)
         if line.is_blurred:
             if abs(line.centres[0] - line.centres[1]) < 20 * max(map(abs, line.scales)):
@@ -166,7 +171,7 @@ def _worst(job: Job) -> tuple[Finding, bool]:
 
 
 def _cells(law: str, offset: float, scale_a: float, scale_b: float) -> tuple[np.ndarray, ...]:
-    """Edges, and each cell's log mass: rounded down on a, and up on b."""
+    """Return the cells' edges, and their log masses rounded down on a and up on b."""
     edges = np.unique(np.concatenate([_GRID, offset + abs(scale_a) * _GRID, [offset / 2]]))
     # A sliver between the two grids would have more rounding error than mass.
     edges = edges[np.diff(edges, prepend=-np.inf) > 1e-4 * min(1.0, abs(scale_a))]
@@ -183,7 +188,7 @@ def _loss(claim: Claim, law: str, offset: float, scale_a: float, scale_b: float)
 
 
 def loss_of_pair(job: Job, claim: Claim, pair: Pair, *, both_ways: bool) -> tuple[float, bool]:
-    """And whether that is all of the pair's loss. Raises NotApplicable if its law is not known."""
+    """Return a pair's loss and whether that is all of it, or raise NotApplicable."""
     line = _line(job, pair)
     if line is None:
         raise NotApplicable("its density is not known on every dataset")
@@ -212,27 +217,27 @@ def _line(job: Job, pair: Pair) -> _Line | None:
 
 
 def is_whole(job: Job, finding: Finding) -> bool:
-    """Whether an exact finding is all of its pair's loss, and not just a bound on it."""
+    """Say whether an exact finding is all of its pair's loss, and not just a bound on it."""
     if finding.guarantee != "exact" or finding.resolution:  # Sampling follows a mere bound.
         return False
     if finding.upper is not None:
         return True
     with suppress(NotApplicable):
-        if finding.pair and _law(job):
+        if finding.pair and known_law(job.runner):
             return loss_of_pair(job.apart(), job.claim, finding.pair, both_ways=False)[1]
     return False
 
 
 def with_growth_noted(job: Job, finding: Finding) -> Finding:
-    """With a note if its bound says only how far out the search tried unbounded records."""
+    """Add a note if the bound says only how far out the search tried unbounded records."""
     if is_growing(finding.notes) or finding.pair is None or finding.method != "exact":
         return finding
     return replace(finding, notes=(*growth_notes(job, finding.pair, finding.lower), *finding.notes))
 
 
 def growth_notes(job: Job, pair: Pair, loss: float) -> tuple[str, ...]:
-    """A note if the domain holds this pair with its far values ten times as far, and worse."""
-    if not _law(job) or max(map(magnitude, pair)) < FAR:
+    """Return a note if the loss grows when the pair's far values are ten times as far."""
+    if not known_law(job.runner) or max(map(magnitude, pair)) < FAR:
         return ()
 
     def farther(column: np.ndarray) -> np.ndarray:
@@ -247,7 +252,3 @@ def growth_notes(job: Job, pair: Pair, loss: float) -> tuple[str, ...]:
             if later > 2 * loss > _LEAST_LOSS:
                 return (_WITH_DATA,)
     return ()
-
-
-def _law(job: Job) -> str | None:
-    return known_law(job.runner) if isinstance(job.runner, CompiledRunner) else None

@@ -1,10 +1,12 @@
-"""Says what kept a tighter method from a mechanism, and at which line."""
+"""Says what kept a tighter method from a mechanism, and at which line.
+
+Each reason is worded to follow "because".
+"""
 
 import math
 
 import jax
 
-from auditor.backends.compiled import CompiledRunner
 from auditor.job import Job
 from auditor.program.affine import Flow, affine_flows, linear_operands
 from auditor.program.enumeration import MAX_TRACES, count_traces
@@ -13,14 +15,14 @@ from auditor.program.ir import Draw, Op, Program, Site, Step, walk
 from auditor.program.jaxprs import described, location_of
 from auditor.program.survey import cost_of
 
-# A replay holds a dozen copies of them.
+# A coupled run holds a dozen copies of each number.
 _MOST_REPLAYED_NUMBERS = 2**23
 _SECONDS_FOR_EACH_SITE, _UNNOTICED_SECONDS = 0.4, 10.0
 
 
 def note_on_obstacle(job: Job, cause: str) -> str | None:
-    """For a model that was sampled. One that fell back to plain runs has a note of its own."""
-    if (program := _typical(job)) is None:
+    """Make the note for a sampled model. One that fell back to plain runs has its own."""
+    if (program := job.runner.typical_program) is None:
         return None
     if costly := trace_obstacle(job):
         return f"the exact method did not apply, because {cause}. Nor did trace, because {costly}"
@@ -32,9 +34,9 @@ def note_on_obstacle(job: Job, cause: str) -> str | None:
 
 
 def exact_obstacle(job: Job) -> str | None:
-    """The step that rules out both listing and integration, to follow "because"."""
+    """Name the step that rules out both enumeration and integration."""
     mechanism = job.runner.setting.mechanism
-    if (program := _typical(job)) is None:
+    if (program := job.runner.typical_program) is None:
         return None
     if program.has_other_randomness:
         return _on_untrusted_noise(program, mechanism.file, mechanism.location)
@@ -44,8 +46,8 @@ def exact_obstacle(job: Job) -> str | None:
 
 
 def trace_obstacle(job: Job) -> str | None:
-    """Why replaying traces would not fit the time or the memory, to follow "because"."""
-    program = _typical(job)
+    """Say why coupled runs would not fit the time or the memory."""
+    program = job.runner.typical_program
     if program is None or not program.sites:
         return None
     if cost_of(program).held > _MOST_REPLAYED_NUMBERS:
@@ -61,8 +63,8 @@ def trace_obstacle(job: Job) -> str | None:
 
 
 def why_only_a_bound(job: Job) -> str:
-    """Why integration left part of some pair's loss out, to follow "because"."""
-    program = _typical(job)
+    """Say why integration left part of some pair's loss out."""
+    program = job.runner.typical_program
     assert program is not None
     sites = " and ".join(map(_named, program.sites[:2]))
     return (
@@ -71,13 +73,8 @@ def why_only_a_bound(job: Job) -> str:
     )
 
 
-def _typical(job: Job) -> Program | None:
-    program = job.runner.typical if isinstance(job.runner, CompiledRunner) else None
-    return program if isinstance(program, Program) else None
-
-
 def why_not_every_order(step: Step | str, job: Job) -> str:
-    """What may read the order of the records, to follow "because"."""
+    """Say what may read the order of the records."""
     mechanism = job.runner.setting.mechanism
     if isinstance(step, Draw):
         return f"{_named(step.site)} draws for each record"
@@ -127,11 +124,11 @@ def _against_integration(program: Program, own_file: str) -> str | None:
                 f"{_named(site)} draws from {site.family.distribution.__name__}, so the draws "
                 "are neither all finite nor all noise with a location and a scale"
             )
-    if bend := _first_bend(program):
-        if isinstance(bend, Draw):
-            return f"the scale of {_named(bend.site)} depends on other noise"
+    if step := _first_nonlinear_step(program):
+        if isinstance(step, Draw):
+            return f"the scale of {_named(step.site)} depends on other noise"
         return (
-            f"its draws are not all finite, and {described(bend, own_file)} is not linear in the "
+            f"its draws are not all finite, and {described(step, own_file)} is not linear in the "
             "noise. The bounds on rare events do not reach past such a step either"
         )
     for site in program.sites:
@@ -143,9 +140,9 @@ def _against_integration(program: Program, own_file: str) -> str | None:
     return None
 
 
-def _first_bend(program: Program) -> Op | Draw | None:
-    """The first step that is not linear in noise, from a draw onwards if a loop has such a one."""
-    flows, bends = affine_flows(program), list[Op | Draw]()
+def _first_nonlinear_step(program: Program) -> Op | Draw | None:
+    """Find the first step that is not linear in the noise, preferring one after a draw."""
+    flows, nonlinear = affine_flows(program), list[Op | Draw]()
     fresh = set[int]()
     for step, _ in walk(program.steps):
         if isinstance(step, Draw):
@@ -156,7 +153,7 @@ def _first_bend(program: Program) -> Op | Draw | None:
         if fresh.intersection(others):
             return step
         if any(flows[var] & Flow.RANDOM for var in others):
-            bends.append(step)
+            nonlinear.append(step)
         if isinstance(step, Draw) or fresh.intersection(step.inputs):
             fresh.update(step.outputs)
-    return bends[0] if bends else None
+    return nonlinear[0] if nonlinear else None

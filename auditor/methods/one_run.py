@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from auditor.backends.compiled import CompiledRunner
 from auditor.backends.single import Release, run_once
 from auditor.core.counts import DELTAS
 from auditor.core.error_budget import ErrorBudget
@@ -19,8 +18,6 @@ from auditor.job import Finding, Job
 from auditor.methods.base import Method
 from auditor.methods.histograms import Masses, of_numbers
 from auditor.options import ONE_RUN
-from auditor.posterior.runner import PosteriorRunner
-from auditor.program.ir import Program
 from auditor.report.model import Fields
 from auditor.search.membership import Guesses, guess, room_of, uses_loss
 from auditor.spec.claims import ApproxDP, Claim, GaussianDP
@@ -32,7 +29,7 @@ _NO_SIGNAL = "the guesses were no better than chance, so this run says little ab
 
 
 class OneRun(Method[Canaries]):
-    """Tosses the canaries' coins, runs the mechanism once, and tests the count of right guesses.
+    """This method tosses the canaries' coins, runs the mechanism once, and tests the guesses.
 
     Guarantee: finite-sample, for `lower` and the curve together.
     Assumes: the run's randomness is independent of the coins. Nothing about the guesses' quality.
@@ -42,7 +39,7 @@ class OneRun(Method[Canaries]):
     chosen_by = (ONE_RUN,)
 
     def applies(self) -> bool:
-        if isinstance(self.job.runner, PosteriorRunner):
+        if self.job.runner.is_posterior:
             raise NotApplicable("it is a posterior sampler, whose draws would only be approximate")
         if not isinstance(self.job.stated_claim, Claim):
             raise NotApplicable(
@@ -93,12 +90,11 @@ def _guessed(job: Job, canaries: Canaries, errors: ErrorBudget) -> Finding:
 
 
 def _room(job: Job) -> Room:
-    """From a trace, or a run, on a dataset that owes nothing to the coins."""
+    """Find the room for canaries, from a trace or a run that does not depend on the coins."""
     runner, typical = job.runner, job.domain._typical()
     rows, has_loss = length(typical), runner.setting.loss is not None
-    if isinstance(runner, CompiledRunner) and isinstance(runner.typical, Program):
-        structure = runner.typical.structure
-        release = Release(structure, np.zeros(structure.rows - 1), None)
+    if program := runner.typical_program:
+        release = Release(program.structure, np.zeros(program.structure.rows - 1), None)
     elif has_loss or job.budget.left < 3:
         return Room(rows, has_rows=not has_loss)
     else:
@@ -123,7 +119,7 @@ def _run(job: Job, canaries: Canaries, coins: np.ndarray) -> Release:
 
 
 def _lower(claim: Claim, tallies: Sequence[Tally], name: str | None = None) -> float:
-    """By the test of this name, or by any."""
+    """Return the highest loss that the test of this name, or any test, shows."""
 
     def is_above(loss: float) -> bool:
         tests = claim._guess_tests(loss)
@@ -165,7 +161,7 @@ def _finding(claim: Claim, tallies: list[Tally], canaries: Canaries, basis: str)
 
 
 def _distributions(guesses: Guesses, coins: np.ndarray, count: int) -> Fields:
-    """Of the scores: a stands for heads and b for tails, and the event for the surest guesses."""
+    """Plot the scores, with heads as a, tails as b and the surest guesses as the event."""
     a, b = (side / max(side.sum(), 1) for side in (coins, ~coins))
     masses = Masses(a, b, np.isin(np.arange(coins.size), guesses.order[:count]))
     found = of_numbers("a canary's score", guesses.scores, masses, Tolerance(1e-9, 1e-12))

@@ -1,7 +1,4 @@
-"""The two laws of the release along the axes of a witness's event, for the report's figures.
-
-Two posteriors along one number, for a witness's picture.
-"""
+"""Gives the release's two laws along a witness's event, from runs, a listing or two posteriors."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -25,22 +22,22 @@ _MOST_RUNS, _MOST_NUMBERS = 20_000, 2**18
 _FEW_OUTCOMES = 16
 _LOG_RATIO = "the log likelihood ratio of the release"
 _LONGEST_LABEL, _MOST_LISTED = 54, 40
-_CODES = Tolerance(0.0, 0.25)
+_CODES, _EXACT = Tolerance(0.0, 0.25), Tolerance(1e-9, 1e-12)
 
 
 class Opening:
-    """Several series, each with room for so many runs along its last axis."""
+    """An opening keeps the first runs of several series, up to the room that each one has."""
 
     def __init__(self, room: Sequence[int]) -> None:
         self.room = list(room)
         self._kept: list[list[np.ndarray]] = [[] for _ in room]
 
     def __getstate__(self) -> dict[str, object]:
-        """A worker needs only the room that is left."""
+        """Leave out the kept runs, since a worker needs only the room that is left."""
         return vars(self) | {"_kept": []}
 
     def pick(self, *series: np.ndarray) -> list[np.ndarray]:
-        """Of all runs that `add` may still have room for. The room only shrinks meanwhile."""
+        """Pick all runs that `add` may still have room for. The room only shrinks meanwhile."""
         return [each[..., :room].copy() for each, room in zip(series, self.room, strict=True)]
 
     def add(self, picked: Sequence[np.ndarray]) -> None:
@@ -56,7 +53,7 @@ class Opening:
 
 
 class SampleOutputs:
-    """Keeps the axes' numbers for the first runs in the event, and the first outside it.
+    """This keeps the axes' values for the first runs in the event, and the first outside it.
 
     Each group is then weighed by its frequency in all runs. So a rare event is drawn in detail, its
     mass is the witness's own, and no run is made for the picture's sake.
@@ -70,7 +67,7 @@ class SampleOutputs:
         self._groups = Opening([most, most * event.is_set] * 2)
 
     def pick(self, releases: Sequence[np.ndarray], cells: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Of all runs that `add` may still have room for. Both arguments are by side."""
+        """Pick all runs that `add` may still have room for. Both arguments are by dataset."""
         picked = []
         for group, room in enumerate(self._groups.room):
             side, is_inside = divmod(group, 2)
@@ -87,7 +84,7 @@ class SampleOutputs:
         self._groups.add(picked)
 
     def distributions(self, runner: Runner, tallies: Sequence[np.ndarray]) -> Fields | None:
-        """`tallies` are those of the event's cells, by side."""
+        """Make the plot data, given the tallies of the event's cells on each dataset."""
         kept = self._groups.series
         sizes = [group.shape[1] for group in kept]
         if not (any(sizes[:2]) and any(sizes[2:])):
@@ -108,7 +105,7 @@ class SampleOutputs:
             cuts = axis.edges if event.is_set else np.zeros(0)
             return _along(runner, axis, numbers[0], masses, cuts=cuts)
         axes = event.axes
-        if not others:  # The event's own bins may hold several forms each.
+        if not others:  # The event's own bins may hold several structures each.
             codes = np.unique(numbers[0])
             axes = (Axis.around(axis.statistic, _CODES, codes, codes),)
         cells = np.array([_on_row(each, k).bins(numbers) for k, each in enumerate(axes)])
@@ -123,7 +120,7 @@ class SampleOutputs:
 def of_listing(
     runner: Runner, axes: Sequence[Axis], cells: np.ndarray, masses: Masses, *, is_set: bool
 ) -> Fields:
-    """From every outcome, each of which is a row of bins."""
+    """Make the plot data from every outcome, each of which is a row of bins."""
     is_possible = masses.a + masses.b > 0
     cells, masses = cells[is_possible], masses.take(is_possible)
     if len(axes) == 1 and not _is_nominal(axes[0]):
@@ -137,13 +134,13 @@ def of_listing(
 
 
 def _value_in(axis: Axis, number: int) -> float:
-    """Among vast numbers, a bin's edges may round to those of its neighbours."""
+    """Return a bin's value. Among vast numbers, its edges may round to its neighbours'."""
     atom = atom_in(axis, number)
     return float(axis.edges[min(number, axis.edges.size) - 1]) if atom is None else atom
 
 
 def _is_nominal(axis: Axis) -> bool:
-    """Whether its numbers only stand for forms, or for true and false."""
+    """Say whether the axis's numbers only stand for structures, or for true and false."""
     statistic = axis.statistic
     is_fact = isinstance(statistic, Feature) and statistic.reading == "fact"
     return is_fact or statistic == Entry(STRUCTURE_ROW)
@@ -180,7 +177,7 @@ def _by_outcome(
 
 
 def _label(runner: Runner, axes: Sequence[Axis], cell: np.ndarray) -> str:
-    """A long list of conditions would be cut short before it told two outcomes apart."""
+    """Name an outcome, briefly if its full conditions would be cut short."""
     text = describe_cell(axes, cell, runner)
     if len(text) <= _LONGEST_LABEL or len(axes) < 3 or any(map(_is_nominal, axes)):
         return text
@@ -199,11 +196,8 @@ def _in_brief(axis: Axis, number: int) -> str:
     return " to ".join(ends) or "any"
 
 
-_EXACT = Tolerance(1e-9, 1e-12)
-
-
 def of_posteriors(both: Paired, event: Mapping[str, Any]) -> Fields | None:
-    """`event` is the witness's, as plain data, and `both` is in its direction."""
+    """Make the plot data for a witness's event, with `both` in the witness's direction."""
     kinds = [axis["kind"] for axis in event["axes"]]
     if kinds == ["quadratic"]:
         found = _by_fitted_score(both, event)
@@ -216,7 +210,7 @@ def of_posteriors(both: Paired, event: Mapping[str, Any]) -> Fields | None:
 
 
 def _by_latent(both: Paired, event: Mapping[str, Any]) -> Fields:
-    """Along the released latent that moves most; or, if no one of them decides, the log ratio."""
+    """Plot the released latent that moves most, or the log ratio if no one of them decides."""
     assert both.laws is not None
     density = both.runner.density(both.example.a)
     log_p, log_q = (normalised(side[0]) for side in both.laws.flat)
@@ -238,7 +232,7 @@ def _by_latent(both: Paired, event: Mapping[str, Any]) -> Fields:
 
 
 def _most_moved(values: np.ndarray, masses: Masses, is_revealed: np.ndarray) -> int:
-    """By the change of the mean, in units of the spread."""
+    """Choose the released latent whose mean moves most, in units of its spread."""
     values, pooled = np.nan_to_num(values).clip(-1e100, 1e100), (masses.a + masses.b) / 2
     spreads = np.sqrt(pooled @ (values - pooled @ values) ** 2) + 1e-300
     return int(np.where(is_revealed, np.abs((masses.a - masses.b) @ values) / spreads, -1).argmax())
@@ -251,7 +245,7 @@ def _site_of(density: Density, place: int) -> tuple[str, tuple[int, ...]]:
 
 
 def _by_fitted_score(both: Paired, event: Mapping[str, Any]) -> Fields:
-    """Along the event's score, or along the release if that is one number."""
+    """Plot the event's score, or the release if that is one number."""
     score, sides = both.partition(0).score, both.sides(0)
     assert score is not None
     on_a, on_b = (np.exp(normalised(side.log_mass.ravel())) for side in sides)

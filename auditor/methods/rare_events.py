@@ -1,4 +1,4 @@
-"""The trace bound on events too rare to sample, by importance sampling.
+"""Bounds the loss of events that are too rare to sample, by importance sampling of the coupling.
 
 A bound on a rare event needs weights that are provably bounded on it. That takes structure: here,
 a release that is affine in Gaussian and Laplace noise, whose events are half-spaces of the noise.
@@ -31,9 +31,8 @@ from auditor.stats.tilting import Tail
 
 _KEPT = np.array([1.0, 0.0])
 _LEAST_LOG_PROBABILITY = -600.0
-# Of the runs.
-_SHARE_FOR_CONTROL = 0.04
-# Of the error budget, so that each bound has the rate of one in a sampled trial.
+_SHARE_OF_RUNS_FOR_CONTROL = 0.04
+# These shares of the error budget give each bound the rate of one in a sampled trial.
 _SHARE_FOR_BOUND, _SHARE_FOR_COMMON = 1 / 2, 1 / 6
 # The control's edges, in standard deviations of the noise, around each dataset's centre.
 _CONTROL_EDGES = np.linspace(-2.5, 2.5, 11)
@@ -42,6 +41,8 @@ _DRAWN_CELLS, _MOST_CONVOLVED = 4000, 100
 
 
 class RareEvent(NamedTuple):
+    """A rare event is a half-space of the noise, with the tilt under which it is common."""
+
     forecast: float
     pair: Pair
     projected: Projected
@@ -51,7 +52,7 @@ class RareEvent(NamedTuple):
 
 
 def propose_rare_event(job: Job, pair: Pair, margin: float) -> RareEvent | None:
-    """The half-space whose saddlepoint approximation promises the highest bound.
+    """Choose the half-space with the highest bound, as a saddlepoint approximation forecasts it.
 
     `margin` is the log wealth that each of its bounds will need, as in `margin_in_nats`.
     """
@@ -91,12 +92,12 @@ def propose_rare_event(job: Job, pair: Pair, margin: float) -> RareEvent | None:
 
 
 def _spread_of(tail: Tail) -> float:
-    """The standard deviation of the untilted sum."""
+    """Return the standard deviation of the untilted sum."""
     return math.sqrt(tail.normal @ tail.normal + 2 * tail.laplace @ tail.laplace)
 
 
 def _law_of_sum(tail: Tail, middles: np.ndarray) -> np.ndarray:
-    """About the untilted sum's masses on even cells, with their digits kept far into the tails.
+    """Approximate the untilted sum's masses on even cells, accurately far into the tails.
 
     Adding Laplace noise of scale s turns a density f into the g for which g − s²·g″ = f.
     """
@@ -111,7 +112,7 @@ def _law_of_sum(tail: Tail, middles: np.ndarray) -> np.ndarray:
 
 
 class TiltedTrial(Trial):
-    """Confirms a rare event S. A kept draw is a trace on b given S, and its replay is in S too.
+    """This trial confirms a rare event S, from traces on b given S and their replays on a.
 
     Guarantee: `lower` at all looks and the common event's interval hold together, except with the
     probability of `errors`.
@@ -130,7 +131,7 @@ class TiltedTrial(Trial):
         self.units_per_chunk = chunk_size(job, 3 * draws)
         line = event.projected
         midway = half_space(line.statistic, line.centre + line.gap / 2, is_above=line.gap > 0)
-        runs = _SHARE_FOR_CONTROL * min(job.budget.planned, job.budget.left)
+        runs = _SHARE_OF_RUNS_FOR_CONTROL * min(job.budget.planned, job.budget.left)
         centres = line.centre + np.array([[0.0], [line.gap / 2], [line.gap]])
         edges = np.unique(centres + _spread_of(event.tail) * _CONTROL_EDGES)
         control = Control.along(line.statistic, edges)
@@ -154,7 +155,7 @@ class TiltedTrial(Trial):
         return math.inf if self._kept[0] > 10 * margin_in_nats(self._error_rate) else 0.0
 
     def _bounds(self) -> tuple[float, float, list[float]]:
-        """On the loss, the mean weight and the share that is kept. The first is noted as a look."""
+        """Bound the loss, the mean weight and the share of draws kept, and note the look."""
         values, times, rate = self._weights.values, self._weights.counts, self._error_rate
         least = mean_lower_bound(values, times, error_rate=rate)
         shares = [
@@ -196,7 +197,7 @@ class TiltedTrial(Trial):
         )
 
     def _distributions(self) -> Fields:
-        """From the law of the noise, since the tilted draws show nothing outside the event."""
+        """Plot from the law of the noise, since the tilted draws show nothing outside the event."""
         projected, tail = self._event.projected, self._event.tail
         gap, sign = abs(projected.gap), 1 if projected.gap > 0 else -1
         step = (tail.threshold + gap + 12 * _spread_of(tail)) / _DRAWN_CELLS

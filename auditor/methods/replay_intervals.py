@@ -1,4 +1,4 @@
-"""What a sampled witness holds so that a later run can be compared with it."""
+"""Adds to a sampled witness what a later run needs in order to be compared with it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,7 +25,7 @@ _MOST_STORED = 5000
 
 
 class Control:
-    """Counts a witness's runs in ordered bins that span all of its outputs.
+    """A control counts a witness's runs in ordered bins that span all of its outputs.
 
     Less noise makes an event in a tail rarer, so that its interval widens or even falls. It also
     moves the two laws apart where their runs are, and these counts show that. No bound of an audit
@@ -33,7 +33,7 @@ class Control:
     """
 
     def __init__(self, bins: Event) -> None:
-        """A cell's score is the number of its bin. All other outputs are in bin 0."""
+        """Take bins as an event whose scores number them. All other outputs are in bin 0."""
         self._bins, self._numbers = bins, bins.all_scores.astype(int)
         self._table = np.zeros((2, self._numbers.max() + 1), int)
 
@@ -43,7 +43,7 @@ class Control:
 
     @classmethod
     def of(cls, proposal: Proposal) -> "Control | None":
-        """The search's own bins: those of its one axis, or else its cells by likelihood ratio."""
+        """Use the search's bins: those of its one axis, or else its cells by likelihood ratio."""
         nested_events = proposal.nested_events
         if len(nested_events.axes) == 1:
             return cls.along(nested_events.axes[0].statistic, nested_events.axes[0].edges)
@@ -58,7 +58,7 @@ class Control:
         return self._table.shape[1]
 
     def tally(self, releases: Sequence[np.ndarray]) -> np.ndarray:
-        """Of the runs on a and on b, where `add` may still have room for them."""
+        """Count the runs on a and on b, on each side where `add` may still have room."""
         table = np.zeros_like(self._table)
         for side in np.flatnonzero(self._has_room).tolist():
             numbers = self._numbers.take(self._bins.cell_of(releases[side]))
@@ -73,7 +73,7 @@ class Control:
         return self._table.sum(axis=1) < _MOST_COUNTED_RUNS
 
     def as_evidence(self) -> dict[str, Any]:
-        """The statistics are those of the witness's event, and are not written twice."""
+        """Return the bins and counts as plain data. Their statistics are the event's own."""
         bins = self._bins
         if not self._table.any(axis=1).all():
             return {}
@@ -85,7 +85,7 @@ class Control:
 
 
 def for_replay(counts: Counts, lower: float, claim: Claim, runner: Runner) -> dict[str, Any]:
-    """What a sampled witness holds besides its event. `lower` is of that event.
+    """Return what a sampled witness holds besides its event, whose bound is `lower`.
 
     Guarantee: the top of `interval` fails only if one of the bounds of `counts` does.
     """
@@ -106,7 +106,7 @@ def half_space(statistic: Statistic, edge: float, *, is_above: bool) -> Event:
 def beside_rare_event(
     job: Job, pair: Pair, event: Event, control: Control | None, runs: float, errors: ErrorBudget
 ) -> dict[str, Any]:
-    """A control's counts and a common half-space's interval, which tilted runs cannot give.
+    """Count a control and a common half-space, whose interval tilted runs cannot give.
 
     Guarantee: both ends of the interval hold together, except with the probability of `errors`.
     Assumes: the event was frozen before these runs, of which it spends at most `runs`.

@@ -10,19 +10,20 @@ import numpy as np
 
 from auditor.backends.compiled import CompiledRunner
 from auditor.core.error_budget import ErrorBudget
+from auditor.core.events import Event
 from auditor.errors import NotApplicable
 from auditor.job import Finding, Job
 from auditor.methods.base import Method
 from auditor.methods.confirming import Schedule, Standing, Trial, confirm
 from auditor.methods.obstacles import trace_obstacle
 from auditor.methods.rare_events import RareEvent, TiltedTrial, propose_rare_event
+from auditor.methods.retrial import CANNOT_BE_MEASURED, Kind, Resampling, Retrial, Shown
 from auditor.methods.trial import BOUNDS, SampledTrial, SharedRunsTrial
-from auditor.posterior.runner import PosteriorRunner
-from auditor.program.ir import Program
 from auditor.report.power import Resolution
 from auditor.search.black_box import find_with_few_runs
 from auditor.search.proposals import Proposal
 from auditor.search.successive_halving import find_witnesses
+from auditor.spec.claims import EventClaim
 from auditor.spec.datasets import Pair
 from auditor.stats.betting import margin_in_nats
 
@@ -46,9 +47,9 @@ _Witness = Proposal | RareEvent | list[Proposal]
 
 def sampled_bounds(job: Job) -> tuple[str, ...]:
     """Name those of `trace` and `counts` that the job asks for, and that its mechanism allows."""
-    program = job.runner.typical if isinstance(job.runner, CompiledRunner) else None
-    has_densities = isinstance(program, Program) and bool(program.sites)
-    if isinstance(job.runner, PosteriorRunner):
+    program = job.runner.typical_program
+    has_densities = program is not None and bool(program.sites)
+    if job.runner.is_posterior:
         raise NotApplicable("it is a posterior sampler")
     if job.method == "trace" and not has_densities:
         raise NotApplicable("it has no compiled site with a known density and a key of its own")
@@ -58,7 +59,7 @@ def sampled_bounds(job: Job) -> tuple[str, ...]:
 
 
 class Sampling(Method[_Witness]):
-    """Races pairs and events on some runs, and confirms the best few on fresh ones.
+    """Sampling races pairs and events on some runs, and confirms the best few on fresh ones.
 
     Guarantee: finite-sample, as that of each trial. The witnesses get equal shares of the budget.
     """
@@ -97,9 +98,46 @@ class Sampling(Method[_Witness]):
             return SampledTrial(self.job, witness, self._bounds, errors)
         return SharedRunsTrial(self.job, witness, errors)
 
+    def reconfirm(self, retrial: Retrial) -> Iterable[Finding] | None:
+        """Take any witness that is left, since runs can count a computed event too."""
+        is_rare = retrial.witness.kind is Kind.TILTED
+        return self._tilted_again(retrial) if is_rare else self._counted_again(retrial)
+
+    def _tilted_again(self, retrial: Retrial) -> Iterator[Finding]:
+        """Choose the tilt and its threshold anew, since they fit only one law of the noise."""
+        retrial.count_common_event()
+        job, errors, schedule = self.job, retrial.for_event, Resampling(retrial)
+        rare = propose_rare_event(job, retrial.witness.pair, margin_in_nats(errors.rate / BOUNDS))
+        if rare and rare.forecast > 0:
+            yield from confirm(job, [TiltedTrial(job, rare, errors)], schedule)
+        retrial.require_rare_event()
+
+    def _counted_again(self, retrial: Retrial) -> Iterator[Finding]:
+        job, stored, event = self.job, retrial.witness, retrial.sampled_event()
+        if isinstance(job.claim, EventClaim) and not event.is_set:
+            raise NotApplicable(CANNOT_BE_MEASURED)
+        if isinstance(job.runner, CompiledRunner):
+            job.runner.shares_hidden = stored.shares_hidden
+        measures, bounds = job.claim._measures(), sampled_bounds(job)
+        measure = next((each for each in measures if each._order == stored.order), measures[0])
+        likelier = event.cells[event.scores >= np.median(event.scores)]
+        nested_events = Event(event.axes, likelier, np.ones(len(likelier)))
+        method = "counts" if stored.method == "counts" else bounds[0]
+        proposal = Proposal(0.0, stored.pair, event, method, measure, nested_events)
+        control, schedule = retrial.control(event), Resampling(retrial)
+        trial = SampledTrial(job, proposal, bounds, retrial.for_event, lambda _: control)
+        found = None
+        for found in confirm(job, [trial], schedule):
+            if "description" in stored.event_data:  # It names single values, which edges do not.
+                found.evidence["event"]["description"] = stored.event_data["description"]
+            retrial.shown = Shown(found.interval, None, found.evidence)
+            yield found
+        if found and found.lower == 0 and stored.lower != 0:
+            raise NotApplicable("the stored event shows no loss now")
+
 
 class QuickCounts(Sampling):
-    """A short audit of a black box ahead of the full one, which ends the search for gross leaks."""
+    """This short audit of a black box comes before the full one, to end early on a gross leak."""
 
     chosen_by = ("auto", "counts")
     share = 0.25
@@ -114,13 +152,13 @@ class QuickCounts(Sampling):
 
 
 def _stops_once_refuted(job: Job) -> bool:
-    """A black box's runs are costly. But against a claim of 0, the loss is being measured."""
+    """Say whether runs are too costly to tighten a violation. A claim of 0 is a measurement."""
     is_costly = job.runner.setting.mechanism.is_black_box
     return is_costly and job.claim._claimed > 0 and not job.budget.is_given
 
 
 class _Race(Schedule):
-    """Gives all witnesses runs at first, and then only those that may end highest."""
+    """This schedule gives all witnesses runs at first, and then only those that may end highest."""
 
     def __init__(self, job: Job, search_runs: int, margin: float) -> None:
         self._job, self._search_runs, self._margin = job, search_runs, margin
@@ -134,10 +172,8 @@ class _Race(Schedule):
 
     def finding(self, standing: Standing) -> Finding:
         job, leader = self._job, standing.leader
-        best, detectable_loss = (
-            standing.findings[leader],
-            max(each.detectable_loss() for each in standing.findings),
-        )
+        best = standing.findings[leader]
+        detectable_loss = max(each.detectable_loss() for each in standing.findings)
         resolution = Resolution(
             self._search_runs,
             standing.runs[leader] / leader.runs_per_unit,
@@ -145,9 +181,8 @@ class _Race(Schedule):
             job.runner.widest_structure.rows - 1,
             _ceiling(job, standing.findings, best.pair),
         )
-        return replace(
-            _qualified(job, best, detectable_loss, self._search_runs), resolution=resolution
-        )
+        found = _qualified(job, best, detectable_loss, self._search_runs)
+        return replace(found, resolution=resolution)
 
     def next_trials(self, standing: Standing, found: Finding) -> list[Trial]:
         job, budget, trials = self._job, self._job.budget, standing.running
@@ -167,12 +202,12 @@ class _Race(Schedule):
 
 
 def _ceiling(job: Job, trials: Iterable[Trial], pair: Pair | None) -> float | None:
-    """The highest log weight of this pair's replays, if many of them have it.
+    """Return the highest log weight of this pair's coupled runs, if many of them have it.
 
     Laplace weights level off at the whole cost of the shift, while Gaussian ones have no highest.
     """
-    program = job.runner.typical if isinstance(job.runner, CompiledRunner) else None
-    if not isinstance(program, Program) or program.has_other_randomness:
+    program = job.runner.typical_program
+    if program is None or program.has_other_randomness:
         return None  # The weights say nothing of noise that is not shifted.
     for trial in trials:
         if isinstance(trial, SampledTrial) and trial.tallier.trace and trial.tallier.pair is pair:
@@ -191,7 +226,7 @@ def _contenders(
     def projected(trial: Trial) -> float:
         lower, estimate = findings[trial].lower, findings[trial].estimate or 0.0
         if math.isinf(estimate):
-            return lower + math.log(growths[trial]) * (lower > 0)
+            return lower + math.log(growths[trial]) if lower > 0 else lower
         return estimate - (estimate - lower) / math.sqrt(growths[trial])
 
     # A lead may have been luck. A dropped trial returns if it should pass what the others can show.
@@ -221,6 +256,7 @@ def _qualified(job: Job, finding: Finding, detectable_loss: float, search_runs: 
 
 
 def _can_stop(job: Job, finding: Finding, previous: float, trials: int) -> bool:
+    """Say whether more runs would change neither the verdict nor, by much, the bound."""
     if job.is_refuted and _stops_once_refuted(job) and not job.budget.is_limited:
         return True
     scale = max(job.claim._claimed, finding.lower)

@@ -33,7 +33,7 @@ _LONG_AUDIT = 20_000_000
 # The units for which a bound is shown, from before the first look.
 _FIRST_SHOWN, _LAST_SHOWN = 8, 2**15
 
-# Events on each side of a proposed one, in its ladder of nested events.
+# Events on each side of a proposed one, among its nested events.
 _NEIGHBOURS = 2
 # Each look bounds only the most promising members, since a bound takes longer than many runs.
 _BOUNDED = 2
@@ -42,11 +42,13 @@ _LEAST_CHUNKS = 12
 
 
 class Tallies(NamedTuple):
+    """These are the counts of one chunk of runs, which have a fixed size."""
+
     # On a and on b.
     cells: tuple[np.ndarray, np.ndarray]
-    rungs: list[np.ndarray]
+    nested: list[np.ndarray]
     control: np.ndarray
-    specimens: list[np.ndarray]
+    samples: list[np.ndarray]
     opening: list[np.ndarray]
     payoffs: np.ndarray
     shift: dict[str, np.ndarray]
@@ -54,14 +56,14 @@ class Tallies(NamedTuple):
 
 @dataclass(frozen=True)
 class Tallier:
-    """It changes nothing, so any thread may call it, and any process a copy of it."""
+    """A tallier counts a chunk's runs. It has no state, so any thread or process may call it."""
 
     pair: Pair
     event: Event
     counts: Counts
     nested_events: NestedEvents
     control: Control | None
-    specimens: SampleOutputs
+    samples: SampleOutputs
     opening: Opening
     trace: Trace | None
 
@@ -76,24 +78,24 @@ class Tallier:
         cell_of = self.event.cell_of
         cells_a, cells_b = cell_of(on_a), cell_of(on_b)
         cells = self.counts.tally(cells_a), self.counts.tally(cells_b)
-        specimens = self.specimens.pick((on_a, on_b), (cells_a, cells_b))
-        rungs = [
+        samples = self.samples.pick((on_a, on_b), (cells_a, cells_b))
+        nested = [
             side.astype(np.min_scalar_type(side.max(initial=0)))
             for side in self.nested_events.cells(on_a, on_b)
         ]
         control = self.control.tally((on_a, on_b)) if self.control else np.zeros(0)
         if not (coupled and self.trace):
             opening = self.opening.pick(cells_a, cells_b)
-            return Tallies(cells, rungs, control, specimens, opening, np.zeros(0), {})
+            return Tallies(cells, nested, control, samples, opening, np.zeros(0), {})
         traced = cells_b, cell_of(coupled.replayed), coupled.weights
         opening, payoffs = self.opening.pick(cells_a, *traced), self.trace.tally(*traced)
-        return Tallies(cells, rungs, control, specimens, opening, payoffs, coupled.shift)
+        return Tallies(cells, nested, control, samples, opening, payoffs, coupled.shift)
 
 
 def tally_together(
     pair: Pair, talliers: list[tuple[Tallier, bool]], runner: Runner, seed: int, units: int
 ) -> list[Tallies]:
-    """Each tallier comes with whether it takes the pair in reverse.
+    """Tally one chunk for several events. Each tallier says whether it reverses the pair.
 
     One process runs both datasets, so that a constant which differs by process favours neither.
     """
@@ -102,7 +104,7 @@ def tally_together(
 
 
 class SampledTrial(Trial):
-    """Bounds one event's loss by `counts` and `trace`, and keeps what the report draws of it."""
+    """This trial bounds one event's loss by `counts` and `trace`, and keeps data for the plots."""
 
     def __init__(
         self,
@@ -124,11 +126,11 @@ class SampledTrial(Trial):
             proposal.nested_events, errors.take(NestedEvents.BOUNDS / BOUNDS, "the curve")
         )
         self._control = control_for(proposal)
-        self._specimens = SampleOutputs(self._event)
+        self._samples = SampleOutputs(self._event)
         # The cells on a and on b and, under a trace, the replays' cells and weights.
         self._opening = Opening([_LAST_SHOWN] * (4 if is_traced else 2))
         self._looks: dict[int, float] = {}
-        parts = self._counts, self._nested_events, self._control, self._specimens, self._opening
+        parts = self._counts, self._nested_events, self._control, self._samples, self._opening
         self.tallier = Tallier(self._pair, self._event, *parts, self._trace)
         self._shift: dict[str, np.ndarray] = {}
         self.runs_per_unit = 2 + SHARE_ON_A if is_traced else 2.0
@@ -147,10 +149,10 @@ class SampledTrial(Trial):
 
     def add(self, tallies: Tallies) -> None:
         self._counts.add(*tallies.cells)
-        self._nested_events.add(tallies.rungs)
+        self._nested_events.add(tallies.nested)
         if self._control:
             self._control.add(tallies.control)
-        self._specimens.add(tallies.specimens)
+        self._samples.add(tallies.samples)
         self._opening.add(tallies.opening)
         if self._trace:
             self._trace.add(tallies.payoffs)
@@ -185,13 +187,13 @@ class SampledTrial(Trial):
             self._pair,
             evidence,
             lambda: curve_of(limits + self._nested_events.limits()),
-            distributions=partial(self._specimens.distributions, self._job.runner, tallies),
+            distributions=partial(self._samples.distributions, self._job.runner, tallies),
             progress=partial(self._progress, dict(self._looks)),
             stated=lambda _: [] if counts.is_of_event else self._stated(tallies),
         )
 
     def _stated(self, tallies: tuple[np.ndarray, np.ndarray]) -> list[Stated]:
-        """The frequencies of a score's cells, which its witness does not report."""
+        """Give the cross-check the frequencies of a score's cells, which the witness omits."""
         return [
             Stated(dataset, self._event.cell_of, self._event.all_scores, tally / runs, runs)
             for dataset, tally in zip(self._pair, tallies, strict=True)
@@ -205,7 +207,7 @@ class SampledTrial(Trial):
         return method, lowers.get(method, 0.0)
 
     def _progress(self, looks: dict[int, float]) -> dict[int, float]:
-        """A bound holds at every number of runs, so earlier looks cost none of the error rate."""
+        """Add bounds for the first few runs. A confidence sequence gives them at no cost."""
         on_a, on_b, *replays = self._opening.series
         early, units, share = {}, _FIRST_SHOWN, SHARE_ON_A if replays else 1
         while units <= on_b.size and (runs := int(units * self.runs_per_unit)) < min(looks):
@@ -219,7 +221,7 @@ class SampledTrial(Trial):
 
 
 class SharedRunsTrial(Trial):
-    """A further event costs a little of the error rate, where a trial of its own would cost runs.
+    """This trial tests several events on the same runs, since a black box's runs are costly.
 
     Guarantee: as one `SampledTrial`, by a union bound over the members.
     """
@@ -227,7 +229,7 @@ class SharedRunsTrial(Trial):
     runs_per_unit = 2.0
 
     def __init__(self, job: Job, proposals: list[Proposal], errors: ErrorBudget) -> None:
-        """The proposals are for one pair, in either direction."""
+        """Take proposals that are for one pair, in either direction."""
         members = list({_identity(each): each for each in _widened(proposals)}.values())
         self._job, first = job, fingerprint(proposals[0].pair.a)
         shares = zip(members, errors.split(len(members), "an event"), strict=True)
@@ -240,7 +242,7 @@ class SharedRunsTrial(Trial):
         )
 
     def chunk_for(self, units: int) -> int:
-        """Equal chunks keep a slow box's processes equally busy."""
+        """Choose equal chunks, which keep a slow black box's processes equally busy."""
         return math.ceil(units / max(_LEAST_CHUNKS, math.ceil(units / self.units_per_chunk)))
 
     def advance(self, chunks: Iterable[tuple[int, int]]) -> None:
@@ -253,7 +255,7 @@ class SharedRunsTrial(Trial):
 
     @property
     def is_suspect(self) -> bool:
-        """Whether a few times the runs would refute the claim, if they went on like these."""
+        """Say whether a few times the runs would refute the claim, if they went on like these."""
         counts = (member.tallier.counts for member in self._members)
         return any(self._job.claim._is_refuted_by(each.rough_lower(_GROWTH)) for each in counts)
 
@@ -264,7 +266,7 @@ class SharedRunsTrial(Trial):
 
 
 def _widened(proposals: list[Proposal]) -> Iterator[Proposal]:
-    """The search places a cut only roughly, so each way's first proposal brings its neighbours."""
+    """Add the events next to each direction's first, since the search places a cut only roughly."""
     yield from proposals
     firsts = {fingerprint(each.pair.a): each for each in reversed(proposals)}
     for proposal in firsts.values():

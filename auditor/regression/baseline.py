@@ -1,6 +1,6 @@
-"""`--baseline`: stored witnesses first, then the usual run, and how each loss has changed.
+"""Runs `--baseline`: the stored witnesses first, and then the usual audit.
 
-Says how a stored witness's loss has changed, from its event's interval and its control.
+Each loss's change is judged from the intervals of its witness's event and from its control.
 """
 
 import math
@@ -15,9 +15,9 @@ from scipy.special import ndtri
 from auditor.core.error_budget import ErrorBudget
 from auditor.engine.series import Audit, Series
 from auditor.errors import AuditError, display_path
+from auditor.methods.retrial import Shown
 from auditor.options import Options
 from auditor.regression.replay import Replay, why_no_replay
-from auditor.regression.retrial import Shown
 from auditor.regression.stored import Stored, StoredReport, Task, matches, tasks_of_column
 from auditor.report.model import Fields, Report, Result, plain
 from auditor.report.text import format_parameter
@@ -36,10 +36,14 @@ from auditor.stats.changes import (
 _MOST_CONTROLS = 10_000
 # The chance that a release which changed, and kept its separation, is taken for one that rose.
 _DOUBT = 1e-3
-# Of a separation: what it may move by when the release is only put in other bins.
+# A separation may move by this share when the release is only put in other bins.
 _LEAST_MARGIN = 0.025
 # A cut of 20% in the noise raises an event's μ by more than this share, even under Laplace noise.
 _DRIFT = 0.1
+# These divide the error budget. The stored upper limits had their share in their own audit.
+_FOR_SEARCH, _FOR_WITNESSES, _FOR_CONTROLS, _FOR_STORED = 1 / 2, 1 / 8, 1 / 24, 1 / 3
+# The stored witnesses get this share of the runs or seconds that the user gave.
+_SHARE_OF_BUDGET = 0.3
 
 _AGAIN = "write the baseline again with --json, on code that you trust"
 _NO_LIMIT = "its event is fitted anew in each run, or has no upper limit"
@@ -62,6 +66,8 @@ _OLD_AND_WIDE = (
 
 
 class Change(NamedTuple):
+    """A change says whether a loss rose, fell, is unchanged or could not be compared."""
+
     change: str
     notes: tuple[str, ...] = ()
     before: list[float] | None = None
@@ -83,7 +89,7 @@ def not_measured(result: Result, obstacle: str | None = None) -> Change:
 
 
 def judged(stored: Stored, shown: Shown | None, result: Result, errors: ErrorBudget) -> Change:
-    """Compares what a witness showed with what it shows today.
+    """Compare what a witness showed with what it shows today.
 
     Guarantee: on unchanged code it says "rose" only if one of the event's two intervals misses
     its loss or, with the probability of `errors`, the control's counts mislead.
@@ -92,7 +98,9 @@ def judged(stored: Stored, shown: Shown | None, result: Result, errors: ErrorBud
     now, obstacle, today = shown or Shown()
     if not (before and now):
         return not_measured(result, obstacle)
-    found = Change(change_between(before, now), (_COMMON,) * ("tilt" in witness), before, now)
+    found = Change(
+        change_between(before, now), (_COMMON,) if "tilt" in witness else (), before, now
+    )
     if found.change == "rose":
         return found
     if "control" in witness and "control" in today:
@@ -108,7 +116,7 @@ def judged(stored: Stored, shown: Shown | None, result: Result, errors: ErrorBud
 
 
 def _with_control(event: Change, old: np.ndarray, new: np.ndarray, *, error_rate: float) -> Change:
-    """A rise needs both a law that is shown to differ, and a separation that is higher.
+    """Call it a rise only if the law is shown to differ, and its separation is higher too.
 
     The first keeps unchanged code from being accused, at any number of runs. So the second, which
     tells less noise from a release that was only moved or scaled, can do with fewer runs.
@@ -134,13 +142,13 @@ def _with_control(event: Change, old: np.ndarray, new: np.ndarray, *, error_rate
 
 
 def _would_show_rise(old: np.ndarray, new: np.ndarray, error_rate: float) -> bool:
-    """Of all ways for a separation to rise, moving the two laws apart changes them least."""
+    """Say whether these runs would notice a rise, in the way that changes the laws least."""
     expected = old * (new.sum(axis=1) / old.sum(axis=1))[:, None]
     return laws_differ(old, moved_apart(expected, RISE * separation(old).mu), error_rate=error_rate)
 
 
 def _of_separation(old: np.ndarray, new: np.ndarray, error_rate: float) -> Change:
-    """From two intervals, of which one lies above the other by chance at about this rate.
+    """Compare separations by two intervals, which lie apart by chance at about this rate.
 
     Source: the margin of the difference, shared between them (Goldstein and Healy 1995).
     """
@@ -158,7 +166,7 @@ def _of_separation(old: np.ndarray, new: np.ndarray, error_rate: float) -> Chang
 
 
 def _without_control(event: Change, then: Mapping[str, Any], today: Mapping[str, Any]) -> Change:
-    """For a sampled event that stands alone, whose loss may stay or fall as the noise is cut.
+    """Withhold a verdict on a lone event, whose loss may stay or fall as the noise is cut.
 
     The μ of its frequencies rises even so. That only ever withholds a verdict, so it needs no
     guarantee.
@@ -178,13 +186,9 @@ def _without_control(event: Change, then: Mapping[str, Any], today: Mapping[str,
     return event if is_borne_out else event.as_("not_compared", _NO_CONTROL)
 
 
-# Of the error budget. The stored upper limits may fail too, and had this share in their own audit.
-_FOR_SEARCH, _FOR_WITNESSES, _FOR_CONTROLS, _FOR_STORED = 1 / 2, 1 / 8, 1 / 24, 1 / 3
-# Of a given number of runs, or of seconds.
-_SHARE_OF_BUDGET = 0.3
-
-
 class AgainstBaseline(Series[Any]):
+    """This series replays a baseline's witnesses beside a usual run of `check` or `compare`."""
+
     def __init__(
         self,
         plan: Callable[[Options], Series[Any]],
@@ -247,7 +251,7 @@ class AgainstBaseline(Series[Any]):
         self._main._measure(number, left, errors.take(_FOR_SEARCH, "the search"))
 
     def _result(self, number: int) -> Any:
-        """The search's, unless the stored witness shows a larger violation."""
+        """Return the search's result, unless the stored witness shows a larger violation."""
         found = self._main._result(number)
         replayed = [self._replay._result(place) for place in self._places.get(number, ())]
         samples = sum(each.samples for each in (found, *replayed))
@@ -297,8 +301,9 @@ class AgainstBaseline(Series[Any]):
             for name, value in self._old(number).params.items()
             if plain(params.get(name)) != value
         ]
-        is_weaker = confidence < self._options.confidence
-        return notes + [f"the baseline's confidence is only {confidence}"] * is_weaker
+        if confidence < self._options.confidence:
+            notes.append(f"the baseline's confidence is only {confidence}")
+        return notes
 
 
 def _change(change: str, note: str | None = None) -> dict[str, Any]:

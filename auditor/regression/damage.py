@@ -12,7 +12,7 @@ _SLACK = 1e-6
 
 
 def require_possible(report: Mapping[str, Any], name: str) -> None:
-    """Checks all that can be told from the report alone, which must fit the schema."""
+    """Check all that can be told from the report alone, which must already fit the schema."""
     for place, found in _measurements(report):
         try:
             _check_measurement(found)
@@ -65,12 +65,12 @@ def _check_limits(what: str, lower: Any, upper: Any) -> None:
 
 
 def _number(value: Any) -> float:
-    """JSON's integers have no limit, and as text one that is too large reads as infinite."""
+    """Read a number through its text, so that an integer too large for a float is infinite."""
     return float(str(value))
 
 
 def require_known_entries(event: Mapping[str, Any], runner: Runner) -> None:
-    """Refuses an event that reads past every form of release that its audit saw.
+    """Refuse an event that reads past every structure of release that its audit saw.
 
     The report holds only the forms' hashes. So nothing is concluded until today's code has given
     each of them: the release may have changed, or the entry may be in a rare, longer output.

@@ -1,7 +1,4 @@
-"""`dpaudit replay`: the witnesses of a stored report, measured again one by one.
-
-A stored witness's pair, from plain data.
-"""
+"""Runs `dpaudit replay`, which rebuilds a stored report's witnesses and measures them again."""
 
 import hashlib
 import json
@@ -14,11 +11,13 @@ import numpy as np
 from auditor.backends.budget import Budget
 from auditor.core.error_budget import ErrorBudget
 from auditor.engine.measures import GROUPS
+from auditor.engine.pipeline import bound_loss, reconfirm
 from auditor.engine.series import Audit
-from auditor.errors import AuditError, display_path
+from auditor.errors import AuditError, NotApplicable, display_path
 from auditor.job import Job
+from auditor.methods.retrial import Retrial, Shown, StoredWitness
 from auditor.options import ONE_RUN, Options
-from auditor.regression.retrial import Retrial, Shown
+from auditor.regression.damage import require_known_entries
 from auditor.regression.stored import StoredReport, Task, kind_of, tasks_of_column, tasks_of_result
 from auditor.report.columns import NOT_ASKED_FOR
 from auditor.report.losses import at_least
@@ -30,9 +29,18 @@ from auditor.spec.loading import target_of
 from auditor.spec.mechanism import require_known
 from auditor.spec.relaxations import PopulationClaim
 
+# A new search on one pair of a slow mechanism gets this part of an audit's usual time.
+_PART_OF_TIME = 0.2
+
+_OF_AN_ENTRY = (
+    *("lower", "estimate", "upper", "method", "guarantee", "scope"),
+    *("witness", "diagnostics", "notes"),
+)
+_NOT_REPLAYED = "it was not replayed, because {}. `dpaudit compare` measures it again"
+
 
 class OnePair(Domain):
-    """One pair of another domain. It cannot be listed, since it verifies nothing."""
+    """This domain is one pair of another. It cannot be listed, since it verifies nothing."""
 
     def __init__(self, whole: Domain, pair: Pair) -> None:
         self._whole, self.pair = whole, pair
@@ -52,7 +60,7 @@ class OnePair(Domain):
 
 
 def pair_of(witness: Mapping[str, Any], domain: Domain) -> Pair | None:
-    """None, unless the two datasets are neighbours in this domain."""
+    """Rebuild a witness's pair, or return None if its datasets are no neighbours in this domain."""
     private, public = parted(domain._typical())
     try:
         sample = None if public is None else _dataset(witness.get("public"), public)
@@ -75,7 +83,7 @@ def _stated(witness: Mapping[str, Any], domain: Domain) -> Pair | None:
 
 
 def _dataset(values: Any, like: Dataset) -> Any:
-    """Raises ValueError unless the values keep their meaning in the type of `like`."""
+    """Convert values to the type of `like`, and raise ValueError if that changes them."""
     if isinstance(like, dict):
         if not (isinstance(values, dict) and values.keys() == like.keys()):
             raise ValueError("other columns")
@@ -90,16 +98,6 @@ def _dataset(values: Any, like: Dataset) -> Any:
     if not np.array_equal(cast, given, equal_nan=like.dtype.kind == "f"):
         raise ValueError("another type")
     return cast
-
-
-# Of an audit's usual time, for a new search on one pair of a slow mechanism.
-_PART_OF_TIME = 0.2
-
-_OF_AN_ENTRY = (
-    *("lower", "estimate", "upper", "method", "guarantee", "scope"),
-    *("witness", "diagnostics", "notes"),
-)
-_NOT_REPLAYED = "it was not replayed, because {}. `dpaudit compare` measures it again"
 
 
 def why_no_replay(task: Task) -> str | None:
@@ -120,9 +118,36 @@ def _on_stored_pair(task: Task) -> Case:
     return replace(task.case, domain=OnePair(task.case.domain, pair)) if pair else task.case
 
 
+def _retried(retrial: Retrial) -> Shown:
+    """Confirm the stored event, or else search for a new one on the stored pair."""
+    job, event, obstacle = retrial.job, retrial.witness.event_data, None
+    job.stage = "replaying"
+    require_known_entries(event, job.runner)
+    try:
+        if not event:
+            raise NotApplicable("the witness holds no event")
+        reconfirm(retrial)
+    except NotApplicable as reason:
+        obstacle = str(reason)
+    require_known_entries(event, job.runner)  # A black box has now shown more of its outputs.
+    if obstacle:
+        job.best = None
+        job.budget.plan(job.runner)
+        bound_loss(job, retrial.for_search)
+        note = f"{obstacle}, so a new event was searched for on the stored pair"
+        job.best = job.best and replace(job.best, notes=(*job.best.notes, note))
+    job.pairs_tried = 0
+    job.note_pair(retrial.witness.pair)
+    if job.best and job.best.lower == np.inf:
+        return Shown([np.inf, np.inf])
+    return retrial.shown._replace(obstacle=obstacle)
+
+
 class Replay(Audit):
+    """A replay audits stored witnesses. What holds no pair is audited again in full."""
+
     def __init__(self, tasks: Sequence[Task], options: Options, *, is_compared: bool) -> None:
-        """If they are to be compared, measurements go on after their verdicts are known."""
+        """If they are to be compared, measure the witnesses even after their verdicts are known."""
         # Only a new audit repeats the search of the low bits.
         cases = [t.case if t.stored.leaks_in_floats else _on_stored_pair(t) for t in tasks]
         super().__init__(cases, replace(options, method="auto", floats=False))
@@ -153,7 +178,7 @@ class Replay(Audit):
         return Budget(self._options.samples, seconds, part=_PART_OF_TIME)
 
     def _stream(self, number: int) -> tuple[int, ...]:
-        """It depends on the witness, so these are never the seeds that the witness was found on."""
+        """Derive seeds from the witness, so that they are never the ones that it was found on."""
         text = json.dumps(self._tasks[number].stored, default=repr)
         return number, int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
 
@@ -161,9 +186,9 @@ class Replay(Audit):
         domain, stored = self.cases[number].domain, self._tasks[number].stored
         assert isinstance(domain, OnePair)
         if all(map(job.runner.can_run, domain.pair)):
-            self.shown[number] = Retrial(
-                job, stored, domain.pair, is_compared=self._is_compared
-            ).run()
+            found = stored.method, stored.samples, stored.lower, stored.was_violated
+            witness = StoredWitness.read(stored.witness or {}, domain.pair, *found)
+            self.shown[number] = _retried(Retrial(job, witness, is_compared=self._is_compared))
 
     def _result(self, number: int) -> Result:
         result, stored = super()._result(number), self._tasks[number].stored
@@ -174,7 +199,7 @@ class Replay(Audit):
 
 
 class ReportReplay(Replay):
-    """What cannot be found in today's code is an error of the report, and the rest still runs."""
+    """This replays a whole report. A result that today's code lacks does not stop the rest."""
 
     def __init__(
         self, stored: StoredReport, overrides: Mapping[str, Any], options: Options

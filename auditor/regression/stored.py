@@ -1,4 +1,4 @@
-"""What a stored report says was measured, and the same thing in today's code."""
+"""Reads what a stored report says was measured, and finds the same thing in today's code."""
 
 import math
 import os
@@ -24,7 +24,7 @@ _TASKS_OF_COMPARE = 8
 
 
 class Stored(NamedTuple):
-    """One earlier measurement: a result of `check`, or a variant of `compare`."""
+    """This is one earlier measurement: a result of `check`, or a variant of `compare`."""
 
     # As JSON holds it.
     witness: Fields | None
@@ -73,7 +73,7 @@ class StoredReport:
         self._settings: dict[str, Setting] = {}
 
     def setting(self, result: Fields, overrides: Mapping[str, Any]) -> Setting:
-        """Parameters that were set or swept are as stored. The others have today's defaults."""
+        """Rebuild a setting. Parameters that were neither set nor swept have today's defaults."""
         target = result.target
         chosen = {k: v for k, v in result.params.items() if k in result.chosen}
         if target is None:
@@ -93,7 +93,7 @@ class StoredReport:
 
 
 def _restored(mechanism: Mechanism, name: str, value: Any) -> Any:
-    """JSON holds a tuple as a list, and any other object by its name alone."""
+    """Restore a parameter. JSON holds a tuple as a list, and other objects by name alone."""
     default = defaults_of(mechanism).get(name)
     for known in (*mechanism.sweep.get(name, ()), default):
         if plain(known) == value:
@@ -120,13 +120,13 @@ def revived(value: Any, sequence: type = list) -> Any:
 
 
 def kind_of(claim: Mapping[str, Any]) -> dict[str, Any]:
-    """All of a claim but its number."""
+    """Return all of a claim but its number."""
     measured = notion_named(claim["notion"])._measured if "notion" in claim else None
     return {name: value for name, value in claim.items() if name != measured}
 
 
 def closest_cases(cases: Sequence[Case], claim: Mapping[str, Any]) -> list[Case]:
-    """Those with this claim; or else of its kind; or else of its notion, as when δ was changed."""
+    """Return the cases with this claim, or else of its kind, or else of its notion."""
     for key in (dict, kind_of, lambda data: data.get("notion")):
         if same := [case for case in cases if key(plain(case.claim._as_data())) == key(claim)]:
             return same
@@ -146,7 +146,7 @@ def tasks_of_result(result: Fields, setting: Setting) -> list[Task]:
 
 
 def tasks_of_column(column: Fields, setting: Setting) -> Iterator[Task]:
-    """Each variant that has a witness is measured against a claim of 0, as `compare` does."""
+    """Make a task for each variant with a witness, against a claim of 0 as `compare` does."""
     for name, entry in column.variants.items():
         if name in NOTIONS and entry.get("witness"):
             stored = Stored.of(entry, column.samples // _TASKS_OF_COMPARE)
@@ -179,7 +179,7 @@ _RULES: tuple[Rule, ...] = (
 def matches(
     today: Sequence[tuple[Setting, Mapping[str, Any]]], stored: StoredReport
 ) -> dict[int, int]:
-    """By the number of today's setting and claim, that of the stored result."""
+    """Map the number of each of today's settings and claims to that of its stored result."""
     news = [
         Identity(
             s.mechanism.name, os.path.realpath(s.mechanism.file), plain(s.params), plain(claim)
