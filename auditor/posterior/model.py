@@ -166,7 +166,7 @@ def constrained(site: Site, free: Array) -> Array:
     return transform(free[step] if is_series else free)
 
 
-def log_jacobian(site: Site, free: Array) -> Array:
+def _log_jacobian(site: Site, free: Array) -> Array:
     return jnp.sum(_transform(site).log_abs_det_jacobian(free, site["value"]))
 
 
@@ -401,8 +401,8 @@ class Model:
 
         found = self._run(data, value_of)[1]
         values = [jnp.ravel(found[name]["value"]) for name in parts]
-        log_jacobian = sum((log_jacobian(found[name], parts[name]) for name in parts), 0.0)
-        return jnp.concatenate([jnp.zeros(0), *values]), jnp.asarray(log_jacobian, float)
+        total = sum((_log_jacobian(found[name], parts[name]) for name in parts), 0.0)
+        return jnp.concatenate([jnp.zeros(0), *values]), jnp.asarray(total, float)
 
     def _release(self, continuous: Array, discrete: Array, data: Any) -> list[Array]:
         values = self.named(continuous, discrete)
