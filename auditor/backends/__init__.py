@@ -1,4 +1,4 @@
-"""The ways to run a mechanism: compiled, plain, as a black box, and in other processes.
+"""Runs a mechanism: compiled, eagerly, as a black box, or in other processes.
 
-What a black box's worker process imports from here needs no JAX.
+The modules that a black box's worker process imports must not import JAX.
 """

@@ -1,8 +1,7 @@
-"""Calls a black box in the present process, one run at a time, on noise that no other draws.
-
-Reads whatever a black box returns as a form and its numbers. It needs no JAX.
+"""Calls a black box in this process, and reads each output as a structure and its numbers.
 
 Reading is post-processing, so what it merges or leaves out can cost power, but never soundness.
+Worker processes import this module, so it must not import JAX.
 """
 
 import datetime
@@ -21,6 +20,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 import cloudpickle
@@ -42,7 +42,7 @@ from auditor.errors import AuditError, blame, summary
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, format_value, map_columns, parted, signature
 
-# A hashable sketch of an output: a kind, and what sets it apart from others of that kind.
+# An outline describes an output without its numbers. It is a kind and that kind's details.
 Outline = tuple[str, Any]
 
 _NUMBER: Outline = ("array", ())
@@ -50,10 +50,157 @@ _PLAIN_NUMBERS = {float, int, bool, np.float64, np.int64}
 _NUMBER_IN_TEXT = re.compile(r"(?<![\w.])-?(?:\d+\.\d+(?:e[-+]?\d+)?|\d{1,15}(?:e[-+]\d+)?)(?!\w)")
 _TEXTS = bytes, enum.Enum, type, datetime.date, datetime.timedelta
 _DEEPEST = 32
+_SECONDS_BETWEEN_REPORTS = 0.2
+MOST_FINGERPRINT_CALLS, _ENOUGH_OUTPUTS, _ENOUGH_REPEATS = 32, 6, 4
 
 
-class Reader:
-    """Appends each output's numbers to `entries`, with every bit of a float kept."""
+class Caller(Runner):
+    """A caller runs a black box one call at a time, each on its own copy of the dataset.
+
+    In a worker process, `report` sends the current dataset to the auditor as a heartbeat. Only
+    there does the caller reseed the process's generators, so that no two workers share noise.
+    """
+
+    batch_size, default_runs = 1, 0
+
+    def __init__(self, setting: Setting, report: Callable[[str], None] | None = None) -> None:
+        super().__init__(setting)
+        self._report, self._shapes = report, set[Any]()
+        self._last: tuple[Dataset | None, str] = None, ""
+        self._reported_at = self.slowest_call = 0.0
+
+    def run(self, dataset: Dataset, seed: int, runs: int) -> np.ndarray:
+        rng, reader = np.random.default_rng(seed), OutputReader()
+        ends = [0]
+        self._report_dataset(dataset)
+        is_new = self._report is not None and signature(dataset) not in self._shapes
+        for _ in range(runs):
+            started = time.perf_counter()
+            reader.entries.append(0.0)
+            try:
+                structure = reader.read(self._call(dataset, rng))
+            except BaseException as error:
+                del reader.entries[ends[-1] + 1 :]
+                structure = self._as_output(error)
+            reader.entries[ends[-1]] = structure.code
+            ends.append(len(reader.entries))
+            if structure.code not in self.structures:
+                self._note_structure(releases.listed(structure))
+            if is_new:  # This follows the first call, which may build generators or constants.
+                reseed_generators(spared=rng)
+                self._shapes.add(signature(dataset))
+                is_new = False
+            self._note_time(started)
+        self.float_spacing = max(self.float_spacing, reader.float_spacing)
+        return _as_columns(np.frombuffer(reader.entries), np.diff(ends))
+
+    def _call(self, dataset: Dataset, rng: np.random.Generator) -> Any:
+        """Call the black box once for each draw. Several draws are released as a list."""
+        setting = self.setting
+        drawn = [setting.call(map_columns(np.copy, dataset), rng) for _ in range(setting.draws)]
+        return drawn if setting.draws > 1 else drawn[0]
+
+    def _as_output(self, error: BaseException) -> Structure:
+        """Return an exception as an output, or raise it if it says nothing about the data."""
+        if isinstance(error, KeyboardInterrupt) and self._report is None:
+            raise error
+        is_fault = isinstance(error, releases.FAULTS)
+        for structure in () if is_fault else self.structures.values():
+            if structure.text == f"raises {type(error).__name__}":
+                return structure  # Finding the line to blame takes longer than most calls.
+        mechanism = self.setting.mechanism
+        blamed = blame(error, mechanism.file, f"running {mechanism.name}", mechanism.location)
+        if is_fault:
+            raise blamed from error
+        return releases.raised(error, blamed)
+
+    def _report_dataset(self, dataset: Dataset) -> None:
+        if self._report and dataset is not self._last[0]:
+            self._last = dataset, format_value(map_columns(_shown, parted(dataset)[0]))
+            self._report(self._last[1])
+
+    def _note_time(self, started: float) -> None:
+        now = time.perf_counter()
+        self.slowest_call = max(self.slowest_call, now - started)
+        if self._report and now - self._reported_at > _SECONDS_BETWEEN_REPORTS:
+            self._report(self._last[1])
+            self._reported_at = now
+
+    def fingerprint(self) -> tuple[bytes | None, int]:
+        """Return a digest of the first outputs on a fixed seed, and the number of calls made.
+
+        The digest is None if the outputs never vary. Two processes with the same digest share a
+        random stream that `reseed_generators` cannot reach.
+        """
+        dataset, outputs = self.setting.domain._typical(), list[bytes]()
+        while len(outputs) < MOST_FINGERPRINT_CALLS and len(set(outputs[1:])) < _ENOUGH_OUTPUTS:
+            outputs.append(self.run(dataset, 0, 1).tobytes())
+            if self.setting.takes_rng and outputs[1:] == outputs[-1:] * _ENOUGH_REPEATS:
+                break
+        varies = len(set(outputs[1:])) > 1
+        return hashlib.sha256(b"".join(outputs[1:])).digest() if varies else None, len(outputs)
+
+
+def reseed_generators(spared: np.random.Generator) -> None:
+    """Reseed every live NumPy and Python generator but `spared`, including the global ones.
+
+    A black box that sets a seed inside each call sets it again, so that bug can still be found.
+    """
+    alive = gc.get_objects()
+    known = np.random.BitGenerator, random.Random
+    kinds = {kind for kind in set(map(type, alive)) if issubclass(kind, known)}
+    for generator in [each for each in alive if type(each) in kinds]:
+        if isinstance(generator, random.Random):
+            generator.seed()
+        elif generator is not spared.bit_generator:
+            generator.state = type(generator)().state
+
+
+def _shown(column: np.ndarray) -> Any:
+    return column.tolist() if column.size <= 1000 else f"an array of shape {column.shape}"
+
+
+def _as_columns(numbers: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Arrange consecutive runs of these lengths as columns, padded with NaN."""
+    rows = int(lengths.max(initial=1))
+    by_run = np.full((lengths.size, rows), np.nan)
+    by_run[np.arange(rows) < lengths[:, None]] = numbers
+    return np.ascontiguousarray(by_run.T)
+
+
+def run_block(
+    caller: Caller, dataset: Dataset, seed: Any, runs: int
+) -> tuple[np.ndarray, list[Structure]]:
+    """Return a block of runs, and the structures that occur in it."""
+    drawn = caller.run(dataset, seed, runs)
+    codes = dict.fromkeys(drawn[releases.STRUCTURE_ROW].tolist())
+    return drawn, [caller.structures[code] for code in codes]
+
+
+def do_nothing(_: Runner) -> None:
+    """Do no work, so that a request only tests whether a process can load the mechanism."""
+
+
+def whole_output(caller: Caller, dataset: Dataset, seed: int) -> bytes | Structure:
+    """Return one call's output, pickled, or the structure of the exception that it raises."""
+    caller._report_dataset(dataset)
+    try:
+        output = caller._call(dataset, np.random.default_rng(seed))
+    except BaseException as error:
+        return caller._as_output(error)
+    try:
+        return cloudpickle.dumps(output)
+    except Exception as error:
+        raise unpicklable(caller.setting, error) from error
+
+
+def unpicklable(setting: Setting, error: Exception) -> AuditError:
+    cause = f"what {setting.mechanism.name} returns cannot be pickled ({summary(error)})"
+    return AuditError(f"{cause}. Return its numbers.", setting.mechanism.location)
+
+
+class OutputReader:
+    """An output reader appends each output's numbers to `entries`, with every bit of a float."""
 
     def __init__(self) -> None:
         self.entries = array("d")
@@ -62,6 +209,7 @@ class Reader:
         self._owners = 0
 
     def read(self, output: Any) -> Structure:
+        """Append the output's numbers to `entries`, and return its structure."""
         self._path, self._owners = [], 0
         return _structure_of(self._outline(output))
 
@@ -92,7 +240,7 @@ class Reader:
         return _NUMBER
 
     def _with_low_bits(self, outline: Outline, value: Any) -> Outline:
-        """A float cannot tell a vast integer from the next, so its low bits follow it."""
+        """Append a huge integer's low bits, since a float cannot tell it from the next one."""
         return "dict", (("value", outline), (LOW_BITS_NAME, self._outline(value % LOW_BITS)))
 
     def _array(self, value: Any) -> Outline:
@@ -110,13 +258,14 @@ class Reader:
 
     def _composite(self, value: Any) -> Outline:
         if isinstance(value, Mapping):
-            # Two dicts are equal in any order, so the order is no output.
-            return self._keyed(sorted(((_label(k), v) for k, v in value.items()), key=_first))
+            # Dicts are equal in any order, so the order is not part of the output.
+            items = [(_label(key), item) for key, item in value.items()]
+            return self._keyed(sorted(items, key=itemgetter(0)))
         if isinstance(value, Set):
-            if all(isinstance(member, numbers.Real) for member in value):
+            is_numeric = all(isinstance(member, numbers.Real) for member in value)
+            if is_numeric:
                 self.entries.extend(sorted(map(float, value)))
-                return "set", (tuple(sorted(map(_label, value))), len(value))
-            return "set", (tuple(sorted(map(_label, value))), 0)
+            return "set", (tuple(sorted(map(_label, value))), len(value) if is_numeric else 0)
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return self._fields(value, dict(zip(value._fields, value, strict=True)))
         if isinstance(value, list | tuple):
@@ -132,18 +281,18 @@ class Reader:
             is_plain = value.ndim == 1 and value.index.equals(pandas.RangeIndex(len(value)))
             if not is_plain:
                 return self._keyed([(_label(key), item) for key, item in value.items()])
-        if hasattr(value, "toarray"):  # A sparse matrix.
+        if hasattr(value, "toarray"):  # It is a sparse matrix.
             return self._array(value.toarray())
         if hasattr(value, "__array__") or isinstance(value, complex):
             return self._array(np.asarray(value.detach() if hasattr(value, "detach") else value))
-        # What an object keeps, such as an accountant, may compute from calls other than this one.
-        is_kept = self._owners > 0
+        # A nested object's properties are skipped: an accountant's, say, may depend on other calls.
+        is_nested = self._owners > 0
         fields = (
-            {} if hasattr(value, "__next__") else _attributes(value, with_properties=not is_kept)
+            {} if hasattr(value, "__next__") else _attributes(value, with_properties=not is_nested)
         )
         if hasattr(value, "__iter__") and (isinstance(value, Sequence) or not fields):
             return self._outline(list(itertools.islice(value, MAX_RELEASE_NUMBERS + 1)))
-        if fields or is_kept:
+        if fields or is_nested:
             return self._fields(value, fields)
         if type(value).__repr__ is object.__repr__ and getattr(value, "__dict__", None):
             raise AuditError(
@@ -162,13 +311,9 @@ class Reader:
         return "object", (type(owner).__name__, parts)
 
 
-def _first(pair: tuple[str, Any]) -> str:
-    return pair[0]
-
-
 def _attributes(value: Any, *, with_properties: bool) -> dict[str, Any]:
-    """The public data of an object, such as a fitted model's coefficients."""
-    names = {*getattr(value, "__dict__", ()), *_described(value.__class__, with_properties)}
+    """Return the public data of an object, such as a fitted model's coefficients."""
+    names = {*getattr(value, "__dict__", ()), *_descriptor_names(value.__class__, with_properties)}
     found = {}
     for name in sorted(name for name in names if not name.startswith("_")):
         with suppress(Exception):  # A property need not apply to every instance.
@@ -177,13 +322,13 @@ def _attributes(value: Any, *, with_properties: bool) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=256)
-def _described(kind: type, with_properties: bool) -> list[str]:
+def _descriptor_names(kind: type, with_properties: bool) -> list[str]:
     test = inspect.isdatadescriptor if with_properties else inspect.ismemberdescriptor
     return [name for name, _ in inspect.getmembers_static(kind, test)]
 
 
 def _label(key: Any) -> str:
-    """Keys that are equal, or equal but for rounding, get one label."""
+    """Return a label that is the same for keys that are equal up to rounding."""
     if isinstance(key, str):
         return repr(str(key))
     if isinstance(key, float | np.floating):
@@ -204,7 +349,7 @@ def _structure_of(outline: Outline) -> Structure:
             yield f"{key}: {text(part, name + step.format(key), owner + step.format(key))}"
 
     def text(outline: Outline, name: str, owner: str) -> str:
-        """`owner` is the name without places in lists, where a label may stand anywhere."""
+        """Describe one part. `owner` is `name` without list indices, so facts ignore position."""
         kind, detail = outline
         if kind == "array":
             leaves.append((sys.intern(name), detail))
@@ -229,147 +374,3 @@ def _structure_of(outline: Outline) -> Structure:
         f"returns {text(outline, 'release', 'release')}", tuple(leaves), facts=tuple(facts)
     )
     return require_size(structure)
-
-
-_SECONDS_BETWEEN_REPORTS = 0.2
-MOST_OPENING_CALLS, _ENOUGH_OUTPUTS, _ENOUGH_REPEATS = 32, 6, 4
-
-
-class Caller(Runner):
-    """Each call gets a copy of the dataset, which it may change."""
-
-    batch_size, default_runs = 1, 0
-
-    def __init__(self, setting: Setting, report: Callable[[str], None] | None = None) -> None:
-        """`report` hears that calls still return, and on what. With it, the process is ours."""
-        super().__init__(setting)
-        self._report, self._shapes = report, set[Any]()
-        self._last: tuple[Dataset | None, str] = None, ""
-        self._reported_at = self.slowest_call = 0.0
-
-    def run(self, dataset: Dataset, seed: int, runs: int) -> np.ndarray:
-        rng, reader = np.random.default_rng(seed), Reader()
-        ends = [0]
-        self._turn_to(dataset)
-        is_new = self._report is not None and signature(dataset) not in self._shapes
-        for _ in range(runs):
-            started = time.perf_counter()
-            reader.entries.append(0.0)
-            try:
-                structure = reader.read(self._call(dataset, rng))
-            except BaseException as error:
-                del reader.entries[ends[-1] + 1 :]
-                structure = self._as_output(error)
-            reader.entries[ends[-1]] = structure.code
-            ends.append(len(reader.entries))
-            if structure.code not in self.structures:
-                self._note_structure(releases.listed(structure))
-            if is_new:  # Not sooner, since a first call may build generators, or constants.
-                reseed_generators(spared=rng)
-                self._shapes.add(signature(dataset))
-                is_new = False
-            self._note_time(started)
-        self.float_spacing = max(self.float_spacing, reader.float_spacing)
-        return _as_columns(np.frombuffer(reader.entries), np.diff(ends))
-
-    def _call(self, dataset: Dataset, rng: np.random.Generator) -> Any:
-        """Several draws are released as a list."""
-        setting = self.setting
-        drawn = [setting.call(map_columns(np.copy, dataset), rng) for _ in range(setting.draws)]
-        return drawn if setting.draws > 1 else drawn[0]
-
-    def _as_output(self, error: BaseException) -> Structure:
-        """Those that say nothing about the data are raised again."""
-        if isinstance(error, KeyboardInterrupt) and self._report is None:
-            raise error
-        is_fault = isinstance(error, releases.FAULTS)
-        for structure in () if is_fault else self.structures.values():
-            if structure.text == f"raises {type(error).__name__}":
-                return structure  # Finding the line to blame takes longer than most calls.
-        mechanism = self.setting.mechanism
-        blamed = blame(error, mechanism.file, f"running {mechanism.name}", mechanism.location)
-        if is_fault:
-            raise blamed from error
-        return releases.raised(error, blamed)
-
-    def _turn_to(self, dataset: Dataset) -> None:
-        if self._report and dataset is not self._last[0]:
-            self._last = dataset, format_value(map_columns(_shown, parted(dataset)[0]))
-            self._report(self._last[1])
-
-    def _note_time(self, started: float) -> None:
-        now = time.perf_counter()
-        self.slowest_call = max(self.slowest_call, now - started)
-        if self._report and now - self._reported_at > _SECONDS_BETWEEN_REPORTS:
-            self._report(self._last[1])
-            self._reported_at = now
-
-    def opening(self) -> tuple[bytes | None, int]:
-        """A digest of the first outputs on one seed, or None if they never vary; and their number.
-
-        Two processes with one digest share a stream that `reseed_generators` does not know.
-        """
-        dataset, outputs = self.setting.domain._typical(), list[bytes]()
-        while len(outputs) < MOST_OPENING_CALLS and len(set(outputs[1:])) < _ENOUGH_OUTPUTS:
-            outputs.append(self.run(dataset, 0, 1).tobytes())
-            if self.setting.takes_rng and outputs[1:] == outputs[-1:] * _ENOUGH_REPEATS:
-                break
-        varies = len(set(outputs[1:])) > 1
-        return hashlib.sha256(b"".join(outputs[1:])).digest() if varies else None, len(outputs)
-
-
-def _shown(column: np.ndarray) -> Any:
-    return column.tolist() if column.size <= 1000 else f"an array of shape {column.shape}"
-
-
-def _as_columns(numbers: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    rows = int(lengths.max(initial=1))
-    by_run = np.full((lengths.size, rows), np.nan)
-    by_run[np.arange(rows) < lengths[:, None]] = numbers
-    return np.ascontiguousarray(by_run.T)
-
-
-def block(
-    caller: Caller, dataset: Dataset, seed: Any, runs: int
-) -> tuple[np.ndarray, list[Structure]]:
-    drawn = caller.run(dataset, seed, runs)
-    return drawn, [
-        caller.structures[code] for code in dict.fromkeys(drawn[releases.STRUCTURE_ROW].tolist())
-    ]
-
-
-def nothing(_: Runner) -> None:
-    """To see that a process can load the mechanism."""
-
-
-def whole_output(caller: Caller, dataset: Dataset, seed: int) -> bytes | Structure:
-    """What one call returns, pickled; or the form of what it raises."""
-    caller._turn_to(dataset)
-    try:
-        output = caller._call(dataset, np.random.default_rng(seed))
-    except BaseException as error:
-        return caller._as_output(error)
-    try:
-        return cloudpickle.dumps(output)
-    except Exception as error:
-        raise unpicklable(caller.setting, error) from error
-
-
-def unpicklable(setting: Setting, error: Exception) -> AuditError:
-    cause = f"what {setting.mechanism.name} returns cannot be pickled ({summary(error)})"
-    return AuditError(f"{cause}. Return its numbers.", setting.mechanism.location)
-
-
-def reseed_generators(spared: np.random.Generator) -> None:
-    """Every generator of NumPy's or Python's that is alive, the global ones too.
-
-    A seed that is set inside a call is set again in the next, so that fault stays to be found.
-    """
-    alive = gc.get_objects()
-    known = np.random.BitGenerator, random.Random
-    kinds = {kind for kind in set(map(type, alive)) if issubclass(kind, known)}
-    for generator in [each for each in alive if type(each) in kinds]:
-        if isinstance(generator, random.Random):
-            generator.seed()
-        elif generator is not spared.bit_generator:
-            generator.state = type(generator)().state

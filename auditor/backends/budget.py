@@ -1,4 +1,4 @@
-"""How many runs and seconds one result may take."""
+"""Limits the runs and the seconds that one result may take."""
 
 import math
 import time
@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from auditor.backends.runner import Runner
 
-# With no budget given, a slow mechanism's runs are planned to fit the first, and cut at the second.
-# With start-up and a last batch, that is under two minutes.
+# By default, a slow mechanism's runs are planned to fit the first limit and stopped at the second.
+# With start-up and a last batch, an audit then takes under two minutes.
 _PLANNED_SECONDS, _MOST_SECONDS = 60.0, 105.0
 _LEAST_PLANNED_RUNS = 256
 _OVERTIME = 2
@@ -16,10 +16,13 @@ _LEAST_CUTOFF = 20.0
 
 
 class Budget:
-    """The work is sized by `planned` alone, so that a seed and a number of runs repeat it."""
+    """A budget counts the runs and the time that one result has used and has left.
+
+    Work is sized by `planned` alone, so the same seed and number of runs reproduce it.
+    """
 
     def __init__(self, samples: int | None, seconds: float | None, *, part: float = 1.0) -> None:
-        """With neither, the work is planned for this `part` of the usual time."""
+        """If neither limit is given, plan the work for this `part` of the default time."""
         self._part = part
         # A budget that the user chose is spent in full.
         self.is_given = samples is not None or seconds is not None
@@ -46,16 +49,16 @@ class Budget:
         return max(0.0, self._seconds - self.elapsed)
 
     def is_late(self, share: float = 1.0) -> bool:
-        """Whether this share has passed, of the time that was left at the last `plan`."""
+        """Return whether this share of the time that was left at the last `plan` has passed."""
         return self.elapsed - self._planned_at > share * (self._seconds - self._planned_at)
 
     def is_overdue(self) -> bool:
-        """Whether the time that the user gave has passed."""
+        """Return whether the user's time limit has passed."""
         return self.fills_time and self.elapsed > self._seconds
 
     @property
     def seconds_to_cutoff(self) -> float:
-        """Twice the time that the user gave, and at least enough to compile most mechanisms."""
+        """Return the time to the hard stop: twice the user's limit, or enough to compile."""
         return max(2 * self._seconds, _LEAST_CUTOFF) - self.elapsed if self.fills_time else math.inf
 
     @property
@@ -63,6 +66,7 @@ class Budget:
         return min(1.0, max(self.used / self._most_runs, self.elapsed / max(self._seconds, 1e-9)))
 
     def plan(self, runner: Runner) -> None:
+        """Plan to spend the runs that are left, or the runner's default if there is no limit."""
         self._planned_at, self._is_timed = self.elapsed, False
         if not self.is_given:
             self._most_runs = self.used + runner.default_runs
@@ -70,7 +74,7 @@ class Budget:
 
     @contextmanager
     def limited_to(self, runs: int) -> Iterator[None]:
-        """For a short audit ahead of the full one, which then has the rest."""
+        """Limit the runs for a short preliminary audit, and leave the rest to the full one."""
         most_runs = self._most_runs
         self._most_runs, self.planned, self.is_limited = self.used + runs, runs, True
         try:
@@ -80,13 +84,16 @@ class Budget:
             self.planned = int(self.left)
 
     def allow_overtime(self) -> None:
-        """A few times the planned runs, once, unless the user chose the budget."""
+        """Add a multiple of the planned runs, once, unless the user chose the budget."""
         if not (self.is_given or self.is_limited or self._is_in_overtime):
             self._most_runs += _OVERTIME * self.planned
             self._is_in_overtime = True
 
     def set_aside(self, share: float, worthwhile: int) -> int:
-        """Runs for a stage of its own: this share of a given number, or all that it can use."""
+        """Return the runs for a separate stage that can use up to `worthwhile` of them.
+
+        If the user limited the runs, the stage gets `share` of those that are left.
+        """
         if not self.is_given:
             worthwhile = int(worthwhile * min(1.0, 3 * self._part))
             self._most_runs = self.used + worthwhile
@@ -95,7 +102,7 @@ class Budget:
         return worthwhile
 
     def plan_for_speed(self, runner: Runner) -> None:
-        """Time some runs, if it is the clock that may end the audit. It is done once for a plan."""
+        """Time a few runs and fit the plan to the clock, at most once for each `plan`."""
         if self._is_timed:
             return
         affordable, self._is_timed = math.inf, True
@@ -106,7 +113,7 @@ class Budget:
             seconds = self._part * _PLANNED_SECONDS / (4 if runner.is_slow_to_compile else 1)
             affordable = self._runs_per_second(runner) * seconds
         if affordable < self.left and not self.is_given:
-            # A power of two, so that small changes of speed do not change the result.
+            # Rounding to a power of two keeps small changes of speed from changing the result.
             self._most_runs = self.used + 2 ** int(math.log2(max(affordable, _LEAST_PLANNED_RUNS)))
         self.planned = int(min(self.left, max(affordable, _LEAST_PLANNED_RUNS)))
 

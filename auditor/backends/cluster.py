@@ -1,4 +1,4 @@
-"""A Dask cluster as a place to run. Each of its threads drives a worker process of ours."""
+"""Runs requests on a Dask cluster, where each thread drives one of our worker processes."""
 
 import asyncio
 import logging
@@ -13,9 +13,9 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from auditor.backends.messages import Died, Reply, Request
+from auditor.backends.messages import Died, Reply, WorkRequest
 from auditor.backends.processes import POOL
-from auditor.backends.serialization import Parcel
+from auditor.backends.serialization import SerializedSetting
 from auditor.errors import AuditError, summary
 from auditor.version import __version__
 
@@ -24,14 +24,11 @@ _SECONDS_TO_CONNECT, _SECONDS_FOR_A_FIRST_WORKER, _SECONDS_FOR_A_NEW_WORKER = 3,
 _POLL_SECONDS = 0.25
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Dask logs a traceback when it is closed while trying to reconnect. Our error says enough."""
-    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
-
-
 class Cluster:
+    """A cluster is a connection to a Dask scheduler whose workers have our version of dpaudit."""
+
     def __init__(self, address: str) -> None:
-        """Raises AuditError, unless the cluster can run an audit now."""
+        """Raise AuditError unless the cluster can run an audit now."""
         match = _ADDRESS.fullmatch(address) if isinstance(address, str) else None
         if not (match and 0 < int(match["port"]) < 2**16):
             raise AuditError(
@@ -57,13 +54,13 @@ class Cluster:
         except Exception as error:
             raise self.unreachable(error) from error
         self.client, log = client, logging.getLogger("distributed.client")
-        log.addFilter(_is_news)
+        log.addFilter(_is_worth_logging)
         try:
             yield
         finally:
             with suppress(OSError):  # The scheduler may be gone.
                 client.close()
-            log.removeFilter(_is_news)
+            log.removeFilter(_is_worth_logging)
 
     def unreachable(self, error: BaseException) -> AuditError:
         return AuditError(
@@ -72,7 +69,7 @@ class Cluster:
         )
 
     def threads(self) -> dict[str, int]:
-        """By worker."""
+        """Return the number of threads of each Dask worker."""
         try:
             return self.client.nthreads()
         except Exception as error:
@@ -89,7 +86,8 @@ class Cluster:
             time.sleep(_POLL_SECONDS)
 
     def _require_our_version(self) -> None:
-        def version() -> str:  # Nested, so that it travels by value to where we are not installed.
+        # A nested function is pickled by value, so it runs even where dpaudit is not installed.
+        def version() -> str:
             try:
                 return str(__import__("auditor").__version__)
             except (ImportError, AttributeError):
@@ -104,16 +102,18 @@ class Cluster:
                 )
 
 
-class OnCluster:
+class ClusterExecutor:
+    """This executor sends each request to the least busy worker of a Dask cluster."""
+
     # A round trip through the scheduler takes some hundredths of a second.
     request_seconds, seconds_alone = 0.25, 0.0
 
-    def __init__(self, cluster: Cluster, parcel: Parcel) -> None:
-        self._cluster, self._parcel = cluster, pickle.dumps(parcel)
+    def __init__(self, cluster: Cluster, serialized: SerializedSetting) -> None:
+        self._cluster, self._serialized = cluster, pickle.dumps(serialized)
         self._sent: tuple[Any, Any] = None, None
         self._lock = threading.Lock()
         self._workers: dict[str, str] = {}
-        # By worker: its threads, and the requests that it has.
+        # These count each Dask worker's threads and its outstanding requests.
         self._threads: dict[str, int] = {}
         self._load, self._asks_again_at = Counter[str | None](), -math.inf
 
@@ -125,21 +125,21 @@ class OnCluster:
 
     @property
     def width(self) -> int:
-        """Each thread has a request in hand, and one waiting."""
+        """Allow each thread one request in progress and one waiting."""
         return 2 * self.threads
 
-    def ask(self, request: Request, stop: threading.Event) -> Reply:
+    def ask(self, request: WorkRequest, stop: threading.Event) -> Reply:
         from distributed import KilledWorker
 
         cluster, worker = self._cluster, self._workers.get(request.process or "")
         try:
             with self._least_busy() as idle:
-                given = self._parcel_there(), pickle.dumps(request)
+                given = self._setting_future(), pickle.dumps(request)
                 is_free = bool(idle and not worker)
                 future = cluster.client.submit(
                     _answer, *given, pure=False, workers=worker or idle, allow_other_workers=is_free
                 )
-                answer, answerer = self._awaited(future, worker, stop)
+                answer, answerer = self._await_result(future, worker, stop)
         except KilledWorker as error:
             raise Died("so did its Dask worker", "") from error
         except (AuditError, Died):
@@ -154,7 +154,7 @@ class OnCluster:
 
     @contextmanager
     def _least_busy(self) -> Iterator[str | None]:
-        """Left to itself, Dask queues short requests on the worker that holds the parcel."""
+        """Choose the least busy worker. Dask would queue on the one that holds the setting."""
         with self._lock:
             threads = self._threads
             worker = min(threads, key=lambda each: self._load[each] / threads[each], default=None)
@@ -165,9 +165,9 @@ class OnCluster:
             with self._lock:
                 self._load[worker] -= 1
 
-    def _awaited(self, future: Any, worker: str | None, stop: threading.Event) -> Any:
-        """Dask gives a lost worker's tasks to another, and would wait for ever if none is left."""
-        # Not by short timeouts: one that ends a transfer also cancels those of other threads.
+    def _await_result(self, future: Any, worker: str | None, stop: threading.Event) -> Any:
+        """Wait for a result, and check for lost workers, on which Dask would wait for ever."""
+        # A short timeout on the result could end a transfer, and cancel other threads' too.
         done = threading.Event()
         future.add_done_callback(lambda _: done.set())
         while not stop.is_set():
@@ -179,21 +179,26 @@ class OnCluster:
                 raise Died("so did its Dask worker", "")
         raise CancelledError
 
-    def _parcel_there(self) -> Any:
-        """As a task, which unlike scattered data survives the worker that holds it."""
+    def _setting_future(self) -> Any:
+        """Send the setting once, as a task, which unlike scattered data survives a lost worker."""
         client = self._cluster.client
         with self._lock:
             if self._sent[0] is not client:
-                self._sent = client, client.submit(pickle.loads, self._parcel, pure=False)
+                self._sent = client, client.submit(pickle.loads, self._serialized, pure=False)
             return self._sent[1]
 
 
-def _answer(parcel: Parcel, request: bytes) -> tuple[bytes, str]:
-    """On a Dask worker. Errors are returned, so that Dask's own can be told from them."""
+def _answer(serialized: SerializedSetting, request: bytes) -> tuple[bytes, str]:
+    """Answer a request on a Dask worker. Errors are returned, to tell them from Dask's own."""
     from distributed import get_worker
 
     try:
-        reply: Any = POOL.ask(parcel, pickle.loads(request), False, threading.Event())
+        reply: Any = POOL.ask(serialized, pickle.loads(request), False, threading.Event())
     except Exception as error:
         reply = error
     return pickle.dumps(reply), get_worker().address
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Hide the traceback that Dask logs if it is closed while reconnecting. We raise our own."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))

@@ -40,7 +40,7 @@ _WORK_PER_BATCH = 2**19
 _NUMBERS_IN_MEMORY = 2**24
 _LONG_BATCH = 8
 _MOST_KEPT_NOISE = 2**22
-# The runs whose rounding errors are measured, and the most numbers that they may take.
+# Rounding errors are measured on this many runs, or on as many as fit in this many numbers.
 _MEASURED_RUNS, _MEASURED_NUMBERS = 128, 2**23
 # NumPyro keeps its handlers in one stack for all threads.
 _CALLING_THE_MODEL = threading.Lock()
@@ -51,6 +51,8 @@ _INFINITE_LOGITS = (
 
 
 class CompiledRunner(Runner):
+    """This runner traces a model to a `Program`, which it can sample, couple and differentiate."""
+
     is_thread_safe = True
 
     def __init__(self, setting: Setting) -> None:
@@ -60,7 +62,8 @@ class CompiledRunner(Runner):
         self._last_noise: tuple[Any, np.ndarray] | None = None
         self._kept_seed: int | None = None
         self._kept_noise: dict[Any, np.ndarray] = {}
-        # Whether a replay draws hidden finite sites from shared noise, or keeps their values.
+        # If this is set, a replay redraws hidden finite sites from shared noise. Otherwise it keeps
+        # their values.
         self.shares_hidden = False
         self.batch_size, self.default_runs = 1024, MOST_DEFAULT_RUNS
         self.typical = self.traced(setting.domain._typical())
@@ -75,7 +78,10 @@ class CompiledRunner(Runner):
             self.hints = constants_of(self.typical)
 
     def program(self, dataset: Dataset) -> Program | Structure | None:
-        """The program for this dataset, the exception that a plain call raises on it, or None."""
+        """Return the dataset's program, or the structure of what a plain call raises on it.
+
+        Return None if the dataset makes a plate empty.
+        """
         traced = self.traced(dataset)
         if not isinstance(traced, Program):
             return traced
@@ -86,25 +92,25 @@ class CompiledRunner(Runner):
         return traced
 
     def refusal(self, dataset: Dataset) -> Structure:
-        """The output on a dataset that gives a distribution parameters which NumPyro refuses."""
+        """Return the exception on a dataset that gives a distribution invalid parameters."""
         with _CALLING_THE_MODEL:
             self._refusal = self._refusal or refusal_of(self.setting, dataset)
         self._note_structure(self._refusal)
         return self._refusal
 
     def traced(self, dataset: Dataset) -> Program | Structure | None:
-        """The program for this shape of dataset, the exception that it raises, or None."""
+        """Return what `program` does, from the dataset's shape alone, without checking values."""
         key = signature(dataset)
         if key not in self._programs:
             try:
-                self._programs[key] = self._admitted(trace(self.setting, dataset))
+                self._programs[key] = self._checked(trace(self.setting, dataset))
             except EmptyPlate:
                 self._programs[key] = None
                 self._note_empty_plate()
         return self._programs[key]
 
     def programs_alike(self, pair: Pair) -> tuple[Program, Program] | None:
-        """Those of a and b, if both run and give releases of one form."""
+        """Return the programs of a and b, if both run and their releases have one structure."""
         on_a, on_b = map(self.program, pair)
         if (
             isinstance(on_a, Program)
@@ -114,7 +120,8 @@ class CompiledRunner(Runner):
             return on_a, on_b
         return None
 
-    def _admitted(self, traced: Program | Structure) -> Program | Structure:
+    def _checked(self, traced: Program | Structure) -> Program | Structure:
+        """Refuse a program that draws too much noise, and note the leaks that cannot be checked."""
         if isinstance(traced, Structure):
             self._note_structure(traced)
             return traced
@@ -145,7 +152,7 @@ class CompiledRunner(Runner):
     def in_long_batches(self, most_runs: int) -> Runner:
         if not isinstance(self.typical, Program):
             return self
-        longer = copy.copy(self)  # It shares our programs, forms and notes.
+        longer = copy.copy(self)  # The copy shares our programs, structures and notes.
         fitting = min(most_runs, _NUMBERS_IN_MEMORY // 4 // cost_of(self.typical).held)
         longer.batch_size *= max(1, min(_LONG_BATCH, fitting // self.batch_size))
         longer._last_noise, longer._kept_noise = None, {}
@@ -167,7 +174,7 @@ class CompiledRunner(Runner):
         if isinstance(program, Structure):
             return np.full((1, runs), program.code)
         assert program is not None
-        data, releases = _on_device(dataset), _Filled(program.structure, runs)
+        data, releases = _on_device(dataset), _ReleaseMatrix(program.structure, runs)
         for batch, span in self._batches(runs):
             leaves, valid = _sampler(program)(self._noise(program, seed, batch), data)
             releases.fill(span, leaves)
@@ -175,7 +182,7 @@ class CompiledRunner(Runner):
         return releases.matrix
 
     def rounding_errors(self, dataset: Dataset) -> tuple[np.ndarray, np.ndarray] | None:
-        """None where that would take a second long compilation, or too much memory."""
+        """Measure rounding errors, or return None if that needs too much time or memory."""
         program = self.program(dataset)
         if not (isinstance(program, Program) and _releases_floats(program)):
             return np.zeros((1, 1)), np.zeros((1, 1))
@@ -197,9 +204,9 @@ class CompiledRunner(Runner):
     def tune_coupling(self, pair: Pair, seed: int, runs: int) -> int:
         on_a, on_b = map(self.program, pair)
         self.shares_hidden = False
-        if not self.can_couple(pair) or carried_sites(on_a, on_b) == carried_sites(
-            on_a, on_b, True
-        ):
+        if not self.can_couple(pair):
+            return 0
+        if carried_sites(on_a, on_b) == carried_sites(on_a, on_b, True):
             return 0
         steadiness = []  # The mean of √weight is 1 for a constant, and falls as weights spread.
         for choice in (False, True):
@@ -213,7 +220,7 @@ class CompiledRunner(Runner):
         assert isinstance(on_a, Program)
         assert isinstance(on_b, Program)
         a, b = (_on_device(dataset) for dataset in pair)
-        plain, replayed = _Filled(on_b.structure, runs), _Filled(on_a.structure, runs)
+        plain, replayed = _ReleaseMatrix(on_b.structure, runs), _ReleaseMatrix(on_a.structure, runs)
         weights = np.empty(runs)
         common_shift = common_shifter(on_a, on_b, self.shares_hidden)(a, b)
         for batch, span in self._batches(runs):
@@ -231,7 +238,7 @@ class CompiledRunner(Runner):
     def scores(self, vector: np.ndarray, seed: int, runs: int) -> tuple[np.ndarray, np.ndarray]:
         program = self.traced(vector)
         assert isinstance(program, Program)
-        releases, scores = _Filled(program.structure, runs), np.empty((vector.size, runs))
+        releases, scores = _ReleaseMatrix(program.structure, runs), np.empty((vector.size, runs))
         for batch, span in self._batches(runs):
             leaves, slopes = scorer(program)(self._noise(program, seed, batch), vector)
             releases.fill(span, leaves)
@@ -245,16 +252,13 @@ class CompiledRunner(Runner):
         shares = np.pad(inside / max(inside.sum(), 1), (0, self.batch_size))
         for batch, span in self._batches(inside.size):
             noise, part = self._noise(program, seed, batch), shares[span.start :][: self.batch_size]
-            for total, slope in zip(
-                totals, mean_scorer(program)(noise, columns(dataset), part), strict=True
-            ):
+            slopes = mean_scorer(program)(noise, columns(dataset), part)
+            for total, slope in zip(totals, slopes, strict=True):
                 if slope.dtype != jax.float0:
                     total += np.nan_to_num(slope, posinf=0.0, neginf=0.0)
-        return (
-            dict(zip(sorted(dataset), totals, strict=True))
-            if isinstance(dataset, dict)
-            else totals[0]
-        )
+        if isinstance(dataset, dict):
+            return dict(zip(sorted(dataset), totals, strict=True))
+        return totals[0]
 
     def note_infinite_logits(self) -> None:
         self.notes[_INFINITE_LOGITS] = None
@@ -266,7 +270,7 @@ class CompiledRunner(Runner):
         ] = None
 
     def _note_validity(self, program: Program, valid: np.ndarray) -> None:
-        """Compiled code draws with parameters that NumPyro would refuse. Say so, or stop."""
+        """Note draws with invalid parameters, or raise if these depend on no data or noise."""
         for index in np.flatnonzero(~valid):
             draw = program.draws[index]
             family = draw.site.family
@@ -287,7 +291,8 @@ class CompiledRunner(Runner):
             yield batch, slice(start, min(start + self.batch_size, runs))
 
     def _noise(self, program: Program, seed: int, batch: int) -> np.ndarray:
-        key, last = (program, seed, batch), self._last_noise  # Read once: threads share it.
+        # Threads share it, so it is read once.
+        key, last = (program, seed, batch), self._last_noise
         if last is not None and last[0] == key:
             return last[1]
         noise = self._kept_noise.get(key)
@@ -299,14 +304,8 @@ class CompiledRunner(Runner):
         return noise
 
 
-def _on_device(dataset: Dataset) -> Any:
-    # An explicit transfer costs more than passing a small array again.
-    is_large = numbers_in(dataset) > 10_000
-    return jax.device_put(columns(dataset)) if is_large else columns(dataset)
-
-
-class _Filled:
-    """NumPy converts and joins the arrays in one pass, where XLA would transpose them twice."""
+class _ReleaseMatrix:
+    """This collects batches in NumPy, which needs one pass where XLA would transpose twice."""
 
     def __init__(self, structure: Structure, runs: int) -> None:
         self._structure, self.matrix = structure, np.empty((structure.rows, runs))
@@ -316,13 +315,19 @@ class _Filled:
         self.matrix = written(self.matrix, runs, self._structure, arrays)
 
 
+def _on_device(dataset: Dataset) -> Any:
+    # An explicit transfer costs more than passing a small array again.
+    is_large = numbers_in(dataset) > 10_000
+    return jax.device_put(columns(dataset)) if is_large else columns(dataset)
+
+
 def _releases_floats(program: Program) -> bool:
     return any(jnp.issubdtype(program.types[var].dtype, jnp.floating) for var in program.release)
 
 
 @lru_cache(maxsize=32)
 def _sampler(program: Program) -> Callable[..., Any]:
-    """(noise, dataset) → releases, and for each site whether its parameters were always valid."""
+    """Compile (noise, dataset) → releases, and whether each site's parameters were always valid."""
 
     def visit(site: Site, params: list[Array], taken: Array, noise: Array) -> Any:
         valid = site.family.is_valid(params) | ~jnp.asarray(taken)
@@ -342,7 +347,7 @@ def _sampler(program: Program) -> Callable[..., Any]:
 
 @lru_cache(maxsize=32)
 def _error_sampler(program: Program, runs: int) -> Callable[..., Any]:
-    """dataset → the releases of so many fixed runs, and their rounding errors, both by row."""
+    """Compile dataset → the releases of `runs` fixed runs, and their rounding errors, by row."""
 
     def visit(site: Site, params: list[Array], _: Array, noise: Array) -> Any:
         fixed = jax.lax.stop_gradient(params) if isinstance(site.family, Finite) else params

@@ -1,32 +1,36 @@
-"""What passes between the auditor and a process that runs a mechanism for it."""
+"""Defines the messages between the auditor and a process that runs a mechanism for it."""
 
 import pickle
 from typing import IO, Any, NamedTuple
 
 from auditor.core.releases import Structure
 
-# Set in a worker, so that a file which audits as it loads does not start workers of its own.
+# A worker sets this variable, so that a file which audits as it loads starts no more workers.
 IS_WORKER = "DPAUDIT_WORKER"
 LOADING_SECONDS = 300.0
 
 
-class Request(NamedTuple):
-    # A function, and for each of its calls the arguments that follow the runner. Pickled.
+class WorkRequest(NamedTuple):
+    """A request asks a process to call one function on its runner, several times."""
+
+    # This is a pickled function, with each call's arguments after the runner.
     work: bytes
-    # Seconds that one call may take; and in a new process, which may import its libraries then.
-    patience: float
-    first_patience: float
-    # The batch size and the like, for a compiled model.
+    # A call may take this many seconds, or longer in a new process, which may import libraries.
+    timeout: float
+    first_timeout: float
+    # These attributes, such as the batch size, are set on a compiled model's runner.
     tuning: dict[str, Any]
-    # Whether a process must first show that its noise is its own.
-    wants_opening: bool
-    # Whether other processes are likely to want the other cores.
+    # A fingerprint of its first outputs shows whether a process shares its noise with another.
+    wants_fingerprint: bool
+    # If other processes need the other cores, native libraries get one thread.
     shares_cores: bool
-    # The one process that may answer, if it matters.
+    # If a process is named, no other may answer.
     process: str | None
 
 
 class Reply(NamedTuple):
+    """A reply holds the value of each call, and what the process learned while making them."""
+
     values: list[Any]
     notes: list[str]
     raised: list[Structure]
@@ -34,8 +38,8 @@ class Reply(NamedTuple):
     seconds: float
     slowest_call: float
     process: str
-    opening: bytes | None
-    # Calls that were made for `opening`, if that was in this request.
+    fingerprint: bytes | None
+    # This counts the calls that were made for the fingerprint during this request.
     extra_calls: int
 
 
@@ -44,15 +48,15 @@ class NotPortable(Exception):
 
 
 class AuditsAsItLoads(Exception):
-    """Stops a worker's import of a file at the audit that it is working for."""
+    """A file started an audit while a worker was importing it, which stops the import there."""
 
 
 class Died(Exception):
-    """The arguments are how the process ended, and the dataset that it had, if known."""
+    """A process ended. The arguments are how it ended, and its dataset if that is known."""
 
 
 class Hung(Exception):
-    """The arguments are the seconds that were waited, and the dataset, if known."""
+    """A call timed out. The arguments are the timeout, and its dataset if that is known."""
 
 
 def send(stream: IO[bytes], message: Any) -> None:
@@ -62,7 +66,7 @@ def send(stream: IO[bytes], message: Any) -> None:
 
 
 def receive(stream: IO[bytes]) -> bytes | None:
-    """A pickled message, or None once the other end is gone."""
+    """Return the next message, still pickled, or None once the other end is gone."""
     size = int.from_bytes(stream.read(8))
     data = stream.read(size)
     return data if size and len(data) == size else None

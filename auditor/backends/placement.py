@@ -1,97 +1,102 @@
-"""Where an audit's runs are made, and how long it waits for one.
-
-Where a request can be answered.
-"""
+"""Chooses where an audit's runs are made, and how long to wait for a call."""
 
 import math
 import os
 import threading
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Protocol
 
 from auditor.backends.budget import Budget
-from auditor.backends.cluster import Cluster, OnCluster
-from auditor.backends.messages import IS_WORKER, AuditsAsItLoads, NotPortable, Reply, Request
+from auditor.backends.cluster import Cluster, ClusterExecutor
+from auditor.backends.messages import IS_WORKER, AuditsAsItLoads, NotPortable, Reply, WorkRequest
 from auditor.backends.processes import POOL
-from auditor.backends.serialization import Parcel, packed
-from auditor.backends.worker import Host
+from auditor.backends.serialization import SerializedSetting, serialize_setting
+from auditor.backends.worker import RequestHandler
 from auditor.errors import AuditError, summary
 from auditor.options import ONE_RUN, Options
 from auditor.spec.cases import Setting
 
+TIMEOUT_VARIABLE = "DPAUDIT_CALL_SECONDS"
+_FIRST_CALL_SECONDS, _LATER_CALL_SECONDS, _GRACE_SECONDS = 45.0, 15.0, 5.0
+_TIMES_THE_SLOWEST = 20
 
-class Place(Protocol):
-    # The seconds that a request should take, and those of work that one process does alone.
+
+class Executor(Protocol):
+    """An executor answers requests about one setting, in this process or in others."""
+
+    # A request should take about `request_seconds`. The first `seconds_alone` of work are done one
+    # request at a time.
     request_seconds: float
     seconds_alone: float
 
     @property
     def threads(self) -> int:
-        """Requests that are answered at once."""
+        """Return how many requests are answered at once."""
 
     @property
     def width(self) -> int:
-        """Requests worth having under way."""
+        """Return how many requests are worth having in flight."""
 
-    def ask(self, request: Request, stop: threading.Event) -> Reply:
-        """Any thread may call it. It raises soon after `stop` is set."""
+    def ask(self, request: WorkRequest, stop: threading.Event) -> Reply:
+        """Answer a request from any thread, or raise soon after `stop` is set."""
 
 
-class Processes:
-    # Starting a process takes about as long, so less work is not worth a second one.
+class ProcessExecutor:
+    """This executor uses worker processes on this machine."""
+
+    # Starting a process takes about `seconds_alone`, so less work is not worth a second one.
     request_seconds, seconds_alone = 0.1, 0.4
 
-    def __init__(self, parcel: Parcel, jobs: int) -> None:
-        self._parcel, self.threads, self.width = parcel, jobs, jobs
+    def __init__(self, serialized: SerializedSetting, jobs: int) -> None:
+        self._serialized, self.threads, self.width = serialized, jobs, jobs
 
-    def ask(self, request: Request, stop: threading.Event) -> Reply:
-        return POOL.ask(self._parcel, request, True, stop)
+    def ask(self, request: WorkRequest, stop: threading.Event) -> Reply:
+        return POOL.ask(self._serialized, request, True, stop)
 
 
-class Here:
-    """The auditor's own process, for a black box that no other can run."""
+class InlineExecutor:
+    """This executor uses the auditor's own process, for a black box that no other can run."""
 
     threads = width = 1
     request_seconds, seconds_alone = 0.1, 0.0
 
     def __init__(self, setting: Setting) -> None:
-        self._host = Host(setting)
+        self._handler = RequestHandler(setting)
 
-    def ask(self, request: Request, stop: threading.Event) -> Reply:
-        return self._host.answer(request._replace(shares_cores=False))
-
-
-PATIENCE_VARIABLE = "DPAUDIT_CALL_SECONDS"
-_FIRST_CALL_SECONDS, _LATER_CALL_SECONDS, _GRACE_SECONDS = 45.0, 15.0, 5.0
-_TIMES_THE_SLOWEST = 20
+    def ask(self, request: WorkRequest, stop: threading.Event) -> Reply:
+        return self._handler.answer(request._replace(shares_cores=False))
 
 
 class Placement:
+    """A placement gives each setting an executor and a timeout, from the audit's options."""
+
     def __init__(self, options: Options) -> None:
         if os.environ.get(IS_WORKER):
             raise AuditsAsItLoads("a worker cannot start an audit")
-        self._options, self._given_patience = options, _given_patience()
+        self._options, self._given_timeout = options, _given_timeout()
         self.cluster = None if options.scheduler is None else Cluster(options.scheduler)
-        # That of the result in progress.
+        # `spending` replaces this with the budget of the result in progress.
         self.budget = Budget(None, math.inf)
 
     def spending(self, budget: Budget) -> AbstractContextManager[None]:
         self.budget = budget
         return self.cluster.connected() if self.cluster else nullcontext()
 
-    def place_for(self, setting: Setting, *, stays_local: bool = False) -> Place:
+    def executor_for(self, setting: Setting, *, stays_local: bool = False) -> Executor:
         cluster = None if stays_local else self.cluster
         try:
-            parcel = packed(setting, for_other_machines=cluster is not None)
+            serialized = serialize_setting(setting, for_other_machines=cluster is not None)
         except Exception as error:
             raise NotPortable(f"pickling it raised {summary(error).rstrip('.')}") from error
-        return OnCluster(cluster, parcel) if cluster else Processes(parcel, self._options.jobs)
+        if cluster:
+            return ClusterExecutor(cluster, serialized)
+        return ProcessExecutor(serialized, self._options.jobs)
 
-    def patience(self, slowest_call: float) -> float:
-        """Seconds after which a call has hung. The slowest so far is 0 if none has returned."""
+    def timeout(self, slowest_call: float) -> float:
+        """Return the seconds after which a call has hung. `slowest_call` is 0 until one returns."""
         usual = max(_LATER_CALL_SECONDS, _TIMES_THE_SLOWEST * slowest_call)
-        if self._given_patience:
-            usual = self._given_patience
+        if self._given_timeout:
+            usual = self._given_timeout
         elif self._options.method == ONE_RUN:  # It is meant for calls that take hours.
             usual = math.inf
         elif not slowest_call:
@@ -101,11 +106,11 @@ class Placement:
         return min(usual, self.budget.seconds_left + max(_GRACE_SECONDS, 3 * slowest_call))
 
 
-def _given_patience() -> float | None:
-    given = os.environ.get(PATIENCE_VARIABLE)
-    try:
-        if not given or float(given) > 0:
-            return float(given) if given else None
-    except ValueError:
-        pass
-    raise AuditError(f"{PATIENCE_VARIABLE} must be seconds, as in 600, but is {given!r}.")
+def _given_timeout() -> float | None:
+    given = os.environ.get(TIMEOUT_VARIABLE)
+    if not given:
+        return None
+    with suppress(ValueError):
+        if float(given) > 0:
+            return float(given)
+    raise AuditError(f"{TIMEOUT_VARIABLE} must be seconds, as in 600, but is {given!r}.")

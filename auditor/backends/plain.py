@@ -1,4 +1,4 @@
-"""Runs what cannot be compiled: by vmap on a concrete dataset, or one run at a time."""
+"""Runs a model that cannot be compiled, by vmap on a concrete dataset or one run at a time."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -16,11 +16,6 @@ from auditor.program.calling import refusing_host_randomness, run_model
 from auditor.program.tracing import EmptyPlate, NotTraceable, as_output, caught, failure
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, map_columns, numbers_in, signature
-
-
-def _keys(seed: int, batch: int, count: int) -> jax.Array:
-    bits = np.random.default_rng([seed, batch]).integers(2**32, size=(count, 2), dtype=np.uint32)
-    return jax.random.wrap_key_data(jnp.asarray(bits), impl="threefry2x32")
 
 
 class _PlainRunner(Runner):
@@ -41,11 +36,11 @@ class _PlainRunner(Runner):
 
     @abstractmethod
     def _try(self, dataset: Dataset) -> None:
-        """Raises if the mechanism cannot be audited in this way."""
+        """Raise if the mechanism cannot be run on this dataset in this way."""
 
 
 class BatchedRunner(_PlainRunner):
-    """For a model whose Python control flow depends on the data, but not on its draws."""
+    """This runner vmaps a model whose Python control flow depends on data, but not on draws."""
 
     batch_size = 4096
     default_runs = 400_000
@@ -80,7 +75,7 @@ class BatchedRunner(_PlainRunner):
 
 
 class LoopedRunner(_PlainRunner):
-    """For any NumPyro model."""
+    """This runner calls a model once for each run, so it works for any NumPyro model."""
 
     batch_size = 1
     default_runs = 20_000
@@ -107,3 +102,8 @@ class LoopedRunner(_PlainRunner):
             structure, arrays = as_output(self.setting, error), []
         self._note_structure(structure, (array.dtype for array in arrays))
         return releases.as_matrix(structure, [np.reshape(array, (-1, 1)) for array in arrays], (1,))
+
+
+def _keys(seed: int, batch: int, count: int) -> jax.Array:
+    bits = np.random.default_rng([seed, batch]).integers(2**32, size=(count, 2), dtype=np.uint32)
+    return jax.random.wrap_key_data(jnp.asarray(bits), impl="threefry2x32")

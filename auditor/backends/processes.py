@@ -1,4 +1,4 @@
-"""Worker processes on this machine, which are spawned when needed and kept for later audits.
+"""Starts worker processes on this machine when they are needed, and keeps them for reuse.
 
 `multiprocessing` would run an unguarded script again, cannot start under a Dask worker, and its
 pools cannot end one call that hangs.
@@ -11,10 +11,10 @@ import queue
 import signal
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
+from threading import Event, Lock, Thread
 
 from auditor.backends.messages import (
     LOADING_SECONDS,
@@ -22,11 +22,11 @@ from auditor.backends.messages import (
     Hung,
     NotPortable,
     Reply,
-    Request,
+    WorkRequest,
     receive,
     send,
 )
-from auditor.backends.serialization import Parcel
+from auditor.backends.serialization import SerializedSetting
 from auditor.errors import AuditError
 
 # The path comes first, since the auditor itself may be found by it.
@@ -34,28 +34,23 @@ _START = "import sys; sys.path[:] = sys.argv[1:]; from auditor.backends.worker i
 _POLL_SECONDS = 0.1
 
 
-def environment() -> dict[str, str]:
-    """The order of a set of strings, and so a box's use of its noise, follows their hashes."""
-    return os.environ | {"PYTHONHASHSEED": "0", "JAX_ENABLE_X64": "1"}
-
-
 class _Process:
     def __init__(self) -> None:
-        self.parcel_key = self.name = ""
+        self.setting_key = self.name = ""
         self._sources: dict[str, bytes] = {}
         self._inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         started: Future[subprocess.Popen[bytes]] = Future()
-        threading.Thread(target=self._start_and_listen, args=(started,), daemon=True).start()
+        Thread(target=self._start_and_listen, args=(started,), daemon=True).start()
         self._child = started.result()
 
     def _start_and_listen(self, started: "Future[subprocess.Popen[bytes]]") -> None:
-        """In one thread, since Linux ends the child when the thread that started it ends."""
+        """Start the child and read its messages. Linux ends it when the starting thread ends."""
         command = [sys.executable, "-c", _START, *map(str, sys.path)]
         pipe = subprocess.PIPE
         try:
             # In a session of its own, Ctrl-C reaches the auditor alone, which then ends it.
             child = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, env=environment(), start_new_session=True
+                command, stdin=pipe, stdout=pipe, env=_environment(), start_new_session=True
             )
         except OSError as error:
             started.set_exception(AuditError(f"cannot start a worker process: {error}."))
@@ -71,34 +66,37 @@ class _Process:
     def is_alive(self) -> bool:
         return self._child.poll() is None
 
-    def fits(self, parcel: Parcel) -> bool:
-        """Not if it may have imported another version of one of the user's modules."""
-        return parcel.key == self.parcel_key or all(
+    def fits(self, setting: SerializedSetting) -> bool:
+        """Return False if the process may have imported another version of a user's module."""
+        return setting.key == self.setting_key or all(
             self._sources.get(name, source.text) == source.text
-            for name, source in parcel.sources.items()
+            for name, source in setting.sources.items()
         )
 
-    def ask(self, parcel: Parcel, request: Request, is_local: bool, stop: threading.Event) -> Reply:
+    def ask(
+        self, setting: SerializedSetting, request: WorkRequest, is_local: bool, stop: Event
+    ) -> Reply:
+        """Send a request and wait for the reply. Each heartbeat restarts the timeout."""
         load = None
-        if parcel.key != self.parcel_key:
-            load, self.parcel_key = (parcel, environment() if is_local else None), ""
-            self._sources |= {name: source.text for name, source in parcel.sources.items()}
+        if setting.key != self.setting_key:
+            load, self.setting_key = (setting, _environment() if is_local else None), ""
+            self._sources |= {name: source.text for name, source in setting.sources.items()}
         assert self._child.stdin is not None
-        with suppress(OSError, ValueError):  # Its end is then in the inbox.
+        with suppress(OSError, ValueError):  # If the child has ended, the inbox says so.
             send(self._child.stdin, (load, request))
-        dataset, patience = "", LOADING_SECONDS if load else request.patience
-        for_a_call = request.first_patience if load else request.patience
-        while isinstance(message := self._next(patience, dataset, stop), str):
-            dataset, patience, self.parcel_key = message, for_a_call, parcel.key
+        dataset, timeout = "", LOADING_SECONDS if load else request.timeout
+        call_timeout = request.first_timeout if load else request.timeout
+        while isinstance(message := self._next_message(timeout, dataset, stop), str):
+            dataset, timeout, self.setting_key = message, call_timeout, setting.key
         if isinstance(message, Exception):
             raise message
         assert isinstance(message, Reply)
         self.name = message.process
         return message
 
-    def _next(self, patience: float, dataset: str, stop: threading.Event) -> object:
-        waited = 0.0  # Counted in steps, so that a suspended auditor does not see a hang.
-        while waited < patience:
+    def _next_message(self, timeout: float, dataset: str, stop: Event) -> object:
+        waited = 0.0  # Counting in steps keeps a suspended auditor from seeing a hang.
+        while waited < timeout:
             if stop.is_set():
                 raise CancelledError
             had_ended = not self.is_alive  # A process that it forked may hold the pipe open.
@@ -110,7 +108,7 @@ class _Process:
                 raise Died(self._how_it_ended(), dataset)
             if message:
                 return pickle.loads(message)
-        raise Hung(patience, dataset)
+        raise Hung(timeout, dataset)
 
     def _how_it_ended(self) -> str:
         time.sleep(_POLL_SECONDS)  # Its pipe closes a moment before it has a status.
@@ -119,7 +117,7 @@ class _Process:
         return f"exit status {status}" if status >= 0 else signal.strsignal(-status) or "a signal"
 
     def kill(self) -> None:
-        if self.is_alive:  # The number of one that ended long ago may be another's by now.
+        if self.is_alive:  # The id of a process that ended long ago may have been reused.
             self._kill_group()
             self._child.wait()
 
@@ -137,14 +135,16 @@ class _Pool:
     def forget(self) -> None:
         self._all: list[_Process] = []
         self._busy: set[_Process] = set()
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
-    def ask(self, parcel: Parcel, request: Request, is_local: bool, stop: threading.Event) -> Reply:
-        """Any thread may call it. A process is ended unless it answers."""
-        while not (process := self._borrowed(parcel, request.process)):
+    def ask(
+        self, setting: SerializedSetting, request: WorkRequest, is_local: bool, stop: Event
+    ) -> Reply:
+        """Answer a request from any thread, and end the process unless it replies properly."""
+        while not (process := self._borrow(setting, request.process)):
             time.sleep(_POLL_SECONDS / 10)
         try:
-            return process.ask(parcel, request, is_local, stop)
+            return process.ask(setting, request, is_local, stop)
         except BaseException as error:
             if not isinstance(error, AuditError | NotPortable):
                 self._end(process)
@@ -152,19 +152,22 @@ class _Pool:
         finally:
             self._busy.discard(process)
 
-    def _borrowed(self, parcel: Parcel, name: str | None) -> _Process | None:
-        """None while the named one is busy."""
+    def _borrow(self, setting: SerializedSetting, name: str | None) -> _Process | None:
+        """Reserve an idle process, or start one. Return None while the named one is busy."""
         with self._lock:
             for process in [each for each in self._all if each not in self._busy]:
-                if not (process.is_alive and process.fits(parcel)):
+                if not (process.is_alive and process.fits(setting)):
                     self._end(process)
             idle = [p for p in self._all if p not in self._busy and name in (None, p.name)]
             if name and not idle:
                 if any(process.name == name for process in self._all):
                     return None
                 raise Died("it is gone", "")
-            process = max(idle, key=lambda p: p.parcel_key == parcel.key) if idle else _Process()
-            self._all += [] if idle else [process]
+            if idle:
+                process = max(idle, key=lambda p: p.setting_key == setting.key)
+            else:
+                process = _Process()
+                self._all.append(process)
             self._busy.add(process)
             return process
 
@@ -176,6 +179,14 @@ class _Pool:
     def close(self) -> None:
         for process in list(self._all):
             self._end(process)
+
+
+def _environment() -> dict[str, str]:
+    """Return a worker's environment, with a fixed hash seed so that runs are reproducible.
+
+    String hashes decide the order of a set, and so the order in which a black box uses its noise.
+    """
+    return os.environ | {"PYTHONHASHSEED": "0", "JAX_ENABLE_X64": "1"}
 
 
 POOL = _Pool()

@@ -1,7 +1,4 @@
-"""The runners whose runs other processes make.
-
-Shares out a runner's work among processes. How it is shared changes no number.
-"""
+"""Makes a runner's runs in other processes. How the work is divided changes no result."""
 
 import itertools
 import math
@@ -16,10 +13,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from auditor.backends import black_box
-from auditor.backends.black_box import MOST_OPENING_CALLS
+from auditor.backends.black_box import MOST_FINGERPRINT_CALLS
 from auditor.backends.compiled import CompiledRunner
-from auditor.backends.messages import Died, Hung, NotPortable, Reply, Request
-from auditor.backends.placement import PATIENCE_VARIABLE, Here, Place, Placement
+from auditor.backends.messages import Died, Hung, NotPortable, Reply, WorkRequest
+from auditor.backends.placement import TIMEOUT_VARIABLE, Executor, InlineExecutor, Placement
 from auditor.backends.runner import Runner, Summary
 from auditor.backends.threads import side_by_side
 from auditor.core import releases
@@ -28,9 +25,12 @@ from auditor.errors import AuditError, Inconclusive
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, numbers_in
 
-# The arguments that follow the runner. The last is how many runs, or the like, are asked for.
+# A call is the arguments after the runner. The last one counts the units of work, such as runs.
 Call = tuple[Any, ...]
 
+# Each block of runs has a seed of its own, so that any process may make it.
+_LEAST_BLOCKS, _LONGEST_BLOCK = 16, 512
+_MOST_STRUCTURES = 20_000
 _SHARED_STREAM = (
     "two processes began with the same outputs, as if from a seeded generator that cannot be "
     "reseeded, so one process made all the runs. An rng argument avoids this"
@@ -42,64 +42,69 @@ class NoAnswer(Inconclusive):
 
 
 class Dispatcher:
-    def __init__(self, runner: Runner, place: Place, placement: Placement) -> None:
-        self._runner, self.place, self._placement = runner, place, placement
-        # What the processes have spent on runs.
+    """A dispatcher groups a runner's calls into requests, and deals with hangs and crashes.
+
+    If a black box's processes might share a random stream, it pins all calls to the first process.
+    """
+
+    def __init__(self, runner: Runner, executor: Executor, placement: Placement) -> None:
+        self._runner, self.executor, self._placement = runner, executor, placement
+        # This is the time that the processes have spent on runs.
         self.seconds = 0.0
         self._seconds_per_unit, self._slowest_call = math.inf, 0.0
-        self._openings: dict[bytes, str] = {}
+        self._fingerprints: dict[bytes, str] = {}
         self._first_process: str | None = None
-        self._wants_opening = self._is_confined = False
+        self._wants_fingerprint = self._is_pinned = False
         self._failure = ""
 
     @property
     def threads(self) -> int:
-        return 1 if self._is_confined else self.place.threads
+        return 1 if self._is_pinned else self.executor.threads
 
-    def greet(self, function: Callable[[Runner], Any], **tuning: Any) -> Any:
-        """Raises NotPortable, unless a process there can load the mechanism."""
+    def handshake(self, function: Callable[[Runner], Any], **tuning: Any) -> Any:
+        """Return `function(runner)` from a process, or raise NotPortable if it cannot load."""
         request = self._request(function, [()], tuning)
         try:
-            reply = self.place.ask(request, threading.Event())
+            reply = self.executor.ask(request, threading.Event())
         except (Died, Hung) as error:
             raise NotPortable("loading it there hung, or ended the process") from error
         self._runner.notes |= dict.fromkeys(reply.notes)
         return reply.values[0]
 
     def once(self, function: Callable[..., Any], *call: Any) -> Any:
-        """With every core, and no other call before it."""
+        """Make a single call, with every core and with no fingerprint taken before it."""
         request = self._request(function, [call], {})
-        lone = request._replace(wants_opening=False, shares_cores=False)
+        lone = request._replace(wants_fingerprint=False, shares_cores=False)
         return self._answer(lone, threading.Event()).values[0]
 
     def map(
         self, function: Callable[..., Any], calls: Iterable[Call], **tuning: Any
     ) -> Iterator[Any]:
-        """`function(runner, *call)` for each call, in order, on a runner like ours."""
+        """Yield `function(runner, *call)` for each call, in order, as the executor computes it."""
         if self._runner.setting.mechanism.is_black_box and not self._first_process:
-            self._wants_opening = self._placement.budget.left >= 20 * MOST_OPENING_CALLS
-            self._is_confined = not (self._wants_opening or self._runner.shares_noise)
+            self._wants_fingerprint = self._placement.budget.left >= 20 * MOST_FINGERPRINT_CALLS
+            self._is_pinned = not (self._wants_fingerprint or self._runner.shares_noise)
         groups, stop = self._groups(calls), threading.Event()
 
         def ask(group: list[Call]) -> tuple[Reply, int]:
             units = sum(call[-1] for call in group)
             return self._answer(self._request(function, group, tuning), stop), units
 
-        while self.seconds <= self.place.seconds_alone and (group := next(groups, None)):
-            yield from self._accepted(*ask(group))
-        width = 1 if self._is_confined else self.place.width
+        while self.seconds <= self.executor.seconds_alone and (group := next(groups, None)):
+            yield from self._accept(*ask(group))
+        width = 1 if self._is_pinned else self.executor.width
         for answered in side_by_side(ask, zip(groups), width, stop.set):
-            yield from self._accepted(*answered)
+            yield from self._accept(*answered)
 
     def _groups(self, calls: Iterable[Call]) -> Iterator[list[Call]]:
-        """Long enough to repay a round trip, and short enough that none is left waiting."""
+        """Yield groups of calls that are worth a round trip, yet leave no thread idle for long."""
         total = sum(call[-1] for call in calls) if isinstance(calls, list) else math.inf
-        longest, threads = self.place.request_seconds, self.threads
+        longest, threads = self.executor.request_seconds, self.threads
         group: list[Call] = []
         for call in calls:
             group.append(call)
             seconds = total * self._seconds_per_unit
-            # As many for each thread, where the total is known.
+            # Where the total is known, each thread gets the same number of groups.
             turns = math.ceil(seconds / threads / longest) if 0 < seconds < math.inf else 0
             fair = max(seconds / threads / turns, longest / 20) if turns else longest
             if sum(each[-1] for each in group) * self._seconds_per_unit >= fair:
@@ -110,49 +115,49 @@ class Dispatcher:
 
     def _request(
         self, function: Callable[..., Any], calls: list[Call], tuning: dict[str, Any]
-    ) -> Request:
-        is_box = self._runner.setting.mechanism.is_black_box
-        waits = map(self._placement.patience, (0.0, self._slowest_call))
-        first, later = waits if is_box else (math.inf, math.inf)
-        return Request(
+    ) -> WorkRequest:
+        first = later = math.inf
+        if self._runner.setting.mechanism.is_black_box:
+            first, later = map(self._placement.timeout, (0.0, self._slowest_call))
+        return WorkRequest(
             pickle.dumps((function, calls)),
             later,
             max(first, later),
             tuning,
-            self._wants_opening,
+            self._wants_fingerprint,
             shares_cores=True,
             process=None,
         )
 
-    def _answer(self, request: Request, stop: threading.Event, *, is_retry: bool = False) -> Reply:
+    def _answer(
+        self, request: WorkRequest, stop: threading.Event, *, is_retry: bool = False
+    ) -> Reply:
         if self._failure:
             raise NoAnswer(self._failure)
-        process = self._first_process if self._is_confined else None
+        process = self._first_process if self._is_pinned else None
         try:
-            reply = self.place.ask(request._replace(process=process), stop)
+            reply = self.executor.ask(request._replace(process=process), stop)
         except Died as death:
-            # It may have been killed from outside. But with noise of the box's own, a second try
-            # would keep just the runs that do not crash, which is another law.
+            # It may have been killed from outside. But if the black box draws its own noise, a
+            # retry would keep only the runs that do not crash, which biases their distribution.
             if self._runner.shares_noise and not is_retry:
                 return self._answer(request, stop, is_retry=True)
             how, dataset = death.args
-            raise self._halted(f"ended its process ({how})", dataset) from death
+            raise self._halt(f"ended its process ({how})", dataset) from death
         except Hung as hang:
             seconds, dataset = hang.args
-            advice = f"; if it is only slow, set {PATIENCE_VARIABLE} or raise --time"
-            raise self._halted(f"hung for {seconds:.3g} s", dataset, advice) from hang
-        if (
-            reply.opening
-            and self._openings.setdefault(reply.opening, reply.process) != reply.process
-        ):
-            self._is_confined = True
+            advice = f"; if it is only slow, set {TIMEOUT_VARIABLE} or raise --time"
+            raise self._halt(f"hung for {seconds:.3g} s", dataset, advice) from hang
+        digest = reply.fingerprint
+        if digest and self._fingerprints.setdefault(digest, reply.process) != reply.process:
+            self._is_pinned = True
             self._runner.notes[_SHARED_STREAM] = None
             again = self._answer(request, stop)
             return again._replace(extra_calls=again.extra_calls + reply.extra_calls)
         return reply
 
-    def _halted(self, what: str, dataset: str, advice: str = "") -> NoAnswer:
-        """Later results on this setting do not wait again."""
+    def _halt(self, what: str, dataset: str, advice: str = "") -> NoAnswer:
+        """Record a failure, so that later results on this setting do not wait for it again."""
         setting = self._runner.setting
         is_made_up = setting.dataset is None and setting.population is None
         where = f" on the dataset {dataset}" if dataset and is_made_up else ""
@@ -161,13 +166,14 @@ class Dispatcher:
         self._runner.notes[self._failure] = None
         return NoAnswer(self._failure)
 
-    def _accepted(self, reply: Reply, units: int) -> list[Any]:
+    def _accept(self, reply: Reply, units: int) -> list[Any]:
+        """Copy a reply's notes and timings to the runner and the budget, and return its values."""
         runner = self._runner
         if not self._first_process:
             self._first_process = reply.process
             # A box may take an rng, and still draw noise of its own.
-            runner.shares_noise &= reply.opening is None
-            self._wants_opening &= not runner.shares_noise
+            runner.shares_noise &= reply.fingerprint is None
+            self._wants_fingerprint &= not runner.shares_noise
         self._placement.budget.used += reply.extra_calls
         self.seconds += reply.seconds
         self._seconds_per_unit = reply.seconds / max(units, 1)
@@ -179,16 +185,13 @@ class Dispatcher:
         return reply.values
 
 
-# Each block of runs has a seed of its own, so that any process may make it.
-_LEAST_BLOCKS, _LONGEST_BLOCK = 16, 512
-_MOST_STRUCTURES = 20_000
-
-
 class BlackBoxRunner(Runner):
+    """This runner has a black box called in worker processes, or failing that in this one."""
+
     batch_size, default_runs = 1, 200_000
     # Its constants cannot be read, so an unbounded range is tried at several magnitudes.
     hints = 1e9, 1e14
-    # By the id of their settings.
+    # The live runners are keyed by the id of their settings.
     alive: ClassVar[WeakValueDictionary[int, "BlackBoxRunner"]] = WeakValueDictionary()
 
     def __init__(self, setting: Setting, placement: Placement) -> None:
@@ -198,22 +201,23 @@ class BlackBoxRunner(Runner):
         self._placement, self.alive[id(setting)] = placement, self
         self._recent_structures: deque[list[Structure]] = deque(maxlen=2)
         try:
-            self._dispatcher = self._greeted(stays_local=False)
+            self._dispatcher = self._connect(stays_local=False)
         except NotPortable as reason:
             self.retreat(str(reason))
 
-    def _greeted(self, *, stays_local: bool) -> Dispatcher:
-        place = self._placement.place_for(self.setting, stays_local=stays_local)
-        dispatcher = Dispatcher(self, place, self._placement)
-        dispatcher.greet(black_box.nothing)
+    def _connect(self, *, stays_local: bool) -> Dispatcher:
+        executor = self._placement.executor_for(self.setting, stays_local=stays_local)
+        dispatcher = Dispatcher(self, executor, self._placement)
+        dispatcher.handshake(black_box.do_nothing)
         return dispatcher
 
     @property
     def can_retreat(self) -> bool:
-        return not (self._placement.cluster or isinstance(self._dispatcher.place, Here))
+        is_inline = isinstance(self._dispatcher.executor, InlineExecutor)
+        return not (self._placement.cluster or is_inline)
 
     def retreat(self, reason: str) -> None:
-        """From now on the box is called in the auditor's own process."""
+        """Call the black box in the auditor's own process from now on, and note the reason."""
         mechanism = self.setting.mechanism
         advice = "Build what it needs at the top level of a module, or inside the call"
         if self._placement.cluster:
@@ -222,7 +226,7 @@ class BlackBoxRunner(Runner):
                 "its libraries on the workers.",
                 mechanism.location,
             )
-        self._dispatcher = Dispatcher(self, Here(self.setting), self._placement)
+        self._dispatcher = Dispatcher(self, InlineExecutor(self.setting), self._placement)
         note = (
             f"no other process can run {mechanism.name}, because {reason}; it ran in the auditor's "
             f"own, on one core and with no guard against hangs or crashes. {advice}"
@@ -235,15 +239,14 @@ class BlackBoxRunner(Runner):
 
     def run_each(self, orders: Sequence[tuple[Dataset, int, int]]) -> Iterator[np.ndarray]:
         blocks = list(itertools.starmap(_blocks, orders))
-        drawn = iter(list(self._dispatcher.map(black_box.block, [*itertools.chain(*blocks)])))
+        drawn = iter(list(self._dispatcher.map(black_box.run_block, [*itertools.chain(*blocks)])))
         return (self._joined(list(itertools.islice(drawn, len(own)))) for own in blocks)
 
     def _joined(self, drawn: list[tuple[np.ndarray, list[Structure]]]) -> np.ndarray:
-        if (
-            len(self.structures) > _MOST_STRUCTURES
-        ):  # The earliest are likely to be the common ones.
+        if len(self.structures) > _MOST_STRUCTURES:
+            # The earliest are likely to be the common ones.
             self.structures = dict(itertools.islice(self.structures.items(), _MOST_STRUCTURES // 2))
-        # An event reads the forms of a pair's two runs, after both are made.
+        # An event reads the structures of both datasets' runs, so the last two sets are kept alive.
         self._recent_structures.append(
             [releases.listed(structure) for _, structures in drawn for structure in structures]
         )
@@ -260,14 +263,14 @@ class BlackBoxRunner(Runner):
         return self._dispatcher.map(summarise, chunks)
 
     def seconds_for(self, dataset: Dataset, seed: int, runs: int) -> float:
-        """In a long audit: without the round trips, and with every process at work."""
+        """Time the runs as in a long audit, without round trips and with every process busy."""
         before = self._dispatcher.seconds
         self.run(dataset, seed, runs)
         return (self._dispatcher.seconds - before) / self._dispatcher.threads
 
     def output(self, dataset: Dataset, seed: int, *, is_one_of_many: bool) -> Any:
-        """What one call returns, or the Form of what it raises."""
-        dispatcher = self._nearby if is_one_of_many else self._dispatcher
+        """Return one call's output, or the structure of the exception that it raises."""
+        dispatcher = self._local_dispatcher if is_one_of_many else self._dispatcher
         answer = dispatcher.once(black_box.whole_output, dataset, seed)
         if isinstance(answer, Structure):
             return answer
@@ -277,9 +280,9 @@ class BlackBoxRunner(Runner):
             raise black_box.unpicklable(self.setting, error) from error
 
     @cached_property
-    def _nearby(self) -> Dispatcher:
-        """A round trip to a cluster takes longer than most calls."""
-        return self._greeted(stays_local=True) if self._placement.cluster else self._dispatcher
+    def _local_dispatcher(self) -> Dispatcher:
+        """Use this machine, since a round trip to a cluster takes longer than most calls."""
+        return self._connect(stays_local=True) if self._placement.cluster else self._dispatcher
 
 
 def _blocks(dataset: Dataset, seed: int, runs: int) -> list[Call]:
@@ -288,12 +291,12 @@ def _blocks(dataset: Dataset, seed: int, runs: int) -> list[Call]:
 
 
 class ClusterRunner(CompiledRunner):
-    """A compiled model, whose confirming runs a cluster makes."""
+    """This runner compiles a model here, and has a Dask cluster make its confirming runs."""
 
     def __init__(self, setting: Setting, placement: Placement) -> None:
         super().__init__(setting)
         self._placement = placement
-        # Empty until the first runs, since many audits need none. Copies of the runner share it.
+        # Many audits need no runs, so it connects lazily. Copies of the runner share this list.
         self._dispatchers: list[Dispatcher | None] = []
 
     def summaries(
@@ -303,7 +306,7 @@ class ClusterRunner(CompiledRunner):
         jobs: int,
     ) -> Iterator[Summary]:
         if not self._dispatchers:
-            self._dispatchers.append(self._greeted())
+            self._dispatchers.append(self._connect())
         if (dispatcher := self._dispatchers[0]) is None:
             return super().summaries(summarise, chunks, jobs)
         return dispatcher.map(summarise, chunks, **self._tuning)
@@ -312,11 +315,13 @@ class ClusterRunner(CompiledRunner):
     def _tuning(self) -> dict[str, Any]:
         return {"batch_size": self.batch_size, "shares_hidden": self.shares_hidden}
 
-    def _greeted(self) -> Dispatcher | None:
+    def _connect(self) -> Dispatcher | None:
+        """Return a dispatcher, or None unless the model gives the same releases on the cluster."""
         try:
-            place = self._placement.place_for(self.setting)
-            dispatcher = Dispatcher(self, place, self._placement)
-            theirs, ours = dispatcher.greet(_specimen, **self._tuning), _specimen(self)
+            executor = self._placement.executor_for(self.setting)
+            dispatcher = Dispatcher(self, executor, self._placement)
+            theirs = dispatcher.handshake(_first_releases, **self._tuning)
+            ours = _first_releases(self)
             if theirs.shape != ours.shape or not np.allclose(theirs, ours, 1e-9, 0, equal_nan=True):
                 raise NotPortable("it gives other releases there")
         except NotPortable as reason:
@@ -325,5 +330,5 @@ class ClusterRunner(CompiledRunner):
         return dispatcher
 
 
-def _specimen(runner: Runner) -> np.ndarray:
+def _first_releases(runner: Runner) -> np.ndarray:
     return runner.run(runner.setting.domain._typical(), 0, min(runner.batch_size, 8))

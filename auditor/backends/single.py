@@ -1,4 +1,4 @@
-"""Runs a costly mechanism once, with no batch around it, or differentiates its mean run."""
+"""Runs a costly mechanism once, without a batch, or differentiates its mean output."""
 
 import copy
 from collections import defaultdict
@@ -28,14 +28,16 @@ from auditor.spec.datasets import Dataset, map_columns
 
 # A gradient keeps about every number that the run computes.
 _MOST_DIFFERENTIATED = 200_000_000
-# More arrays of one shape than this are the rows of a list.
+# A release with more arrays of one shape than this is treated as a list of rows.
 _MOST_SEPARATE = 8
 
 
 class Release(NamedTuple):
+    """A release is the output of one run, as a structure and a flat array of entries."""
+
     structure: Structure
     entries: np.ndarray
-    # For `releases.rebuilt`.
+    # `releases.rebuilt` needs this to restore the output's containers.
     template: Any
 
     @property
@@ -48,7 +50,7 @@ class Release(NamedTuple):
 
 
 def plain_call(setting: Setting, dataset: Dataset, seed: int) -> Any:
-    """A black box must have a runner, whose process then makes the call."""
+    """Return one call's output. A black box must have a live runner, whose process calls it."""
     if not setting.mechanism.is_black_box:
         return run_model(setting, map_columns(jnp.asarray, dataset), jax.random.key(seed))
     output = BlackBoxRunner.alive[id(setting)].output(dataset, seed, is_one_of_many=True)
@@ -58,7 +60,7 @@ def plain_call(setting: Setting, dataset: Dataset, seed: int) -> Any:
 
 
 def run_once(runner: Runner, dataset: Dataset, seed: int) -> Release:
-    """What the mechanism raises is an AuditError, since one run cannot weigh it as an output."""
+    """Run the mechanism once. An exception is an AuditError here, rather than an output."""
     setting, mechanism = runner.setting, runner.setting.mechanism
     with suppress(NotTraceable):
         program = runner.program(dataset) if isinstance(runner, CompiledRunner) else None
@@ -82,7 +84,7 @@ def run_once(runner: Runner, dataset: Dataset, seed: int) -> Release:
 
 
 def flattened(arrays: Iterable[Any]) -> np.ndarray:
-    """The entries of a release's arrays, as floats."""
+    """Return the entries of a release's arrays as one vector of floats."""
     return np.concatenate([[], *(np.ravel(np.asarray(array)) for array in arrays)])
 
 
@@ -106,9 +108,10 @@ def can_differentiate(runner: Runner) -> bool:
 def pull_back(
     setting: Setting, low: Dataset, step: Dataset, place: float, entries: np.ndarray, seed: int
 ) -> np.ndarray | None:
-    """By release and row: how far a release lies from the mean run, along that row's effect on it.
+    """Project each release's residual on each record's effect on the mean output.
 
-    The mean run is on the dataset `low + place * step`. None if the model has no gradient there.
+    The mean output comes from a run on `low + place * step` with the noise set to its mean. The
+    result is a vector-Jacobian product by release and record, or None if there is no gradient.
     """
 
     def moved(places: Array, start: Array, change: Array | None) -> Array:
@@ -124,7 +127,7 @@ def pull_back(
         centre, pull = jax.vjp(mean_run, jnp.full(len(jax.tree.leaves(start)[0]), place))
         return jax.lax.map(lambda one: pull(jnp.nan_to_num(one - centre))[0], observed)
 
-    # A column that stays keeps its type, which an index needs.
+    # A column that does not change keeps its dtype, since it may be used as an index.
     changes = map_columns(lambda column: column if column.any() else None, step)
     try:
         return np.asarray(jax.jit(along)(low, changes, entries, jax.random.key(seed)))
@@ -133,13 +136,14 @@ def pull_back(
 
 
 def _mean(site: dict[str, Any]) -> Array | None:
-    """Of a continuous site, or of a mask. Other sites are drawn as usual."""
+    """Return the mean of a continuous or boolean site, or None to draw the site as usual."""
     if site["type"] != "sample":
         return None
-    law = site["fn"]
-    if law.is_discrete and law.support is not constraints.boolean:
+    distribution = site["fn"]
+    if distribution.is_discrete and distribution.support is not constraints.boolean:
         return None
     try:
-        return jnp.broadcast_to(jnp.nan_to_num(law.mean), law.shape(site["kwargs"]["sample_shape"]))
+        mean = jnp.nan_to_num(distribution.mean)
+        return jnp.broadcast_to(mean, distribution.shape(site["kwargs"]["sample_shape"]))
     except NotImplementedError:
         return None

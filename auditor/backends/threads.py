@@ -16,7 +16,7 @@ Value = TypeVar("Value")
 
 
 def single_threaded_blas() -> AbstractContextManager[Any]:
-    """BLAS's own threads spin after every product, on the cores that ours need."""
+    """Limit BLAS to one thread, since its idle threads spin on the cores that ours need."""
     return _native_pools().limit(limits=1, user_api="blas")
 
 
@@ -26,7 +26,7 @@ def _native_pools() -> ThreadpoolController:
 
 
 def in_order(function: Callable[..., Value], tasks: Iterable[Any], jobs: int) -> Iterator[Value]:
-    """As `side_by_side`, but the first task runs alone, to prepare what the rest need."""
+    """Map as `side_by_side` does, but run the first task alone to prepare what the rest need."""
     tasks = iter(tasks)
     yield from itertools.starmap(function, itertools.islice(tasks, 1))
     yield from side_by_side(function, tasks, jobs)
@@ -38,18 +38,18 @@ def side_by_side(
     jobs: int,
     abandon: Callable[[], None] = lambda: None,
 ) -> Iterator[Value]:
-    """`function(*task)` for each task, in their order, with only a few in memory at once.
+    """Yield `function(*task)` for each task, in order, with only a few in memory at once.
 
-    `abandon` tells the calls that are still running to return, once nobody waits for them.
+    `abandon` is called once nobody waits for the results, to tell unfinished calls to return.
     """
-    import jax  # Not at the top, where a black box's process would wait.
+    import jax  # A black box's worker imports this module, and must not import JAX.
 
     if jobs == 1:
         yield from itertools.starmap(function, tasks)
         return
 
     def in_float64(task: Any) -> Value:
-        with jax.enable_x64(True):  # The setting belongs to a thread.
+        with jax.enable_x64(True):  # This JAX setting is local to a thread.
             return function(*task)
 
     pending: deque[Future[Value]] = deque()
@@ -70,7 +70,7 @@ def side_by_side(
 
 
 def within(seconds: float, function: Callable[[], Value]) -> Value:
-    """Call a function on a thread of its own, and raise TimeoutError if it takes longer than this.
+    """Call a function on a thread of its own, and raise TimeoutError after `seconds`.
 
     The call then goes on, but unlike one in a pool it does not keep the process alive.
     """

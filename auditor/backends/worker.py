@@ -1,4 +1,4 @@
-"""The main program of a process that runs mechanisms for an auditor."""
+"""Answers the auditor's requests, as the main program of a worker process."""
 
 import ctypes
 import os
@@ -18,9 +18,9 @@ from typing import IO, Any, NoReturn, cast
 from threadpoolctl import ThreadpoolController
 
 from auditor.backends.black_box import Caller
-from auditor.backends.messages import IS_WORKER, NotPortable, Reply, Request, receive, send
+from auditor.backends.messages import IS_WORKER, NotPortable, Reply, WorkRequest, receive, send
 from auditor.backends.runner import Runner
-from auditor.backends.serialization import Parcel, unpacked
+from auditor.backends.serialization import SerializedSetting, deserialize_setting
 from auditor.errors import AuditError, summary
 from auditor.spec.cases import Setting
 
@@ -29,27 +29,27 @@ _MOST_IDLE_SECONDS = 600
 _PR_SET_PDEATHSIG = 1
 
 
-class Host:
-    """Answers requests about one setting. Without `report`, it is in the auditor's own process."""
+class RequestHandler:
+    """A handler answers requests about one setting. It has a `report` only in a worker process."""
 
     def __init__(self, setting: Setting, report: Callable[[str], None] | None = None) -> None:
         self._runner = (
-            Caller(setting, report) if setting.mechanism.is_black_box else _built(setting)
+            Caller(setting, report) if setting.mechanism.is_black_box else _compiled_runner(setting)
         )
         self.name, self.notes = uuid.uuid4().hex, list[str]()
-        self._opening: tuple[bytes | None, int] | None = None
+        self._fingerprint: tuple[bytes | None, int] | None = None
         self._pools = ThreadpoolController()
 
-    def answer(self, request: Request) -> Reply:
+    def answer(self, request: WorkRequest) -> Reply:
         runner, extra_calls = self._runner, 0
         function, calls = pickle.loads(request.work)
         vars(runner).update(request.tuning)
         if isinstance(runner, Caller):
             runner.structures = {}
         with self._pools.limit(limits=1) if request.shares_cores else nullcontext():
-            if request.wants_opening and self._opening is None and isinstance(runner, Caller):
-                self._opening = runner.opening()
-                extra_calls = self._opening[1]
+            if request.wants_fingerprint and not self._fingerprint and isinstance(runner, Caller):
+                self._fingerprint = runner.fingerprint()
+                extra_calls = self._fingerprint[1]
             started = time.perf_counter()
             values = [function(runner, *arguments) for arguments in calls]
         return Reply(
@@ -60,12 +60,12 @@ class Host:
             time.perf_counter() - started,
             runner.slowest_call if isinstance(runner, Caller) else 0.0,
             self.name,
-            self._opening[0] if self._opening else None,
+            self._fingerprint[0] if self._fingerprint else None,
             extra_calls,
         )
 
 
-def _built(setting: Setting) -> Runner:
+def _compiled_runner(setting: Setting) -> Runner:
     from auditor.backends.compiled import CompiledRunner  # Only a model needs JAX.
 
     return CompiledRunner(setting)
@@ -78,15 +78,15 @@ def main() -> NoReturn:
     _show_each_warning_once()
     inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
-    host, report = None, partial(send, replies)
+    handler, report = None, partial(send, replies)
     with suppress(queue.Empty, BrokenPipeError):
         while True:
             load, request = pickle.loads(inbox.get(timeout=_MOST_IDLE_SECONDS))
             try:
-                host = _loaded(report, *load) if load else host
-                assert host is not None
+                handler = _load(report, *load) if load else handler
+                assert handler is not None
                 report("")
-                reply: Any = host.answer(request)
+                reply: Any = handler.answer(request)
             except (AuditError, NotPortable) as error:
                 reply = error
             except Exception as error:
@@ -96,24 +96,26 @@ def main() -> NoReturn:
     _leave()
 
 
-def _loaded(report: Any, parcel: Parcel, environment: dict[str, str] | None) -> Host:
-    """An environment comes only from an auditor on this machine, whose paths then hold too."""
+def _load(
+    report: Any, serialized: SerializedSetting, environment: dict[str, str] | None
+) -> RequestHandler:
+    """Load a setting. Only a local auditor sends an environment, and its `sys.path` applies too."""
     if environment is not None:
         os.environ.clear()
         os.environ.update(environment)
-        sys.path[:] = parcel.path
+        sys.path[:] = serialized.path
     os.environ[IS_WORKER] = "1"
     try:
-        setting, notes = unpacked(parcel)
-        host = Host(setting, report)
-        host.notes = notes
-        return host
+        setting, notes = deserialize_setting(serialized)
+        handler = RequestHandler(setting, report)
+        handler.notes = notes
+        return handler
     except BaseException as error:
         raise NotPortable(f"loading it there raised {summary(error).rstrip('.')}") from error
 
 
 def _claim_streams() -> tuple[IO[bytes], IO[bytes]]:
-    """The mechanism reads nothing, and what it prints goes to stderr, even from C."""
+    """Take stdin and stdout for messages, and send what is printed, even from C, to stderr."""
     requests, replies = open(os.dup(0), "rb"), open(os.dup(1), "wb")  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
@@ -122,7 +124,7 @@ def _claim_streams() -> tuple[IO[bytes], IO[bytes]]:
 
 
 def _show_each_warning_once() -> None:
-    """Python forgets what it has shown whenever a library changes its filters, as many calls do."""
+    """Hide repeated warnings, which Python shows again whenever a library changes its filters."""
     show, shown = warnings.showwarning, set[Any]()
 
     def once(message: Any, category: Any, filename: str, lineno: int, *rest: Any) -> None:
@@ -140,7 +142,7 @@ def _listen(requests: IO[bytes], inbox: queue.SimpleQueue[bytes]) -> None:
 
 
 def _leave() -> NoReturn:
-    """With whatever processes the mechanism started."""
+    """End this process, and any that the mechanism started."""
     if hasattr(os, "killpg"):
         os.killpg(0, signal.SIGKILL)
     os._exit(0)

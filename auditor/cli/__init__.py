@@ -1,4 +1,4 @@
-"""The `dpaudit` command."""
+"""Provides the `dpaudit` command."""
 
 from auditor.cli.commands import main
 

@@ -1,9 +1,4 @@
-"""The commands, and the exit status that each outcome gives.
-
-The options that several commands take.
-
-What `dpaudit init` writes.
-"""
+"""Defines the commands and their options, and turns each outcome into an exit status."""
 
 import os
 import shlex
@@ -18,7 +13,7 @@ import click
 from click.core import ParameterSource
 
 from auditor.cli.interrupts import INTERRUPT
-from auditor.cli.measuring import measure, searching
+from auditor.cli.measuring import measure, search_plan
 from auditor.cli.reporting import claim_stdout, complain, console_on
 from auditor.errors import AuditError, Failure, contained, summary
 from auditor.options import (
@@ -39,62 +34,7 @@ from auditor.spec.loading import load
 from auditor.version import __version__
 
 Command = Callable[..., int]
-
-
-def _all_of(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
-    def decorate(command: Command) -> Command:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
-
-
-run_options = _all_of(
-    click.option(
-        "--seed", default=0, metavar="N", show_default=True, help="Seed of all randomness."
-    ),
-    click.option(
-        "--confidence",
-        default=DEFAULT_CONFIDENCE,
-        metavar="P",
-        show_default=True,
-        help="Chance that all bounds of the run hold together.",
-    ),
-    click.option("--samples", type=float, metavar="N", help="Runs to spend on each result."),
-    click.option(
-        "--time", type=float, metavar="SECONDS", help="Time to spend on all results together."
-    ),
-    click.option(
-        "--set", "assignments", multiple=True, metavar="NAME=VALUE", help="Set a parameter."
-    ),
-    click.option("--jobs", type=int, metavar="N", help="Cores to use.  [default: all, up to 8]"),
-    click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
-    click.option(
-        "--json", "json_path", metavar="PATH|-", help="Write the report as JSON; - is stdout."
-    ),
-    click.option("--junit", "junit_path", metavar="PATH", help="Write it as JUnit XML."),
-    click.option("--html", "html_path", metavar="PATH", help="Write it as one page, with figures."),
-)
-
-search_options = _all_of(
-    click.argument("targets", metavar="FILE[::NAME]...", nargs=-1, required=True),
-    run_options,
-    click.option(
-        "--method", type=click.Choice(METHODS), default="auto", help="Use this method alone."
-    ),
-    click.option(
-        "--baseline",
-        metavar="REPORT.json",
-        help="Try this report's witnesses first, and say if a loss rose or fell.",
-    ),
-    click.option(
-        "--inference-data", metavar="PATH", help="Save a posterior's chains as NetCDF, for ArviZ."
-    ),
-)
-
-
-STARTER = '''\
+_STARTER = '''\
 """A mechanism to start from. Audit it with `dpaudit check` and this file's path."""
 
 import jax.numpy as jnp
@@ -121,6 +61,59 @@ def private_mean(data, epsilon=1.0):
 _NOT_FOR_REPLAY = ("samples", "time")
 
 
+def _all_of(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+_run_options = _all_of(
+    click.option(
+        "--seed", default=0, metavar="N", show_default=True, help="Seed of all randomness."
+    ),
+    click.option(
+        "--confidence",
+        default=DEFAULT_CONFIDENCE,
+        metavar="P",
+        show_default=True,
+        help="Chance that all bounds of the run hold together.",
+    ),
+    click.option("--samples", type=float, metavar="N", help="Runs to spend on each result."),
+    click.option(
+        "--time", type=float, metavar="SECONDS", help="Time to spend on all results together."
+    ),
+    click.option(
+        "--set", "assignments", multiple=True, metavar="NAME=VALUE", help="Set a parameter."
+    ),
+    click.option("--jobs", type=int, metavar="N", help="Cores to use.  [default: all, up to 8]"),
+    click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
+    click.option(
+        "--json", "json_path", metavar="PATH|-", help="Write the report as JSON; - is stdout."
+    ),
+    click.option("--junit", "junit_path", metavar="PATH", help="Write it as JUnit XML."),
+    click.option("--html", "html_path", metavar="PATH", help="Write it as one page, with figures."),
+)
+
+_search_options = _all_of(
+    click.argument("targets", metavar="FILE[::NAME]...", nargs=-1, required=True),
+    _run_options,
+    click.option(
+        "--method", type=click.Choice(METHODS), default="auto", help="Use this method alone."
+    ),
+    click.option(
+        "--baseline",
+        metavar="REPORT.json",
+        help="Try this report's witnesses first, and say if a loss rose or fell.",
+    ),
+    click.option(
+        "--inference-data", metavar="PATH", help="Save a posterior's chains as NetCDF, for ArviZ."
+    ),
+)
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="dpaudit", message="%(prog)s %(version)s")
 @click.pass_context
@@ -128,13 +121,13 @@ def cli(context: click.Context) -> None:
     """Audit the privacy claims of mechanisms: NumPyro models, or any Python callables."""
     command = context.invoked_subcommand
     if command in ("check", "compare", "replay"):
-        left_out = _NOT_FOR_REPLAY * (command == "replay")
+        left_out = _NOT_FOR_REPLAY if command == "replay" else ()
         defaults = project_defaults(Path.cwd())
         context.default_map = {command: {k: v for k, v in defaults.items() if k not in left_out}}
 
 
 @cli.command()
-@search_options
+@_search_options
 @click.option("--floats/--no-floats", help="Also look for leaks in the low bits of floats.")
 def check(targets: tuple[str, ...], baseline: str | None, **given: Any) -> int:
     """Audit the mechanisms in files, folders or dotted modules.
@@ -153,7 +146,7 @@ def check(targets: tuple[str, ...], baseline: str | None, **given: Any) -> int:
 
         return Audit(cases, options)
 
-    return measure(searching(expand, audit, targets, baseline), **given)
+    return measure(search_plan(expand, audit, targets, baseline), **given)
 
 
 @cli.command()
@@ -168,7 +161,7 @@ def check(targets: tuple[str, ...], baseline: str | None, **given: Any) -> int:
     help="For random DP.",
 )
 @click.option("--only", multiple=True, metavar="NAME", help="Measure just this entry, as in gap.")
-@search_options
+@_search_options
 def compare(
     delta: float,
     failure_probability: float,
@@ -181,19 +174,20 @@ def compare(
 
     Claims are not tested. The exit status is that of `check`, but 1 only for a rise.
     """
-    held = probability("--delta", delta), probability("--failure-probability", failure_probability)
+    delta = probability("--delta", delta)
+    failure_probability = probability("--failure-probability", failure_probability)
 
     def comparison(settings: list[Setting], options: Options) -> Any:
         from auditor.engine.comparison import Comparison
 
-        return Comparison(settings, options, *held, only)
+        return Comparison(settings, options, delta, failure_probability, only)
 
-    return measure(searching(settings_of, comparison, targets, baseline, only), **given)
+    return measure(search_plan(settings_of, comparison, targets, baseline, only), **given)
 
 
 @cli.command()
 @click.argument("path", metavar="REPORT.json")
-@run_options
+@_run_options
 def replay(path: str, **given: Any) -> int:
     """Run a report's witnesses again, on fresh randomness, against today's code.
 
@@ -236,13 +230,13 @@ def init(path: str) -> int:
         path = os.path.join(path, "mechanism.py")
     if os.path.lexists(path):
         raise AuditError("this file exists already. Give another path.", path)
-    OutputFile(path).write(STARTER)
+    OutputFile(path).write(_STARTER)
     click.echo(f"Wrote {path}. Audit it with: dpaudit check {shlex.quote(path)}")
     return PASSED
 
 
 def main() -> NoReturn:
-    """Only a finished audit may exit with 0 or 1, whatever goes wrong."""
+    """Run the command and exit. Whatever goes wrong, only a finished audit exits with 0 or 1."""
     status = UNUSABLE
     with suppress(KeyboardInterrupt):
         INTERRUPT.watch()

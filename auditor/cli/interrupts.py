@@ -22,14 +22,16 @@ from auditor.backends.processes import POOL
 from auditor.backends.threads import within
 from auditor.report.model import INTERRUPTED
 
-# Together they leave some of three seconds for the system to take the process down.
+# These add up to under three seconds, which leaves the system time to end the process.
 _SECONDS_TO_REPORT, _SECONDS_TO_UNWIND, _SECONDS_FOR_A_WRITE = 2.0, 0.2, 0.2
 
 
 class _Interrupt:
+    """This records whether Ctrl-C was pressed, and sees that the report is written before exit."""
+
     def __init__(self) -> None:
         self.happened = False
-        # It is called on another thread, while the main one may be anywhere.
+        # This is called on another thread, while the main one may be anywhere.
         self.report: Callable[[], None] = lambda: None
         self._reported, self._writing = threading.Event(), threading.RLock()
         self._is_deferred = False
@@ -45,7 +47,7 @@ class _Interrupt:
         self.claim_signal()
 
     def claim_signal(self) -> None:
-        """Take Ctrl-C, also back from a file that set a handler of its own as it loaded."""
+        """Install our Ctrl-C handler, replacing any that the user's file set as it loaded."""
         signal.set_wakeup_fd(self._sender.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGINT, self._handle)
 
@@ -56,7 +58,7 @@ class _Interrupt:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """Guard a short write, so that Ctrl-C neither cuts it in half nor has it made twice."""
+        """Defer Ctrl-C during a short write, so that the write is neither cut nor repeated."""
         is_main = threading.current_thread() is threading.main_thread()
         was_deferred = self._is_deferred
         if is_main:
@@ -107,6 +109,7 @@ class _Interrupt:
 
 
 def _hide_if_lost(unraisable: Any) -> None:
+    """Hide a KeyboardInterrupt that could not be raised, since `happened` has recorded it."""
     if unraisable.exc_type is not KeyboardInterrupt:
         sys.__unraisablehook__(unraisable)
 

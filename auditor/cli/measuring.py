@@ -1,7 +1,4 @@
-"""What the measuring commands share: a run, from its options to its outputs.
-
-Settings that suit a process of our own. The Python interface leaves them to its caller.
-"""
+"""Runs `check`, `compare` or `replay`, from the command's options to its exit status."""
 
 import ast
 import ctypes
@@ -25,61 +22,29 @@ from auditor.report.model import INTERRUPTED, status_of
 from auditor.spec.loading import load
 from auditor.spec.mechanism import Mechanism, defaults_of
 
-_CACHE_BYTES = 200_000_000
-# Parameters of glibc's mallopt.
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
-
-
-def configure_process() -> None:
-    _configure_allocator()  # Before JAX starts its threads.
-    import jax  # Not at the top, so that --help is quick.
-
-    # Our own threads overlap the work, and JAX's dispatch thread would put them in one queue.
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
-    # Arrays that a file builds as it loads are then float64 too.
-    jax.config.update("jax_enable_x64", True)
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        folder = platformdirs.user_cache_path("dpaudit") / "compiled"
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
-    # A cache that cannot be read or written only costs time.
-    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
-
-
-def _configure_allocator() -> None:
-    """One heap that keeps its pages.
-
-    By default glibc gives each thread a heap with its own high-water mark, and hands freed batches
-    back to the system, so that the next batch has to fault them in again.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_ARENA_MAX, 1)
-        mallopt(_MMAP_THRESHOLD, 2**25)
-        mallopt(_TRIM_THRESHOLD, 2**28)
-
-
 if TYPE_CHECKING:
     from auditor.engine.series import Series
 
-# A case or a setting.
+_CACHE_BYTES = 200_000_000
+# These are parameters of glibc's mallopt.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
+# A subject is a case or a setting.
 Subject = TypeVar("Subject")
-# Takes the parameters that were set, and the options.
+# A plan builds the series of audits from the parameters of --set and the options.
 Plan = Callable[[dict[str, Any], Options], "Series[Any]"]
 
 
-def searching(
+def search_plan(
     subjects_of: Callable[[list[Mechanism], dict[str, Any], OnFailure], list[Subject]],
     series_of: Callable[[list[Subject], Options], "Series[Any]"],
     targets: Sequence[str],
     baseline: str | None,
     only: Sequence[str] = (),
 ) -> Plan:
-    """A run over the mechanisms in files, after a baseline's witnesses if there is one."""
+    """Return a plan to audit the targets' mechanisms, trying any baseline's witnesses first."""
     stored = None if baseline is None else StoredReport(baseline)
 
-    def planned(overrides: dict[str, Any], options: Options) -> "Series[Any]":
+    def plan(overrides: dict[str, Any], options: Options) -> "Series[Any]":
         from auditor.regression.baseline import AgainstBaseline
 
         failures: list[Failure] = []
@@ -97,7 +62,7 @@ def searching(
         series.left_out = failures
         return series
 
-    return planned
+    return plan
 
 
 def measure(
@@ -107,13 +72,12 @@ def measure(
     junit_path: str | None,
     html_path: str | None,
     inference_data: str | None = None,
-    **how: Any,
+    **given: Any,
 ) -> int:
-    """Gives the exit status."""
+    """Run a plan, write the outputs that were asked for, and return the exit status."""
     overrides = dict(map(_assignment, assignments))
-    options = replace(
-        Options.checked(**how), keeps_draws=inference_data is not None, overridden=tuple(overrides)
-    )
+    options = Options.checked(**given)
+    options = replace(options, keeps_draws=inference_data is not None, overridden=tuple(overrides))
     json_file, junit_file, html_file, chains_file = _outputs(
         {
             "--json": json_path if json_path != "-" else None,
@@ -146,6 +110,7 @@ def measure(
 
 
 def _outputs(paths: dict[str, str | None]) -> list[OutputFile | None]:
+    """Check each option's output path before any work is done."""
     taken: dict[str, str] = {}
     for option, path in paths.items():
         if path is None:
@@ -187,3 +152,34 @@ def _assignment(text: str) -> tuple[str, Any]:
         except (ValueError, SyntaxError):
             continue
     return name.strip(), value
+
+
+def configure_process() -> None:
+    """Tune JAX and the allocator for a process of our own. The Python API leaves them alone."""
+    _configure_allocator()  # This must come before JAX starts its threads.
+    import jax  # Importing it here keeps --help quick.
+
+    # Our own threads overlap the work, and JAX's dispatch thread would put them in one queue.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    # Arrays that a file builds as it loads are then float64 too.
+    jax.config.update("jax_enable_x64", True)
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = platformdirs.user_cache_path("dpaudit") / "compiled"
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    # A cache that cannot be read or written only costs time.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+
+
+def _configure_allocator() -> None:
+    """Make glibc use one heap, and keep its pages.
+
+    By default glibc gives each thread a heap with its own high-water mark, and hands freed batches
+    back to the system, so that the next batch has to fault them in again.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_ARENA_MAX, 1)
+        mallopt(_MMAP_THRESHOLD, 2**25)
+        mallopt(_TRIM_THRESHOLD, 2**28)

@@ -1,8 +1,7 @@
-"""Gives out a run's report: each result and error when it is final, and the rest at the end.
+"""Writes a run's progress, results and errors to the terminal, and its report to files.
 
-Shows on stderr that a run is under way: as a bar on a terminal, or as a line now and then.
-
-Keeps the user's code off standard output, and writes to both streams ourselves.
+Each result and error is printed as soon as it is final, and the rest at the end. Standard output is
+kept for the report, so progress and whatever the user's code prints go to stderr.
 """
 
 import codecs
@@ -16,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
 import click
@@ -34,12 +34,74 @@ from auditor.report.results import print_report, print_result
 from auditor.spec.cases import Setting
 
 if TYPE_CHECKING:
+    from auditor.engine.series import Series
     from auditor.job import Job
 
 _SECONDS_BETWEEN_LINES = 45.0
+_IN_ASCII = {
+    "ε": "eps",
+    "δ": "delta",
+    "α": "alpha",
+    "μ": "mu",
+    "ρ": "rho",
+    "é": "e",
+    "≤": "<=",
+    "≥": ">=",
+    "∞": "inf",
+    "−": "-",
+    "·": "*",
+    "…": "...",
+    "γ": "gamma",
+    "≈": "~",
+    "─": "-",
+}
+_PAGE_OF_TEXT = """\
+<!DOCTYPE html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>dpaudit: interrupted</title>
+<h1>Interrupted</h1>
+<p>The run was interrupted, and there was no time to draw the figures.</p>
+<pre style="white-space: pre-wrap">{}</pre>
+</html>
+"""
+
+
+def claim_stdout() -> TextIO:
+    """Return standard output for our use alone, and send all other writes to stderr.
+
+    The descriptor itself is moved, which also covers C code, subprocesses and exit handlers.
+    """
+    codecs.register_error("dpaudit_ascii", _spell_out)
+    sys.stdout.flush()
+    own = open(  # noqa: SIM115
+        os.dup(1), "w", encoding=sys.stdout.encoding, errors="dpaudit_ascii", closefd=False
+    )
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    return own
+
+
+def _spell_out(error: UnicodeError) -> tuple[str, int]:
+    """Spell in ASCII the characters that a stream's encoding lacks."""
+    assert isinstance(error, UnicodeEncodeError)
+    return "".join(_IN_ASCII.get(c, "?") for c in error.object[error.start : error.end]), error.end
+
+
+def console_on(stream: TextIO) -> Console:
+    # A log has no width of its own, and a line that is not folded is easier to search for.
+    width = os.get_terminal_size(stream.fileno()).columns or 80 if stream.isatty() else 10_000
+    return Console(file=stream, width=width, highlight=False, markup=False, emoji=False)
+
+
+def complain(message: str, kind: str = "error") -> None:
+    click.echo(f"{kind}: {message}", file=sys.__stderr__)
 
 
 class ProgressDisplay:
+    """This shows progress on stderr, as a bar on a terminal or else as an occasional line."""
+
     def __init__(self, settings: Sequence[Setting]) -> None:
         self._settings, self._stopped = settings, threading.Event()
         console = Console(file=sys.stderr)
@@ -59,12 +121,12 @@ class ProgressDisplay:
         )
         self._task = self._bar.add_task("", total=len(settings), status="")
 
-    def start(self, tell: Callable[[str], None] | None = None) -> None:
-        """Show the bar. Where there can be none, `tell` gets a line now and then."""
+    def start(self, log: Callable[[str], None] | None = None) -> None:
+        """Show the bar, or where there can be none, pass an occasional line to `log`."""
         if self._has_bar:
             self._bar.start()
-        elif tell:
-            threading.Thread(target=self._keep_telling, args=(tell,), daemon=True).start()
+        elif log:
+            threading.Thread(target=self._log_periodically, args=(log,), daemon=True).start()
 
     def stop(self) -> None:
         self._stopped.set()
@@ -93,78 +155,11 @@ class ProgressDisplay:
             status=text,
         )
 
-    def _keep_telling(self, tell: Callable[[str], None]) -> None:
+    def _log_periodically(self, log: Callable[[str], None]) -> None:
         started, (task,) = time.monotonic(), self._bar.tasks
         while not self._stopped.wait(_SECONDS_BETWEEN_LINES):
             seconds = time.monotonic() - started
-            tell(f"after {seconds:.0f} s, at {task.description}: {task.fields['status']}")
-
-
-_SPELLED = {
-    "ε": "eps",
-    "δ": "delta",
-    "α": "alpha",
-    "μ": "mu",
-    "ρ": "rho",
-    "é": "e",
-    "≤": "<=",
-    "≥": ">=",
-    "∞": "inf",
-    "−": "-",
-    "·": "*",
-    "…": "...",
-    "γ": "gamma",
-    "≈": "~",
-    "─": "-",
-}
-
-
-def _spell_out(error: UnicodeError) -> tuple[str, int]:
-    """For a stream whose encoding lacks a character."""
-    assert isinstance(error, UnicodeEncodeError)
-    return "".join(_SPELLED.get(c, "?") for c in error.object[error.start : error.end]), error.end
-
-
-def claim_stdout() -> TextIO:
-    """Standard output, for our use alone. From now on all other writes to it go to stderr.
-
-    The descriptor itself is moved, which also covers C code, subprocesses and exit handlers.
-    """
-    codecs.register_error("dpaudit_ascii", _spell_out)
-    sys.stdout.flush()
-    own = open(  # noqa: SIM115
-        os.dup(1), "w", encoding=sys.stdout.encoding, errors="dpaudit_ascii", closefd=False
-    )
-    os.dup2(2, 1)
-    sys.stdout = sys.stderr
-    return own
-
-
-def console_on(stream: TextIO) -> Console:
-    # A log has no width of its own, and a line that is not folded is easier to search for.
-    width = os.get_terminal_size(stream.fileno()).columns or 80 if stream.isatty() else 10_000
-    return Console(file=stream, width=width, highlight=False, markup=False, emoji=False)
-
-
-def complain(message: str, kind: str = "error") -> None:
-    click.echo(f"{kind}: {message}", file=sys.__stderr__)
-
-
-if TYPE_CHECKING:
-    from auditor.engine.series import Series
-    from auditor.job import Job
-
-_PAGE_OF_TEXT = """\
-<!DOCTYPE html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>dpaudit: interrupted</title>
-<h1>Interrupted</h1>
-<p>The run was interrupted, and there was no time to draw the figures.</p>
-<pre style="white-space: pre-wrap">{}</pre>
-</html>
-"""
+            log(f"after {seconds:.0f} s, at {task.description}: {task.fields['status']}")
 
 
 class Destinations(NamedTuple):
@@ -176,14 +171,14 @@ class Destinations(NamedTuple):
 
 
 class Reporter(logging.Handler):
-    """All of a run's output. After Ctrl-C, another thread may finish what the main one began."""
+    """A reporter writes all of a run's output. After Ctrl-C, another thread may finish it."""
 
     def __init__(self, series: "Series[Any]", destinations: Destinations) -> None:
         super().__init__()
         self._series, self._to = series, destinations
         self._display = ProgressDisplay(series.settings)
         self._printed = 0
-        # The errors, and the parts of the final output, that have been given out.
+        # These errors and parts of the final output have been written already.
         self._done: set[object] = set()
         self._lost_stdout: OSError | None = None
 
@@ -218,7 +213,7 @@ class Reporter(logging.Handler):
                 self._printed += 1
 
     def finish(self) -> Report[Any]:
-        """Give out all that is left. The page comes last, since it is slow to draw."""
+        """Write all that is left. The HTML page comes last, since it is slow to draw."""
         self.stop_progress()
         report, to = self._series.report(), self._to
         with INTERRUPT.deferred():
@@ -232,7 +227,10 @@ class Reporter(logging.Handler):
             if to.html and INTERRUPT.happened and "page" not in self._done:
                 self._once("page of text", to.html.write, _page_of_text(report))
         finally:
-            rest = report.to_json() if to.is_json_on_stdout else self._text(self._rest, report)
+            if to.is_json_on_stdout:
+                rest = report.to_json()
+            else:
+                rest = self._text(partial(_print, start=self._printed), report)
             self._once("stdout", self._write, rest)
         if to.html:
             from auditor.report.page import to_html  # It imports matplotlib, which is slow.
@@ -267,9 +265,6 @@ class Reporter(logging.Handler):
                 is_clear = is_alone or message.startswith(f"{name}:")
                 complain(message if is_clear else f"{message} (in {name})")
 
-    def _rest(self, report: Report[Any], console: Console) -> None:
-        _print(report, console, self._printed)
-
     def _text(self, show: Callable[..., None], *arguments: Any) -> str:
         console = console_on(self._to.stdout)
         with console.capture() as captured:
@@ -277,7 +272,7 @@ class Reporter(logging.Handler):
         return captured.get()
 
     def _write(self, text: str) -> None:
-        """Go on if stdout is lost, as when `head` has read enough, since files may be wanted."""
+        """Write to stdout. If it is closed, as by `head`, go on, since files may be wanted."""
         try:
             self._to.stdout.write(text)
             self._to.stdout.flush()
@@ -296,7 +291,7 @@ def _print(report: Report[Any], console: Console, start: int = 0) -> None:
 
 
 def _page_of_text(report: Report[Any]) -> bytes:
-    """A page that takes no time to make, which the real one replaces if it is drawn in time."""
+    """Return a quick text-only page, which the full one replaces if it is drawn in time."""
     text = io.StringIO()
     text.writelines(f"error: {error.message}\n" for error in report.errors)
     _print(report, Console(file=text, width=200, color_system=None, markup=False, emoji=False))

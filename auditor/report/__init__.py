@@ -1,1 +1,1 @@
-"""The report, and its forms: text, JSON, JUnit, HTML and figures."""
+"""Holds the report, and renders it as text, JSON, JUnit XML, HTML and figures."""

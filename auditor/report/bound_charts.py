@@ -1,4 +1,4 @@
-"""A result's bounds against its claim: by δ, by the runs made, or for a population as a range."""
+"""Charts a result's bounds against its claim: by δ, by the runs made, or as an interval."""
 
 import math
 from collections.abc import Sequence
@@ -29,15 +29,17 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _CURVE, _PROGRESS, _RANGE = "ε(δ) against the claim", "The bound as runs accumulate", "The loss"
-# Where δ = 0 stands on the log scale.
+# δ = 0 is drawn here on the log scale.
 _ZERO = 1e-14
 _FORBIDDEN = "#fbe9e4"
 
 
 def implied_epsilons(claim: Claim, deltas: Sequence[float]) -> np.ndarray:
-    """By δ, about the highest ε that a mechanism can have and still meet the claim.
+    """Return, for each δ, about the highest ε of a mechanism that meets the claim.
 
-    Source: each event lies on or above the claim's trade-off curve (Dong, Roth and Su 2022).
+    Guarantee: none, since it maximises over a grid of events. It is drawn, and decides no verdict.
+    Assumes: each event lies on or above the claim's trade-off curve.
+    Source: Dong, Roth and Su (2022).
     """
     ends = [delta + (1 - delta) * np.geomspace(1e-15, 0.5, 30) for delta in deltas]
     p = np.unique(np.concatenate([1 / (1 + np.exp(-np.arange(-39, 18, 0.02))), *ends]))
@@ -50,6 +52,7 @@ def implied_epsilons(claim: Claim, deltas: Sequence[float]) -> np.ndarray:
 
 
 def curve_chart(result: Result) -> Chart | NoChart:
+    """Chart the lower bounds on ε(δ) against the most that the claim allows."""
     if not result.curve:
         return NoChart(_CURVE, "this bound has no witness to measure at other values of δ")
     shown = {point.delta: point.lower for point in result.curve}
@@ -58,15 +61,15 @@ def curve_chart(result: Result) -> Chart | NoChart:
     deltas, lowers = np.array(sorted(shown.items())).T
     fine = np.unique([*deltas, *np.geomspace(deltas[1], max(deltas[-1], 0.5), 90)])
     claimed = implied_epsilons(claim_of(result.claim)._distance, fine.tolist())
-    # A note on growth speaks of the result's own bound, and so of any that is as high.
+    # A note that the loss is growing applies to the result's own bound, and to any as high.
     notes = [result.notes if lower >= 0.99 * result.lower else [] for lower in lowers]
     words = [in_words(*point) for point in zip(lowers, notes, strict=True)]
     is_worded = [bool(each) for each in words]
 
     def draw(figure: "Figure") -> None:
         axes = figure.add_subplot()
-        high = _height(np.where(is_worded, np.inf, lowers), claimed)
-        top = _vertical(axes, high, lowers, words)
+        high = _y_limit(np.where(is_worded, np.inf, lowers), claimed)
+        top = _set_y_axis(axes, high, lowers, words)
         places, line = np.maximum(fine, _ZERO / 2), np.where(np.isinf(claimed), np.nan, claimed)
         floor = line.clip(max=high if top > high else np.inf)
         axes.fill_between(places, floor, floor.clip(min=2 * top), color=_FORBIDDEN, linewidth=0)
@@ -105,6 +108,7 @@ def curve_chart(result: Result) -> Chart | NoChart:
 
 
 def progress_chart(result: Result) -> Chart | NoChart:
+    """Chart the lower bound against the number of runs that tested the witness."""
     if reason := _why_no_progress(result):
         return NoChart(_PROGRESS, reason)
     symbol = symbol_of(result.claim.notion)
@@ -113,7 +117,7 @@ def progress_chart(result: Result) -> Chart | NoChart:
     def draw(figure: "Figure") -> None:
         axes = figure.add_subplot()
         highest = lowers[np.isfinite(lowers)].max(initial=result.claimed)
-        top = _vertical(axes, 1.18 * (highest or 1.0), lowers)
+        top = _set_y_axis(axes, 1.18 * (highest or 1.0), lowers)
         axes.axhspan(result.claimed, 2 * top, color=_FORBIDDEN, linewidth=0, zorder=0)
         axes.axhline(result.claimed, linestyle="--", color=INK, linewidth=1.3, label="the claim")
         label = f"{symbol} is at least"
@@ -129,11 +133,11 @@ def progress_chart(result: Result) -> Chart | NoChart:
     )
     if result.verdict != "violated":
         caption += (
-            f" This audit got as far as {_floor(result.lower, result.claimed)}. More runs, or "
-            "other datasets, could show more."
+            f" This audit got as far as {_rounded_down(result.lower, result.claimed)}. More runs, "
+            "or other datasets, could show more."
         )
     looks = (
-        f"{_floor(low, result.claimed)} after {n:,.0f} runs"
+        f"{_rounded_down(low, result.claimed)} after {n:,.0f} runs"
         for n, low in zip(runs, lowers, strict=True)
     )
     summary = f"The claim is {number(result.claimed)}. {symbol} is at least {', '.join(looks)}."
@@ -141,7 +145,7 @@ def progress_chart(result: Result) -> Chart | NoChart:
 
 
 def range_chart(result: Result) -> Chart | NoChart:
-    """For a claim about the population, which has no one pair of datasets and so no other chart."""
+    """Chart the interval for a claim about a population, which has no single pair to show."""
     symbol, is_known = symbol_of(result.claim.notion), result.upper is not None
     if in_words(result.lower, notes_on(result), result.claimed):
         return NoChart(_RANGE, f"{symbol} {at_least(result.lower, result.notes, result.claimed)}")
@@ -170,7 +174,7 @@ def range_chart(result: Result) -> Chart | NoChart:
     )
     upper = format_bound(every[2], result.claimed, ROUND_CEILING)
     summary = (
-        f"{symbol} lies between {_floor(result.lower, result.claimed)} and {upper}. "
+        f"{symbol} lies between {_rounded_down(result.lower, result.claimed)} and {upper}. "
         f"The claim is {number(result.claimed)}."
     )
     return Chart(_RANGE, caption, summary, draw, 1.6)
@@ -184,8 +188,8 @@ def _why_no_progress(result: Result) -> str | None:
     return "the runs were judged once, at their end" if len(result.progress) < 2 else None
 
 
-def _height(lowers: np.ndarray, claimed: np.ndarray) -> float:
-    """Under Gaussian noise the bound at δ = 0 is vast, and would flatten all the others."""
+def _y_limit(lowers: np.ndarray, claimed: np.ndarray) -> float:
+    """Choose the top of the ε axis, leaving out a bound at δ = 0 that would flatten the others."""
     highest = lowers[1:][np.isfinite(lowers[1:])].max(initial=0.0)
     if (known := claimed[np.isfinite(claimed)]).size:
         highest = max(highest, min(known.max(), max(4 * highest, 1.5 * known.min())))
@@ -196,10 +200,10 @@ def _height(lowers: np.ndarray, claimed: np.ndarray) -> float:
     return 1.18 * (highest or 1.0)
 
 
-def _vertical(
+def _set_y_axis(
     axes: "Axes", high: float, values: np.ndarray, words: Sequence[str | None] = ()
 ) -> float:
-    """Sets the scale. Values beyond it get a row of their own, whose height this gives."""
+    """Scale the axis to `high`, and return the height at which to draw values beyond it."""
     axes.set_ylim(0, high)
     axes.locator_params("y", nbins=6)
     axes.grid(axis="y")
@@ -208,12 +212,12 @@ def _vertical(
     if not beyond:
         return high
     least, said = min(beyond, key=lambda each: each[0])
-    label = (said or _floor(least)).replace(" ", "\n", 1)
+    label = (said or _rounded_down(least)).replace(" ", "\n", 1)
     top = 1.15 * high
     ticks = [tick for tick in axes.get_yticks() if 0 <= tick <= high]
     axes.set_yticks([*ticks, top], [*(f"{tick:.9g}" for tick in ticks), label])
     axes.set_ylim(0, 1.2 * high)
-    # The usual mark of a broken axis.
+    # This is the usual mark of a broken axis.
     axes.text(
         0,
         (high + top) / 2,
@@ -227,8 +231,10 @@ def _vertical(
 
 
 def _at_least(lower: float, notes: list[str]) -> str:
-    return at_least(lower, notes) if in_words(lower, notes) else f"is at least {_floor(lower)}"
+    if in_words(lower, notes):
+        return at_least(lower, notes)
+    return f"is at least {_rounded_down(lower)}"
 
 
-def _floor(lower: float, claimed: float = math.inf) -> str:
+def _rounded_down(lower: float, claimed: float = math.inf) -> str:
     return format_bound(lower, claimed, ROUND_FLOOR)

@@ -1,4 +1,4 @@
-"""Matplotlib figures that neither read nor change the caller's settings, and their SVG."""
+"""Draws charts as figures or SVG, without reading or changing the caller's Matplotlib style."""
 
 import io
 import re
@@ -16,7 +16,7 @@ with without_matplotlib_log():
 
 from auditor.report.charts import INK, Chart
 
-# Inches. At this width the text can still be read on a phone.
+# At this width, in inches, the text can still be read on a phone.
 _WIDTH = 4.0
 _STYLE: dict[str, Any] = {
     "font.size": 9,
@@ -51,7 +51,7 @@ def _styled() -> Iterator[None]:
 
 
 class ReportFigure(Figure):
-    """Ticks and text are only laid out when a figure is drawn, so that needs the style too."""
+    """This figure applies our style whenever it is drawn, which is when text is laid out."""
 
     def draw(self, renderer: Any) -> None:
         with _styled():
@@ -62,7 +62,7 @@ class ReportFigure(Figure):
             return super().get_tightbbox(*arguments, **options)
 
     def _repr_png_(self) -> bytes:
-        """A notebook shows other figures only once pyplot is loaded."""
+        """Render the figure for a notebook, which otherwise needs pyplot to be loaded."""
         stream = io.BytesIO()
         with _styled():
             self.savefig(stream, format="png", dpi=130)
@@ -81,7 +81,7 @@ def figure_of(chart: Chart, heading: str | None = None) -> ReportFigure:
 
 
 def svg_of(chart: Chart, name: str) -> str:
-    """To stand inside HTML. Its ids start with `name`, and it has no style that could leak out."""
+    """Return SVG to inline in HTML, with ids that start with `name` and no global styles."""
     stream = io.BytesIO()
     with _styled():
         figure_of(chart).savefig(stream, format="svg")

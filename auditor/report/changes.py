@@ -1,12 +1,13 @@
-"""A report's standing against its baseline, as text."""
+"""Describes in text how a report's results differ from its baseline's."""
 
 from decimal import ROUND_CEILING, ROUND_FLOOR
 
 from rich.console import Console
 from rich.text import Text
 
+from auditor.report.losses import format_bound
 from auditor.report.model import Fields
-from auditor.report.text import describe_setting, format_bound
+from auditor.report.text import describe_setting
 from auditor.spec.claims.base import claim_of, describe_claim, symbol_of
 
 _STYLES = {"rose": "red", "fell": "yellow", "unchanged": "green"}

@@ -1,4 +1,4 @@
-"""A comparison as text: a column for each mechanism and setting."""
+"""Lays out a comparison as text, with a column for each mechanism and setting."""
 
 import math
 from decimal import ROUND_CEILING, ROUND_FLOOR
@@ -18,7 +18,7 @@ from auditor.spec.datasets import format_value
 from auditor.spec.domain import describe_neighbours
 
 NOT_ASKED_FOR = "it was not asked for"
-# The label and the meaning of each entry.
+# Each entry has a label and a meaning.
 _ROWS = {
     "pure_dp": (
         "pure ε",
@@ -69,28 +69,30 @@ _MOST_ROWS_NAMED = 5
 
 
 class _Footnotes(dict[str, int]):
+    """This numbers each distinct note in the order of its first use."""
+
     def marks(self, *texts: str) -> str:
         numbers = sorted({self.setdefault(text, len(self) + 1) for text in texts})
         return f" [{','.join(map(str, numbers))}]" if numbers else ""
 
 
-class Grid(NamedTuple):
+class TextTable(NamedTuple):
     headings: list[str]
-    # Each has a label, and then a cell for each heading.
+    # Each row has a label, and then a cell for each heading.
     rows: list[list[str]]
 
 
-class Sheet(NamedTuple):
-    """A comparison in words, for any medium."""
+class ComparisonText(NamedTuple):
+    """This holds a comparison's tables and notes as strings, for a terminal or for HTML."""
 
-    grids: list[Grid]
+    grids: list[TextTable]
     meanings: list[tuple[str, str]]
     footnotes: list[tuple[str, str]]
     key: str
 
 
-def sheet_of(report: Report[Column], width: int = 6) -> Sheet:
-    """Columns past this many go on in another grid."""
+def sheet_of(report: Report[Column], width: int = 6) -> ComparisonText:
+    """Lay out a comparison in tables of at most `width` columns."""
     columns, footnotes = report.results, _Footnotes()
     starts = range(0, len(columns), width)
     grids = [_grid(columns, columns[start : start + width], footnotes) for start in starts]
@@ -99,7 +101,7 @@ def sheet_of(report: Report[Column], width: int = 6) -> Sheet:
         f"{100 * report.confidence:.12g}% confidence; intervals and integration are asymptotic."
     )
     notes = [(f"[{mark}]", text) for text, mark in footnotes.items()]
-    return Sheet(grids, list(_rows_of(columns).values()), notes, key)
+    return ComparisonText(grids, list(_rows_of(columns).values()), notes, key)
 
 
 def print_comparison(report: Report[Column], console: Console) -> None:
@@ -119,81 +121,13 @@ def print_comparison(report: Report[Column], console: Console) -> None:
         for label, text in lines:
             grid.add_row(Text(label), Text(text))
         print_trimmed(Padding.indent(grid, 1), console)
-        console.print(end="\n" * bool(lines))
+        if lines:
+            console.print()
     console.print(Text(sheet.key))
 
 
-def label_of(name: str) -> str:
-    return _ROWS[name][0]
-
-
-def is_exact(entry: Fields) -> bool:
-    """Whether the whole loss is known, and not just a bound on it."""
-    if entry.lower == math.inf:
-        return True
-    is_known = entry.guarantee == "exact" and entry.upper is not None and entry.scope != "witness"
-    return is_known and math.isclose(entry.lower, entry.upper, rel_tol=1e-6, abs_tol=1e-9)
-
-
-def words_for(entry: Fields) -> str | None:
-    """What stands in place of its figure, if that is still growing or vast."""
-    if is_exact(entry):
-        return None
-    if entry.scope == "population":
-        # A vast mean is a measurement, and a risk is in the user's own units.
-        notes = notes_on_pairs(entry.lower, entry.notes)
-        return in_words(entry.lower, notes) if is_growing(notes) else None
-    return in_words(entry.lower, entry.notes)
-
-
-def words_for_part(spread: Fields, field: str) -> str | None:
-    """The same for one figure of a spread. If any person's loss is growing, the highest is."""
-    value, notes = spread[field], spread.notes
-    return in_words(value, notes if field == "maximum" else notes_on_pairs(value, notes))
-
-
-def is_sampled(spread: Fields) -> bool:
-    """Its figures are then lower bounds."""
-    return spread.method in ("trace", "counts")
-
-
-def _rows_of(columns: list[Column]) -> dict[str, tuple[str, str]]:
-    skipped = {k for k, v in columns[0]._entries.items() if v.get("unavailable") == NOT_ASKED_FOR}
-    return {name: row for name, row in _ROWS.items() if name not in skipped}
-
-
-def _grid(everything: list[Column], columns: list[Column], footnotes: _Footnotes) -> Grid:
-    grid = Grid([heading_of(c, everything) + footnotes.marks(*c.notes) for c in columns], [])
-
-    def add(label: str, cells: list[str]) -> None:
-        grid.rows.append([label, *cells])
-
-    for name, (label, _) in _rows_of(columns).items():
-        found = [column._entries[name] for column in columns]
-        if name.endswith("replacement"):
-            add(label, [_people(entry, footnotes) for entry in found])
-        else:
-            add(label + _held(found), [_cell(entry, footnotes) for entry in found])
-        if any("median" in entry for entry in found):
-            for field, part in _SPREAD.items():
-                add(f"  {part}", [_part(entry, field) for entry in found])
-        if name == "personal_dp" and any("lower" in entry for entry in found):
-            add(
-                "  record",
-                [format_value(entry.record, 4, 3) if "lower" in entry else "" for entry in found],
-            )
-        if any("rows" in entry for entry in found):
-            add("  highest in rows", [_highest_rows(entry) for entry in found])
-    if len({column.neighbours for column in everything}) > 1 or columns[0].neighbours != "replace":
-        add("neighbours", [describe_neighbours(column.neighbours) for column in columns])
-    if any(map(_chains, columns)):
-        add("NUTS", [_chains(column) for column in columns])
-    add("seconds", [f"{column.seconds:.1f}" for column in columns])
-    return grid
-
-
 def heading_of(column: Column, columns: list[Column]) -> str:
-    """With the parameters that tell it from the others, or all if it is alone."""
+    """Name a column by the parameters that set it apart, or by all of them if it is alone."""
     alike = [
         other
         for other in columns
@@ -205,14 +139,92 @@ def heading_of(column: Column, columns: list[Column]) -> str:
             k: v for k, v in shown.items() if any(format_parameter(o.params[k]) != v for o in alike)
         }
     is_ambiguous = any(o.mechanism == column.mechanism and o.file != column.file for o in columns)
-    lines = [column.file] * is_ambiguous + [
-        column.mechanism,
-        ", ".join(f"{k}={v}" for k, v in shown.items()),
-    ]
+    params = ", ".join(f"{k}={v}" for k, v in shown.items())
+    lines = column.file if is_ambiguous else "", column.mechanism, params
     return "\n".join(filter(None, lines))
 
 
-def _held(found: list[Fields]) -> str:
+def label_of(name: str) -> str:
+    return _ROWS[name][0]
+
+
+def describe_entry(entry: Fields) -> str:
+    if words := words_for(entry):
+        return words
+    if is_exact(entry):
+        return "= ∞" if entry.lower == math.inf else f"= {round(entry.estimate, 12) + 0.0:.7g}"
+    lower = format_figure(entry.lower, math.inf, ROUND_FLOOR)
+    if entry.scope != "population" or is_growing(entry.notes):
+        return f"≥ {lower}"
+    if entry.upper is None:
+        return f"≈ {number(entry.estimate)} (≥ {lower})"
+    upper = format_figure(entry.upper, math.inf, ROUND_CEILING)
+    return f"≈ {number(entry.estimate)} ({lower} to {upper})"
+
+
+def is_exact(entry: Fields) -> bool:
+    """Return whether the loss itself is known, and not just a bound on it."""
+    if entry.lower == math.inf:
+        return True
+    is_known = entry.guarantee == "exact" and entry.upper is not None and entry.scope != "witness"
+    return is_known and math.isclose(entry.lower, entry.upper, rel_tol=1e-6, abs_tol=1e-9)
+
+
+def words_for(entry: Fields) -> str | None:
+    """Return the words that replace an entry's number if it is huge or still growing."""
+    if is_exact(entry):
+        return None
+    if entry.scope == "population":
+        # A huge mean is still a measurement, and a risk is in the user's own units.
+        notes = notes_on_pairs(entry.lower, entry.notes)
+        return in_words(entry.lower, notes) if is_growing(notes) else None
+    return in_words(entry.lower, entry.notes)
+
+
+def words_for_part(spread: Fields, field: str) -> str | None:
+    """Return the words that replace a quantile over people, if it is huge or still growing."""
+    value, notes = spread[field], spread.notes  # If anyone's loss is growing, the maximum is.
+    return in_words(value, notes if field == "maximum" else notes_on_pairs(value, notes))
+
+
+def is_sampled(spread: Fields) -> bool:
+    """Return whether the per-person losses come from runs, and so are lower bounds."""
+    return spread.method in ("trace", "counts")
+
+
+def _rows_of(columns: list[Column]) -> dict[str, tuple[str, str]]:
+    skipped = {k for k, v in columns[0]._entries.items() if v.get("unavailable") == NOT_ASKED_FOR}
+    return {name: row for name, row in _ROWS.items() if name not in skipped}
+
+
+def _grid(everything: list[Column], columns: list[Column], footnotes: _Footnotes) -> TextTable:
+    grid = TextTable([heading_of(c, everything) + footnotes.marks(*c.notes) for c in columns], [])
+
+    def add(label: str, cells: list[str]) -> None:
+        grid.rows.append([label, *cells])
+
+    for name, (label, _) in _rows_of(columns).items():
+        found = [column._entries[name] for column in columns]
+        if name.endswith("replacement"):
+            add(label, [_people_cell(entry, footnotes) for entry in found])
+        else:
+            add(label + _held_parameter(found), [_cell(entry, footnotes) for entry in found])
+        if any("median" in entry for entry in found):
+            for field, part in _SPREAD.items():
+                add(f"  {part}", [_spread_cell(entry, field) for entry in found])
+        if name == "personal_dp" and any("lower" in entry for entry in found):
+            add("  record", [format_value(x.record, 4, 3) if "lower" in x else "" for x in found])
+        if any("rows" in entry for entry in found):
+            add("  highest in rows", [_highest_rows(entry) for entry in found])
+    if len({column.neighbours for column in everything}) > 1 or columns[0].neighbours != "replace":
+        add("neighbours", [describe_neighbours(column.neighbours) for column in columns])
+    if any(map(_nuts_diagnostics, columns)):
+        add("NUTS", [_nuts_diagnostics(column) for column in columns])
+    add("seconds", [f"{column.seconds:.1f}" for column in columns])
+    return grid
+
+
+def _held_parameter(found: list[Fields]) -> str:
     held = {
         name: entry[name]
         for entry in found
@@ -224,7 +236,7 @@ def _held(found: list[Fields]) -> str:
     return f", {100 * (1 - held['failure_probability']):g}% of pairs" if held else ""
 
 
-def _chains(column: Column) -> str:
+def _nuts_diagnostics(column: Column) -> str:
     every = (entry.get("diagnostics") for entry in column._entries.values())
     found = [each for each in every if each and each.integrator == "nuts"]
     if not found:
@@ -233,46 +245,26 @@ def _chains(column: Column) -> str:
     return f"R-hat ≤ {r_hat:.3f}, ESS ≥ {ess:,.0f}"
 
 
-def _missing(entry: Fields, footnotes: _Footnotes) -> str:
-    return ("inconclusive" if "inconclusive" in entry else "unavailable") + footnotes.marks(
-        entry.unavailable
-    )
+def _missing_cell(entry: Fields, footnotes: _Footnotes) -> str:
+    word = "inconclusive" if "inconclusive" in entry else "unavailable"
+    return word + footnotes.marks(entry.unavailable)
 
 
 def _cell(entry: Fields, footnotes: _Footnotes) -> str:
     if "unavailable" in entry:
-        return _missing(entry, footnotes)
+        return _missing_cell(entry, footnotes)
     return describe_entry(entry) + footnotes.marks(*entry.notes)
 
 
-def describe_entry(entry: Fields) -> str:
-    lower, upper = entry.lower, entry.upper
-    if words := words_for(entry):
-        return words
-    if is_exact(entry):
-        text = "= ∞" if lower == math.inf else f"= {round(entry.estimate, 12) + 0.0:.7g}"
-    elif entry.scope != "population" or is_growing(entry.notes):
-        text = f"≥ {format_figure(lower, math.inf, ROUND_FLOOR)}"
-    elif upper is not None:
-        ends = (
-            format_figure(lower, math.inf, ROUND_FLOOR),
-            format_figure(upper, math.inf, ROUND_CEILING),
-        )
-        text = f"≈ {number(entry.estimate)} ({ends[0]} to {ends[1]})"
-    else:
-        text = f"≈ {number(entry.estimate)} (≥ {format_figure(lower, math.inf, ROUND_FLOOR)})"
-    return text
-
-
-def _people(entry: Fields, footnotes: _Footnotes) -> str:
+def _people_cell(entry: Fields, footnotes: _Footnotes) -> str:
     if "unavailable" in entry:
-        return _missing(entry, footnotes)
+        return _missing_cell(entry, footnotes)
     kind = "rows" if entry.source == "dataset" else "resampled people"
     who = "the whole population" if entry.people is None else f"{entry.people:,} {kind}"
     return who + footnotes.marks(*entry.notes)
 
 
-def _part(entry: Fields, field: str) -> str:
+def _spread_cell(entry: Fields, field: str) -> str:
     if field not in entry:
         return ""
     sign = "≥" if is_sampled(entry) or is_growing(entry.notes) else "≈"

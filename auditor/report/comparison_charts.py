@@ -1,4 +1,4 @@
-"""The charts of a comparison: the variants, the spread over people, and KL against the gap."""
+"""Charts a comparison: the variants, the spread of ε over people, and KL against the gap."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _VARIANTS, _SPREAD, _GAP = "The variants", "ε from person to person", "On-average KL and the gap"
-# A result has the same one in every chart. The shapes tell them apart without colour.
+# A result has the same mark in every chart. The shapes tell results apart without colour.
 _MARKS = (
     (BLUE, "o"),
     (ORANGE, "s"),
@@ -48,7 +48,7 @@ _MARKS = (
 _MOST_BOXES = 12
 # A smaller loss is drawn as about 0.
 _LEAST = 1e-9
-# As a multiple of the least median. A wider linear scale would show that box as a dot.
+# On a linear scale wider than this multiple of the least median, that box would be a dot.
 _WIDEST_LINEAR = 100
 _BOX = "minimum", "percentile_25", "median", "percentile_75", "maximum"
 
@@ -59,21 +59,21 @@ class _Named(NamedTuple):
 
 
 class _Point(NamedTuple):
-    # Among all results.
+    # This is its index among all results.
     place: int
     name: str
     kl: Fields
     gap: Fields
 
 
-class _Scale(NamedTuple):
-    """Powers of ten, with a place of its own at either end for 0 and for ∞."""
+class _LogScale(NamedTuple):
+    """This scale spans some powers of ten, with an extra tick at either end for 0 and for ∞."""
 
     least: int
     most: int
 
     @classmethod
-    def of(cls, values: Iterable[float]) -> "_Scale":
+    def of(cls, values: Iterable[float]) -> "_LogScale":
         powers = [math.log10(value) for value in values if _LEAST <= value < math.inf] or [0.0]
         return cls(math.floor(min(powers)), math.floor(max(powers)) + 1)
 
@@ -108,11 +108,11 @@ def _why_not(entries: Iterable[Fields]) -> str:
 
 
 def _shown(entry: Fields) -> float:
-    """A search knows only a lower bound, and a sample of the population an estimate."""
-    return entry.lower if _is_floor(entry) or entry.estimate is None else entry.estimate
+    """Return the value to plot: the lower bound from a search, or else the estimate."""
+    return entry.lower if _is_lower_bound(entry) or entry.estimate is None else entry.estimate
 
 
-def _is_floor(entry: Fields) -> bool:
+def _is_lower_bound(entry: Fields) -> bool:
     is_sample = entry.scope == "population" and not is_growing(entry.notes)
     return not (is_sample or is_exact(entry))
 
@@ -120,21 +120,21 @@ def _is_floor(entry: Fields) -> bool:
 def _in_words(entry: Fields) -> str:
     if words := words_for(entry):
         return words
-    if _is_floor(entry):
+    if _is_lower_bound(entry):
         return f"at least {format_bound(entry.lower, math.inf, ROUND_FLOOR)}"
-    return "about " * (not is_exact(entry)) + number(_shown(entry))
+    return number(_shown(entry)) if is_exact(entry) else f"about {number(_shown(entry))}"
 
 
 def _variant_charts(named: list[_Named]) -> list[Chart | NoChart]:
     entries = [entry for each in named for entry in each.column.variants.values()]
     if not any("lower" in entry for entry in entries):
         return [NoChart(_VARIANTS, _why_not(entries))]
-    scale = _Scale.of(_shown(each) for each in entries if "lower" in each and not words_for(each))
+    scale = _LogScale.of(_shown(x) for x in entries if "lower" in x and not words_for(x))
     rows = [k for k in named[0].column.variants if any("lower" in c.variants[k] for _, c in named)]
     return [_variant_chart(group, rows, scale) for group in _in_groups(named, len(_MARKS))]
 
 
-def _variant_chart(named: Sequence[_Named], rows: list[str], scale: _Scale) -> Chart:
+def _variant_chart(named: Sequence[_Named], rows: list[str], scale: _LogScale) -> Chart:
     def draw(figure: "Figure") -> None:
         axes = figure.add_subplot()
         for place, ((name, column), (colour, marker)) in enumerate(
@@ -174,18 +174,18 @@ def _variant_chart(named: Sequence[_Named], rows: list[str], scale: _Scale) -> C
 
 
 def _draw_variant(
-    axes: "Axes", entry: Fields, scale: _Scale, row: float, colour: str, marker: str
+    axes: "Axes", entry: Fields, scale: _LogScale, row: float, colour: str, marker: str
 ) -> None:
     if words := words_for(entry):
-        # It has no place on the scale, and no mark at ∞, which was not shown.
+        # It is off the scale, but is not drawn at ∞, since an infinite loss was not shown.
         place = scale.most + 0.5 * scale.step
         axes.plot([place, place + 0.5 * scale.step], [row, row], ":", color=colour, linewidth=1)
         axes.plot(place, row, marker, color=colour)
         at = (place, row), (-6, 0)
         axes.annotate(words, *at, textcoords="offset points", ha="right", va="center", fontsize=7)
         return
-    place, is_estimate = scale.place(_shown(entry)), not (_is_floor(entry) or is_exact(entry))
-    if _is_floor(entry):
+    place, is_estimate = scale.place(_shown(entry)), not (_is_lower_bound(entry) or is_exact(entry))
+    if _is_lower_bound(entry):
         axes.plot([place, place + 0.8 * scale.step], [row, row], color=colour, linewidth=1)
         axes.plot(place + 0.8 * scale.step, row, "4", color=colour, markersize=7)
     elif is_estimate:
@@ -213,7 +213,7 @@ def _spread_charts(named: list[_Named]) -> list[Chart | NoChart]:
 
 
 def _drawn(spread: Fields, field: str) -> float:
-    """A figure that is still growing or vast goes past the end of the scale."""
+    """Return a quantile, or ∞ to put one that is huge or still growing off the scale."""
     return math.inf if words_for_part(spread, field) else spread[field]
 
 
@@ -255,7 +255,7 @@ def _spread_chart(boxes: Sequence[tuple[str, Fields]], values: list[float]) -> C
             )
             axes.plot(median, row, "o", color=BLUE, zorder=4, label="median")
             who, _, change = name.rpartition(": ")
-            text = f"{folded(who, 42, 1)}: {change}" + ", at least" * is_sampled(entry)
+            text = f"{folded(who, 42, 1)}: {change}{', at least' if is_sampled(entry) else ''}"
             axes.annotate(
                 text,
                 (0.01, row - 0.24),
@@ -275,7 +275,7 @@ def _spread_chart(boxes: Sequence[tuple[str, Fields]], values: list[float]) -> C
             beyond = {_part_in_words(x, "maximum") for _, x in boxes if _drawn(x, "maximum") > end}
             last = (beyond.pop() if len(beyond) == 1 else "off the scale").replace(" ", "\n", 1)
             axes.set_xticks([*ticks, end], [*map(number, ticks), last])
-        axes.set_xlabel("one person's ε" + " (log scale)" * is_log)
+        axes.set_xlabel("one person's ε (log scale)" if is_log else "one person's ε")
         axes.grid(axis="x")
         add_legend(figure)
 
@@ -303,14 +303,14 @@ def _gap_charts(named: list[_Named]) -> list[Chart | NoChart]:
     known = [each for each in points if "lower" in each.kl and "lower" in each.gap]
     if not known:
         return [NoChart(_GAP, _why_not([points[0].kl, points[0].gap]))]
-    finite = [each for each in known if _has_place(each.kl) and _has_place(each.gap)]
+    finite = [each for each in known if _is_plottable(each.kl) and _is_plottable(each.gap)]
     if not finite:
         return [NoChart(_GAP, "one of the two is infinite or vast")]
     left_out = len(points) - len(finite)
     return [_gap_chart(group, left_out) for group in _in_groups(finite, 2 * len(_MARKS))]
 
 
-def _has_place(entry: Fields) -> bool:
+def _is_plottable(entry: Fields) -> bool:
     return math.isfinite(_shown(entry)) and not words_for(entry)
 
 

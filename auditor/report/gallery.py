@@ -1,9 +1,4 @@
-"""Which charts a result has, and in what order.
-
-A report's verdicts in brief, for the top of a page and for a notebook.
-
-Fills in the HTML templates. Whatever they are given stays text.
-"""
+"""Assembles what the HTML page and a notebook both show: brief verdicts, charts and templates."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -21,7 +16,7 @@ from auditor.report.output_charts import outputs_chart
 from auditor.report.text import describe_setting, rows_of
 from auditor.spec.claims.base import describe_claim
 
-# The gravest first.
+# The verdicts are listed from the most serious to the least.
 MEANINGS = {
     "violated": "the mechanism leaks more than it claims, and the witness shows where",
     "inconclusive": "the audit could not have refuted the claim, so it says nothing about it",
@@ -31,29 +26,33 @@ MEANINGS = {
 }
 
 
-class Line(NamedTuple):
+class VerdictLine(NamedTuple):
+    """A line sums up one result, as a row in a table of verdicts."""
+
     verdict: str
     subject: str
     claim: str
     measured: str
-    # What the verdict alone would hide.
+    # The caveat says what the verdict alone would hide.
     caveat: str
 
 
-def line_of(result: Result, confidence: float) -> Line:
+def line_of(result: Result, confidence: float) -> VerdictLine:
     measured = dict(rows_of(result, confidence)).get("measured", "no bound was confirmed")
     by_verdict = {"not_refuted": ["not a proof"], "inconclusive": [*result.notes]}
     caveats = by_verdict.get(result.verdict, [])
     if result.floats and result.floats.verdict != "not_refuted":
         caveats.append(f"{result.floats.verdict} in the low bits")
     subject = describe_setting(result.mechanism, result.params)
-    return Line(result.verdict, subject, describe_claim(result.claim), measured, "; ".join(caveats))
+    claim = describe_claim(result.claim)
+    return VerdictLine(result.verdict, subject, claim, measured, "; ".join(caveats))
 
 
 def headline_of(report: Report[Any]) -> str:
+    """Count the report's outcomes, as in "1 violated, 2 not refuted"."""
     results, counts = report.results, Counter[str]()
     if report._is_comparison:
-        counts[f"setting{'s' * (len(results) > 1)} compared"] = len(results)
+        counts["settings compared" if len(results) > 1 else "setting compared"] = len(results)
         entries = (entry for result in results for entry in result._entries.values())
         counts["of the entries inconclusive"] = sum("inconclusive" in entry for entry in entries)
     else:
@@ -69,6 +68,7 @@ def headline_of(report: Report[Any]) -> str:
 
 
 def in_brief(report: Report[Any]) -> str:
+    """Return the headline, and then a line of plain text for each result."""
     lines = [headline_of(report)]
     for result in report.results:
         if isinstance(result, Result):
@@ -91,7 +91,7 @@ def charts_of(result: Result) -> list[Chart | NoChart]:
 
 
 def titled_charts(report: Report[Any]) -> Iterator[tuple[str, Chart | NoChart]]:
-    """For figures that stand alone, each must say what it is of."""
+    """Yield each chart with a title that says what it is about, for use outside the page."""
     if report._is_comparison:
         yield from ((chart.title, chart) for chart in comparison_charts(report.results))
         return
@@ -103,6 +103,7 @@ def titled_charts(report: Report[Any]) -> Iterator[tuple[str, Chart | NoChart]]:
 
 
 def render(template: str, **values: Any) -> str:
+    """Fill in an HTML template, escaping the values so that they stay text."""
     return legible(_environment().get_template(template).render(values))
 
 

@@ -1,4 +1,4 @@
-"""The report as JUnit XML, for a CI server."""
+"""Renders a report as JUnit XML, for a CI server."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ _TAGS = {
 }
 
 
-class _Case(NamedTuple):
+class _TestCase(NamedTuple):
     group: str
     name: str
     outcome: str
@@ -44,18 +44,18 @@ def to_junit(report: Report[Any]) -> bytes:
         "time": f"{sum(result.seconds for result in report.results):.3f}",
     }
     root = ElementTree.Element("testsuites")
-    suite = _added(root, "testsuite", name="dpaudit", **totals)
+    suite = _append(root, "testsuite", name="dpaudit", **totals)
     for case in cases:
-        test = _added(suite, "testcase", classname=case.group, name=case.name, time=case.seconds)
+        test = _append(suite, "testcase", classname=case.group, name=case.name, time=case.seconds)
         if tag := _TAGS.get(case.outcome):
-            _added(test, tag, case.text, message=case.message, type=case.outcome)
+            _append(test, tag, case.text, message=case.message, type=case.outcome)
         else:
-            _added(test, "system-out", case.text or case.message)
+            _append(test, "system-out", case.text or case.message)
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True) + b"\n"
 
 
-def _added(
+def _append(
     parent: ElementTree.Element, tag: str, text: str = "", **attributes: Any
 ) -> ElementTree.Element:
     element = ElementTree.SubElement(
@@ -65,38 +65,39 @@ def _added(
     return element
 
 
-def _cases(report: Report[Any]) -> Iterator[_Case]:
+def _cases(report: Report[Any]) -> Iterator[_TestCase]:
     for result in report.results:
         yield from _of_result(result, report) if isinstance(result, Result) else _of_column(result)
     for change in report.baseline or ():
-        yield _Case("baseline", subject_of(change), change.change, "; ".join(details_of(change)))
+        message = "; ".join(details_of(change))
+        yield _TestCase("baseline", subject_of(change), change.change, message)
     for error in report.errors:
-        yield _Case("errors", error.mechanism, "unusable", error.message)
+        yield _TestCase("errors", error.mechanism, "unusable", error.message)
 
 
-def _of_result(result: Result, report: Report[Result]) -> Iterator[_Case]:
+def _of_result(result: Result, report: Report[Result]) -> Iterator[_TestCase]:
     claim, text = describe_claim(result.claim), as_text(result, report.confidence)
     name = f"{describe_setting(result.mechanism, result.params)}: {claim}"
-    message = f"{result.verdict}: {_on_loss(result.lower, result.notes)}"
-    yield _Case(result.file, name, result.verdict, message, text, result.seconds)
+    message = f"{result.verdict}: {_describe_loss(result.lower, result.notes)}"
+    yield _TestCase(result.file, name, result.verdict, message, text, result.seconds)
     if floats := result.floats:
-        message = f"{floats.verdict}: in the low bits, {_on_loss(floats.lower, floats.notes)}"
-        yield _Case(result.file, f"{name}, in floats", floats.verdict, message, text)
+        message = f"{floats.verdict}: in the low bits, {_describe_loss(floats.lower, floats.notes)}"
+        yield _TestCase(result.file, f"{name}, in floats", floats.verdict, message, text)
 
 
-def _on_loss(lower: float, notes: list[str]) -> str:
+def _describe_loss(lower: float, notes: list[str]) -> str:
     if in_words(lower, notes):
         return f"the loss {at_least(lower, notes)}"
     return f"the loss is at least {lower:.6g}"
 
 
-def _of_column(column: Column) -> Iterator[_Case]:
+def _of_column(column: Column) -> Iterator[_TestCase]:
     for key, entry in column._entries.items():
         name = f"{describe_setting(column.mechanism, column.params)}: {key}"
         if "unavailable" in entry:
             outcome = "inconclusive" if "inconclusive" in entry else "unavailable"
-            yield _Case(column.file, name, outcome, entry.unavailable)
+            yield _TestCase(column.file, name, outcome, entry.unavailable)
         else:
             numbers = (f"{k} = {v:.6g}" for k, v in entry.items() if isinstance(v, float))
             words = words_for(entry) if "scope" in entry else None
-            yield _Case(column.file, name, "measured", words or ", ".join(numbers))
+            yield _TestCase(column.file, name, "measured", words or ", ".join(numbers))

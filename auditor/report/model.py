@@ -1,7 +1,4 @@
-"""The report. Its attributes are the fields of its JSON.
-
-The exit status that a report gives.
-"""
+"""Defines the report, whose attributes are the fields of its JSON, and its exit status."""
 
 import dataclasses
 import json
@@ -12,10 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 FORMAT = 1
+PASSED, VIOLATED, UNUSABLE, INCONCLUSIVE, INTERRUPTED = 0, 1, 2, 3, 130
 
 
 class Fields(dict[str, Any]):
-    """A JSON object, whose keys can also be read as attributes."""
+    """This is a JSON object whose keys can also be read as attributes."""
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -26,21 +24,23 @@ class Fields(dict[str, Any]):
 
 @dataclass(frozen=True, kw_only=True)
 class Subject:
-    """What a result is about, and how to find it again."""
+    """A subject names the mechanism and setting of a result, and says how to load them again."""
 
     mechanism: str
     file: str
-    # What loads it, as FILE::NAME. None if it has no name at the top of a module.
+    # This is FILE::NAME, or None if the mechanism has no name at the top of a module.
     target: str | None = None
     params: Fields
-    # The parameters that were set or swept. The others had their defaults.
+    # These parameters were set or swept. The others had their defaults.
     chosen: list[str] = field(default_factory=list)
-    # The mechanism's docstring.
+    # This is the mechanism's docstring.
     description: str | None = None
 
 
 @dataclass(frozen=True)
 class Result(Subject):
+    """A result is the verdict of `check` on one claim, with its evidence."""
+
     claim: Fields
     neighbours: str
     verdict: str
@@ -59,15 +59,15 @@ class Result(Subject):
     curve: list[Fields]
     diagnostics: Fields | None
     notes: list[str]
-    # For a pass: a true loss that would have been caught, if its evidence can name one.
+    # After a pass, this is a true loss that would have been caught, if one can be forecast.
     detectable: float | None = None
-    # What the search of the low bits found, if it was asked for.
+    # This is what the search of the floats' low bits found, if it was asked for.
     floats: Fields | None = None
-    # For a violation: the sample sites that carry the loss, where the trace shows them.
+    # After a violation, these are the sample sites that carry the loss, if the trace shows them.
     sites: list[Fields] = field(default_factory=list)
-    # The release's laws on the witness's two datasets, where they were counted or computed.
+    # These are the release's distributions on the witness's pair, if they were counted or computed.
     distributions: Fields | None = None
-    # For a bound from repeated runs: where it stood as they accumulated.
+    # A bound from repeated runs records here how it grew as they accumulated.
     progress: list[Fields] = field(default_factory=list)
 
     @property
@@ -77,7 +77,7 @@ class Result(Subject):
 
 @dataclass(frozen=True)
 class Column(Subject):
-    """A result of `compare`."""
+    """A column holds all that `compare` measured for one setting of a mechanism."""
 
     neighbours: str
     variants: Fields
@@ -100,15 +100,17 @@ Outcome = TypeVar("Outcome", bound=Subject)
 
 @dataclass(frozen=True)
 class Report(Generic[Outcome]):
+    """A report holds the results and the errors of one run."""
+
     format: int = field(default=FORMAT, init=False)
     version: str
     seed: int
     confidence: float
     results: list[Outcome]
     errors: list[Fields]
-    # The working folder, where relative paths start.
+    # Relative paths start from this working folder.
     directory: str = field(default_factory=os.getcwd)
-    # How each result stands against an earlier report, if one was given.
+    # This says how each result differs from an earlier report's, if one was given.
     baseline: list[Fields] | None = None
 
     @property
@@ -121,7 +123,7 @@ class Report(Generic[Outcome]):
 
 
 def plain(value: Any) -> Any:
-    """As JSON holds it."""
+    """Convert a value to the types that strict JSON can hold."""
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(float(value))
     if value is None or isinstance(value, int | str):
@@ -137,10 +139,8 @@ def plain(value: Any) -> Any:
     return getattr(value, "__name__", None) or repr(value)  # A parameter may be any object.
 
 
-PASSED, VIOLATED, UNUSABLE, INCONCLUSIVE, INTERRUPTED = 0, 1, 2, 3, 130
-
-
 def status_of(report: Report[Any]) -> int:
+    """Return the exit status. An error outranks a violation, which outranks "inconclusive"."""
     outcomes = {change.change for change in report.baseline or ()}
     for result in report.results:
         if isinstance(result, Result):

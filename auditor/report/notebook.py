@@ -1,4 +1,4 @@
-"""The report that Python callers get, which knows how to show itself.
+"""Defines the report that the Python API returns, which can plot and display itself.
 
 Matplotlib and Jinja are imported only when they are needed, so that importing the auditor is quick.
 """
@@ -7,7 +7,7 @@ import dataclasses
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from auditor.report.charts import legible
+from auditor.report.charts import Chart, legible
 from auditor.report.model import Outcome, Report
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Figures(list["Figure"]):
-    """A notebook would show a plain list of figures as text."""
+    """This list displays its figures in a notebook, where a plain list would show as text."""
 
     def _ipython_display_(self) -> None:
         # Only IPython calls this, so it is no dependency.
@@ -23,6 +23,8 @@ class Figures(list["Figure"]):
 
 
 class ShownReport(Report[Outcome]):
+    """This report can also draw its figures, and display itself in IPython or a notebook."""
+
     @classmethod
     def of(cls, report: Report[Outcome]) -> "ShownReport[Outcome]":
         return cls(
@@ -30,12 +32,11 @@ class ShownReport(Report[Outcome]):
         )
 
     def plot(self) -> list["Figure"]:
-        """The Matplotlib figures of `--html`, result by result. They do not belong to pyplot.
+        """Return the Matplotlib figures of `--html`, result by result, without using pyplot.
 
         Each has its title as its label. A picture that cannot exist for a result is left out.
         """
         from auditor.report.canvas import figure_of
-        from auditor.report.charts import Chart
         from auditor.report.gallery import titled_charts
 
         charts = titled_charts(self)
@@ -52,7 +53,7 @@ class ShownReport(Report[Outcome]):
         return render("notebook.html.jinja", lines=lines)
 
     def _repr_pretty_(self, printer: Any, _: bool) -> None:
-        """For IPython in a terminal, where all the fields would fill the screen."""
+        """Print a summary in IPython's terminal, where all the fields would fill the screen."""
         from auditor.report.gallery import in_brief
 
         printer.text(legible(in_brief(self)))

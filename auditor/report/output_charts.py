@@ -1,4 +1,4 @@
-"""The release's two distributions, with the witness's event shaded."""
+"""Charts the release's distributions on the two datasets, with the witness's event shaded."""
 
 import math
 from collections.abc import Sequence
@@ -42,19 +42,19 @@ _ABOUT_CANARIES = (
 # An event that is rarer than this, on either side, needs a log scale to be seen.
 _RARE = 0.004
 _LEAST_DRAWN = 1e-300
-# Of a row of bars, in inches: a line of its label, and the two bars.
+# These are the heights, in inches, of a line of an outcome's label and of its two bars.
 _LINE, _BARS = 0.155, 0.34
 
 
-class _Words(NamedTuple):
+class _Labels(NamedTuple):
     a: str
     b: str
     event: str
     quantity: str
 
 
-_OF_PAIR = _Words("on dataset a", "on dataset b", "the event", "probability")
-_OF_CANARIES = _Words("coin was heads", "coin was tails", "guessed", "share of canaries")
+_OF_PAIR = _Labels("on dataset a", "on dataset b", "the event", "probability")
+_OF_CANARIES = _Labels("coin was heads", "coin was tails", "guessed", "share of canaries")
 
 
 def outputs_chart(result: Result) -> Chart | NoChart:
@@ -65,11 +65,14 @@ def outputs_chart(result: Result) -> Chart | NoChart:
     words = _OF_CANARIES if is_one_run else _OF_PAIR
     bins = [each for each in found.bins if math.isfinite(each.high - each.low)]
     ends = [each for each in found.bins if not math.isfinite(each.high - each.low)]
-    outcomes = [*found.outcomes, *([] if bins else (_named(found.axis, each) for each in ends))]
+    tails = [] if bins else [_tail_outcome(found.axis, each) for each in ends]
+    outcomes = [*found.outcomes, *tails]
     on_a, on_b = _mass([each for each in found.bins + found.outcomes if each.in_event])
     is_log = 0 < on_a < _RARE or 0 < on_b < _RARE / 4
     labels = [folded(each.label, 54, 3) for each in outcomes]
-    heights = [2.5] * bool(bins) + [_height_of(labels) + 0.45] * bool(outcomes)
+    heights = [2.5] if bins else []
+    if outcomes:
+        heights.append(_height_of(labels) + 0.45)
 
     def draw(figure: "Figure") -> None:
         panels = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
@@ -80,7 +83,8 @@ def outputs_chart(result: Result) -> Chart | NoChart:
         add_legend(figure, first=(words.a, words.b))
 
     sentences = [_ABOUT_CANARIES] if is_one_run else _about_pair(result, found, bins)
-    sentences += ["The scale is logarithmic, since the event is rare."] * is_log
+    if is_log:
+        sentences.append("The scale is logarithmic, since the event is rare.")
     if bins and max(beyond := _mass(ends)) > 0.01:
         sentences.append("Beyond the ends lie {:.2g} on a and {:.2g} on b.".format(*beyond))
     title = "Scores of the canaries" if is_one_run else _TITLE
@@ -89,7 +93,7 @@ def outputs_chart(result: Result) -> Chart | NoChart:
 
 
 def _of_event_alone(witness: Fields | None) -> Fields | None:
-    """Where no more is known than the event's two probabilities."""
+    """Return two outcomes, the event and its complement, if their probabilities are known."""
     if not witness or "probability_a" not in witness:
         return None
     a, b = witness.probability_a, witness.probability_b
@@ -104,11 +108,9 @@ def _mass(parts: Sequence[Fields]) -> tuple[float, float]:
     return sum(each.a for each in parts), sum(each.b for each in parts)
 
 
-def _named(axis: str, end: Fields) -> Fields:
-    label = (
-        f"{axis} > {number(end.low)}" if end.high == math.inf else f"{axis} ≤ {number(end.high)}"
-    )
-    return Fields(end, label=label)
+def _tail_outcome(axis: str, end: Fields) -> Fields:
+    side = f"> {number(end.low)}" if end.high == math.inf else f"≤ {number(end.high)}"
+    return Fields(end, label=f"{axis} {side}")
 
 
 def _about_pair(result: Result, found: Fields, bins: list[Fields]) -> list[str]:
@@ -124,7 +126,7 @@ def _about_pair(result: Result, found: Fields, bins: list[Fields]) -> list[str]:
         )
     elif inside:
         a, b = _mass(inside)
-        is_shaded = _stretches(bins) or any(each.in_event for each in found.outcomes) or not bins
+        is_shaded = _event_intervals(bins) or any(x.in_event for x in found.outcomes) or not bins
         name = "The shaded event" if is_shaded else "The event is too slight to shade. It"
         kind = "frequency" if found.source == "counted" else "probability"
         sentences.append(f"{name} has {kind} {number(a)} on a, and {number(b)} on b.")
@@ -135,10 +137,10 @@ def _about_pair(result: Result, found: Fields, bins: list[Fields]) -> list[str]:
     return [*sentences, _SOURCES[found.source]] if found.source in _SOURCES else sentences
 
 
-def _summary(axis: str | None, bins: list[Fields], outcomes: list[Fields], words: _Words) -> str:
+def _summary(axis: str | None, bins: list[Fields], outcomes: list[Fields], words: _Labels) -> str:
     def described(name: str, parts: list[Fields]) -> str:
         a, b = _mass(parts)
-        place = f" ({words.event})" * parts[0].in_event
+        place = f" ({words.event})" if parts[0].in_event else ""
         return f"{folded(name, 200, 1)}{place}: {a:.3g} {words.a}, {b:.3g} {words.b}."
 
     stretches = [list(run) for _, run in groupby(bins, lambda each: each.in_event)][:8]
@@ -148,8 +150,8 @@ def _summary(axis: str | None, bins: list[Fields], outcomes: list[Fields], words
     )
 
 
-def _stretches(bins: list[Fields]) -> list[tuple[float, float]]:
-    """Those in the event. A bin that it divides comes twice, and goes with its heavier part."""
+def _event_intervals(bins: list[Fields]) -> list[tuple[float, float]]:
+    """Return the intervals in the event. A bin that the event splits goes with its heavier part."""
     ranges = groupby(bins, lambda each: (each.low, each.high))
     leading = (max(parts, key=lambda each: each.a + each.b) for _, parts in ranges)
     runs = (list(run) for is_inside, run in groupby(leading, lambda x: x.in_event) if is_inside)
@@ -157,7 +159,7 @@ def _stretches(bins: list[Fields]) -> list[tuple[float, float]]:
 
 
 def _draw_bins(
-    axes: "Axes", found: Fields, bins: list[Fields], words: _Words, *, is_log: bool
+    axes: "Axes", found: Fields, bins: list[Fields], words: _Labels, *, is_log: bool
 ) -> None:
     are_points = all(each.low == each.high for each in bins)
     heights = (
@@ -167,14 +169,14 @@ def _draw_bins(
     )
     places = np.unique([each.low for each in bins])
     pad = (np.diff(places).min() / 2 if places.size > 1 else 0.5) if are_points else 0.0
-    for low, high in _stretches(bins):
+    for low, high in _event_intervals(bins):
         _shade(axes.axvspan, low - pad, high + pad, words)
     if bins[0].low <= found.get("point", math.nan) <= bins[-1].high:
         axes.axvline(found.point, color=INK, linestyle=":", label="the witness")
     axes.margins(x=0.02)
     axes.locator_params("x", nbins=6)
     axes.set_xlabel(folded(found.axis.rstrip(","), 52))
-    axes.set_ylabel(words.quantity + " per unit" * (not are_points))
+    axes.set_ylabel(words.quantity if are_points else f"{words.quantity} per unit")
     if is_log:
         low, high = _log_limits(heights[heights > 0])
         axes.set_yscale("log")
@@ -184,7 +186,7 @@ def _draw_bins(
         axes.set_ylim(0, 1.08 * heights.max())
 
 
-def _draw_steps(axes: "Axes", bins: list[Fields], words: _Words, *, is_log: bool) -> np.ndarray:
+def _draw_steps(axes: "Axes", bins: list[Fields], words: _Labels, *, is_log: bool) -> np.ndarray:
     edges = np.unique([[each.low, each.high] for each in bins])
     places = np.searchsorted(edges, [each.low for each in bins])
     a, b = (
@@ -208,7 +210,7 @@ def _draw_steps(axes: "Axes", bins: list[Fields], words: _Words, *, is_log: bool
     return heights
 
 
-def _draw_points(axes: "Axes", bins: list[Fields], words: _Words) -> np.ndarray:
+def _draw_points(axes: "Axes", bins: list[Fields], words: _Labels) -> np.ndarray:
     values, a, b = np.array([[each.low, each.a, each.b] for each in bins]).T
     axes.vlines(values, 0, np.maximum(a, b), color="#aaaaaa", linewidth=0.7)
     common: dict[str, Any] = {"linestyle": "none", "clip_on": False}
@@ -224,9 +226,9 @@ def _height_of(labels: Sequence[str]) -> float:
 
 
 def _draw_outcomes(
-    axes: "Axes", outcomes: list[Fields], labels: list[str], words: _Words, *, is_log: bool
+    axes: "Axes", outcomes: list[Fields], labels: list[str], words: _Labels, *, is_log: bool
 ) -> None:
-    """Labels stand above their bars, where they have the whole width. The unit of y is the inch."""
+    """Draw two bars for each outcome, with its label above them. The y axis is in inches."""
     masses = np.array([[each.a, each.b] for each in outcomes])
     low, high = _log_limits(masses[masses > 0]) if is_log else (0.0, masses.max())
     ends = np.array([_height_of(labels[:count]) for count in range(len(labels) + 1)])
@@ -246,14 +248,14 @@ def _draw_outcomes(
     if is_log:
         axes.set_xscale("log")
         label_powers(axes.xaxis, low, 1.0)
-    # There is room for each bar's number.
+    # This leaves room for each bar's number.
     axes.set_xlim(low, high * (high / low) ** 0.15 if is_log else 1.2 * high)
     axes.set(ylim=(ends[-1], 0), yticks=[], xlabel=words.quantity)
     if not is_log:
         axes.set_xticks([tick for tick in axes.get_xticks() if tick <= min(1.2 * high, 1.0001)])
 
 
-def _shade(span: Any, start: float, end: float, words: _Words) -> None:
+def _shade(span: Any, start: float, end: float, words: _Labels) -> None:
     span(start, end, color=SHADE, linewidth=1, zorder=0, label=words.event)
 
 

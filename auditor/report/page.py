@@ -1,4 +1,4 @@
-"""The report as one HTML page, which needs no script and nothing from the network."""
+"""Renders a report as one HTML page, which needs no script and nothing from the network."""
 
 import inspect
 from collections.abc import Sequence
@@ -9,13 +9,13 @@ from auditor.report.canvas import svg_of
 from auditor.report.charts import Chart, NoChart
 from auditor.report.columns import sheet_of
 from auditor.report.comparison_charts import comparison_charts
-from auditor.report.gallery import MEANINGS, Line, charts_of, headline_of, line_of, render
+from auditor.report.gallery import MEANINGS, VerdictLine, charts_of, headline_of, line_of, render
 from auditor.report.model import Column, Report, Result
 from auditor.report.results import pasteable_test
 from auditor.report.text import describe_setting, details_of
 from auditor.spec.datasets import format_value
 
-# Each takes about half a second to draw, and 30 kB.
+# Each result takes about half a second to draw, and adds 30 kB.
 _MOST_DRAWN = 100
 _LONGEST_DATASET = 300
 _NOT_DRAWN = NoChart(
@@ -26,7 +26,7 @@ _NOT_DRAWN = NoChart(
 
 
 class _Figures(NamedTuple):
-    # Each with its SVG.
+    # Each chart comes with its SVG.
     drawn: list[tuple[Chart, str]]
     missing: list[NoChart]
 
@@ -42,7 +42,7 @@ class _Figures(NamedTuple):
 class _Section(NamedTuple):
     anchor: str
     result: Result
-    line: Line
+    line: VerdictLine
     rows: list[tuple[str, str]]
     figures: _Figures
     test: str | None
@@ -65,14 +65,15 @@ def to_html(report: Report[Any]) -> str:
 
 
 def _sections(report: Report[Result]) -> list[_Section]:
-    """The gravest first."""
-    gravity = list(MEANINGS).index
-    results = sorted(report.results, key=lambda result: min(map(gravity, result._verdicts)))
+    """Return a section for each result, with the most serious verdicts first."""
+    severity = list(MEANINGS).index
+    results = sorted(report.results, key=lambda result: min(map(severity, result._verdicts)))
     sections, room = [], _MOST_DRAWN
     for place, result in enumerate(results, 1):
         anchor = f"result-{place}"
         figures = _Figures.of(charts_of(result) if room else [_NOT_DRAWN], anchor)
-        room -= bool(figures.drawn)
+        if figures.drawn:
+            room -= 1
         test = pasteable_test(result) if "violated" in result._verdicts else None
         line, rows = line_of(result, report.confidence), _rows(result, report.confidence)
         sections.append(_Section(anchor, result, line, rows, figures, test))
@@ -80,13 +81,13 @@ def _sections(report: Report[Result]) -> list[_Section]:
 
 
 def _rows(result: Result, confidence: float) -> list[tuple[str, str]]:
-    """With the two datasets, since the figures speak of them."""
+    """Return a result's details, with the witness's two datasets, to which the figures refer."""
     rows, witness = details_of(result, confidence), result.witness
     if witness and witness.a is not None:
         place = [label for label, _ in rows].index("event")
         texts = {f"dataset {side}": format_value(witness[side]) for side in "ab"}
         rows[place:place] = [
-            (label, text[:_LONGEST_DATASET] + "…" * (len(text) > _LONGEST_DATASET))
+            (label, text if len(text) <= _LONGEST_DATASET else f"{text[:_LONGEST_DATASET]}…")
             for label, text in texts.items()
         ]
     return rows

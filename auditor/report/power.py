@@ -1,4 +1,4 @@
-"""How large a leak a passing audit would have caught, or why that cannot be said.
+"""Forecasts how large a leak a passing audit would have caught, or says why it cannot.
 
 An audit sees only a share of a mechanism's loss. A forecast needs evidence that the share is large,
 since a mechanism that shows a third of its loss passes at nearly three times its claim.
@@ -14,55 +14,55 @@ import numpy as np
 from auditor.options import ONE_RUN
 from auditor.report.losses import format_bound, is_growing
 from auditor.report.model import Result
-from auditor.spec.claims import Claim, Scale
+from auditor.spec.claims import Scale
 from auditor.spec.claims.base import claim_of, symbol_of
 
 _SHOWS_LITTLE = "this pass shows little: "
 _MORE_RUNS = "Raise --samples or --time"
 _USE_SITES = "Noise from numpyro.sample, in a @mechanism, can often be measured in full"
-# As multiples of the claim: a forecast that more runs would improve, and one that is of no use.
+# Past these multiples of the claim, a forecast needs more runs, or is of no use.
 _WEAK, _USELESS = 1.2, 4.0
 # A bound lies about 6 standard errors below its estimate. Half as much again covers the luck of
 # this audit and of the next.
 _ALLOWANCE = 1.5
 # Runs find the best common event of a release with at most this many numbers.
 _MOST_NUMBERS = 4
-# Hits that a search needs to place an event well, and the standard errors that it allows for.
+# A search needs this many hits to place an event well, and allows for this many standard errors.
 _HITS_TO_PLACE, _SEARCH_ERRORS = 100, 2.5
 # Gaussian noise is ruled out if it would have given this many times the bound that was found.
 _RULED_OUT = 1.2
 
 
 class Resolution(NamedTuple):
-    """How far into the release the runs behind a sampled bound could see."""
+    """A resolution says how rare an event, and how large a loss, a sampled bound could detect."""
 
-    # Runs on each dataset of a pair: to choose the event, and to confirm it.
+    # Each dataset of a pair had this many runs to choose the event, and to confirm it.
     search_runs: int
     confirming_runs: float
-    # The log wealth that a bound needed, as in `stats.betting`.
+    # A bound needed this much log wealth, as in `stats.betting`.
     margin_in_nats: float
-    # How many numbers the release holds.
+    # The release holds this many numbers.
     numbers: int
-    # The highest log weight of a replayed run, if the weights level off there.
+    # This is the highest log importance weight of a replayed run, if the weights level off.
     ceiling: float | None
 
 
-class _Trust(NamedTuple):
-    """How far a kind of search is trusted to find the worst pair and event."""
+class _Calibration(NamedTuple):
+    """A calibration says how far a kind of search is trusted to find the worst pair and event."""
 
-    # Of the claim, the least that it must have seen.
+    # The audit must have seen at least this share of the claimed loss.
     least_share: float
-    # The share that another audit would see is taken to be at least the share seen, to this power,
+    # Another audit is assumed to see at least share ** exponent / margin of the loss.
     exponent: int
-    # and divided by this.
     margin: float
 
 
-_COMPUTED, _INTEGRATED, _SAMPLED = _Trust(0.3, 1, 1.02), _Trust(0.3, 1, 1.05), _Trust(0.75, 3, 1.05)
+_COMPUTED, _INTEGRATED = _Calibration(0.3, 1, 1.02), _Calibration(0.3, 1, 1.05)
+_SAMPLED = _Calibration(0.75, 3, 1.05)
 
 
-class _NoGround(Exception):
-    """The message says why no loss can be named, and what would help."""
+class _NoForecast(Exception):
+    """No detectable loss can be forecast. The message says why, and what would help."""
 
 
 def with_power(result: Result, resolution: Resolution | None, *, is_whole: bool) -> Result:
@@ -77,7 +77,7 @@ def with_power(result: Result, resolution: Resolution | None, *, is_whole: bool)
     """
     try:
         return replace(result, detectable=_forecast(result, resolution, is_whole))
-    except _NoGround as reason:
+    except _NoForecast as reason:
         return replace(result, notes=[*result.notes, f"{_SHOWS_LITTLE}{reason}"])
 
 
@@ -101,12 +101,14 @@ def describe_power(result: Result) -> str:
 
 def _forecast(result: Result, resolution: Resolution | None, is_whole: bool) -> float:
     if result.method == ONE_RUN:
-        raise _NoGround(
+        raise _NoForecast(
             "one run tries one attack, which can fail even on a mechanism with no noise. If the "
             "mechanism can be run many times, leave out --method one-run"
         )
     if is_growing(result.notes):
-        raise _NoGround("the loss was still growing where the audit stopped, and may have no bound")
+        raise _NoForecast(
+            "the loss was still growing where the audit stopped, and may have no bound"
+        )
     if result.scope == "population":
         return _of_population(result)
     if result.guarantee == "exact":
@@ -119,53 +121,53 @@ def _forecast(result: Result, resolution: Resolution | None, is_whole: bool) -> 
 def _of_exact(result: Result, is_whole: bool) -> float:
     if result.witness and "or_near" in result.witness.event:
         # Half the range of a posterior's log ratio is at least half of its loss.
-        return max(_caught_at(result, _INTEGRATED), 2 * _INTEGRATED.margin * result.claimed)
+        return max(_least_detectable(result, _INTEGRATED), 2 * _INTEGRATED.margin * result.claimed)
     if result.upper is not None and claim_of(result.claim)._is_refuted_by(result.upper):
-        raise _NoGround("rounding error leaves room for a loss above the claim")
+        raise _NoForecast("rounding error leaves room for a loss above the claim")
     if not is_whole:
-        raise _NoGround(
+        raise _NoForecast(
             "only a lower bound on each pair's loss could be computed, and the loss itself may be "
             "far higher"
         )
-    return _caught_at(result, _COMPUTED)
+    return _least_detectable(result, _COMPUTED)
 
 
 def _of_posterior(result: Result) -> float:
     # Only an integral over all values, or the highest density ratio, has an upper limit.
     if not (result.witness and result.witness.get("interval")):
-        raise _NoGround(
+        raise _NoForecast(
             "the posteriors were compared only on their likely values, and a loss in their tails, "
             "or behind a hidden latent, may be far higher. A claim of KLPrivacy on a release of "
             "every latent is measured in full"
         )
-    return _caught_at(result, _INTEGRATED, most=result.witness.interval[1])
+    return _least_detectable(result, _INTEGRATED, most=result.witness.interval[1])
 
 
 def _of_population(result: Result) -> float:
     if result.method in ("trace", "counts") or result.upper is None:
-        raise _NoGround(
+        raise _NoForecast(
             "each resampled pair's loss was only bounded from below, so much of it may be unseen"
         )
     if result.guarantee == "exact":
-        raise _NoGround("rounding error leaves room for a loss above the claim")
+        raise _NoForecast("rounding error leaves room for a loss above the claim")
     if "failure_probability" in result.claim:
-        raise _NoGround(
+        raise _NoForecast(
             "a leak of any size is missed if it is on only a few more pairs than the claim exempts"
         )
     # Every pair is measured in full, so only the relative error of their mean matters.
-    least = result.lower - (_ALLOWANCE - 1) * (_seen(result) - result.lower)
-    if least * _USELESS <= _seen(result):
-        raise _NoGround(f"too few datasets were resampled to pin down the mean. {_MORE_RUNS}")
-    return _INTEGRATED.margin * max(result.claimed * _seen(result) / least, result.upper)
+    least = result.lower - (_ALLOWANCE - 1) * (_estimate(result) - result.lower)
+    if least * _USELESS <= _estimate(result):
+        raise _NoForecast(f"too few datasets were resampled to pin down the mean. {_MORE_RUNS}")
+    return _INTEGRATED.margin * max(result.claimed * _estimate(result) / least, result.upper)
 
 
 def _of_runs(result: Result, resolution: Resolution | None) -> float:
     claim, witness = claim_of(result.claim), result.witness
     distance, is_of_odds = claim._distance, claim._scale is Scale.LOG_ODDS
     if resolution and resolution.ceiling is not None and is_of_odds:
-        return _caught_at(result, _SAMPLED, most=resolution.ceiling)
+        return _least_detectable(result, _SAMPLED, most=resolution.ceiling)
     if resolution is None or witness is None or "tilt" in witness:
-        raise _NoGround(
+        raise _NoForecast(
             "its bound comes from one chosen event, and nothing shows how much more of the loss "
             "lies in others"
         )
@@ -174,21 +176,22 @@ def _of_runs(result: Result, resolution: Resolution | None) -> float:
     advice = f". {_USE_SITES}" if result.method == "counts" else ""
     # The tails of one number can level off while those of the others add to the loss.
     if resolution.numbers > (1 if counts_tails else _MOST_NUMBERS):
-        raise _NoGround(
+        raise _NoForecast(
             f"the release has {resolution.numbers:,} numbers, and these runs would miss a loss "
             f"that is spread thinly over them{advice}"
         )
     if counts_tails and not (is_of_odds and _levels_off(result, resolution)):
-        raise _NoGround(
+        raise _NoForecast(
             "the loss may go on rising in outputs too rare for these runs, as it does under "
             f"Gaussian or subsampled noise. More --samples see further{advice}"
         )
-    return _caught_at(result, _SAMPLED, most=_if_gaussian(result, distance) if has_delta else 0.0)
+    if_gaussian = distance._of_gaussian(_gaussian_fit(result)[0]) if has_delta else 0.0
+    return _least_detectable(result, _SAMPLED, most=if_gaussian)
 
 
-def _shift(result: Result) -> tuple[float, float]:
-    """The Gaussian shift that gives the witness's two probabilities, and its threshold on b."""
-    from scipy.special import ndtri  # Here, so that --help is quick.
+def _gaussian_fit(result: Result) -> tuple[float, float]:
+    """Return the Gaussian shift and threshold that give the witness's two probabilities."""
+    from scipy.special import ndtri  # Importing it here keeps --help quick.
 
     assert result.witness is not None
     chances = [result.witness.get(f"probability_{side}", 0.5) for side in "ab"]
@@ -196,50 +199,49 @@ def _shift(result: Result) -> tuple[float, float]:
     return max(float(on_a - on_b), 0.0), -float(on_b)
 
 
-def _if_gaussian(result: Result, distance: Claim) -> float:
-    return distance._of_gaussian(_shift(result)[0])
-
-
 def _levels_off(result: Result, resolution: Resolution) -> bool:
-    """Whether Gaussian noise that fits the witness would have shown much more in a rarer event.
+    """Return whether Gaussian noise fitted to the witness would show more loss in a rarer event.
 
     The search would then have chosen that event, so the loss does not rise in the tails as it does
     under Gaussian noise. Subsampled noise rises faster still.
     """
     from scipy.special import ndtr
 
-    shift, threshold = _shift(result)
+    shift, threshold = _gaussian_fit(result)
     thresholds = threshold + np.linspace(0, 5, 100)
     p, q = ndtr(shift - thresholds), ndtr(-thresholds)
-    doubt = max(
+    error_scale = max(
         _SEARCH_ERRORS / math.sqrt(resolution.search_runs),
         math.sqrt(2 * resolution.margin_in_nats / resolution.confirming_runs),
     )
-    limits = p - doubt * np.sqrt(p), q + doubt * np.sqrt(q) + doubt**2 / 2
+    limits = p - error_scale * np.sqrt(p), q + error_scale * np.sqrt(q) + error_scale**2 / 2
     shown = claim_of(result.claim)._distance._loss_of_event(limits[0].clip(0), limits[1].clip(0, 1))
     return bool(shown.max() > _RULED_OUT * result.lower)
 
 
-def _seen(result: Result) -> float:
+def _estimate(result: Result) -> float:
     return result.estimate or 0.0
 
 
-def _caught_at(result: Result, trust: _Trust, most: float = 0.0) -> float:
-    """The least true loss whose bound should pass the claim. The loss now may be up to `most`."""
+def _least_detectable(result: Result, calibration: _Calibration, most: float = 0.0) -> float:
+    """Return the least true loss whose lower bound should exceed the claim.
+
+    `most` is how high the present mechanism's true loss may be.
+    """
     claimed, scale = result.claimed, claim_of(result.claim)._scale
     if scale is None:
-        raise _NoGround("dpaudit has no forecast for this kind of claim")
-    seen, error = min(_seen(result), claimed), _seen(result) - result.lower
+        raise _NoForecast("dpaudit has no forecast for this kind of claim")
+    seen, error = min(_estimate(result), claimed), _estimate(result) - result.lower
     if claimed == 0:
-        raise _NoGround("a claim of 0 leaves no loss to measure the audit's reach by")
+        raise _NoForecast("a claim of 0 leaves no loss to measure the audit's reach by")
     share = seen / claimed
-    if share < trust.least_share:
-        raise _NoGround(
+    if share < calibration.least_share:
+        raise _NoForecast(
             f"the audit saw only {math.floor(100 * share)}% of the claimed loss. Either the "
             "mechanism has more noise than it needs, or the rest lies on pairs or outputs that "
             "were not reached. A claim near the measured loss would be tested better"
         )
-    # What another audit would see, and how much larger its error would be.
+    # These are the losses that another audit might see, and how much larger its error would be.
     later = claimed * np.geomspace(1, _USELESS, 2000)
     growth = np.ones(later.size)
     if scale is not Scale.LINEAR and result.guarantee == "finite_sample":
@@ -250,11 +252,11 @@ def _caught_at(result: Result, trust: _Trust, most: float = 0.0) -> float:
     if scale is Scale.SQUARE or result.guarantee == "asymptotic":
         growth *= later / seen
     enough = later[later - _ALLOWANCE * error * growth >= claimed]
-    unseen = max(share**-trust.exponent, most / _seen(result))
-    loss = trust.margin * unseen * float(enough.min(initial=math.inf))
-    loss = max(loss, trust.margin * max(most, _seen(result) + error))
+    unseen = max(share**-calibration.exponent, most / _estimate(result))
+    loss = calibration.margin * unseen * float(enough.min(initial=math.inf))
+    loss = max(loss, calibration.margin * max(most, _estimate(result) + error))
     # Without any noise a loss is infinite, but a total variation is only 1.
     without_noise = claim_of(result.claim)._distance._loss_of_event(1.0, 0.0)
     if not loss < min(_USELESS * claimed, float(without_noise)):
-        raise _NoGround(f"the bound is too loose to catch any likely error. {_MORE_RUNS}")
+        raise _NoForecast(f"the bound is too loose to catch any likely error. {_MORE_RUNS}")
     return loss

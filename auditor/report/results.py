@@ -1,7 +1,4 @@
-"""The results of `check` as text for a terminal or a log, with a test to paste for a violation.
-
-A table of mechanisms, for `dpaudit list`.
-"""
+"""Prints the results of `check`, with a test for each violation, and the output of `list`."""
 
 import ast
 import inspect
@@ -26,67 +23,12 @@ from auditor.spec.cases import expand
 from auditor.spec.claims.base import describe_claim
 from auditor.spec.mechanism import Mechanism
 
-# Characters. A longer event is searched for again on the pair, and a longer pair in the domain.
+# A test leaves out an event or a pair with more characters than this, and searches for it again.
 _LONGEST_EVENT, _LONGEST_PAIR = 700, 3000
 _WIDTH = 84
 _IMPORT = "from auditor.testing import assert_private"
 
 _STYLES = {"violated": "red", "inconclusive": "yellow", "not_refuted": "green", "verified": "green"}
-
-
-def pasteable_test(result: Result) -> str:
-    """It fails while the leak is there, and passes once it is mended."""
-    name = re.sub(r"[^0-9A-Za-z]+", "_", result.mechanism).strip("_") or "mechanism"
-    arguments = [ascii(result.target) if result.target else name]
-    values = {key: _literal(result.params[key]) for key in result.chosen}
-    if params := [f"{key!a}: {text}" for key, text in values.items() if text]:
-        arguments.append("params={" + ", ".join(params) + "}")
-    if result.method == ONE_RUN:
-        arguments.append(f"method={ONE_RUN!r}")
-    if result.verdict != "violated":
-        arguments.append("floats=True")
-    elif witness := _witness(result):
-        text = pprint.pformat(witness, width=_WIDTH, compact=True, sort_dicts=False)
-        escaped = text.encode("ascii", "backslashreplace").decode()
-        arguments.append("witness=" + escaped.replace("\n", "\n" + " " * len("witness=")))
-    lines = [
-        f"# Add {key!a} to params: its value has no literal." for key in values if not values[key]
-    ]
-    lines += ["# Define the mechanism here, as it was."] * (result.target is None)
-    lines += ["assert_private(", *(textwrap.indent(f"{x},", "    ") for x in arguments), ")"]
-    body = textwrap.indent("\n".join(lines), "    ")
-    return f"{_IMPORT}\n\n\ndef test_{name}_keeps_its_claim():\n{body}"
-
-
-def _literal(value: Any) -> str | None:
-    value = value.item() if getattr(value, "shape", None) == () else value
-    if isinstance(value, float) and isinstance(plain(value), str):
-        return f"float({plain(value)!r})"
-    try:
-        return ascii(ast.literal_eval(repr(value)))
-    except (SyntaxError, ValueError):
-        return None
-
-
-def _witness(result: Result) -> dict[str, Any] | None:
-    whole = plain(result.witness)
-    if whole is None or whole["a"] is None:
-        return None
-    witness = {"claim": plain(result.claim)} | _part(whole, "a", "b", "public")
-    if len(str(witness)) > _LONGEST_PAIR:
-        return None
-    # An exact method, a tilt and a posterior's search each work out their own event from the pair.
-    is_counted = result.method in ("trace", "counts") and "tilt" not in whole
-    event = _part(whole["event"], "description", "axes", "cells", "scores", "forms")
-    if is_counted and len(str(event)) <= _LONGEST_EVENT:
-        witness |= {"method": result.method, "event": event} | _part(
-            whole, "order", "shares_hidden"
-        )
-    return witness
-
-
-def _part(data: dict[str, Any], *names: str) -> dict[str, Any]:
-    return {name: data[name] for name in names if name in data}
 
 
 def print_report(report: Report[Result], console: Console, start: int = 0) -> None:
@@ -96,9 +38,10 @@ def print_report(report: Report[Result], console: Console, start: int = 0) -> No
     if len(report.results) + len(report.errors) > 1:
         counts = Counter(result.verdict for result in report.results)
         parts = [f"{counts[v]} {v.replace('_', ' ')}" for v in _STYLES if counts[v]]
-        leaks = sum(x.floats.verdict == "violated" for x in report.results if x.floats)
-        parts += [f"{leaks} violated in the low bits"] * bool(leaks)
-        parts += [f"{len(report.errors)} could not be audited"] * bool(report.errors)
+        if leaks := sum(x.floats.verdict == "violated" for x in report.results if x.floats):
+            parts.append(f"{leaks} violated in the low bits")
+        if report.errors:
+            parts.append(f"{len(report.errors)} could not be audited")
         console.print(Text(", ".join(parts), "bold"))
 
 
@@ -114,7 +57,7 @@ def print_result(result: Result, confidence: float, console: Console) -> None:
     table.add_column(style="dim", no_wrap=True)
     table.add_column(overflow="fold")
     for label, text in details_of(result, confidence):
-        table.add_row(label, Text(text))  # Text, so that a user's brackets are not markup.
+        table.add_row(label, Text(text))  # Text keeps a user's brackets from being markup.
     print_trimmed(Padding.indent(table, 2), console)
     console.print()
     if "violated" in result._verdicts:
@@ -145,3 +88,58 @@ def print_mechanisms(mechanisms: Sequence[Mechanism], console: Console) -> None:
         ]
         for line in filter(None, lines):
             console.print(Text(f"  {line}"))
+
+
+def pasteable_test(result: Result) -> str:
+    """Return the source of a test that fails while the leak is there, and passes once it is not."""
+    name = re.sub(r"[^0-9A-Za-z]+", "_", result.mechanism).strip("_") or "mechanism"
+    arguments = [ascii(result.target) if result.target else name]
+    values = {key: _literal(result.params[key]) for key in result.chosen}
+    if params := [f"{key!a}: {text}" for key, text in values.items() if text]:
+        arguments.append("params={" + ", ".join(params) + "}")
+    if result.method == ONE_RUN:
+        arguments.append(f"method={ONE_RUN!r}")
+    if result.verdict != "violated":
+        arguments.append("floats=True")
+    elif witness := _witness(result):
+        text = pprint.pformat(witness, width=_WIDTH, compact=True, sort_dicts=False)
+        escaped = text.encode("ascii", "backslashreplace").decode()
+        arguments.append("witness=" + escaped.replace("\n", "\n" + " " * len("witness=")))
+    lines = [
+        f"# Add {key!a} to params: its value has no literal." for key in values if not values[key]
+    ]
+    if result.target is None:
+        lines.append("# Define the mechanism here, as it was.")
+    lines += ["assert_private(", *(textwrap.indent(f"{x},", "    ") for x in arguments), ")"]
+    body = textwrap.indent("\n".join(lines), "    ")
+    return f"{_IMPORT}\n\n\ndef test_{name}_keeps_its_claim():\n{body}"
+
+
+def _literal(value: Any) -> str | None:
+    value = value.item() if getattr(value, "shape", None) == () else value
+    if isinstance(value, float) and isinstance(plain(value), str):
+        return f"float({plain(value)!r})"
+    try:
+        return ascii(ast.literal_eval(repr(value)))
+    except (SyntaxError, ValueError):
+        return None
+
+
+def _witness(result: Result) -> dict[str, Any] | None:
+    whole = plain(result.witness)
+    if whole is None or whole["a"] is None:
+        return None
+    witness = {"claim": plain(result.claim)} | _pick(whole, "a", "b", "public")
+    if len(str(witness)) > _LONGEST_PAIR:
+        return None
+    # An exact method, a tilt and a posterior's search each work out their own event from the pair.
+    is_counted = result.method in ("trace", "counts") and "tilt" not in whole
+    event = _pick(whole["event"], "description", "axes", "cells", "scores", "forms")
+    if is_counted and len(str(event)) <= _LONGEST_EVENT:
+        witness |= {"method": result.method, "event": event}
+        witness |= _pick(whole, "order", "shares_hidden")
+    return witness
+
+
+def _pick(data: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: data[name] for name in names if name in data}

@@ -1,4 +1,4 @@
-"""The numbers and settings of a report, in words."""
+"""Describes a result in labelled rows of text, for a terminal or for HTML."""
 
 import math
 from decimal import ROUND_CEILING
@@ -18,7 +18,7 @@ _MOST_SITES = 5
 
 
 def print_trimmed(block: RenderableType, console: Console) -> None:
-    """Without the spaces that pad a table's lines."""
+    """Print a table without the spaces that pad its lines."""
     for line in console.render_lines(block, pad=False):
         shown = Text.assemble(*((segment.text, segment.style or "") for segment in line))
         shown.rstrip()
@@ -36,30 +36,26 @@ def format_parameter(value: object) -> str:
 
 
 def details_of(result: Result, confidence: float) -> list[tuple[str, str]]:
-    """All that is shown under a verdict. A row without a label continues the one before."""
+    """Return all rows shown under a verdict. A row without a label continues the one before."""
     rows = rows_of(result, confidence)
-    rows += [("power", describe_power(result))] if result.verdict == "not_refuted" else []
+    if result.verdict == "not_refuted":
+        rows.append(("power", describe_power(result)))
     rows += [("note", note) for note in result.notes if not is_about_power(note)]
     return [*rows, *_float_rows(result)]
 
 
 def rows_of(result: Result, confidence: float) -> list[tuple[str, str]]:
-    rows = [
-        (
-            "claim",
-            f"{describe_claim(result.claim)}; neighbours: {describe_neighbours(result.neighbours)}",
-        )
-    ]
+    """Return the rows that give a result's claim, measured loss, witness and coverage."""
+    claim, neighbours = describe_claim(result.claim), describe_neighbours(result.neighbours)
+    rows = [("claim", f"{claim}; neighbours: {neighbours}")]
     witness = result.witness
     if result.estimate is not None:
         rows.append(("measured", _measured(result, confidence)))
     if witness and result.method == ONE_RUN:
         rows += [("canaries", witness.difference), ("guesses", witness.event.description)]
     elif witness:
-        rows.append(
-            ("witness" if result.verdict == "violated" else "worst pair", witness.difference)
-        )
-        rows.append(("event", witness.event.description))
+        label = "witness" if result.verdict == "violated" else "worst pair"
+        rows += [(label, witness.difference), ("event", witness.event.description)]
         if "probability_a" in witness:
             a, b = (_probability(witness[f"probability_{side}"], result) for side in "ab")
             kind = "probability" if result.method in ("exact", "posterior") else "frequency"
@@ -70,28 +66,41 @@ def rows_of(result: Result, confidence: float) -> list[tuple[str, str]]:
     elif result.samples:
         rows.append(("checked", _checked(result)))
     if result.diagnostics:
-        rows.append(("posterior", describe_diagnostics(result.diagnostics)))
+        rows.append(("posterior", _describe_diagnostics(result.diagnostics)))
     return rows
+
+
+def notes_on(result: Result) -> list[str]:
+    """Return the notes that decide whether the result's lower bound is shown in words."""
+    if result.scope == "population":
+        return notes_on_pairs(result.lower, result.notes)
+    return result.notes
 
 
 def _site_rows(result: Result) -> list[tuple[str, str]]:
     lines = []
     for site in result.sites[:_MOST_SITES]:
         where = [f"`{site.name}`"]
-        where += [f"line {site.line}"] if site.file == result.file else []
-        where += [f"{site.file}:{site.line}"] if site.file not in (None, result.file) else []
-        where += [f"{site.share:.0%} of the loss"] * (len(result.sites) > 1)
+        if site.file == result.file:
+            where.append(f"line {site.line}")
+        elif site.file is not None:
+            where.append(f"{site.file}:{site.line}")
+        if len(result.sites) > 1:
+            where.append(f"{site.share:.0%} of the loss")
         lines.append(f"{', '.join(where)}: {site.description}")
     if others := result.sites[_MOST_SITES:]:
         share = sum(site.share for site in others)
         lines.append(f"and {len(others):,} more, with {share:.0%} of the loss")
     if sum(site.needed_scale not in (None, math.inf) for site in result.sites) > 1:
         lines.append("these amounts hold together: all the sites' noise grows by one factor")
-    label = "site" + "s" * (len(result.sites) > 1)
-    return [(label * (not k), line) for k, line in enumerate(lines)]
+    return _labelled("sites" if len(result.sites) > 1 else "site", lines)
 
 
-def describe_diagnostics(found: Fields) -> str:
+def _labelled(label: str, lines: list[str]) -> list[tuple[str, str]]:
+    return [("" if index else label, line) for index, line in enumerate(lines)]
+
+
+def _describe_diagnostics(found: Fields) -> str:
     if found.integrator == "quadrature":
         return f"by quadrature, with a relative error of about {found.normaliser_error:.1g}"
     return (
@@ -105,13 +114,6 @@ def _probability(value: float, result: Result) -> str:
     return "under 1e-300" if is_underflow else f"{value:.4g}"
 
 
-def notes_on(result: Result) -> list[str]:
-    """The notes that bear on how its `lower` reads."""
-    if result.scope == "population":
-        return notes_on_pairs(result.lower, result.notes)
-    return result.notes
-
-
 def _measured(result: Result, confidence: float) -> str:
     symbol = symbol_of(result.claim.notion)
     lower = at_least(result.lower, notes_on(result), result.claimed)
@@ -123,8 +125,8 @@ def _measured(result: Result, confidence: float) -> str:
         if math.isinf(result.lower) or not has_figure:
             return f"{symbol} {lower} (exact)"
         return f"{symbol} {'=' if is_whole else '≥'} {round(result.lower, 12):.7g} (exact)"
-    how = result.method + ", asymptotic" * (result.guarantee == "asymptotic")
-    if not has_figure:  # The confidence is that of a figure, and not of a guess beyond it.
+    how = f"{result.method}, asymptotic" if result.guarantee == "asymptotic" else result.method
+    if not has_figure:  # The confidence applies to a number, and not to the words that replace it.
         return f"{symbol} {lower} ({how})"
     text = f"{symbol} {lower} with {100 * confidence:.12g}% confidence ({how})"
     if result.method == ONE_RUN and (result.estimate or 0) > result.lower:
@@ -134,9 +136,8 @@ def _measured(result: Result, confidence: float) -> str:
     if result.scope == "population" and result.estimate is not None and math.isfinite(result.lower):
         text += f"; estimate {in_words(result.estimate) or f'{result.estimate:.4g}'}"
         if result.upper is not None and not in_words(result.upper):
-            text += (
-                f", and about {format_bound(result.upper, result.claimed, ROUND_CEILING)} at most"
-            )
+            upper = format_bound(result.upper, result.claimed, ROUND_CEILING)
+            text += f", and about {upper} at most"
     return text
 
 
@@ -145,27 +146,24 @@ def _checked_in_one_run(result: Result) -> str:
     if result.samples > 1:
         text += f", and {result.samples - 1} more to prepare the guesses"
     text += f", in {result.seconds:.1f} s"
-    return text + ". This is one attack, not a proof" * (result.verdict == "not_refuted")
+    return f"{text}. This is one attack, not a proof" if result.verdict == "not_refuted" else text
 
 
 def _checked(result: Result) -> str:
-    pairs = f"{result.pairs:,} pair{'s' * (result.pairs != 1)}"
+    pairs = "1 pair" if result.pairs == 1 else f"{result.pairs:,} pairs"
     if len(result.sizes) > 1:
-        is_range = len(result.sizes) == result.sizes[-1] - result.sizes[0] + 1 > 3
-        sizes = (
-            f"{result.sizes[0]} to {result.sizes[-1]}"
-            if is_range
-            else ", ".join(map(str, result.sizes))
-        )
+        first, last = result.sizes[0], result.sizes[-1]
+        is_range = len(result.sizes) == last - first + 1 > 3
+        sizes = f"{first} to {last}" if is_range else ", ".join(map(str, result.sizes))
         pairs += f" (sizes {sizes})"
     if result.scope == "domain":
         return f"the whole domain: {pairs}, in {result.seconds:.1f} s"
     if result.scope == "population":
         which = "the whole population: " if result.guarantee == "exact" else "resampled datasets: "
         text = f"{which}{pairs}, in {result.seconds:.1f} s"
-        return text + ". This is a sample, not a proof" * (
-            result.verdict == "not_refuted" and result.guarantee != "exact"
-        )
+        if result.verdict == "not_refuted" and result.guarantee != "exact":
+            text += ". This is a sample, not a proof"
+        return text
     work = "each computed exactly" if result.method == "exact" else f"{result.samples:,} runs"
     text = f"{pairs}, {work}, in {result.seconds:.1f} s"
     if result.verdict != "not_refuted":
@@ -177,7 +175,7 @@ def _checked(result: Result) -> str:
 
 
 def _float_rows(result: Result) -> list[tuple[str, str]]:
-    """Apart from the verdict, which is about real numbers."""
+    """Return the rows on leaks in floats. They stand apart, since the verdict is about reals."""
     found = result.floats
     if found is None:
         return []
@@ -186,4 +184,4 @@ def _float_rows(result: Result) -> list[tuple[str, str]]:
     lines = [f"{verdict} in the low bits: {symbol} {lower}, from {found.samples:,} runs"]
     if found.witness and found.verdict == "violated":
         lines += [found.witness["difference"], found.witness["event"]["description"]]
-    return [("floats" * (not k), line) for k, line in enumerate([*lines, *found.notes])]
+    return _labelled("floats", [*lines, *found.notes])

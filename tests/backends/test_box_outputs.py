@@ -1,4 +1,4 @@
-"""What a black box may return, and the leaks in it that the search must find."""
+"""Tests what a black box may return, and that the search finds the leaks in it."""
 
 import dataclasses
 import math
@@ -22,7 +22,7 @@ from auditor import (
     black_box,
     check,
 )
-from auditor.backends.black_box import Reader
+from auditor.backends.black_box import OutputReader
 from auditor.core.counts import Counts
 from auditor.core.error_budget import ErrorBudget
 from auditor.core.events import Axis, Entry, Event
@@ -32,7 +32,7 @@ LETTERS = string.ascii_lowercase[:16]
 
 
 def read(output):
-    reader = Reader()
+    reader = OutputReader()
     return reader.read(output), reader.entries.tolist()
 
 
@@ -140,7 +140,7 @@ def sentence(data, rng, broken):
 
 
 def popular(data, rng, broken):
-    """Some 60,000 sets, of which no one is common."""
+    """Release one of some 60,000 sets, none of which is common."""
     counts = np.bincount(data, minlength=len(LETTERS))
     return np.flatnonzero(counts + rng.laplace(0, 1 / (1 + broken), len(LETTERS)) > 0)
 

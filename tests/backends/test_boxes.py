@@ -1,4 +1,4 @@
-"""Black boxes in worker processes: what can be run, and what a call cannot break."""
+"""Tests which black boxes can run in worker processes, and that a call cannot break the audit."""
 
 import functools
 import json
@@ -41,7 +41,7 @@ def audit(function, samples=600, **options):
 
 
 def runs_of(mechanism, *counts, jobs=2):
-    """Batches of runs on one dataset, with the runner that made them."""
+    """Return batches of runs on one dataset, with the runner that made them."""
     (case,) = expand([mechanism], {})
     dataset = case.domain._typical()
 
@@ -59,7 +59,7 @@ def boxed(function):
 
 @pytest.fixture
 def source(tmp_path, monkeypatch):
-    """Writes files that import no JAX. Their own text starts on line 4."""
+    """Return a function that writes a file with no JAX import. The given text starts on line 4."""
     monkeypatch.setattr(sys, "path", list(sys.path))
 
     def to_file(text, name="boxes.py", head=HEAD):
@@ -71,9 +71,9 @@ def source(tmp_path, monkeypatch):
 
 @pytest.fixture
 def both_workers(monkeypatch):
-    """Otherwise a short audit uses one process."""
-    monkeypatch.setattr(placement.Processes, "seconds_alone", 0.0)
-    monkeypatch.setattr(placement.Processes, "request_seconds", 1e-6)
+    """Make even a short audit use more than one process."""
+    monkeypatch.setattr(placement.ProcessExecutor, "seconds_alone", 0.0)
+    monkeypatch.setattr(placement.ProcessExecutor, "request_seconds", 1e-6)
 
 
 class Stamper:

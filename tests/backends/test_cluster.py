@@ -1,4 +1,4 @@
-"""Audits on a real Dask cluster on loopback."""
+"""Tests audits on a real Dask cluster on loopback."""
 
 import os
 import socket
@@ -41,7 +41,7 @@ def numbers(function, **options):
 
 
 def test_a_cluster_gives_the_local_numbers(tmp_path, monkeypatch):
-    """In one test, since each of xdist's workers would start a cluster of its own."""
+    """These checks share one test, since each of xdist's workers would start its own cluster."""
     monkeypatch.setattr(sys, "path", list(sys.path))
     with local_cluster(2) as cluster:
         address = cluster.scheduler_address

@@ -1,4 +1,4 @@
-"""What a run says while it is under way, and how Ctrl-C ends it."""
+"""Tests what a run says while it is under way, and how Ctrl-C ends it."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""`assert_private`, and the pytest plugin."""
+"""Tests `assert_private` and the pytest plugin."""
 
 import os
 import re

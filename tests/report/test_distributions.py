@@ -1,4 +1,4 @@
-"""The data behind a result's figures, against the laws that mathematics gives."""
+"""Tests the data behind a result's figures against distributions known in closed form."""
 
 import math
 
@@ -46,7 +46,7 @@ def in_event(found):
 
 
 def expected(result, law_of):
-    """Each bin's masses, from the tail that has more digits there."""
+    """Return each bin's masses, computed from the tail that has more digits there."""
     low, high = np.array([[each.low, each.high] for each in result.distributions.bins]).T
     laws = (law_of(result.witness[side]) for side in "ab")
     return np.column_stack(
@@ -69,7 +69,7 @@ def test_counted_bins_follow_the_laplace_law_and_the_shade_is_the_witness():
     found = result.distributions
     assert (found.source, found.axis, found.outcomes) == ("counted", "release", [])
     truth = expected(result, lambda data: stats.laplace(data[0], 0.5))
-    # Five standard errors, in the 10,000 runs that the smaller side has at least.
+    # This allows five standard errors, since the smaller side has at least 10,000 runs.
     assert np.all(np.abs(masses(found.bins) - truth) < 5 * np.sqrt(truth / 10_000))
     assert in_event(found) == pytest.approx(of_witness(result), rel=1e-5)
     (edge,) = result.witness.event.axes[0]["edges"]

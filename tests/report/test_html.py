@@ -1,4 +1,4 @@
-"""The HTML page, as a browser shows it, and the report in a notebook."""
+"""Tests the HTML page as a browser shows it, and the report in a notebook."""
 
 import math
 import re
@@ -30,7 +30,7 @@ FLAGS = [
     *("--disable-component-update", "--disable-sync"),
 ]
 ODD = "</script><img src=x onerror=alert(1)>$\\frac{$\"'&漢\x00\ud800" + "w" * 300
-# As the page spells it, and as far as a figure has room for.
+# These are the text as the page spells it, and as much of it as fits in a figure.
 SPELLED = ODD.replace("\x00", "\\x00").replace("\ud800", "\\ud800")
 START = "</script><img src=x"
 
@@ -65,7 +65,7 @@ def compared(tmp_path_factory):
 
 
 def hostile(report):
-    """With the user's text wherever it can stand, in each kind of result."""
+    """Put awkward text wherever the user's own can appear, in each kind of result."""
     (result,) = report.results
     about = {"mechanism": ODD, "file": ODD, "params": Fields({ODD: ODD}), "description": ODD}
     outcome = Fields(label=ODD, a=1e-9, b=0.0, in_event=True)

@@ -1,4 +1,4 @@
-"""Stored reports, JUnit, a project's defaults, and what a pass says of its power."""
+"""Tests stored reports, JUnit, a project's defaults, and what a pass says of its power."""
 
 import json
 import math
