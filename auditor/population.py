@@ -1,7 +1,4 @@
-"""Draws records and datasets from a population, and lists it where it is finite.
-
-Evaluates the user's `loss(release, record)` on many releases and datasets.
-"""
+"""Draws or enumerates datasets from a population, and evaluates the user's loss on them."""
 
 import itertools
 import math
@@ -17,7 +14,6 @@ import numpy as np
 import numpyro
 from scipy.special import gammaln
 
-from auditor.core import releases
 from auditor.core.releases import rebuilt
 from auditor.errors import AuditError, Inconclusive, blame
 from auditor.program.calling import IsPosterior, run_model
@@ -40,14 +36,16 @@ from auditor.spec.mechanism import located
 from auditor.spec.public import WithPublic
 from auditor.spec.table import Rows
 
-_MOST_KINDS = 4096
+_MOST_SUPPORT = 4096
 _MOST_LISTED = 20_000_000
 _NUMBERS_PER_BATCH = 2**15
 _NO_DATA = np.zeros(1)
 
+_MOST_COMPILED_LOSSES, _MOST_PLAIN_LOSSES = 200_000_000, 1_000_000
+
 
 class Weighted(NamedTuple):
-    """Records or datasets, along the first axis, with their probabilities."""
+    """These are records or datasets, stacked along the first axis, with their probabilities."""
 
     items: Dataset
     log_chances: np.ndarray
@@ -58,6 +56,8 @@ class Weighted(NamedTuple):
 
 
 class Population:
+    """A population draws independent records from a table, a distribution or a model."""
+
     def __init__(self, setting: Setting) -> None:
         assert setting.records is not None
         assert setting.population is not None
@@ -77,12 +77,12 @@ class Population:
         return self._checked(take(drawn, slice(count)))
 
     def try_records(self) -> None:
-        """Raises if one of a first batch is outside the domain. A table's rows were checked."""
-        if self._rows is None:
+        """Draw one batch, to raise early if a record is outside the domain."""
+        if self._rows is None:  # A table's rows have been checked already.
             self.records(np.random.default_rng(0), self._batch)
 
     def datasets(self, rng: np.random.Generator, count: int) -> Dataset:
-        """Each with a public sample of its own, if the mechanism takes one."""
+        """Draw datasets, each with a public sample of its own if the mechanism takes one."""
         private = _in_groups(self.records(rng, count * self.n), self.n)
         return joined(private, self.public_samples(rng, count))
 
@@ -98,30 +98,30 @@ class Population:
             return self._public.part_of(records)
 
     @cached_property
-    def kinds(self) -> Weighted | None:
-        """Its distinct records, if they are few."""
+    def support(self) -> Weighted | None:
+        """Return the distinct records and their probabilities, or None if they are too many."""
         if self._rows is not None:
             records, chances = self._rows, np.full(length(self._rows), 1 / length(self._rows))
-        elif count_traces(self._program) <= _MOST_KINDS:
+        elif count_traces(self._program) <= _MOST_SUPPORT:
             traces = list_traces(self._program, _NO_DATA[None])
             chances = np.exp(traces.log_mass[0])
             entries = traces.releases[1:, 0, chances > 0].T
-            records, chances = (
-                self._checked(releases.rebuilt(self._template, entries)),
-                chances[chances > 0],
-            )
+            records, chances = self._checked(rebuilt(self._template, entries)), chances[chances > 0]
         else:
             return None
-        return _merged(records, chances)
+        return _deduplicated(records, chances)
 
     def every_dataset(self, most: float, *, unordered: bool) -> Weighted | None:
-        """If there are at most so many. With `unordered`, one private order stands for all."""
-        private = self.kinds and _every_sample(self.kinds, self.n, most, unordered=unordered)
-        if not (self.kinds and private and self._public):
+        """Enumerate the datasets, or return None if there are more than `most`.
+
+        With `unordered`, one order of the private records stands for all of them.
+        """
+        private = self.support and _every_sample(self.support, self.n, most, unordered=unordered)
+        if not (self.support and private and self._public):
             return private
-        kinds = _merged(self._public_part(self.kinds.items), self.kinds.chances)
+        support = _deduplicated(self._public_part(self.support.items), self.support.chances)
         count = private.chances.size
-        public = _every_sample(kinds, self._public.public.n, most / count, unordered=False)
+        public = _every_sample(support, self._public.public.n, most / count, unordered=False)
         if public is None:
             return None
         which, own = np.divmod(np.arange(count * public.chances.size), count)
@@ -131,12 +131,14 @@ class Population:
         )
 
     def _compiled(self, setting: Setting, source: Callable[[], Any]) -> tuple[Program, Any]:
+        """Return the population's program, and a function from a seed to a batch of records."""
+
         def one_record(_: Any) -> Any:
             given = source()
             record = numpyro.sample("record", given) if hasattr(given, "log_prob") else given
             if record is None:
                 raise AuditError("the population model returns None. Return one record.")
-            return map_columns(jax.numpy.asarray, record)
+            return map_columns(jnp.asarray, record)
 
         mechanism = replace(
             setting.mechanism, function=one_record, name="the population", release=None
@@ -162,6 +164,7 @@ class Population:
         )
 
     def _checked(self, records: Dataset) -> Dataset:
+        """Cast records to the domain's types, and raise if one is outside the domain."""
         cast = self._record._cast(records)
         if cast is None:
             rows = (take(records, [row]) for row in range(length(records)))
@@ -175,62 +178,18 @@ class Population:
         return cast
 
 
-def _in_groups(records: Dataset, size: int) -> Dataset:
-    return map_columns(lambda column: column.reshape(-1, size, *column.shape[1:]), records)
-
-
-def _merged(records: Dataset, chances: np.ndarray) -> Weighted:
-    first, kind = distinct(records)
-    return Weighted(take(records, first), np.log(np.bincount(kind, chances)))
-
-
-def distinct(stack: Dataset) -> tuple[np.ndarray, np.ndarray]:
-    """The first item of each kind, and each item's kind."""
-    codes = [np.unique(column, axis=0, return_inverse=True)[1].ravel() for column in columns(stack)]
-    _, first, kind = np.unique(np.array(codes).T, axis=0, return_index=True, return_inverse=True)
-    return first, kind.ravel()
-
-
-def _every_sample(kinds: Weighted, n: int, most: float, *, unordered: bool) -> Weighted | None:
-    count = kinds.chances.size
-    if n > 1000 or count > _MOST_KINDS:
-        return None
-    if (math.comb(n + count - 1, n) if unordered else count**n) > min(most, _MOST_LISTED / n):
-        return None
-    if unordered:
-        rows = np.array(list(itertools.combinations_with_replacement(range(count), n)))
-        tallies = np.column_stack([(rows == kind).sum(axis=1) for kind in range(count)])
-        log_orders = gammaln(n + 1) - gammaln(tallies + 1).sum(axis=1)
-    else:
-        rows, log_orders = np.array(list(itertools.product(range(count), repeat=n))), 0.0
-    return Weighted(take(kinds.items, rows), kinds.log_chances[rows].sum(axis=1) + log_orders)
-
-
-_MOST_COMPILED_LOSSES, _MOST_PLAIN_LOSSES = 200_000_000, 1_000_000
-
-
-def finite(losses: np.ndarray) -> np.ndarray:
-    if not np.isfinite(losses).all():
-        raise Inconclusive("the loss is infinite or NaN on some releases")
-    return losses
-
-
-def width_of(template: Any) -> int:
-    """How many entries a release has."""
-    leaves = jax.tree.leaves(template)
-    return sum(leaf.size for leaf in leaves if isinstance(leaf, jax.ShapeDtypeStruct))
-
-
 class Loss:
+    """This evaluates the user's `loss(release, record)` in batches, compiled where possible."""
+
     def __init__(self, setting: Setting, template: Any) -> None:
         self._setting, self._template = setting, template
         record = take(setting.domain._private._typical(), (0, ...))
         # One released site may be taken by its name, or bare.
-        structures = (
+        bare_choices = (
             (False, True) if isinstance(template, dict) and len(template) == 1 else (False,)
         )
         self.is_compiled = False
-        for is_bare in structures:
+        for is_bare in bare_choices:
             # A plain call will say what is wrong, if anything.
             with suppress(Exception, SystemExit):
                 jax.eval_shape(partial(self._one, is_bare), np.zeros(width_of(template)), record)
@@ -240,23 +199,23 @@ class Loss:
         over_blocks = jax.vmap(
             jax.vmap(lambda *given: over_records(*given).mean(axis=1), (0, None))
         )
-        self._compiled, self._structures = jax.jit(over_blocks), structures
+        self._compiled, self._bare_choices = jax.jit(over_blocks), bare_choices
 
     @property
     def affordable(self) -> int:
-        """Evaluations, in a few seconds."""
+        """Return how many evaluations take a few seconds."""
         return _MOST_COMPILED_LOSSES if self.is_compiled else _MOST_PLAIN_LOSSES
 
     def on_each(self, entries: np.ndarray, records: Dataset) -> np.ndarray:
-        """By release and record."""
+        """Return the loss of each release on each record."""
         return self.means(entries[None], take(records, (np.newaxis, slice(None), np.newaxis)))[0]
 
     def on_own(self, entries: np.ndarray, datasets: Dataset) -> np.ndarray:
-        """By dataset, the mean loss of each of its releases."""
+        """Return, for each dataset, the mean loss of each of its own releases."""
         return self.means(entries, take(datasets, (slice(None), np.newaxis)))[..., 0]
 
     def means(self, entries: np.ndarray, datasets: Dataset) -> np.ndarray:
-        """By (block, release, dataset). Both arguments have the block as their first axis."""
+        """Return mean losses by (block, release, dataset). Both arguments are split by block."""
         if self.is_compiled:
             return np.asarray(self._compiled(entries, datasets))
         shape = (*entries.shape[:2], *columns(datasets)[0].shape[1:3])
@@ -282,10 +241,55 @@ class Loss:
 
     def _plain(self, entries: np.ndarray, record: Any) -> float:
         errors: list[BaseException] = []
-        for is_bare in self._structures:
+        for is_bare in self._bare_choices:
             try:
                 return float(np.asarray(self._call(entries, record, is_bare)).item())
             except (Exception, SystemExit) as error:
                 errors.append(error)
         mechanism = self._setting.mechanism
         raise blame(errors[0], mechanism.file, "evaluating loss", mechanism.location) from errors[0]
+
+
+def finite(losses: np.ndarray) -> np.ndarray:
+    """Return the losses, or raise Inconclusive if any is infinite or NaN."""
+    if not np.isfinite(losses).all():
+        raise Inconclusive("the loss is infinite or NaN on some releases")
+    return losses
+
+
+def width_of(template: Any) -> int:
+    """Return how many entries a release of this template has."""
+    leaves = jax.tree.leaves(template)
+    return sum(leaf.size for leaf in leaves if isinstance(leaf, jax.ShapeDtypeStruct))
+
+
+def distinct(stack: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """Return the first index of each distinct item, and which distinct item each one is."""
+    codes = [np.unique(column, axis=0, return_inverse=True)[1].ravel() for column in columns(stack)]
+    _, first, kind = np.unique(np.array(codes).T, axis=0, return_index=True, return_inverse=True)
+    return first, kind.ravel()
+
+
+def _in_groups(records: Dataset, size: int) -> Dataset:
+    return map_columns(lambda column: column.reshape(-1, size, *column.shape[1:]), records)
+
+
+def _deduplicated(records: Dataset, chances: np.ndarray) -> Weighted:
+    first, kind = distinct(records)
+    return Weighted(take(records, first), np.log(np.bincount(kind, chances)))
+
+
+def _every_sample(support: Weighted, n: int, most: float, *, unordered: bool) -> Weighted | None:
+    """Enumerate the samples of n independent records, or return None if they are too many."""
+    count = support.chances.size
+    if n > 1000 or count > _MOST_SUPPORT:
+        return None
+    if (math.comb(n + count - 1, n) if unordered else count**n) > min(most, _MOST_LISTED / n):
+        return None
+    if unordered:
+        rows = np.array(list(itertools.combinations_with_replacement(range(count), n)))
+        counts = np.column_stack([(rows == kind).sum(axis=1) for kind in range(count)])
+        log_orders = gammaln(n + 1) - gammaln(counts + 1).sum(axis=1)
+    else:
+        rows, log_orders = np.array(list(itertools.product(range(count), repeat=n))), 0.0
+    return Weighted(take(support.items, rows), support.log_chances[rows].sum(axis=1) + log_orders)

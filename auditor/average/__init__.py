@@ -1,1 +1,1 @@
-"""Measurements on datasets that are drawn from a population."""
+"""Measures privacy and generalization on datasets that are drawn from a population."""

@@ -1,9 +1,4 @@
-"""Measures the loss of many given pairs, in the best way that the mechanism allows.
-
-Meters for mechanisms whose law is known: by listing, in closed form, or by integration.
-
-The meter for any mechanism that runs: an event for each pair, confirmed on fresh runs.
-"""
+"""Estimates the loss of many given pairs, by enumeration, formula, integration or sampling."""
 
 import math
 from abc import ABC, abstractmethod
@@ -33,44 +28,53 @@ from auditor.spec.datasets import Dataset, Pair, length, magnitude, numbers_in, 
 from auditor.stats.betting import margin_in_nats
 from auditor.stats.intervals import Bounds
 
+_MOST_NOISE_DIMENSION = 64
+
+_MOST_PAIRS = 300
+_SHARE_FOR_SEARCH = 0.25
+
 
 class PairBatch(NamedTuple):
-    """Pairs that share their first datasets: pair k is `centres[owners[k]]` against `others[k]`."""
+    """These pairs share their first datasets: pair k is `bases[owners[k]]` against `others[k]`."""
 
-    centres: Dataset
+    bases: Dataset
     others: Dataset
     owners: np.ndarray
 
     @property
     def stacks(self) -> Pair:
-        return Pair(take(self.centres, self.owners), self.others)
+        return Pair(take(self.bases, self.owners), self.others)
 
     def pair(self, number: int) -> Pair:
-        return Pair(
-            take(self.centres, (self.owners[number], ...)), take(self.others, (number, ...))
-        )
+        return Pair(take(self.bases, (self.owners[number], ...)), take(self.others, (number, ...)))
 
 
-class Request(NamedTuple):
+class LossQuery(NamedTuple):
+    """A query says which divergence to bound, in which directions, and at what error rate."""
+
     claim: Claim
     both_ways: bool
-    # So many pairs share this equally. With None, an asymptotic meter gives estimates alone.
+    # `pairs` pairs share this equally. With None, an asymptotic estimator gives no bounds.
     errors: ErrorBudget | None = None
     pairs: int = 1
 
-    def part(self, pairs: int) -> "Request":
-        """Set aside the share of so many of the pairs."""
+    def part(self, pairs: int) -> "LossQuery":
+        """Set aside the error budget of this many of the pairs."""
         errors = self.errors and self.errors.take(pairs / self.pairs, "some pairs")
         return self._replace(errors=errors, pairs=pairs)
 
 
 class Estimator(ABC):
-    """It may raise NotApplicable on any batch, and the next meter then starts afresh."""
+    """An estimator bounds the loss of each pair in a batch.
+
+    It may raise NotApplicable on any batch, and the next estimator then starts afresh.
+    """
 
     method: str
-    # Of each pair's `lower`.
+    # This is the guarantee of each pair's lower bound.
     guarantee: str
-    # Centres in one call, centres in all when no budget is given, and the useful pairs for each.
+    # One call takes `batch` base datasets, the default budget allows `affordable` of them, and each
+    # is worth comparing with `neighbours` others.
     batch: int
     affordable: int
     neighbours = 1
@@ -85,61 +89,57 @@ class Estimator(ABC):
         return None
 
     def expect(self, pairs: int) -> None:
-        """Told how many pairs are wanted, where that is not the meter's choice."""
+        """Plan for a number of pairs that the caller has fixed."""
         return
 
     @property
     def detectable_loss(self) -> float:
-        """The highest loss that the work on one pair could have shown."""
+        """Return the largest loss that the work on one pair could have detected."""
         return math.inf
 
     def bias(self, mean: float) -> float:
-        """How far the mean of its estimates may be off, however many there are."""
+        """Return how far the mean of the estimates may be off, however many there are."""
         return 0.0
 
     def typical(self, bounds: Bounds) -> np.ndarray:
-        """The losses whose spread is reported."""
+        """Return the per-pair losses whose distribution is reported."""
         return bounds.estimate
 
     @abstractmethod
-    def runs(self, centres: int, pairs: int) -> int: ...
+    def runs(self, bases: int, pairs: int) -> int:
+        """Return how many runs it takes to measure this many pairs on this many base datasets."""
 
     @abstractmethod
-    def measure(self, stars: PairBatch, request: Request, seed: int) -> Bounds:
-        """For each pair. It does not count its runs."""
+    def measure(self, batch: PairBatch, query: LossQuery, seed: int) -> Bounds:
+        """Bound the loss of each pair, without charging the budget."""
 
-    def centres_within_budget(self, neighbours: int) -> int:
-        """A budget that the user chose is spent in full, unless that would fill the memory."""
+    def bases_within_budget(self, neighbours: int) -> int:
+        """Return how many base datasets to draw, using all of a given budget if memory allows."""
         budget = self.job.budget
         most = 1_000_000 // neighbours if budget.is_given else self.affordable
         return int(min(most, budget.left / self.runs(1, neighbours)))
 
-    def measure_all(self, batches: Iterable[PairBatch], request: Request) -> Bounds:
-        """Until the batches or the budget run out."""
+    def measure_all(self, batches: Iterable[PairBatch], query: LossQuery) -> Bounds:
+        """Measure batches until they or the budget run out."""
         job = self.job
 
-        def tasks() -> Iterator[tuple[PairBatch, Request, int]]:
-            for stars in batches:
-                runs = self.runs(length(stars.centres), stars.owners.size)
+        def tasks() -> Iterator[tuple[PairBatch, LossQuery, int]]:
+            for batch in batches:
+                runs = self.runs(length(batch.bases), batch.owners.size)
                 if runs > job.budget.left or (job.pairs_tried and job.budget.is_late()):
                     return
-                job.pairs_tried += stars.owners.size
-                job.sizes_tried.update(length(dataset) for dataset in stars.pair(0))
+                job.pairs_tried += batch.owners.size
+                job.sizes_tried.update(length(dataset) for dataset in batch.pair(0))
                 job.spend(runs)
-                yield stars, request.part(stars.owners.size), job.fresh_seed()
+                yield batch, query.part(batch.owners.size), job.fresh_seed()
 
         found = list(in_order(self.measure, tasks(), job.jobs if self.is_thread_safe else 1))
         return Bounds(*(np.concatenate([[], *(each[side] for each in found)]) for side in range(3)))
 
 
-_MOST_NOISES = 64
-
-
-def _lowered(losses: np.ndarray) -> np.ndarray:
-    return np.array([rounded_down(loss) for loss in losses.tolist()])
-
-
 class EnumerationEstimator(Estimator):
+    """This computes each loss exactly, by enumerating the mechanism's traces."""
+
     method = guarantee = "exact"
 
     def __init__(self, job: Job) -> None:
@@ -152,24 +152,25 @@ class EnumerationEstimator(Estimator):
         if self.enumerator.draws > 1 and not job.claim._adds_over_draws:
             self.affordable = min(self.affordable, 1000)
 
-    def runs(self, centres: int, pairs: int) -> int:
-        return (centres + pairs) * self._traces
+    def runs(self, bases: int, pairs: int) -> int:
+        return (bases + pairs) * self._traces
 
-    def measure(self, stars: PairBatch, request: Request, seed: int) -> Bounds:
-        listed = Listed.of(self.job.apart(), self.enumerator, [stars.centres, stars.others])
-        pairs = np.column_stack(
-            [stars.owners, length(stars.centres) + np.arange(stars.owners.size)]
-        )
-        ways, laws = [pairs, pairs[:, ::-1]][: 1 + request.both_ways], listed.laws()
+    def measure(self, batch: PairBatch, query: LossQuery, seed: int) -> Bounds:
+        listed = Listed.of(self.job.apart(), self.enumerator, [batch.bases, batch.others])
+        pairs = np.column_stack([batch.owners, length(batch.bases) + np.arange(batch.owners.size)])
+        directions = [pairs, pairs[:, ::-1]] if query.both_ways else [pairs]
+        laws = listed.laws()
         lower, estimate, upper = (
-            limit(request.claim, laws, np.concatenate(ways)).reshape(len(ways), -1).max(axis=0)
+            limit(query.claim, laws, np.concatenate(directions))
+            .reshape(len(directions), -1)
+            .max(axis=0)
             for limit in (listed.floors, listed.estimates, listed.ceilings)
         )
-        return Bounds(_lowered(lower), estimate, np.maximum(upper, estimate))
+        return Bounds(_rounded_down_each(lower), estimate, np.maximum(upper, estimate))
 
 
 class ShiftEstimator(Estimator):
-    """For an invertible linear map of Gaussian and Laplace noise, which the data shift."""
+    """This handles an invertible linear map of Gaussian and Laplace noise, shifted by the data."""
 
     method = guarantee = "exact"
     is_thread_safe = True
@@ -182,7 +183,9 @@ class ShiftEstimator(Estimator):
         self._program, laws = program, laws_by_draw(program)
         self._is_normal = laws == "normal"
         is_square = (
-            sum(site.size for site in program.sites) == program.structure.rows - 1 <= _MOST_NOISES
+            sum(site.size for site in program.sites)
+            == program.structure.rows - 1
+            <= _MOST_NOISE_DIMENSION
         )
         if not (
             is_square
@@ -194,22 +197,25 @@ class ShiftEstimator(Estimator):
         self.batch = int(np.clip(2**18 // work, 1, 1024))
         self.affordable = int(np.clip(200_000_000 // work, 256, 60_000))
 
-    def runs(self, centres: int, pairs: int) -> int:
-        return centres + pairs
+    def runs(self, bases: int, pairs: int) -> int:
+        return bases + pairs
 
-    def measure(self, stars: PairBatch, request: Request, seed: int) -> Bounds:
-        """Guarantee: exact, from the closed forms for one shifted draw, which add."""
+    def measure(self, batch: PairBatch, query: LossQuery, seed: int) -> Bounds:
+        """Sum the closed-form losses of the shifts in the independent noise variables.
+
+        Guarantee: the bounds are exact, with an allowance for rounding in the shifts.
+        Assumes: the map is the same on both datasets and well conditioned, which is checked.
+        """
         runner: Any = self.job.runner
-        programs = [runner.program(dataset) for dataset in stars.pair(0)]
+        programs = [runner.program(dataset) for dataset in batch.pair(0)]
         if not all(isinstance(each, Program) and is_affine(each) for each in programs):
             raise NotApplicable
         if len({(each.structure, tuple(each.sites)) for each in (self._program, *programs)}) > 1:
             raise NotApplicable
-        on_a = jax.tree.map(
-            lambda part: part[stars.owners], centres_and_slopes(programs[0], stars.centres)
+        a, slopes, is_valid = jax.tree.map(
+            lambda part: part[batch.owners], centres_and_slopes(programs[0], batch.bases)
         )
-        a, slopes, is_valid = on_a
-        b, other_slopes, is_valid_too = centres_and_slopes(programs[1], stars.others)
+        b, other_slopes, is_valid_too = centres_and_slopes(programs[1], batch.others)
         is_shift = np.isfinite([a, b]).all() and np.allclose(slopes, other_slopes, 1e-12, 0)
         if not (
             is_valid.all()
@@ -220,19 +226,21 @@ class ShiftEstimator(Estimator):
             raise NotApplicable
         inverse = np.linalg.inv(slopes)
         shifts = np.abs(inverse @ (a - b)[..., None])[..., 0]
-        size = np.maximum(np.abs(a), np.abs(b)) + min(magnitude(stars.others), 1000.0) / 10
-        blur = (np.abs(inverse) @ (runner.float_spacing**0.7 * size)[..., None])[..., 0]
+        size = np.maximum(np.abs(a), np.abs(b)) + min(magnitude(batch.others), 1000.0) / 10
+        rounding = (np.abs(inverse) @ (runner.float_spacing**0.7 * size)[..., None])[..., 0]
 
         def loss(shift: np.ndarray) -> np.ndarray:
-            if isinstance(request.claim, PureDP):
+            if isinstance(query.claim, PureDP):
                 return np.where(self._is_normal & (shift > 0), np.inf, shift).sum(axis=1)
             return np.where(self._is_normal, shift**2 / 2, shift + np.expm1(-shift)).sum(axis=1)
 
-        lower = loss(np.maximum(shifts - blur, 0))
-        return Bounds(_lowered(lower), lower, loss(shifts + blur))
+        lower = loss(np.maximum(shifts - rounding, 0))
+        return Bounds(_rounded_down_each(lower), lower, loss(shifts + rounding))
 
 
 class IntegralEstimator(Estimator):
+    """This integrates each loss numerically, for a release whose density is known."""
+
     method = guarantee = "exact"
     batch, affordable = 32, 1500
 
@@ -241,31 +249,24 @@ class IntegralEstimator(Estimator):
         if not (isinstance(job.runner, CompiledRunner) and known_law(job.runner)):
             raise NotApplicable("its release has no known density")
 
-    def runs(self, centres: int, pairs: int) -> int:
+    def runs(self, bases: int, pairs: int) -> int:
         return 2 * pairs
 
-    def measure(self, stars: PairBatch, request: Request, seed: int) -> Bounds:
-        job, pairs = self.job.apart(), map(stars.pair, range(stars.owners.size))
-        found = [
-            loss_of_pair(job, request.claim, pair, both_ways=request.both_ways) for pair in pairs
-        ]
+    def measure(self, batch: PairBatch, query: LossQuery, seed: int) -> Bounds:
+        job, pairs = self.job.apart(), map(batch.pair, range(batch.owners.size))
+        found = [loss_of_pair(job, query.claim, pair, both_ways=query.both_ways) for pair in pairs]
         losses, is_complete = map(np.array, zip(*found, strict=True))
         if not is_complete.all():
             raise NotApplicable("its covariance depends on the data")
         # The cells are fine enough for a mean, but a ratio can grow beyond the last of them.
-        upper = (
-            losses * 1.001
-            if not isinstance(request.claim, PureDP)
-            else np.full(losses.size, np.inf)
-        )
-        return Bounds(_lowered(losses), losses, upper)
-
-
-_MOST_PAIRS = 300
-_SHARE_FOR_SEARCH = 0.25
+        is_pure = isinstance(query.claim, PureDP)
+        upper = np.full(losses.size, np.inf) if is_pure else losses * 1.001
+        return Bounds(_rounded_down_each(losses), losses, upper)
 
 
 class SamplingEstimator(Estimator):
+    """This bounds any mechanism's loss, by an event for each pair that fresh runs confirm."""
+
     guarantee = "finite_sample"
     batch = 1
 
@@ -285,16 +286,11 @@ class SamplingEstimator(Estimator):
 
     def expect(self, pairs: int) -> None:
         self.affordable = pairs
-        self._runs = int(
-            np.clip(
-                self.job.budget.planned // pairs,
-                128,
-                2**21 // self.job.runner.widest_structure.rows,
-            )
-        )
+        most = 2**21 // self.job.runner.widest_structure.rows
+        self._runs = int(np.clip(self.job.budget.planned // pairs, 128, most))
 
-    def centres_within_budget(self, neighbours: int) -> int:
-        return min(self.affordable, super().centres_within_budget(neighbours))
+    def bases_within_budget(self, neighbours: int) -> int:
+        return min(self.affordable, super().bases_within_budget(neighbours))
 
     @property
     def detectable_loss(self) -> float:
@@ -303,34 +299,41 @@ class SamplingEstimator(Estimator):
     def typical(self, bounds: Bounds) -> np.ndarray:
         return bounds.lower  # The highest of many rough estimates would be above the truth.
 
-    def runs(self, centres: int, pairs: int) -> int:
+    def runs(self, bases: int, pairs: int) -> int:
         return pairs * self._runs
 
-    def measure(self, stars: PairBatch, request: Request, seed: int) -> Bounds:
-        assert request.errors is not None
+    def measure(self, batch: PairBatch, query: LossQuery, seed: int) -> Bounds:
+        assert query.errors is not None
         rng = np.random.default_rng(seed)
-        shares = iter(request.errors.split(request.pairs * (1 + request.both_ways), "a pair"))
+        shares = iter(query.errors.split(query.pairs * (2 if query.both_ways else 1), "a pair"))
         found = []
-        for pair in map(stars.pair, range(stars.owners.size)):
-            ways = [pair, pair.reversed()][: 1 + request.both_ways]
-            runs = self._runs // len(ways)
-            each = [self._one_way(way, request, runs, next(shares), rng) for way in ways]
+        for pair in map(batch.pair, range(batch.owners.size)):
+            directions = [pair, pair.reversed()] if query.both_ways else [pair]
+            runs = self._runs // len(directions)
+            each = [
+                self._one_direction(direction, query, runs, next(shares), rng)
+                for direction in directions
+            ]
             found.append(np.max(each, axis=0))
         lower, estimate = np.transpose(found)
         return Bounds(lower, estimate, np.full(lower.size, np.inf))
 
-    def _one_way(
-        self, pair: Pair, request: Request, runs: int, errors: ErrorBudget, rng: np.random.Generator
+    def _one_direction(
+        self, pair: Pair, query: LossQuery, runs: int, errors: ErrorBudget, rng: np.random.Generator
     ) -> tuple[float, float]:
-        """Guarantee: as `SampledTrial`, since the event is frozen before its runs."""
+        """Choose an event on pilot runs, and return the lower bound and estimate from fresh ones.
+
+        Guarantee: it is that of `SampledTrial`, since the event is fixed before the fresh runs.
+        """
         job, runner = self.job.apart(), self.job.runner
         is_traced = "trace" in self._methods and runner.can_couple(pair)
         seed, later_seed = map(int, rng.integers(2**62, size=2))
-        pilot = max(2, int(_SHARE_FOR_SEARCH * runs / (2 + is_traced)))
+        runs_per_unit = 3 if is_traced else 2
+        pilot = max(2, int(_SHARE_FOR_SEARCH * runs / runs_per_unit))
         sample = Sample.drawn(runner, pair, seed, pilot, is_traced=is_traced)
-        left = runs - (2 + is_traced) * pilot
+        left = runs - runs_per_unit * pilot
         margin = margin_in_nats(errors.rate / BOUNDS)
-        plan = ConfirmationPlan(request.claim, left / 2, margin, self._methods)
+        plan = ConfirmationPlan(query.claim, left / 2, margin, self._methods)
         rounding = rounding_of(runner, *pair)
         proposal = propose(pair, sample, rounding, runner.widest_structure, plan)[0]
         trial = SampledTrial(job, proposal, self._methods, errors)
@@ -339,3 +342,7 @@ class SamplingEstimator(Estimator):
         self._detectable_losses.append(trial.detectable_loss())
         estimate = finding.estimate or 0.0
         return finding.lower, estimate if math.isfinite(estimate) else finding.lower
+
+
+def _rounded_down_each(losses: np.ndarray) -> np.ndarray:
+    return np.array([rounded_down(loss) for loss in losses.tolist()])

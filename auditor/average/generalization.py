@@ -1,6 +1,6 @@
-"""Risk, empirical risk and their gap, for one draw of the release. No density is used.
+"""Measures risk, empirical risk, the generalization gap and the excess empirical risk.
 
-Excess empirical risk: how much worse a release fits its own dataset than the best one would.
+Each is a mean over datasets from the population and one draw of the release. No density is used.
 """
 
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from auditor.average.sources import BLOCK, Source, source_for
+from auditor.average.sources import BLOCK, ReleaseSampler, release_sampler_for
 from auditor.average.typical import PRECISION
 from auditor.backends.single import flattened
 from auditor.backends.threads import in_order
@@ -26,12 +26,20 @@ NAMES = ("risk", "empirical_risk", "gap")
 _LEAST_BLOCKS = 8
 _MOST_LISTED_DATASETS = 200_000
 
+_LEAST_DATASETS, _MOST_DATASETS = 32, 8192
+_MOST_CANDIDATES, _MOST_LISTED_FITS = 2048, 5000
 
-class Listed(NamedTuple):
-    """Every dataset of the population, with every release."""
+_WITHOUT_ERM = (
+    "the excess is over the best of the releases that {}, so it is larger if the learner's class "
+    "holds better ones. Give erm= to measure against those"
+)
+
+
+class EnumeratedReleases(NamedTuple):
+    """This holds every dataset of a finite population, with every release on it."""
 
     datasets: Weighted
-    # By dataset and trace.
+    # The releases and their joint probabilities are indexed by dataset and trace.
     entries: np.ndarray
     chances: np.ndarray
     loss: Loss
@@ -46,23 +54,26 @@ class Listed(NamedTuple):
 
 
 def measure_generalization(job: Job, population: Population) -> list[Finding]:
-    """By NAMES. Guarantee: exact where everything can be listed, and otherwise asymptotic.
+    """Return findings for the risk, the empirical risk and their gap, in the order of NAMES.
 
-    Datasets come in blocks. Each release is scored on its own dataset, and on the others of its
-    block, which are fresh records to it. So every dataset's luck enters both risks and leaves
-    their gap, which is then known about √n times better.
+    Datasets are drawn in blocks. Each release is scored on its own dataset, and on the others of
+    its block as held-out data. Each dataset's sampling noise then enters both risks and cancels in
+    their gap, whose standard error is about √n times smaller as a result.
+
+    Guarantee: the values are exact where everything can be enumerated, and otherwise asymptotic.
+    Assumes: the loss has a finite variance.
     """
-    job.stage, source = "measuring risk", source_for(job)
-    try:
-        return _exactly(listed_population(job, population, source), population)
-    except NotApplicable:
-        pass
+    job.stage, sampler = "measuring risk", release_sampler_for(job)
+    with suppress(NotApplicable):
+        return _exact_risks(_enumerated_releases(job, population, sampler), population)
     most = int(
-        min(job.budget.left / source.runs, 2_000_000 if job.budget.is_given else source.affordable)
+        min(
+            job.budget.left / sampler.runs, 2_000_000 if job.budget.is_given else sampler.affordable
+        )
     )
-    scorer = _Scorer(job, population, source)
-    first = min(most, max(4 * source.batch, 256))
-    blocks = scorer.blocks(first)
+    risks = _BlockRisks(job, population, sampler)
+    first = min(most, max(4 * sampler.batch, 256))
+    blocks = risks.blocks(first)
     if blocks.size:
         gaps = blocks[2]
         wanted = (
@@ -71,7 +82,7 @@ def measure_generalization(job: Job, population: Population) -> list[Finding]:
             else BLOCK * gaps.var() / (PRECISION * gaps.mean() + 1e-100) ** 2
         )
         blocks = np.concatenate(
-            [blocks, scorer.blocks(int(min(wanted, most, scorer.affordable)) - first)], axis=1
+            [blocks, risks.blocks(int(min(wanted, most, risks.affordable)) - first)], axis=1
         )
     if blocks.shape[1] < _LEAST_BLOCKS:
         raise Inconclusive(
@@ -79,19 +90,28 @@ def measure_generalization(job: Job, population: Population) -> list[Finding]:
         )
     rate = job.errors.spend(2 * len(NAMES))
     limits = [mean_interval(each, error_rate=rate) for each in blocks]
-    about: Any = {"notes": source.notes, "diagnostics": source.diagnostics}
+    about: Any = {"notes": sampler.notes, "diagnostics": sampler.diagnostics}
     return [
-        Finding(source.method, "asymptotic", *each, None, {}, tuple, **about) for each in limits
+        Finding(sampler.method, "asymptotic", *each, None, {}, tuple, **about) for each in limits
     ]
 
 
-def listed_population(job: Job, population: Population, source: Source) -> Listed:
-    enumerator, typical, kinds = enumerator_for(job.runner), job.domain._typical(), population.kinds
+def _enumerated_releases(
+    job: Job, population: Population, sampler: ReleaseSampler
+) -> EnumeratedReleases:
+    """Enumerate all datasets and releases, or raise NotApplicable if they are too many."""
+    enumerator, typical, support = (
+        enumerator_for(job.runner),
+        job.domain._typical(),
+        population.support,
+    )
     traces = enumerator.count(typical)
-    if kinds is None or source.template is None:
+    if support is None or sampler.template is None:
         raise NotApplicable
-    loss = Loss(job.runner.setting, source.template)
-    most = min(loss.affordable / 10 / (population.n + kinds.chances.size), job.budget.left) / traces
+    loss = Loss(job.runner.setting, sampler.template)
+    most = (
+        min(loss.affordable / 10 / (population.n + support.chances.size), job.budget.left) / traces
+    )
     # A loss is averaged over the records, so their order matters only if it does to the mechanism.
     every = enumerator.every_dataset(population, min(most, _MOST_LISTED_DATASETS))
     if every is None:
@@ -99,50 +119,52 @@ def listed_population(job: Job, population: Population, source: Source) -> Liste
     listed = enumerator.listed(every.items)
     job.spend(listed.log_mass.size)
     chances = np.exp(listed.log_mass) * every.chances[:, None]
-    return Listed(every, source.entries_of(listed.releases), chances, loss)
+    return EnumeratedReleases(every, sampler.entries_of(listed.releases), chances, loss)
 
 
-def _exactly(listed: Listed, population: Population) -> list[Finding]:
-    assert population.kinds is not None
+def _exact_risks(listed: EnumeratedReleases, population: Population) -> list[Finding]:
+    assert population.support is not None
     every = listed.entries.reshape(listed.chances.size, -1)
-    fresh = listed.loss.on_each(every, population.kinds.items) @ population.kinds.chances
+    fresh = listed.loss.on_each(every, population.support.items) @ population.support.chances
     risk, empirical = listed.mean_of(fresh), listed.empirical_risk
     values = risk, empirical, risk - empirical
     return [Finding("exact", "exact", x, x, x, None, {}, tuple, True) for x in values]
 
 
-class _Scorer:
-    def __init__(self, job: Job, population: Population, source: Source) -> None:
-        self._job, self._population, self._source = job, population, source
+class _BlockRisks:
+    """This estimates the risks on independent blocks of datasets."""
+
+    def __init__(self, job: Job, population: Population, sampler: ReleaseSampler) -> None:
+        self._job, self._population, self._sampler = job, population, sampler
         self._loss: Loss | None = None
 
     @property
     def affordable(self) -> float:
-        """Datasets, given the speed of the loss."""
+        """Return how many datasets the speed of the loss allows."""
         if self._loss is None or self._loss.is_compiled or self._job.budget.is_given:
             return np.inf
         return self._loss.affordable / (BLOCK * self._population.n)
 
     def blocks(self, datasets: int) -> np.ndarray:
-        """By NAMES and block."""
-        job, source = self._job, self._source
-        step = max(BLOCK, min(source.batch, datasets) // BLOCK * BLOCK)
+        """Draw up to this many datasets, and return the estimates by (name in NAMES, block)."""
+        job, sampler = self._job, self._sampler
+        step = max(BLOCK, min(sampler.batch, datasets) // BLOCK * BLOCK)
 
         def tasks() -> Iterator[tuple[int, int]]:
             for _ in range(datasets // step):
                 if self._loss and job.budget.is_late():
                     return
-                job.spend(step * source.runs)
+                job.spend(step * sampler.runs)
                 yield step, job.fresh_seed()
 
-        found = in_order(self._batch, tasks(), job.jobs if source.method == "posterior" else 1)
+        found = in_order(self._batch, tasks(), job.jobs if sampler.method == "posterior" else 1)
         return np.concatenate([np.zeros((len(NAMES), 0)), *found], axis=1)
 
     def _batch(self, count: int, seed: int) -> np.ndarray:
         rng = np.random.default_rng(seed)
         stack = self._population.datasets(rng, count)
-        entries = self._source.draw(stack, rng)
-        self._loss = self._loss or Loss(self._job.runner.setting, self._source.template)
+        entries = self._sampler.draw(stack, rng)
+        self._loss = self._loss or Loss(self._job.runner.setting, self._sampler.template)
         if not self._loss.is_compiled:
             entries = entries[:, [rng.integers(entries.shape[1])]]
         blocks = length(stack) // BLOCK
@@ -156,58 +178,50 @@ class _Scorer:
         return np.array([risk, empirical, risk - empirical])
 
 
-_LEAST_DATASETS, _MOST_DATASETS = 32, 8192
-_MOST_RIVALS, _MOST_LISTED_FITS = 2048, 5000
-
-_BY_RIVALS = (
-    "the excess is over the best of the releases that {}, so it is larger if the learner's class "
-    "holds better ones. Give erm= to measure against those"
-)
-
-
 def measure_excess(job: Job, population: Population) -> Finding:
-    """Its mean over datasets from the population, against `erm` or else the best release seen.
+    """Measure the mean excess empirical risk, over `erm` or else over the best release seen.
 
-    Guarantee: exact where everything can be listed, and otherwise asymptotic. Without `erm`, it
-    is at most the excess over any class of hypotheses that holds the releases.
+    Guarantee: it is exact where everything can be enumerated, and otherwise asymptotic. Without
+    `erm`, it is at most the excess over any class of hypotheses that holds the releases.
+    Assumes: the loss has a finite variance.
     """
-    job.stage, source = "measuring excess risk", source_for(job)
+    job.stage, sampler = "measuring excess risk", release_sampler_for(job)
     with suppress(NotApplicable):
-        return _exact_excess(job, listed_population(job, population, source))
-    return _by_sampling(job, population, source)
+        return _exact_excess(job, _enumerated_releases(job, population, sampler))
+    return _sampled_excess(job, population, sampler)
 
 
-def _exact_excess(job: Job, listed: Listed) -> Finding:
+def _exact_excess(job: Job, listed: EnumeratedReleases) -> Finding:
     setting, loss, private = job.runner.setting, listed.loss, parted(listed.datasets.items)[0]
     count = listed.datasets.chances.size
     if setting.erm:
         if count > _MOST_LISTED_FITS:
             raise NotApplicable
-        least = _of_erm(setting, loss, private, listed.entries.shape[-1])
+        least = _erm_loss(setting, loss, private, listed.entries.shape[-1])
     else:
-        rivals = np.unique(listed.entries[listed.chances > 0], axis=0)
-        if len(rivals) * count * length(job.domain._typical()) > loss.affordable:
+        candidates = np.unique(listed.entries[listed.chances > 0], axis=0)
+        if len(candidates) * count * length(job.domain._typical()) > loss.affordable:
             raise NotApplicable
-        least = _of_best(loss, rivals, private)
+        least = _least_loss(loss, candidates, private)
     excess = listed.empirical_risk - float(finite(least) @ listed.datasets.chances)
-    notes = () if setting.erm else (_BY_RIVALS.format("it can give"),)
+    notes = () if setting.erm else (_WITHOUT_ERM.format("it can give"),)
     return Finding("exact", "exact", excess, excess, excess, None, {}, tuple, True, notes=notes)
 
 
-def _by_sampling(job: Job, population: Population, source: Source) -> Finding:
+def _sampled_excess(job: Job, population: Population, sampler: ReleaseSampler) -> Finding:
     setting, budget = job.runner.setting, job.budget
     affordable = min(
-        budget.left / source.runs, np.inf if budget.is_given else source.affordable / 4
+        budget.left / sampler.runs, np.inf if budget.is_given else sampler.affordable / 4
     )
     most = int(min(affordable, _MOST_DATASETS / (8 if setting.erm else 1)))
-    step = max(BLOCK, min(source.batch, most, 256) // BLOCK * BLOCK)
+    step = max(BLOCK, min(sampler.batch, most, 256) // BLOCK * BLOCK)
     stacks, drawn, loss = list[Dataset](), list[np.ndarray](), None
     while (len(drawn) + 1) * step <= most and not (drawn and budget.is_late(0.5)):
-        job.spend(step * source.runs)
+        job.spend(step * sampler.runs)
         stack = population.datasets(job.rng, step)
-        drawn.append(source.draw(stack, job.rng))
+        drawn.append(sampler.draw(stack, job.rng))
         stacks.append(parted(stack)[0])
-        loss = loss or Loss(setting, source.template)
+        loss = loss or Loss(setting, sampler.template)
         most = min(most, max(2 * _LEAST_DATASETS, loss.affordable // (64 * population.n)))
     count = len(drawn) * step
     if loss is None or count < _LEAST_DATASETS:
@@ -215,33 +229,33 @@ def _by_sampling(job: Job, population: Population, source: Source) -> Finding:
             f"an interval takes {_LEAST_DATASETS} datasets: raise --samples or --time"
         )
     private, entries = concatenate(*stacks), np.concatenate(drawn)
-    entries = (
-        entries if loss.is_compiled else entries[:, job.rng.integers(entries.shape[1], size=1)]
-    )
+    if not loss.is_compiled:
+        entries = entries[:, job.rng.integers(entries.shape[1], size=1)]
     own = finite(loss.on_own(entries, private))
     if setting.erm:
-        least = _of_erm(setting, loss, private, entries.shape[-1])
+        least = _erm_loss(setting, loss, private, entries.shape[-1])
     else:
-        rivals = np.unique(entries.reshape(-1, entries.shape[-1]), axis=0)
-        room = int(np.clip(loss.affordable // (count * population.n), 8, _MOST_RIVALS))
+        candidates = np.unique(entries.reshape(-1, entries.shape[-1]), axis=0)
+        room = int(np.clip(loss.affordable // (count * population.n), 8, _MOST_CANDIDATES))
         least = np.minimum(
-            own.min(axis=1), _of_best(loss, job.rng.permutation(rivals)[:room], private)
+            own.min(axis=1), _least_loss(loss, job.rng.permutation(candidates)[:room], private)
         )
     by_block = (own.mean(axis=1) - finite(least)).reshape(-1, BLOCK).mean(axis=1)
     lower, estimate, upper = mean_interval(by_block, error_rate=job.errors.spend(2))
     limits = lower if setting.erm else max(lower, 0.0), estimate, upper if setting.erm else None
-    notes = source.notes + (() if setting.erm else (_BY_RIVALS.format("were drawn"),))
-    return Finding(source.method, "asymptotic", *limits, None, {}, tuple, notes=notes)
+    notes = sampler.notes + (() if setting.erm else (_WITHOUT_ERM.format("were drawn"),))
+    return Finding(sampler.method, "asymptotic", *limits, None, {}, tuple, notes=notes)
 
 
-def _of_best(loss: Loss, rivals: np.ndarray, private: Dataset) -> np.ndarray:
-    """For each dataset, the least mean loss of any rival."""
+def _least_loss(loss: Loss, candidates: np.ndarray, private: Dataset) -> np.ndarray:
+    """Return, for each dataset, the least mean loss of any candidate release."""
     every = take(private, np.newaxis)
-    chunks = np.array_split(rivals, -(-len(rivals) // 16))
+    chunks = np.array_split(candidates, -(-len(candidates) // 16))
     return np.fmin.reduce([np.fmin.reduce(loss.means(chunk[None], every)[0]) for chunk in chunks])
 
 
-def _of_erm(setting: Setting, loss: Loss, private: Dataset, width: int) -> np.ndarray:
+def _erm_loss(setting: Setting, loss: Loss, private: Dataset, width: int) -> np.ndarray:
+    """Return, for each dataset, the mean loss of the user's empirical risk minimiser."""
     assert setting.erm is not None
     mechanism, fits = setting.mechanism, []
     for dataset in unstacked(private):

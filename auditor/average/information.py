@@ -1,4 +1,4 @@
-"""What a release tells about a dataset from the population, in nats."""
+"""Computes the information that a release carries about a dataset from the population, in nats."""
 
 from typing import NamedTuple
 
@@ -17,16 +17,19 @@ _MOST_DATASETS = 200_000
 
 
 class Information(NamedTuple):
-    """By NAMES."""
+    """These are the mutual information and the max-information, in the order of NAMES."""
 
     mutual: float
     most: float
 
 
 def measure_information(job: Job, population: Population) -> Information:
-    """The mean and the largest of log p(release | dataset) / p(release), given any public sample.
+    """Return the mean and the maximum of log p(release | dataset) / p(release).
 
-    Guarantee: exact, up to rounding. Raises NotApplicable unless all can be listed.
+    Both are conditional on the public sample, if there is one.
+
+    Guarantee: they are exact, up to rounding.
+    Assumes: all datasets and releases can be enumerated. Otherwise this raises NotApplicable.
     Source: max-information is that of Dwork and others (2015), with no slack.
     """
     job.stage = "measuring information"
@@ -35,7 +38,7 @@ def measure_information(job: Job, population: Population) -> Information:
     traces = enumerator.count(typical)
     if enumerator.draws > 1:
         raise NotApplicable("it releases several draws from a posterior")
-    if population.kinds is None:
+    if population.support is None:
         raise NotApplicable("the population has too many kinds of record")
     fitting = min(_MOST_DATASETS, MOST_NUMBERS / (traces * job.runner.widest_structure.rows))
     every = enumerator.every_dataset(population, fitting)
@@ -43,10 +46,8 @@ def measure_information(job: Job, population: Population) -> Information:
         raise NotApplicable("there are too many datasets to list")
     if every.chances.size * traces > job.budget.left:
         raise NotApplicable(f"listing takes {every.chances.size * traces:,} runs: raise --samples")
-    log_mass, public = (
-        Listed.of(job, enumerator, [every.items]).laws().log_mass,
-        parted(every.items)[1],
-    )
+    log_mass = Listed.of(job, enumerator, [every.items]).laws().log_mass
+    public = parted(every.items)[1]
     samples = np.zeros(len(log_mass), int) if public is None else distinct(public)[1]
     order = np.argsort(samples, kind="stable")
     mutual = most = 0.0

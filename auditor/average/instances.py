@@ -1,4 +1,4 @@
-"""The per-instance epsilon of people: their own dataset against it with their record changed."""
+"""Measures per-instance epsilon: the loss of changing one person's record in a given dataset."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from auditor.average.estimators import Estimator, PairBatch, Request
+from auditor.average.estimators import Estimator, LossQuery, PairBatch
 from auditor.average.typical import replaced, with_best_estimator
 from auditor.core.error_budget import ErrorBudget
 from auditor.errors import Inconclusive
@@ -16,15 +16,15 @@ from auditor.spec.datasets import Dataset, joined, length, map_columns, parted, 
 from auditor.spec.records import Records
 from auditor.stats.intervals import Bounds
 
-_MOST_KINDS, _MOST_LANDMARKS = 16, 8
+_MOST_LISTED_RECORDS, _MOST_LANDMARKS = 16, 8
 _PAIRS_IN_A_CALL = 1024
 
 
 class Instances(NamedTuple):
-    """By person, through the datasets in turn."""
+    """These are the per-instance losses, with an entry for each person of each dataset in turn."""
 
     bounds: Bounds
-    # Those whose spread is reported.
+    # The distribution of these losses is reported.
     losses: np.ndarray
     method: str
     guarantee: str
@@ -33,15 +33,15 @@ class Instances(NamedTuple):
 
 
 def measure_instances(job: Job, datasets: Dataset) -> Instances:
-    """A record is removed, or else replaced by the worst of the domain's landmarks.
+    """Bound the loss of removing each record, or of its worst replacement among some candidates.
 
-    Guarantee: the meter's, for all people together. `upper` is infinite unless every replacement
-    was tried.
+    Guarantee: it is the estimator's, for all people at once. Under replacement, `upper` is infinite
+    unless every record of the domain was tried.
     """
     domain = job.domain._private
     assert isinstance(domain, Records)
     record, size = domain._record, length(take(datasets, (0, ...)))
-    is_listed = record._count <= _MOST_KINDS
+    is_listed = record._count <= _MOST_LISTED_RECORDS
     candidates = record._all() if is_listed else take(record._landmarks(()), slice(_MOST_LANDMARKS))
     each = length(candidates) if domain._replaces else 1
     people = length(datasets) * size
@@ -49,14 +49,14 @@ def measure_instances(job: Job, datasets: Dataset) -> Instances:
 
     def batches(step: int) -> Iterator[PairBatch]:
         for number in range(length(datasets)):
-            centre = take(datasets, [number])
+            base = take(datasets, [number])
             for start in range(0, size * each, step):
                 positions, new = np.divmod(np.arange(start, min(start + step, size * each)), each)
                 owners = np.zeros(positions.size, int)
                 if domain._replaces:
-                    yield replaced(centre, owners, positions[:, None], take(candidates, new))
+                    yield replaced(base, owners, positions[:, None], take(candidates, new))
                 else:
-                    yield PairBatch(centre, _removed(centre, positions), owners)
+                    yield PairBatch(base, _removed(base, positions), owners)
 
     def work(estimator: Estimator, errors: ErrorBudget) -> Instances:
         estimator.expect(people * each)
@@ -65,8 +65,8 @@ def measure_instances(job: Job, datasets: Dataset) -> Instances:
             if estimator.batch == 1
             else min(_PAIRS_IN_A_CALL, max(1, 2**20 // (size * record._numbers)))
         )
-        request = Request(job.claim, True, errors, people * each)
-        bounds = estimator.measure_all(batches(step), request)
+        query = LossQuery(job.claim, True, errors, people * each)
+        bounds = estimator.measure_all(batches(step), query)
         if bounds.lower.size < people * each:
             done = bounds.lower.size // each
             raise Inconclusive(
@@ -75,8 +75,8 @@ def measure_instances(job: Job, datasets: Dataset) -> Instances:
         notes = sorted(estimator.notes)
         if domain._replaces and estimator.method == "exact":
             person, new = divmod(int(bounds.lower.argmax()), each)
-            centre, place = take(datasets, [person // size]), np.array([[person % size]])
-            worst = replaced(centre, np.zeros(1, int), place, take(candidates, [new])).pair(0)
+            base, place = take(datasets, [person // size]), np.array([[person % size]])
+            worst = replaced(base, np.zeros(1, int), place, take(candidates, [new])).pair(0)
             notes += growth_notes(job, worst, float(bounds.lower.max()))
         lower, estimate, upper = (side.reshape(people, each).max(axis=1) for side in bounds)
         upper = upper if is_listed or not domain._replaces else np.full(people, math.inf)
@@ -96,9 +96,9 @@ def measure_instances(job: Job, datasets: Dataset) -> Instances:
     return with_best_estimator(job, job.errors, work)
 
 
-def _removed(centre: Dataset, positions: np.ndarray) -> Dataset:
-    """A stack of one dataset, once without each of these records."""
-    private, public = parted(centre)
+def _removed(base: Dataset, positions: np.ndarray) -> Dataset:
+    """Return a copy of a stack's one dataset for each position, without the record there."""
+    private, public = parted(base)
     rows = np.arange(length(take(private, (0, ...))) - 1)
     kept = rows + (rows >= positions[:, None])
     repeated = None if public is None else take(public, np.zeros(positions.size, int))

@@ -1,7 +1,8 @@
-"""The meter for a posterior with continuous latents.
+"""Estimates the loss of many pairs, for a posterior with continuous latents.
 
-Every pair's loss is computed with its own ratio of normalisers, in one direction unless both are
-asked for. The sum of the two directions would cancel them, and be the gap by algebra.
+Each pair's loss is computed with its own ratio of normalisers, in one direction unless both are
+asked for. The normalisers would cancel in the sum of the two directions, but that sum equals the
+generalization gap by algebra, so it would be no independent measurement.
 """
 
 import math
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from auditor.average.estimators import Estimator, PairBatch, Request
+from auditor.average.estimators import Estimator, LossQuery, PairBatch
 from auditor.errors import Inconclusive
 from auditor.job import Job
 from auditor.posterior import divergences
@@ -38,7 +39,10 @@ _LEAST_OVERLAP = 0.3
 
 
 class Posteriors:
-    """Computes batches of similar posteriors. The first batch must come alone."""
+    """This computes batches of similar posteriors, starting each from the first batch's fit.
+
+    The first call must finish before any other starts.
+    """
 
     def __init__(self, job: Job) -> None:
         assert isinstance(job.runner, PosteriorRunner)
@@ -48,7 +52,7 @@ class Posteriors:
         self._accounts: list[Account] = []
 
     def affordable(self, evaluations: float) -> int:
-        """How many, with this much more work for each. Chains are few, so they get a floor."""
+        """Return how many posteriors the default budget allows, at `evaluations` more apiece."""
         integrator, cost = self.integrator, self.integrator.density.cost
         least = int(np.clip(400_000 // cost, 32, 160)) if integrator.name == "nuts" else 64
         return int(np.clip(_WORK // ((integrator.quick_work + evaluations) * cost), least, 60_000))
@@ -58,6 +62,7 @@ class Posteriors:
         return worst_diagnostics(self._accounts) if self._accounts else None
 
     def of(self, stack: Dataset, rng: np.random.Generator) -> Nodes:
+        """Return each dataset's nodes, or raise Inconclusive if any fails its diagnostics."""
         example = take(stack, (0, ...))
         integrator = self._runner.integrator(example)
         is_usual = integrator is self.integrator
@@ -72,6 +77,8 @@ class Posteriors:
 
 
 class PosteriorEstimator(Estimator):
+    """This integrates each base dataset's posterior, and reweights it for close neighbours."""
+
     method, guarantee = "posterior", "asymptotic"
     is_thread_safe = True
 
@@ -104,44 +111,44 @@ class PosteriorEstimator(Estimator):
         )
 
     def bias(self, mean: float) -> float:
-        """A divergence is convex, so noisy nodes raise it by about their relative variance."""
+        """Allow for noisy nodes, which raise a convex divergence by their relative variance."""
         found = self.diagnostics or {}
         share = 1 / found["ess"] if "ess" in found else 2 * found.get("normaliser_error", 0.0) ** 2
         return share * abs(mean) + (self._rounding or 0.0)
 
-    def runs(self, centres: int, pairs: int) -> int:
-        return centres * self._nodes + pairs
+    def runs(self, bases: int, pairs: int) -> int:
+        return bases * self._nodes + pairs
 
-    def measure(self, stars: PairBatch, request: Request, seed: int) -> Bounds:
-        runner, example, rng = self._runner, stars.pair(0), np.random.default_rng(seed)
+    def measure(self, batch: PairBatch, query: LossQuery, seed: int) -> Bounds:
+        runner, example, rng = self._runner, batch.pair(0), np.random.default_rng(seed)
         if runner.model(example.a).structure != runner.model(example.b).structure:
-            return Bounds(*np.full((3, stars.owners.size), np.inf))
+            return Bounds(*np.full((3, batch.owners.size), np.inf))
         peaks = None
         is_whole = runner.shares_values(example) and runner.density(example.a).is_whole
-        if isinstance(request.claim, PureDP) and is_whole:
-            peaks, is_endless = self._peaks(stars, rng)
-            if is_endless:  # Normalisers would add nothing to half the range.
+        if isinstance(query.claim, PureDP) and is_whole:
+            peaks, is_unbounded = self._peaks(batch, rng)
+            if is_unbounded:  # Normalisers would add nothing to half the range.
                 half = np.maximum(runner.setting.draws * peaks.sum(axis=0) / 2, 0.0)
                 return Bounds(half, half, np.full(half.size, np.inf))
         self.notes[UNSEEN_MODES] = None
-        # Each way has a lower bound, and only the worse way's upper one can fail the pair's.
-        limits = request.pairs * (2 + request.both_ways)
-        rate = request.errors.spend(limits) if request.errors else None
-        nodes, bounds = self._posteriors.of(stars.centres, rng), np.empty((3, stars.owners.size))
+        # Each direction's lower bound can fail, but only the worse direction's upper bound matters.
+        limits = query.pairs * (3 if query.both_ways else 2)
+        rate = query.errors.spend(limits) if query.errors else None
+        nodes, bounds = self._posteriors.of(batch.bases, rng), np.empty((3, batch.owners.size))
         if self._rounding is None:
-            each_side = typical_rounding(runner.density(example.a), nodes, stars.centres)
+            each_side = typical_rounding(runner.density(example.a), nodes, batch.bases)
             self._rounding = 2 * runner.setting.draws * each_side
         step = max(1, 2**21 // nodes.values[0].size)
         for rows in np.split(
-            np.arange(stars.owners.size), np.arange(step, stars.owners.size, step)
+            np.arange(batch.owners.size), np.arange(step, batch.owners.size, step)
         ):
-            stacks = Pair(take(stars.centres, stars.owners[rows]), take(stars.others, rows))
-            for part, both in self._paired(stacks, nodes.take(stars.owners[rows]), rng):
-                ways = [both, both.reversed()][: 1 + request.both_ways]
-                tops = [None, None] if peaks is None else peaks[:, rows[part]]
+            stacks = Pair(take(batch.bases, batch.owners[rows]), take(batch.others, rows))
+            for part, both in self._paired(stacks, nodes.take(batch.owners[rows]), rng):
+                directions = [both, both.reversed()] if query.both_ways else [both]
+                own_peaks = [None, None] if peaks is None else peaks[:, rows[part]]
                 each = [
-                    self._loss(way, top, request.claim, rate)
-                    for way, top in zip(ways, tops, strict=False)
+                    self._loss(direction, peak, query.claim, rate)
+                    for direction, peak in zip(directions, own_peaks, strict=False)
                 ]
                 bounds[:, rows[part]] = np.max(each, axis=0)
         if np.isnan(bounds[1]).any():
@@ -152,30 +159,28 @@ class PosteriorEstimator(Estimator):
             np.nan_to_num(bounds[2], nan=np.inf, posinf=np.inf),
         )
 
-    def _peaks(self, stars: PairBatch, rng: np.random.Generator) -> tuple[np.ndarray, bool]:
-        """The highest log ratio each way, and whether it grows on every pair that differs."""
-        example, stacks = stars.pair(0), stars.stacks
+    def _peaks(self, batch: PairBatch, rng: np.random.Generator) -> tuple[np.ndarray, bool]:
+        """Return each direction's peak log ratio, and whether all differing pairs are unbounded."""
+        example, stacks = batch.pair(0), batch.stacks
         integrator = self._runner.integrator(example.a)
-        fit = integrator.sketch(integrator.density.targets(stars.centres), rng)[1].take(
-            stars.owners
-        )
+        _, fit = integrator.sketch(integrator.density.targets(batch.bases), rng)
         peaks = [
-            self._runner.climber(pair).highest(*stack, fit, rng)
+            self._runner.climber(pair).highest(*stack, fit.take(batch.owners), rng)
             for pair, stack in ((example, stacks), (example.reversed(), stacks.reversed()))
         ]
         ratios = np.array([peak.ratio for peak in peaks])
         is_growing = peaks[0].is_growing | peaks[1].is_growing
         if is_growing.any():
             self.notes[GROWING] = None
-        is_endless = is_growing | (ratios == np.inf).any(axis=0)
+        is_unbounded = is_growing | (ratios == np.inf).any(axis=0)
         return ratios, bool(
-            is_endless.any() and (is_endless | (np.abs(ratios) < 1e-6).all(axis=0)).all()
+            is_unbounded.any() and (is_unbounded | (np.abs(ratios) < 1e-6).all(axis=0)).all()
         )
 
     def _paired(
         self, stacks: Pair, nodes: Nodes, rng: np.random.Generator
     ) -> list[tuple[np.ndarray, Paired]]:
-        """Some rows of the pairs, and their laws."""
+        """Return (rows, posteriors) for the pairs that reweighting suits, and for the others."""
         runner, found = self._runner, []
         example = stacks.take((0, ...))
         is_far = np.ones(length(stacks.a), bool)

@@ -1,4 +1,4 @@
-"""Draws a few releases on each of many datasets."""
+"""Draws a few releases on each of many datasets, for any kind of mechanism."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -23,17 +23,20 @@ from auditor.program.survey import cost_of
 from auditor.program.tracing import traced_once
 from auditor.spec.datasets import Dataset, length, stacked, take, unstacked
 
-# Datasets that are each other's fresh records.
+# Datasets come in blocks of this many, and serve as each other's held-out records.
 BLOCK = 4
 REPLICATE_DRAWS = 512
 _CHANGES_STRUCTURE = "the release changes its shape or its text from run to run, or some runs raise"
 
 
-class Source(ABC):
+class ReleaseSampler(ABC):
+    """A release sampler draws releases as flat vectors of entries, all of one structure."""
+
     method = "counts"
     notes: tuple[str, ...] = ()
     template: Any
-    # Releases and runs on each dataset, datasets in a call, and datasets when no budget is given.
+    # Each dataset gives `draws` releases and costs `runs` runs. One call takes `batch` datasets,
+    # and the default budget allows `affordable` of them.
     draws: int
     runs: int
     batch: int
@@ -50,15 +53,15 @@ class Source(ABC):
         return Loss(self._runner.setting, self.template)
 
     def replicated(self, dataset: Dataset, seed: int, count: int) -> np.ndarray:
-        """Entries by (independent replicate, draw). One seed gives every dataset the same noise."""
+        """Return entries by (independent replicate, draw), with noise that the seed fixes."""
         return self.entries_of(self._runner.run(dataset, seed, count))[:, None]
 
     def sketched(self, dataset: Dataset, seed: int, count: int) -> np.ndarray:
-        """The same for a search, which needs no guarantee."""
+        """Return a cheaper `replicated` for a search, which needs no guarantee."""
         return self.replicated(dataset, seed, count)
 
     def entries_of(self, drawn: np.ndarray) -> np.ndarray:
-        """Of releases by row, moved to the last axis, if they all have the template's form."""
+        """Move the releases' entries to the last axis, and raise if a structure is unexpected."""
         blank = releases.rebuilt(self.template, np.zeros(width_of(self.template)))
         example = releases.split(blank)[0]
         if np.any(drawn[releases.STRUCTURE_ROW] != example.code):
@@ -67,36 +70,22 @@ class Source(ABC):
 
     @abstractmethod
     def draw(self, stack: Dataset, rng: np.random.Generator) -> np.ndarray:
-        """Entries by (dataset, draw). A block shares its noise, which steadies differences."""
+        """Return entries by (dataset, draw), with common random numbers within each block."""
 
 
-def source_for(job: Job) -> Source:
+def release_sampler_for(job: Job) -> ReleaseSampler:
+    """Choose the release sampler that suits the job's runner."""
     runner = job.runner
     if isinstance(runner, PosteriorRunner):
-        return _Listed(job, runner) if runner.is_finite else _Integrated(job)
+        return _EnumeratedSampler(job, runner) if runner.is_finite else _PosteriorSampler(job)
     if isinstance(runner, CompiledRunner) and isinstance(runner.typical, Program):
-        return _Compiled(job, runner.typical)
-    return _Plain(job)
+        return _CompiledSampler(job, runner.typical)
+    return _PlainSampler(job)
 
 
-def _resampled(
-    log_mass: np.ndarray, draws: int, rng: np.random.Generator, block: int = BLOCK
-) -> np.ndarray:
-    """Places along the last axis, by systematic resampling (Kitagawa 1996)."""
-    totals = np.exp(log_mass).cumsum(axis=1)
-    levels = (
-        np.repeat(rng.random(-(-len(totals) // block)), block)[: len(totals), None]
-        + np.arange(draws)
-    ) / draws
-    return np.array(
-        [
-            np.searchsorted(row, row[-1] * own, "right")
-            for row, own in zip(totals, levels, strict=True)
-        ]
-    )
+class _PosteriorSampler(ReleaseSampler):
+    """This resamples the nodes of a posterior that has continuous latents."""
 
-
-class _Integrated(Source):
     method, notes, draws = "posterior", (UNSEEN_MODES,), 32
 
     def __init__(self, job: Job) -> None:
@@ -115,7 +104,7 @@ class _Integrated(Source):
         return self._drawn(stack, self._posteriors.of(stack, rng), self.draws, rng, BLOCK)
 
     def replicated(self, dataset: Dataset, seed: int, count: int) -> np.ndarray:
-        """Each replicate is integrated anew, and owes nothing to a fit on another dataset."""
+        """Integrate each replicate anew, without a fit from any other dataset."""
         stack, rng = stacked([dataset] * count), np.random.default_rng(seed)
         return self._drawn(stack, Posteriors(self._job).of(stack, rng), REPLICATE_DRAWS, rng, 1)
 
@@ -136,30 +125,31 @@ class _Integrated(Source):
         return self._runner.density(take(stack, (0, ...))).releases(values, stack)
 
 
-class _Listed(Source):
+class _EnumeratedSampler(ReleaseSampler):
+    """This resamples the enumerated outcomes of a posterior whose latents are all discrete."""
+
     method, draws = "posterior", 32
 
     def __init__(self, job: Job, runner: PosteriorRunner) -> None:
         super().__init__(job)
-        model, self._lister = runner.model(job.domain._typical()), enumerator_for(runner)
-        self.template, self.runs = model.template, self._lister.count(job.domain._typical())
+        model, self._enumerator = runner.model(job.domain._typical()), enumerator_for(runner)
+        self.template, self.runs = model.template, self._enumerator.count(job.domain._typical())
         self.batch = int(np.clip(2**16 // self.runs, BLOCK, 512))
-        self.affordable = int(
-            np.clip(
-                10**9 // ((10 * self.runs + BLOCK * self.draws) * model.terms.cost), 64, 100_000
-            )
-        )
+        work = (10 * self.runs + BLOCK * self.draws) * model.terms.cost
+        self.affordable = int(np.clip(10**9 // work, 64, 100_000))
 
     def draw(self, stack: Dataset, rng: np.random.Generator) -> np.ndarray:
         try:
-            traces = self._lister.listed(stack)
+            traces = self._enumerator.listed(stack)
         except NotApplicable as reason:
             raise Inconclusive(f"a resampled dataset has no posterior: {reason}") from reason
         places = _resampled(traces.log_mass, self.draws, rng)
         return np.take_along_axis(self.entries_of(traces.releases), places[..., None], 1)
 
 
-class _Compiled(Source):
+class _CompiledSampler(ReleaseSampler):
+    """This runs a traceable mechanism, vmapped over datasets and seeds."""
+
     draws = runs = 4
 
     def __init__(self, job: Job, program: Program) -> None:
@@ -186,7 +176,9 @@ class _Compiled(Source):
         return np.asarray(self._sampler(stack, np.repeat(seeds, BLOCK, axis=0)))
 
 
-class _Plain(Source):
+class _PlainSampler(ReleaseSampler):
+    """This calls the mechanism in Python, once for each dataset."""
+
     draws = runs = 1
     batch = 16 * BLOCK
 
@@ -194,21 +186,13 @@ class _Plain(Source):
         super().__init__(job)
         job.budget.plan_for_speed(job.runner)
         self._setting, self.template = job.runner.setting, None
-        self.affordable = (
-            min(job.budget.planned // job.runner.batch_size, 20_000)
-            if job.runner.batch_size == 1
-            else 2000
-        )
+        self.affordable = min(job.budget.planned, 20_000) if job.runner.batch_size == 1 else 2000
         self._structure: releases.Structure | None = None
 
     def draw(self, stack: Dataset, rng: np.random.Generator) -> np.ndarray:
         seeds = np.repeat(rng.integers(2**62, size=length(stack) // BLOCK), BLOCK)
-        return np.array(
-            [
-                [self._one(dataset, int(seed))]
-                for dataset, seed in zip(unstacked(stack), seeds, strict=True)
-            ]
-        )
+        runs = zip(unstacked(stack), seeds, strict=True)
+        return np.array([[self._one(dataset, int(seed))] for dataset, seed in runs])
 
     def loss(self) -> Loss:
         if self._structure is None:
@@ -228,3 +212,21 @@ class _Plain(Source):
         if structure != self._structure:
             raise Inconclusive(_CHANGES_STRUCTURE)
         return flattened(arrays)
+
+
+def _resampled(
+    log_mass: np.ndarray, draws: int, rng: np.random.Generator, block: int = BLOCK
+) -> np.ndarray:
+    """Choose indices along the last axis by systematic resampling (Kitagawa 1996).
+
+    The rows of a block share one uniform offset.
+    """
+    totals = np.exp(log_mass).cumsum(axis=1)
+    offsets = np.repeat(rng.random(-(-len(totals) // block)), block)[: len(totals), None]
+    levels = (offsets + np.arange(draws)) / draws
+    return np.array(
+        [
+            np.searchsorted(row, row[-1] * own, "right")
+            for row, own in zip(totals, levels, strict=True)
+        ]
+    )

@@ -1,11 +1,11 @@
-"""Stability: the most that one record can change the expected loss on any record."""
+"""Measures stability: the most that one record can change the expected loss on any record."""
 
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
-from auditor.average.sources import REPLICATE_DRAWS, Source, source_for
+from auditor.average.sources import REPLICATE_DRAWS, ReleaseSampler, release_sampler_for
 from auditor.errors import Inconclusive, NotApplicable
 from auditor.job import Finding, Job
 from auditor.methods import exact
@@ -28,31 +28,31 @@ from auditor.spec.datasets import (
 from auditor.spec.records import Records
 from auditor.stats.intervals import mean_interval
 
-_MOST_KINDS, _SCATTERED = 256, 12
+_MOST_LISTED_RECORDS, _RANDOM_RECORDS = 256, 12
 _MOST_LISTED_PAIRS, _MOST_SAMPLED_PAIRS = 200, 64
 _SHARE_FOR_SEARCH = 0.4
 _LEAST_REPLICATES = 32
 _NUMBERS_IN_CALL = 2**20
 
 
-class _Probes(NamedTuple):
-    """The records on which the expected loss is compared."""
+class _TestSet(NamedTuple):
+    """The expected losses on a and on b are compared on these records."""
 
     records: Dataset
     are_all: bool
 
     @classmethod
-    def of(cls, job: Job) -> "_Probes":
+    def of(cls, job: Job) -> "_TestSet":
         domain = job.domain._private
         assert isinstance(domain, Records)
         record = domain._record
-        if record._count <= _MOST_KINDS:
+        if record._count <= _MOST_LISTED_RECORDS:
             return cls(record._all(), True)
-        marks = take(record._landmarks(job.runner.hints), slice(2 * _SCATTERED))
-        return cls(concatenate(marks, record._random(job.rng, _SCATTERED)), False)
+        landmarks = take(record._landmarks(job.runner.hints), slice(2 * _RANDOM_RECORDS))
+        return cls(concatenate(landmarks, record._random(job.rng, _RANDOM_RECORDS)), False)
 
     def on(self, pair: Pair) -> Dataset:
-        """A release tends to fit the records that changed, so they are tried as well."""
+        """Return the records, with the pair's changed ones too, which a release tends to fit."""
         if self.are_all:
             return self.records
         private = pair.private
@@ -60,43 +60,63 @@ class _Probes(NamedTuple):
         return concatenate(self.records, take(own, [0, -1]))
 
 
-def measure_stability(job: Job) -> Finding:
-    """Guarantee: exact where the traces can be listed, and otherwise an asymptotic lower bound.
+class _Plan(NamedTuple):
+    """A plan divides the budget between the search for a pair and its confirmation."""
 
-    Assumes: a finite variance of the loss. The pair and the record are frozen before their runs.
+    # The search tries `pairs` pairs, with `in_search` replicates on each side.
+    pairs: int
+    in_search: int
+    # The confirmation makes `calls` calls, with `in_call` replicates on each side.
+    in_call: int
+    calls: int
+    # One replicate costs this many runs.
+    runs: int
+
+
+def measure_stability(job: Job) -> Finding:
+    """Search for the pair and the record on which the expected loss changes most.
+
+    Guarantee: it is exact where the traces can be enumerated, and otherwise an asymptotic lower
+    bound. The pair and the record are fixed before the runs that confirm them.
+    Assumes: the loss has a finite variance.
     Source: Wang, Lei and Fienberg (2016) define it. The bound is Student's, on paired runs.
     """
-    job.stage, source, probes = "measuring stability", source_for(job), _Probes.of(job)
-    loss = source.loss()
+    job.stage, sampler, test_set = (
+        "measuring stability",
+        release_sampler_for(job),
+        _TestSet.of(job),
+    )
+    loss = sampler.loss()
     with suppress(NotApplicable):
-        return _by_listing(job, enumerator_for(job.runner), source, loss, probes)
-    return _by_sampling(job, source, loss, probes)
+        return _by_listing(job, enumerator_for(job.runner), sampler, loss, test_set)
+    return _by_sampling(job, sampler, loss, test_set)
 
 
 def _by_listing(
-    job: Job, enumerator: Enumerator, source: Source, loss: Loss, probes: _Probes
+    job: Job, enumerator: Enumerator, sampler: ReleaseSampler, loss: Loss, test_set: _TestSet
 ) -> Finding:
+    """Compute exact expected losses, on every pair if possible and else on those of a search."""
     traces = enumerator.count(job.domain._typical())
 
     def expected(stack: Dataset, records: Dataset) -> np.ndarray:
-        """By dataset and record."""
+        """Return the expected loss by dataset and record."""
         listed = enumerator.listed(stack)
         job.spend(listed.log_mass.size)
-        entries, chances = source.entries_of(listed.releases), np.exp(listed.log_mass)
+        entries, chances = sampler.entries_of(listed.releases), np.exp(listed.log_mass)
         table = loss.on_each(entries.reshape(chances.size, -1), records).reshape(*chances.shape, -1)
         return np.einsum("dt,dtr->dr", chances, finite(np.where(chances[..., None] > 0, table, 0)))
 
     with suppress(NotApplicable):
-        each = length(probes.records) * max(1, MOST_NUMBERS // loss.affordable)
+        each = length(test_set.records) * max(1, MOST_NUMBERS // loss.affordable)
         listing, _ = whole_listing(job, enumerator, numbers_each=each)
-        means = np.concatenate([expected(stack, probes.records) for stack in listing.stacks])
+        means = np.concatenate([expected(stack, test_set.records) for stack in listing.stacks])
         changes = means[listing.pairs[:, 0]] - means[listing.pairs[:, 1]]
         worst = int(changes.max(axis=1).argmax())
         pair = job.domain._in_order(Pair(*map(listing.dataset, listing.pairs[worst])))
-        return _exact(pair, probes.records, changes[worst], is_complete=probes.are_all)
+        return _exact(pair, test_set.records, changes[worst], is_complete=test_set.are_all)
 
     def changes_of(pair: Pair) -> np.ndarray:
-        on_a, on_b = (expected(stacked([dataset]), probes.on(pair))[0] for dataset in pair)
+        on_a, on_b = (expected(stacked([dataset]), test_set.on(pair))[0] for dataset in pair)
         return on_a - on_b
 
     def score(pair: Pair) -> float | None:
@@ -104,12 +124,12 @@ def _by_listing(
         return float(np.abs(changes_of(pair)).max()) if is_affordable else None
 
     most = min(
-        _MOST_LISTED_PAIRS, max(16, loss.affordable // (4 * traces * length(probes.records)))
+        _MOST_LISTED_PAIRS, max(16, loss.affordable // (4 * traces * length(test_set.records)))
     )
     found = exact.worst_pair(job, score, most)
     if found is None:
         raise NotApplicable
-    return _exact(found, probes.on(found), changes_of(found), is_complete=False)
+    return _exact(found, test_set.on(found), changes_of(found), is_complete=False)
 
 
 def _exact(pair: Pair, records: Dataset, changes: np.ndarray, *, is_complete: bool) -> Finding:
@@ -120,24 +140,13 @@ def _exact(pair: Pair, records: Dataset, changes: np.ndarray, *, is_complete: bo
     return Finding("exact", "exact", *limits, ordered, evidence, tuple, is_complete)
 
 
-class _Plan(NamedTuple):
-    """Replicates, on each side of a pair."""
-
-    pairs: int
-    in_search: int
-    in_call: int
-    calls: int
-    # Runs in one replicate.
-    runs: int
-
-
-def _plan(job: Job, source: Source, loss: Loss, records: int) -> _Plan:
+def _plan(job: Job, sampler: ReleaseSampler, loss: Loss, records: int) -> _Plan:
     budget, pairs = job.budget, affordable_pairs(job, _MOST_SAMPLED_PAIRS)
     if isinstance(job.runner, PosteriorRunner):
         if job.runner.is_finite:
             raise Inconclusive("it could not be listed: raise --samples, or audit a smaller case")
         pairs = max(2, min(pairs, loss.affordable // (4 * REPLICATE_DRAWS * records)))
-        plan = _Plan(pairs, 1, _LEAST_REPLICATES, 1, source.runs)
+        plan = _Plan(pairs, 1, _LEAST_REPLICATES, 1, sampler.runs)
         is_affordable = budget.left >= 2 * (pairs + plan.in_call * plan.runs)
     else:
         budget.plan_for_speed(job.runner)
@@ -154,18 +163,18 @@ def _plan(job: Job, source: Source, loss: Loss, records: int) -> _Plan:
     return plan
 
 
-def _by_sampling(job: Job, source: Source, loss: Loss, probes: _Probes) -> Finding:
-    plan, seed = _plan(job, source, loss, length(probes.records)), job.fresh_seed()
+def _by_sampling(job: Job, sampler: ReleaseSampler, loss: Loss, test_set: _TestSet) -> Finding:
+    plan, seed = _plan(job, sampler, loss, length(test_set.records)), job.fresh_seed()
 
     def changes_of(sides: list[np.ndarray], records: Dataset) -> np.ndarray:
-        """By replicate and record. Both sides had the same noise, which steadies the difference."""
+        """Return the change in loss by replicate and record. Both sides had the same noise."""
         on_a, on_b = (loss.on_each(each.reshape(-1, each.shape[-1]), records) for each in sides)
         with np.errstate(invalid="ignore"):
             return (on_a - on_b).reshape(len(sides[0]), -1, length(records)).mean(axis=1)
 
     def sketch(pair: Pair) -> np.ndarray:
-        sides = [source.sketched(dataset, seed, plan.in_search) for dataset in pair]
-        means = changes_of(sides, probes.on(pair)).mean(axis=0)
+        sides = [sampler.sketched(dataset, seed, plan.in_search) for dataset in pair]
+        means = changes_of(sides, test_set.on(pair)).mean(axis=0)
         return np.where(np.isfinite(means), means, 0.0)
 
     def score(pair: Pair) -> float:
@@ -180,11 +189,11 @@ def _by_sampling(job: Job, source: Source, loss: Loss, probes: _Probes) -> Findi
         )
         means = sketch(pair)
     worst, drawn = int(np.abs(means).argmax()), list[np.ndarray]()
-    record = take(probes.on(pair), [worst])
+    record = take(test_set.on(pair), [worst])
     while len(drawn) < plan.calls and not (drawn and job.budget.is_late()):
         job.spend(2 * plan.in_call * plan.runs)
         fresh = job.fresh_seed()
-        sides = [source.replicated(dataset, fresh, plan.in_call) for dataset in pair]
+        sides = [sampler.replicated(dataset, fresh, plan.in_call) for dataset in pair]
         drawn.append(changes_of(sides, record)[:, 0])
     sign = 1 if means[worst] >= 0 else -1
     changes = sign * finite(np.hstack(drawn))
@@ -192,5 +201,5 @@ def _by_sampling(job: Job, source: Source, loss: Loss, probes: _Probes) -> Findi
     limits, ordered = (max(lower, 0.0), max(estimate, 0.0), None), pair[::sign]
     evidence = {"record": as_data(take(record, (0, ...)))}
     return Finding(
-        source.method, "asymptotic", *limits, Pair(*ordered), evidence, tuple, notes=source.notes
+        sampler.method, "asymptotic", *limits, Pair(*ordered), evidence, tuple, notes=sampler.notes
     )

@@ -1,7 +1,4 @@
-"""On-average KL and random DP: the mean and a quantile of the loss over typical pairs.
-
-Chooses the meter for a mechanism, and falls back to the next if it turns out not to apply.
-"""
+"""Bounds on-average KL and random DP: the mean and a quantile of the loss over typical pairs."""
 
 import itertools
 import math
@@ -15,8 +12,8 @@ from auditor.average.estimators import (
     EnumerationEstimator,
     Estimator,
     IntegralEstimator,
+    LossQuery,
     PairBatch,
-    Request,
     SamplingEstimator,
     ShiftEstimator,
 )
@@ -40,38 +37,8 @@ from auditor.stats.intervals import Bounds, mean_interval, quantile_lower_bound
 Value = TypeVar("Value")
 
 
-def with_best_estimator(
-    job: Job, errors: ErrorBudget, work: Callable[[Estimator, ErrorBudget], Value]
-) -> Value:
-    """Do the work with each meter in turn, until one gets to the end."""
-    reason = NotApplicable()
-    for build in _estimators(job):
-        try:
-            job.pairs_tried = 0
-            return work(build(job), errors.reclaim("resampled pairs"))
-        except NotApplicable as obstacle:
-            reason = obstacle
-    raise refusal(job, reason)
-
-
-def _estimators(job: Job) -> list[Callable[[Job], Estimator]]:
-    runner, method = job.runner, job.method
-    if isinstance(runner, PosteriorRunner):
-        if method not in ("auto", "posterior", *["exact"] * runner.is_finite):
-            raise refusal(job, NotApplicable("it is a posterior sampler"))
-        return [EnumerationEstimator if runner.is_finite else PosteriorEstimator]
-    if method == "posterior":
-        raise refusal(job, NotApplicable(OBSERVES_NOTHING))
-    exact: list[Callable[[Job], Estimator]] = [
-        EnumerationEstimator,
-        ShiftEstimator,
-        IntegralEstimator,
-    ]
-    return {"exact": exact, "auto": [*exact, SamplingEstimator]}.get(method, [SamplingEstimator])
-
-
 _SPOT_CHECKS = 4
-# Of the error budget. The two limits on the mean or the quantile get the rest.
+# The pairs' own bounds get this share of the error budget, and the mean or quantile gets the rest.
 _SHARE_FOR_PAIRS = 1 / 3
 _MOST_LISTED_PAIRS = 200_000
 _MOST_QUANTILE_PAIRS = 2048
@@ -81,16 +48,18 @@ PRECISION = 0.005
 
 
 class Typical(NamedTuple):
+    """This is a finding about the population, with the distribution of losses behind it."""
+
     finding: Finding
-    # Each pair's loss, and its probability.
+    # The losses are those of pairs or base datasets, and are weighted in proportion to `chances`.
     losses: np.ndarray
     chances: np.ndarray
-    # Those of the finding's notes that hold for each pair.
+    # These are the notes of the finding that also hold for each pair.
     notes: tuple[str, ...] = ()
 
 
 class TypicalPairs(Method[Population]):
-    """Bounds a claim about the population, whose pairs are drawn and not searched for."""
+    """This method bounds a claim about the population, whose pairs are drawn and not sought."""
 
     chosen_by = ("auto", "exact", "trace", "posterior", "counts")
 
@@ -110,12 +79,12 @@ def measure_typical(job: Job, errors: ErrorBudget) -> Typical:
     assert isinstance(claim, PopulationClaim)
 
     def work(estimator: Estimator, own: ErrorBudget) -> Typical:
-        sampled = _mean if claim._exempt is None else _quantile
+        sampled = _sampled_mean if claim._exempt is None else _sampled_quantile
         try:
             found = _on_every_pair(estimator, claim, population)
             found = found or sampled(estimator, claim, population, own)
         except Inconclusive as reason:
-            found = _unknown(estimator, str(reason))
+            found = _inconclusive(estimator, str(reason))
         notes = (*found.finding.notes, *sorted(estimator.notes))
         finding = replace(found.finding, notes=notes, diagnostics=estimator.diagnostics)
         return found._replace(finding=finding, notes=tuple(sorted(estimator.notes)))
@@ -123,28 +92,58 @@ def measure_typical(job: Job, errors: ErrorBudget) -> Typical:
     return with_best_estimator(job, errors, work)
 
 
+def with_best_estimator(
+    job: Job, errors: ErrorBudget, work: Callable[[Estimator, ErrorBudget], Value]
+) -> Value:
+    """Do the work with each estimator in order of preference, until one applies throughout."""
+    reason = NotApplicable()
+    for build in _estimators(job):
+        try:
+            job.pairs_tried = 0
+            return work(build(job), errors.reclaim("resampled pairs"))
+        except NotApplicable as obstacle:
+            reason = obstacle
+    raise refusal(job, reason)
+
+
+def _estimators(job: Job) -> list[Callable[[Job], Estimator]]:
+    runner, method = job.runner, job.method
+    if isinstance(runner, PosteriorRunner):
+        if method not in ("auto", "posterior") and not (method == "exact" and runner.is_finite):
+            raise refusal(job, NotApplicable("it is a posterior sampler"))
+        return [EnumerationEstimator if runner.is_finite else PosteriorEstimator]
+    if method == "posterior":
+        raise refusal(job, NotApplicable(OBSERVES_NOTHING))
+    exact: list[Callable[[Job], Estimator]] = [
+        EnumerationEstimator,
+        ShiftEstimator,
+        IntegralEstimator,
+    ]
+    return {"exact": exact, "auto": [*exact, SamplingEstimator]}.get(method, [SamplingEstimator])
+
+
 def replaced(
-    centres: Dataset, owners: np.ndarray, positions: np.ndarray, records: Dataset
+    bases: Dataset, owners: np.ndarray, positions: np.ndarray, records: Dataset
 ) -> PairBatch:
-    """`positions` has a row for each pair, and `records` go to them in turn."""
+    """Build pairs by writing `records`, in turn, at each pair's row of `positions`."""
 
     def changed(column: np.ndarray, new: np.ndarray) -> np.ndarray:
         rows = np.arange(owners.size)[:, None]
         column[rows, positions] = new.reshape(*positions.shape, *new.shape[1:])
         return column
 
-    private, public = parted(take(centres, owners))
-    return PairBatch(centres, joined(map_columns(changed, private, records), public), owners)
+    private, public = parted(take(bases, owners))
+    return PairBatch(bases, joined(map_columns(changed, private, records), public), owners)
 
 
-def _changing(job: Job) -> int:
+def _records_changed(job: Job) -> int:
     records = job.domain._private
     assert isinstance(records, Records)
     return records._changing
 
 
 def quantile(values: np.ndarray, chances: np.ndarray, level: float) -> float:
-    """Lower, if the chances add up to `level` but for rounding."""
+    """Return a weighted quantile, counting chances that miss `level` by rounding as reaching it."""
     return float(np.quantile(values, max(level - 1e-13, 0), weights=chances, method="inverted_cdf"))
 
 
@@ -165,12 +164,12 @@ def _finding(
 def _on_every_pair(
     estimator: Estimator, claim: PopulationClaim, population: Population
 ) -> Typical | None:
-    """Guarantee: exact. It needs a finite population and a mechanism that can be listed."""
-    job, kinds = estimator.job, population.kinds
-    if not isinstance(estimator, EnumerationEstimator) or kinds is None:
+    """Return the exact mean or quantile over all pairs, or None if they cannot be listed."""
+    job, support = estimator.job, population.support
+    if not isinstance(estimator, EnumerationEstimator) or support is None:
         return None
-    changing = _changing(job)
-    each = math.comb(population.n, changing) * kinds.chances.size**changing
+    changing = _records_changed(job)
+    each = math.comb(population.n, changing) * support.chances.size**changing
     if each > _MOST_LISTED_PAIRS:
         return None
     most = min(
@@ -183,19 +182,21 @@ def _on_every_pair(
         return None
 
     places = np.array(list(itertools.combinations(range(population.n), changing)))
-    news = np.array(list(itertools.product(range(kinds.chances.size), repeat=changing)))
+    replacements = np.array(list(itertools.product(range(support.chances.size), repeat=changing)))
 
     def batches() -> Iterator[PairBatch]:
         step = max(1, 8 * estimator.batch // each)
         for start in range(0, every.chances.size, step):
-            centres = take(every.items, slice(start, start + step))
-            owners, place, new = np.indices((length(centres), len(places), len(news))).reshape(
-                3, -1
+            bases = take(every.items, slice(start, start + step))
+            owners, place, new = np.indices(
+                (length(bases), len(places), len(replacements))
+            ).reshape(3, -1)
+            yield replaced(
+                bases, owners, places[place], take(support.items, replacements[new].ravel())
             )
-            yield replaced(centres, owners, places[place], take(kinds.items, news[new].ravel()))
 
-    bounds = estimator.measure_all(batches(), Request(claim._distance, claim._exempt is not None))
-    of_change = np.tile(kinds.chances[news].prod(axis=1), len(places)) / len(places)
+    bounds = estimator.measure_all(batches(), LossQuery(claim._distance, claim._exempt is not None))
+    of_change = np.tile(support.chances[replacements].prod(axis=1), len(places)) / len(places)
     chances = np.outer(every.chances, of_change).ravel()
     if bounds.lower.size < chances.size:
         return None
@@ -218,11 +219,14 @@ def _on_every_pair(
     return Typical(found, bounds.estimate, chances)
 
 
-def _drawn(
+def _drawn_pairs(
     estimator: Estimator, population: Population, count: int, neighbours: int
 ) -> Iterator[PairBatch]:
-    """Random positions are changed, since the mechanism may not treat its records alike."""
-    rng, changing = np.random.default_rng(estimator.job.fresh_seed()), _changing(estimator.job)
+    """Draw batches of pairs that differ at random positions, since records may not be alike."""
+    rng, changing = (
+        np.random.default_rng(estimator.job.fresh_seed()),
+        _records_changed(estimator.job),
+    )
     each = neighbours * changing
     step = min(estimator.batch, max(count, 1))
     # Small batches are drawn many at a time.
@@ -241,7 +245,7 @@ def _drawn(
             yield replaced(take(datasets, slice(at, at + step)), owners, positions, new)
 
 
-def _unknown(estimator: Estimator, reason: str) -> Typical:
+def _inconclusive(estimator: Estimator, reason: str) -> Typical:
     finding = _finding(estimator, estimator.guarantee, 0.0, 0.0, math.inf)
     finding = replace(finding, estimate=None, could_refute=False, notes=(reason,))
     return Typical(finding, np.zeros(0), np.zeros(0))
@@ -262,66 +266,68 @@ def _require_power(claim: PopulationClaim, detectable_loss: float) -> None:
         )
 
 
-def _mean(
+def _sampled_mean(
     estimator: Estimator, claim: PopulationClaim, population: Population, errors: ErrorBudget
 ) -> Typical:
-    """Guarantee: `lower` is finite-sample if the meter's bounds are; `upper` is asymptotic.
+    """Bound the mean loss from sampled pairs, averaging those that share a base dataset.
 
-    Assumes: the stars are independent. Each pair's bound is at most its loss, and not negative.
-    Source: a betting bound on the mean of those bounds; for an asymptotic meter, Student's
-    interval on its estimates, whose errors average out.
+    Guarantee: `lower` is finite-sample unless the estimator is asymptotic. `upper` is asymptotic.
+    Assumes: the base datasets are independent. Each pair's bound is between 0 and its loss.
+    Source: this is a betting bound on the mean of those bounds. For an asymptotic estimator it is
+    Student's interval on the estimates, whose errors average out.
     """
     job, each = estimator.job, estimator.neighbours
-    most, is_asymptotic = estimator.centres_within_budget(each), estimator.guarantee == "asymptotic"
+    most, is_asymptotic = estimator.bases_within_budget(each), estimator.guarantee == "asymptotic"
     for_pairs = errors.take(_SHARE_FOR_PAIRS, "each pair's loss")
-    request = Request(claim._distance, False, None if is_asymptotic else for_pairs, most * each)
+    query = LossQuery(claim._distance, False, None if is_asymptotic else for_pairs, most * each)
 
-    def by_star(count: int) -> np.ndarray:
-        bounds = estimator.measure_all(_drawn(estimator, population, count, each), request)
+    def by_base(count: int) -> np.ndarray:
+        bounds = estimator.measure_all(_drawn_pairs(estimator, population, count, each), query)
         return np.reshape(bounds, (3, -1, each)).mean(axis=2)
 
     first = most if job.budget.is_given else min(most, max(4 * estimator.batch, 256))
-    stars = by_star(first)
-    if stars.size and np.isfinite(stars[1]).all() and stars[1].any():
-        wanted = int((stars[1].std() / stars[1].mean() / PRECISION) ** 2)
-        stars = np.concatenate([stars, by_star(min(wanted, most) - first)], axis=1)
-    count = stars.shape[1]
+    means = by_base(first)
+    if means.size and np.isfinite(means[1]).all() and means[1].any():
+        wanted = int((means[1].std() / means[1].mean() / PRECISION) ** 2)
+        means = np.concatenate([means, by_base(min(wanted, most) - first)], axis=1)
+    count = means.shape[1]
     if count < _LEAST_FOR_A_MEAN:
         raise _too_few(count, _LEAST_FOR_A_MEAN)
     rate = errors.take(errors.share_left, "the mean").spend(2)
-    lower, estimate, _ = mean_interval(stars[1], error_rate=rate)
+    lower, estimate, _ = mean_interval(means[1], error_rate=rate)
     detectable_loss = estimator.detectable_loss
     if not is_asymptotic:
         lower, detectable_loss = (
             mean_lower_bound(np.minimum(losses, 1e100), np.ones(count), error_rate=rate)
-            for losses in (stars[0], np.full(count, detectable_loss))
+            for losses in (means[0], np.full(count, detectable_loss))
         )
     _require_power(claim, max(detectable_loss, lower))
     bias = estimator.bias(estimate) if math.isfinite(estimate) else 0.0
-    # Pairs of a kind that was drawn have a positive probability.
-    lower = math.inf if np.isinf(stars[int(is_asymptotic)]).any() else lower - bias
-    upper = mean_interval(stars[2], error_rate=rate)[2] + bias if stars[2].any() else math.inf
+    # One infinite loss makes the mean infinite, since pairs like it have a positive probability.
+    lower = math.inf if np.isinf(means[1 if is_asymptotic else 0]).any() else lower - bias
+    upper = mean_interval(means[2], error_rate=rate)[2] + bias if means[2].any() else math.inf
     finding = _finding(
         estimator, "asymptotic" if is_asymptotic else "finite_sample", lower, estimate, upper
     )
     note = f"datasets rarer than 1 in {count:,} were not seen, and could raise the mean"
-    return Typical(replace(finding, notes=(note,)), stars[1], np.ones(count))
+    return Typical(replace(finding, notes=(note,)), means[1], np.ones(count))
 
 
-def _quantile(
+def _sampled_quantile(
     estimator: Estimator, claim: PopulationClaim, population: Population, errors: ErrorBudget
 ) -> Typical:
-    """Guarantee: finite-sample, by `quantile_lower_bound`, unless the meter is asymptotic.
+    """Bound a quantile of the loss from sampled pairs.
 
-    Assumes: independent pairs, whose own bounds hold together on a share of the error rate.
+    Guarantee: it is finite-sample, by `quantile_lower_bound`, unless the estimator is asymptotic.
+    Assumes: the pairs are independent, and their bounds hold together on a share of the error rate.
     """
     assert claim._exempt is not None
     job, level = estimator.job, _level(claim._exempt)
-    count = estimator.centres_within_budget(1)
+    count = estimator.bases_within_budget(1)
     count = count if job.budget.is_given else min(count, _MOST_QUANTILE_PAIRS)
     for_pairs = errors.take(_SHARE_FOR_PAIRS, "each pair's loss")
-    request = Request(claim._distance, True, for_pairs, count)
-    bounds: Bounds = estimator.measure_all(_drawn(estimator, population, count, 1), request)
+    query = LossQuery(claim._distance, True, for_pairs, count)
+    bounds: Bounds = estimator.measure_all(_drawn_pairs(estimator, population, count, 1), query)
     count, rate = bounds.lower.size, errors.take(errors.share_left, "the quantile").spend(2)
     lower = quantile_lower_bound(bounds.lower, level, error_rate=rate)
     if lower == -math.inf:
@@ -330,10 +336,13 @@ def _quantile(
         )
     _require_power(claim, max(estimator.detectable_loss, lower))
     upper = -quantile_lower_bound(-bounds.upper, 1 - level, error_rate=rate)
-    evenly = np.ones(bounds.lower.size)
+    weights = np.ones(bounds.lower.size)
     guarantee = "asymptotic" if estimator.guarantee == "asymptotic" else "finite_sample"
-    finding = _finding(estimator, guarantee, lower, quantile(bounds.estimate, evenly, level), upper)
+    finding = _finding(
+        estimator, guarantee, lower, quantile(bounds.estimate, weights, level), upper
+    )
     beyond = 1 - quantile_lower_bound(np.arange(1, count + 1) / count, level, error_rate=rate)
     note = f"with {count:,} pairs, a violation on under {beyond + 1 / count:.2g} of pairs is missed"
-    notes = (note,) * (beyond + 1 / count > 2 * claim._exempt and not claim._is_refuted_by(lower))
-    return Typical(replace(finding, notes=notes), estimator.typical(bounds), evenly)
+    is_too_coarse = beyond + 1 / count > 2 * claim._exempt and not claim._is_refuted_by(lower)
+    notes = (note,) if is_too_coarse else ()
+    return Typical(replace(finding, notes=notes), estimator.typical(bounds), weights)

@@ -1,1 +1,1 @@
-"""Posterior samplers: their densities, and the laws of their releases."""
+"""Computes the posteriors of models that observe data, and the laws of their releases."""

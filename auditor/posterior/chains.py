@@ -1,6 +1,6 @@
-"""NUTS (Hoffman and Gelman 2014), vmapped across chains and datasets and compiled once.
+"""Runs and diagnoses NUTS chains, and estimates ratios of normalisers by bridge sampling.
 
-Whether chains can be believed, and the ratio of their normalisers by bridge sampling.
+NUTS (Hoffman and Gelman 2014) is compiled once, and vmapped across chains and datasets.
 """
 
 import math
@@ -23,22 +23,29 @@ from auditor.posterior.gaussians import Gaussians
 from auditor.program.interpreter import compiled
 from auditor.quiet import without_matplotlib_log
 
-# Chains in one compiled call.
-LANES = 32
-STRETCH = 50
+# One compiled call advances this many chains by this many draws.
+CHAINS_PER_CALL = 32
+DRAWS_PER_CALL = 50
 WARM_UP = 150
-_MOST_DENSE = 30
+_MOST_DENSE_DIMENSION = 30
+
+_MOST_R_HAT = 1.05
+_LEAST_ESS = 100
+
+_LEAST_SHARED_DRAWS = 20
 
 
 class Chains(NamedTuple):
-    """By chain and draw."""
+    """These are MCMC draws in unconstrained space, indexed by chain and draw."""
 
     free: np.ndarray
     log_density: np.ndarray
     is_divergent: np.ndarray
 
 
-class Sampler:
+class NutsSampler:
+    """This runs NUTS in coordinates that are whitened by a Gaussian fit to each target."""
+
     def __init__(self, density: Density) -> None:
         def potential_of(target: Targets, fit: Gaussians) -> Any:
             return lambda x: -density.free_log_density(fit.centre + fit.root @ x, target)
@@ -58,7 +65,7 @@ class Sampler:
                 rng_key=jax.random.key(key),
             )
 
-        def stretch(state: Any, target: Targets, fit: Gaussians) -> Any:
+        def advance(state: Any, target: Targets, fit: Gaussians) -> Any:
             def one(state: Any, _: None) -> Any:
                 state = step(state, (target, fit))
                 return state, (
@@ -67,99 +74,82 @@ class Sampler:
                     state.diverging,
                 )
 
-            return jax.lax.scan(one, state, length=STRETCH)
+            return jax.lax.scan(one, state, length=DRAWS_PER_CALL)
 
-        self._started, self._stretch = compiled(jax.vmap(started)), compiled(jax.vmap(stretch))
+        self._started, self._advance = compiled(jax.vmap(started)), compiled(jax.vmap(advance))
 
-    def warmed_up(self, targets: Targets, fit: Gaussians, starts: np.ndarray, seed: int) -> "Run":
-        """One chain for each lane. It moves in the fit's standard numbers."""
-        seeds = np.random.default_rng(seed).integers(2**62, size=LANES)
+    def warmed_up(
+        self, targets: Targets, fit: Gaussians, starts: np.ndarray, seed: int
+    ) -> "RunningChains":
+        """Start one chain for each row of the arguments, and run its warm-up."""
+        seeds = np.random.default_rng(seed).integers(2**62, size=CHAINS_PER_CALL)
         state = self._started(fit.standardised(starts[:, None])[:, 0], seeds, targets, fit)
-        # Strong types, so that the first stretch and the later ones compile as one.
+        # Weak types would make the first call compile separately from the later ones.
         state = jax.tree.map(lambda x: x.astype(x.dtype) if jax.typeof(x).weak_type else x, state)
-        run = Run(self._stretch, state, (targets, fit))
+        run = RunningChains(self._advance, state, (targets, fit))
         run.draw(WARM_UP)
         return run
 
 
-class Run:
-    def __init__(self, stretch: Any, state: Any, context: tuple[Targets, Gaussians]) -> None:
-        self._stretch, self._state = stretch, state
+class RunningChains:
+    """These chains keep their state, so that more draws can be added."""
+
+    def __init__(self, advance: Any, state: Any, context: tuple[Targets, Gaussians]) -> None:
+        self._advance, self._state = advance, state
         self._context = jax.tree.map(jnp.asarray, context)
 
     def draw(self, count: int) -> Chains:
-        """The next draws."""
+        """Return the next `count` draws of each chain, rounded down to whole compiled calls."""
         parts = []
-        for _ in range(count // STRETCH):
-            self._state, drawn = self._stretch(self._state, *self._context)
+        for _ in range(count // DRAWS_PER_CALL):
+            self._state, drawn = self._advance(self._state, *self._context)
             parts.append(drawn)
         return Chains(*(np.concatenate(part, axis=1) for part in zip(*parts, strict=True)))
 
 
-def fit_of(free: np.ndarray) -> Gaussians:
-    """To draws by (target, chain, draw, number), each about its own chain's mean.
+def moment_fit(free: np.ndarray) -> Gaussians:
+    """Fit a Gaussian to each target's draws, which have the axes (target, chain, draw, coordinate).
 
-    Many numbers get a diagonal covariance.
+    The covariance is pooled within chains, and is diagonal in high dimensions.
     """
     count, *_, dimension = free.shape
     offsets = (free - free.mean(axis=2, keepdims=True)).reshape(count, -1, dimension)
     covariance, identity = offsets.swapaxes(1, 2) @ offsets / offsets.shape[1], np.eye(dimension)
     diagonal = covariance * identity
-    covariance = diagonal if dimension > _MOST_DENSE else covariance + 1e-9 * diagonal
+    covariance = diagonal if dimension > _MOST_DENSE_DIMENSION else covariance + 1e-9 * diagonal
     return Gaussians(free.mean(axis=(1, 2)), np.linalg.cholesky(covariance + 1e-24 * identity))
 
 
-MOST_R_HAT = 1.05
-LEAST_ESS = 100
+class ChainDiagnostics(NamedTuple):
+    """These diagnostics say whether a set of chains has converged."""
 
-_LEAST_SHARED_DRAWS = 20
-
-
-@cache
-def _arviz() -> Any:
-    """On import it announces its next version, and its Matplotlib complains of a read-only home."""
-    with warnings.catch_warnings(), without_matplotlib_log(), ExitStack() as undo:
-        warnings.simplefilter("ignore")
-        try:
-            import arviz
-        except OSError:  # ArviZ 0.23 must write the announcement's date in the user's cache.
-            name = "XDG_CACHE_HOME"
-            if name in os.environ:
-                undo.callback(os.environ.update, {name: os.environ[name]})
-            undo.callback(os.environ.pop, name)
-            os.environ[name] = undo.enter_context(tempfile.TemporaryDirectory())
-            import arviz
-
-    return arviz
-
-
-class Health(NamedTuple):
     r_hat: float
     ess: float
     divergences: int
 
     @property
     def trouble(self) -> str | None:
+        """Return why the chains cannot be trusted, or None if they pass."""
         if self.divergences:
             return (
                 f"NUTS had {self.divergences:,} divergent transitions. Their usual cause is a "
                 "funnel: use the non-centred form of a hierarchical prior, and bound a learned "
                 "scale away from 0"
             )
-        if not self.r_hat <= MOST_R_HAT:
+        if not self.r_hat <= _MOST_R_HAT:
             return (
                 f"chains that started far apart disagree (R-hat {self.r_hat:.3g}, above "
-                f"{MOST_R_HAT}), so the posterior may have several modes"
+                f"{_MOST_R_HAT}), so the posterior may have several modes"
             )
-        if not self.ess >= LEAST_ESS:
+        if not self.ess >= _LEAST_ESS:
             return (
-                f"the chains mix slowly (effective sample size {self.ess:.0f}, under {LEAST_ESS})"
+                f"the chains mix slowly (effective sample size {self.ess:.0f}, under {_LEAST_ESS})"
             )
         return None
 
 
-def health_of(chains: Chains) -> Health:
-    """Of the log density, and of the numbers that look worst by quicker measures."""
+def diagnose(chains: Chains) -> ChainDiagnostics:
+    """Diagnose the log density, and the coordinates that look worst by cheaper statistics."""
     free = chains.free
     within = free.var(axis=1) + 1e-300
     halves = np.concatenate([half.mean(axis=1) for half in np.split(free, 2, axis=1)])
@@ -172,20 +162,30 @@ def health_of(chains: Chains) -> Health:
     with np.errstate(all="ignore"):
         r_hat = np.max([_arviz().rhat(each) for each in series])
         ess = np.min([_arviz().ess(each) for each in series])
-    return Health(float(r_hat), float(ess), int(chains.is_divergent.sum()))
+    return ChainDiagnostics(float(r_hat), float(ess), int(chains.is_divergent.sum()))
 
 
-def error_of_mean(series: np.ndarray) -> float:
-    """The Monte Carlo standard error, for draws by (chain, draw)."""
-    return float(_arviz().mcse(series)) if np.ptp(series) > 1e-100 else 0.0
+def bridge_log_ratio(on_a: np.ndarray, on_b: np.ndarray) -> tuple[float, float]:
+    """Return log(Z_a / Z_b) and its standard error, from log p̃_a − log p̃_b by (chain, draw).
+
+    Guarantee: the error is asymptotic. It is infinite if the two laws hardly overlap.
+    Assumes: each set of chains has converged.
+    Source: the error is that of Frühwirth-Schnatter (2004), with ArviZ's for each of the two means.
+    """
+    even = [np.full(side.size, -math.log(side.size)) for side in (on_a, on_b)]
+    c = float(_bridge_estimate(on_a.ravel(), on_b.ravel(), *even))
+    shares = expit(c - on_a), expit(on_b - c)
+    if not all(share.sum() >= _LEAST_SHARED_DRAWS for share in shares):
+        return c, math.inf
+    return c, math.hypot(*(_error_of_mean(share) / share.mean() for share in shares))
 
 
-def balance(
+def _bridge_estimate(
     on_a: np.ndarray, on_b: np.ndarray, log_mass_a: np.ndarray, log_mass_b: np.ndarray
 ) -> np.ndarray:
-    """log(Z_a / Z_b), from f = log p̃_a − log p̃_b at weighted nodes of each, along the last axis.
+    """Estimate log(Z_a / Z_b) from f = log p̃_a − log p̃_b at weighted draws of each side.
 
-    It is the c for which E_a σ(c − f) = E_b σ(f − c).
+    The estimate is the c for which E_a σ(c − f) = E_b σ(f − c), with means along the last axis.
     """
     with np.errstate(all="ignore"):
         guesses = [
@@ -203,16 +203,24 @@ def balance(
     return c[..., 0]
 
 
-def bridged(on_a: np.ndarray, on_b: np.ndarray) -> tuple[float, float]:
-    """That log ratio from draws by (chain, draw), and its standard error.
+def _error_of_mean(series: np.ndarray) -> float:
+    """Return the Monte Carlo standard error of the mean of draws by (chain, draw)."""
+    return float(_arviz().mcse(series)) if np.ptp(series) > 1e-100 else 0.0
 
-    Guarantee: asymptotic. The error is infinite if the two laws hardly overlap.
-    Assumes: each set of chains has converged.
-    Source: the error as in Frühwirth-Schnatter (2004), with ArviZ's for each of the two means.
-    """
-    even = [np.full(side.size, -math.log(side.size)) for side in (on_a, on_b)]
-    c = float(balance(on_a.ravel(), on_b.ravel(), *even))
-    shares = expit(c - on_a), expit(on_b - c)
-    if not all(share.sum() >= _LEAST_SHARED_DRAWS for share in shares):
-        return c, math.inf
-    return c, math.hypot(*(error_of_mean(share) / share.mean() for share in shares))
+
+@cache
+def _arviz() -> Any:
+    """Import ArviZ, silencing its version notice and Matplotlib's warning on a read-only home."""
+    with warnings.catch_warnings(), without_matplotlib_log(), ExitStack() as undo:
+        warnings.simplefilter("ignore")
+        try:
+            import arviz
+        except OSError:  # ArviZ 0.23 must write the announcement's date in the user's cache.
+            name = "XDG_CACHE_HOME"
+            if name in os.environ:
+                undo.callback(os.environ.update, {name: os.environ[name]})
+            undo.callback(os.environ.pop, name)
+            os.environ[name] = undo.enter_context(tempfile.TemporaryDirectory())
+            import arviz
+
+    return arviz

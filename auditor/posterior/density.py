@@ -1,15 +1,11 @@
-"""A posterior's unnormalised density for one shape of dataset, as compiled batch functions.
+"""Evaluates a posterior's unnormalised log density in batches, and bounds its rounding error.
 
-A *free* point has the unconstrained numbers that integrators and optimisers move in. Its *values*
-are the continuous latents, followed by the discrete ones if the release depends on them;
+A *free* point lies in the unconstrained space in which integrators and optimisers move. Its
+*values* are the continuous latents, followed by the discrete ones if the release depends on them;
 otherwise those are summed out. Posteriors are compared at equal values.
 
-Evaluates a function at any number of points, for any number of datasets, compiled once.
-
-How far rounding can have moved a log density, and whether a zero density is a true one.
-
-An optimiser that is sent into the tails finds cancellation noise there, and would report it as
-a privacy loss.
+The rounding error matters because an optimiser that is sent into the tails finds cancellation
+noise there, and would report it as a privacy loss.
 """
 
 import math
@@ -32,14 +28,22 @@ from auditor.program.interpreter import NO_DERIVATIVE, compiled, results_of
 from auditor.program.ir import Draw, Op, Program, Step, rewritten, walk
 from auditor.spec.datasets import Dataset, length, map_columns, stacked, take
 
-# A call is sized to do about this many numbers' work, in a small job and in a large one.
+# One compiled call computes about this many numbers, in a small job and in a large one.
 _SMALL_WORK, _LARGE_WORK = 2**17, 2**21
+
+# Library functions and long sums are off by several roundings, not by one.
+_ROUNDINGS_PER_STEP = 32
+
+MAX_DIMENSION = 1000
+# An unconstrained coordinate is tried at these distances, to find where its transform saturates.
+_PROBE_DISTANCES = np.array([4, 8, 16, 24, 30, 100, 300, 700, 1e4, 1e6])
 
 
 class OverPoints:
-    """`function(point, context)`, where each context has its own points.
+    """This evaluates `function(point, context)` at any number of points for each context.
 
-    The work is cut into rows of `width` points, and calls take a fixed number of rows.
+    The points are cut into rows of `width`, and a call takes one of two fixed numbers of rows, so
+    the function is compiled at most twice.
     """
 
     def __init__(self, function: Callable[[Any, Any], Any], width: int, cost: int) -> None:
@@ -51,7 +55,7 @@ class OverPoints:
         )
 
     def __call__(self, points: np.ndarray, contexts: Any) -> Any:
-        """Points have the axes (context, point, number), and results (context, point, ...)."""
+        """Map points of shape (context, point, coordinate) to results (context, point, ...)."""
         count, size, numbers = points.shape
         parts = -(-size // self._width)
         if size % self._width:
@@ -74,114 +78,14 @@ class OverPoints:
         return jax.tree.map(joined, *results)
 
 
-# Library functions and long sums are off by several roundings, not by one.
-_ROUNDINGS_PER_STEP = 32
-
-
-def rounding_error(program: Program, vector: Array, inputs: Sequence[Array]) -> Array:
-    """A bound on the error in the sum of a program's results.
-
-    Guarantee: to first order. Each operation is taken to be exact on operands, and for results,
-    that are off by a few roundings; the gradient says how much each of those matters.
-    Source: Linnainmaa (1976).
-    """
-    sizes = {
-        (op, place): program.types[var]
-        for op, _ in walk(program.steps)
-        if isinstance(op, Op)
-        for place, var in enumerate(_rounded(op))
-        if _is_float(program.types[var])
-    }
-    passes = dict(walk(program.steps))
-
-    def total(errors: list[Array]) -> tuple[Array, Array]:
-        by_place = dict(zip(sizes, errors, strict=True))
-
-        def off(op: Op, place: int, value: Any) -> Any:
-            if (op, place) not in by_place:
-                return value
-            size = jax.lax.stop_gradient(jnp.where(jnp.isfinite(value), jnp.abs(value), 0))
-            return value + size * by_place[op, place]
-
-        def perturbed(op: Op, *operands: Any) -> list[Any]:
-            count = len(op.outputs)
-            results = op.apply(*(off(op, count + k, x) for k, x in enumerate(operands)))
-            return [off(op, k, x) for k, x in enumerate(results)]
-
-        terms = jnp.concatenate([jnp.zeros(0), *_run(program, perturbed, vector, inputs)])
-        return terms.sum(), jnp.abs(terms).sum()
-
-    zeros = [jnp.zeros(kind.shape, kind.dtype) for kind in sizes.values()]
-    spacings = [passes[op] * float(jnp.finfo(kind.dtype).eps) for (op, _), kind in sizes.items()]
-    try:
-        slopes, magnitude = jax.grad(total, has_aux=True)(zeros)
-    except NO_DERIVATIVE:
-        return total(zeros)[1] * max(spacings) ** 0.6
-    # A slope is NaN in a branch that was not taken.
-    spread = sum(eps * jnp.nansum(jnp.abs(s)) for eps, s in zip(spacings, slopes, strict=True))
-    return _ROUNDINGS_PER_STEP * (spread + magnitude * jnp.finfo(float).eps)
-
-
-def is_excluded(program: Program, vector: Array, inputs: Sequence[Array]) -> Array:
-    """Whether a term is −inf by a support or a constant, and not by overflow or underflow."""
-
-    def suspicious(op: Op, *operands: Any) -> list[Any]:
-        results = list(op.apply(*operands))
-        floats = [
-            x for x, var in zip(operands, op.inputs, strict=True) if _is_float(program.types[var])
-        ]
-        was_infinite = jnp.array([jnp.isinf(x).any() for x in floats], bool).any()
-        return [
-            jnp.where(jnp.isinf(x) & ~was_infinite, jnp.nan, x)
-            if _is_float(program.types[var])
-            else x
-            for x, var in zip(results, op.outputs, strict=True)
-        ]
-
-    terms = _run(program, suspicious, vector, inputs)
-    return jnp.array([(term == -jnp.inf).any() for term in terms], bool).any()
-
-
-def coarsest_spacing(program: Program) -> float:
-    """Of the floats that a program computes on the way to its results."""
-    kinds = (program.types[var] for op, _ in walk(program.pruned().steps) for var in op.outputs)
-    dtypes = {kind.dtype for kind in kinds if _is_float(kind)} | {jnp.dtype(float)}
-    return max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
-
-
-def _rounded(op: Op) -> tuple[int, ...]:
-    """Its results, and the operands of an operation that sums many of them inside."""
-    return op.outputs + (op.inputs if op.name in ("dot_general", "reduce_sum", "cumsum") else ())
-
-
-def _is_float(kind: Any) -> bool:
-    return bool(jnp.issubdtype(kind.dtype, jnp.floating))
-
-
-def _run(
-    program: Program, apply: Callable[..., list[Any]], vector: Array, inputs: Sequence[Array]
-) -> list[Array]:
-    def through(op: Op | Draw) -> list[Step]:
-        assert isinstance(op, Op)
-        return [replace(op, apply=lambda *operands: apply(op, *operands))]
-
-    changed = replace(program, steps=rewritten(program.steps, through))
-    return results_of(changed, inputs, vector)
-
-
-MAX_DIMENSION = 1000
-# How far out a free number is tried.
-_REACHES = np.array([4, 8, 16, 24, 30, 100, 300, 700, 1e4, 1e6])
-
-
 class Targets(NamedTuple):
-    """Laws to integrate, along the first axis."""
+    """Targets are distributions to integrate, stacked along the first axis."""
 
     data: Dataset
-    # Free numbers to condition on, and NaN elsewhere. A held number's place is taken by a
-    # standard normal one, so that the same compiled code serves.
+    # This holds the unconstrained coordinates to condition on, and NaN elsewhere. A held
+    # coordinate is replaced by a standard normal one, so that the same compiled code serves.
     held: np.ndarray
-    # False for the prior.
+    # Where this is false, the likelihood is left out and the target is the prior.
     observes: np.ndarray
 
     def take(self, rows: Any) -> "Targets":
@@ -189,6 +93,8 @@ class Targets(NamedTuple):
 
 
 class Density:
+    """A density holds one model's compiled log density, gradients, release and rounding error."""
+
     def __init__(self, model: Model) -> None:
         if model.dimension > MAX_DIMENSION:
             raise AuditError(
@@ -203,7 +109,7 @@ class Density:
         self.model, self.dimension, example = model, model.dimension, model.example
         self.discrete = DiscreteLatents(model)
         self.keeps_discrete = bool(model.discrete) and model.release.reads_discrete
-        self.width = model.width + model.first_outcomes.size * self.keeps_discrete
+        self.width = model.width + (model.first_outcomes.size if self.keeps_discrete else 0)
         self.revealed = revealed_by_release(model)[: self.width]
         self.cost = model.terms.cost * self.discrete.choices
         self.at_free = self.over_points(self.free_log_density, 128)
@@ -224,21 +130,23 @@ class Density:
 
     @property
     def is_whole(self) -> bool:
-        """Whether the release says just what the values do."""
+        """Return whether the release is a one-to-one function of the values, and reads no data."""
         return bool(self.revealed.all()) and not self.model.release.reads_data
 
     def over_points(self, function: Callable[[Any, Any], Any], width: int) -> OverPoints:
         return OverPoints(function, width, self.cost)
 
     def targets(self, stack: Dataset, *, observes: bool = True) -> Targets:
+        """Return the posterior on each dataset of a stack, or without `observes` the prior."""
         count = length(stack)
         return Targets(stack, np.full((count, self.dimension), np.nan), np.full(count, observes))
 
     def constrain(self, free: Array, data: Any) -> tuple[Array, Array]:
-        """The continuous values, and the log Jacobian."""
+        """Return the continuous values at an unconstrained point, and the log Jacobian."""
         return self.model.constrain(free, self.model.first_outcomes, data)
 
     def free_log_density(self, free: Array, target: Targets) -> Array:
+        """Return the log density in unconstrained space, with −inf in place of NaN and +inf."""
         is_free = jnp.isnan(target.held)
         values, log_jacobian = self.constrain(jnp.where(is_free, free, target.held), target.data)
         total = self.discrete.summed_out(values, target.data, target.observes) + log_jacobian
@@ -252,28 +160,31 @@ class Density:
 
     @cached_property
     def is_unconstrained(self) -> np.ndarray:
+        """Return, for each coordinate, whether its latent's support is all the real numbers."""
         latents = self.model.continuous
         sizes = [math.prod(each.free_shape) for each in latents]
         return np.repeat([each.is_unconstrained for each in latents], sizes)
 
     @cached_property
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
-        """How far each free number can go down and up before its value rounds to a bound."""
-        limits = np.full((2, self.dimension), _REACHES[-1])
+        """Return how far each coordinate can go down and up before its value rounds to a bound."""
+        limits = np.full((2, self.dimension), _PROBE_DISTANCES[-1])
         for axis in np.flatnonzero(~self.is_unconstrained):
-            free = np.zeros((2, 2, _REACHES.size, self.dimension))
-            free[..., axis] = np.multiply.outer(np.outer([-1, 1], [1, 0.98]), _REACHES)
+            free = np.zeros((2, 2, _PROBE_DISTANCES.size, self.dimension))
+            free[..., axis] = np.multiply.outer(np.outer([-1, 1], [1, 0.98]), _PROBE_DISTANCES)
             values = self.constrained(
                 free.reshape(1, -1, self.dimension), stacked([self.model.example])
             )[0]
-            far, near = values.reshape(2, 2, _REACHES.size, -1).swapaxes(0, 1)
+            far, near = values.reshape(2, 2, _PROBE_DISTANCES.size, -1).swapaxes(0, 1)
             moves = (far != near).any(axis=-1) & np.isfinite(far).all(axis=-1)
-            limits[:, axis] = _REACHES[np.maximum(np.cumprod(moves, axis=1).sum(axis=1) - 1, 0)]
+            limits[:, axis] = _PROBE_DISTANCES[
+                np.maximum(np.cumprod(moves, axis=1).sum(axis=1) - 1, 0)
+            ]
         return -limits[0], limits[1]
 
     @cached_property
     def revealed_free(self) -> np.ndarray:
-        """The free numbers behind the revealed values, if these determine them; otherwise none."""
+        """Mark the coordinates behind the released values, or none unless these determine them."""
         free = np.random.default_rng(0).normal(size=self.dimension) / 2
         jacobian = jax.jit(jax.jacfwd(lambda u: self.constrain(u, self.model.example)[0]))(free)
         rows = np.asarray(jacobian)[self.revealed[: self.model.width]]
@@ -303,14 +214,14 @@ class Density:
         return self._for_each_choice(is_excluded, values, data).all() & is_listed
 
     def _completed(self, point: Array, data: Any) -> tuple[Array, Array]:
-        """Takes continuous values, and then a seed."""
+        """Add discrete latents to a point that holds continuous values and then a seed."""
         key = jax.random.key(point[-1].astype(int))
         discrete, log_chances = self.discrete.completed(point[:-1], data, key)
         continuous = jnp.broadcast_to(point[:-1], (len(discrete), self.model.width))
         return jnp.concatenate([continuous, discrete], axis=1), log_chances
 
     def _data_gradient(self, values: Array, weights: Array, data: Any) -> Any:
-        """Of a weighted sum of log densities."""
+        """Return the gradient in the data of a weighted sum of log densities, or else zeros."""
 
         def total(data: Any) -> Array:
             each = jax.vmap(self.log_density, (0, None))(values, data)
@@ -332,7 +243,7 @@ class Density:
 
 
 def derivative(function: Callable[[Any, Any], Array]) -> Callable[[Any, Any], Any]:
-    """The value and the gradient, by forward mode where a while loop rules out reverse mode."""
+    """Return a function for the value and gradient, by forward mode if reverse mode fails."""
 
     def both(point: Array, context: Any) -> Any:
         try:
@@ -341,3 +252,96 @@ def derivative(function: Callable[[Any, Any], Array]) -> Callable[[Any, Any], An
             return function(point, context), jax.jacfwd(function)(point, context)
 
     return both
+
+
+def rounding_error(program: Program, vector: Array, inputs: Sequence[Array]) -> Array:
+    """Bound the rounding error in the sum of a program's results.
+
+    Guarantee: the bound holds to first order. The gradient says how much each rounding matters.
+    Assumes: each operation's results, and a long sum's operands, are off by only a few roundings.
+    Source: Linnainmaa (1976).
+    """
+    sizes = {
+        (op, place): program.types[var]
+        for op, _ in walk(program.steps)
+        if isinstance(op, Op)
+        for place, var in enumerate(_rounded_variables(op))
+        if _is_float(program.types[var])
+    }
+    passes = dict(walk(program.steps))
+
+    def total(errors: list[Array]) -> tuple[Array, Array]:
+        by_place = dict(zip(sizes, errors, strict=True))
+
+        def perturb(op: Op, place: int, value: Any) -> Any:
+            if (op, place) not in by_place:
+                return value
+            size = jax.lax.stop_gradient(jnp.where(jnp.isfinite(value), jnp.abs(value), 0))
+            return value + size * by_place[op, place]
+
+        def perturbed(op: Op, *operands: Any) -> list[Any]:
+            count = len(op.outputs)
+            results = op.apply(*(perturb(op, count + k, x) for k, x in enumerate(operands)))
+            return [perturb(op, k, x) for k, x in enumerate(results)]
+
+        terms = jnp.concatenate([jnp.zeros(0), *_run_with_ops(program, perturbed, vector, inputs)])
+        return terms.sum(), jnp.abs(terms).sum()
+
+    zeros = [jnp.zeros(kind.shape, kind.dtype) for kind in sizes.values()]
+    spacings = [passes[op] * float(jnp.finfo(kind.dtype).eps) for (op, _), kind in sizes.items()]
+    try:
+        slopes, magnitude = jax.grad(total, has_aux=True)(zeros)
+    except NO_DERIVATIVE:
+        return total(zeros)[1] * max(spacings) ** 0.6
+    # A slope is NaN in a branch that was not taken.
+    spread = sum(eps * jnp.nansum(jnp.abs(s)) for eps, s in zip(spacings, slopes, strict=True))
+    return _ROUNDINGS_PER_STEP * (spread + magnitude * jnp.finfo(float).eps)
+
+
+def is_excluded(program: Program, vector: Array, inputs: Sequence[Array]) -> Array:
+    """Return whether a term is −inf by a support or a constant, not by overflow or underflow."""
+
+    def overflow_to_nan(op: Op, *operands: Any) -> list[Any]:
+        results = list(op.apply(*operands))
+        floats = [
+            x for x, var in zip(operands, op.inputs, strict=True) if _is_float(program.types[var])
+        ]
+        was_infinite = jnp.array([jnp.isinf(x).any() for x in floats], bool).any()
+        return [
+            jnp.where(jnp.isinf(x) & ~was_infinite, jnp.nan, x)
+            if _is_float(program.types[var])
+            else x
+            for x, var in zip(results, op.outputs, strict=True)
+        ]
+
+    terms = _run_with_ops(program, overflow_to_nan, vector, inputs)
+    return jnp.array([(term == -jnp.inf).any() for term in terms], bool).any()
+
+
+def coarsest_spacing(program: Program) -> float:
+    """Return the machine epsilon of the least precise float type that the results depend on."""
+    kinds = (program.types[var] for op, _ in walk(program.pruned().steps) for var in op.outputs)
+    dtypes = {kind.dtype for kind in kinds if _is_float(kind)} | {jnp.dtype(float)}
+    return max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
+
+
+def _rounded_variables(op: Op) -> tuple[int, ...]:
+    """Return an operation's results, and also its operands if it sums many of them."""
+    return op.outputs + (op.inputs if op.name in ("dot_general", "reduce_sum", "cumsum") else ())
+
+
+def _is_float(kind: Any) -> bool:
+    return bool(jnp.issubdtype(kind.dtype, jnp.floating))
+
+
+def _run_with_ops(
+    program: Program, apply: Callable[..., list[Any]], vector: Array, inputs: Sequence[Array]
+) -> list[Array]:
+    """Run the program with `apply(op, *operands)` in place of each operation."""
+
+    def through(op: Op | Draw) -> list[Step]:
+        assert isinstance(op, Op)
+        return [replace(op, apply=lambda *operands: apply(op, *operands))]
+
+    changed = replace(program, steps=rewritten(program.steps, through))
+    return results_of(changed, inputs, vector)

@@ -1,7 +1,7 @@
-"""Sums discrete latents out of a model that has continuous ones too.
+"""Sums the discrete latents out of a model that also has continuous ones.
 
-Sites with few outcomes together are listed. The others must have one entry for each member of a
-plate, such as a mixture's assignments, and are summed entry by entry.
+Sites with few joint outcomes are enumerated. The others must have one entry for each member of a
+plate, as a mixture's assignments do, and are summed out entry by entry.
 """
 
 import itertools
@@ -32,14 +32,18 @@ def _outcomes(latent: Latent) -> range:
 
 
 class DiscreteLatents:
+    """This marginalises and samples a model's discrete latents, given its continuous ones."""
+
     def __init__(self, model: Model) -> None:
         self._model = model
-        listed: list[Latent] = []
+        enumerated: list[Latent] = []
         for latent in sorted(model.discrete, key=lambda each: each.size):
-            bits = sum(each.size * math.log2(len(_outcomes(each))) for each in [*listed, latent])
+            bits = sum(
+                each.size * math.log2(len(_outcomes(each))) for each in [*enumerated, latent]
+            )
             if bits <= math.log2(_MOST_CHOICES) + 1e-9:
-                listed.append(latent)
-        plated = [latent for latent in model.discrete if latent not in listed]
+                enumerated.append(latent)
+        plated = [latent for latent in model.discrete if latent not in enumerated]
         self._refusal = AuditError(_REFUSAL.format(", ".join(each.name for each in plated)))
         self._members = plated[0].size if plated else 0
         if any(each.size != self._members for each in plated) or (
@@ -47,14 +51,14 @@ class DiscreteLatents:
         ):
             raise self._refusal
         owners = [latent for latent in model.discrete for _ in range(latent.size)]
-        # The member of the plate that each discrete number belongs to.
+        # Each discrete entry belongs to this member of the plate, or to 0 if it is enumerated.
         self._member_of = np.array(
-            [k * (each in plated) for each in model.discrete for k in range(each.size)], int
+            [k if each in plated else 0 for each in model.discrete for k in range(each.size)], int
         )
-        is_listed = np.array([owner in listed for owner in owners], bool)
-        rows = list(itertools.product(*(_outcomes(each) for each in owners if each in listed)))
-        self._listed = np.zeros((len(rows), len(owners)))
-        self._listed[:, is_listed] = rows
+        is_enumerated = np.array([owner in enumerated for owner in owners], bool)
+        rows = list(itertools.product(*(_outcomes(each) for each in owners if each in enumerated)))
+        self._enumerated = np.zeros((len(rows), len(owners)))
+        self._enumerated[:, is_enumerated] = rows
         self._plated = np.array(
             [
                 [dict(zip(plated, choice, strict=True)).get(owner, 0) for owner in owners]
@@ -65,8 +69,8 @@ class DiscreteLatents:
 
     @property
     def choices(self) -> int:
-        """How many times the model is evaluated to sum them out."""
-        return len(self._listed) * len(self._plated)
+        """Return how many evaluations of the model it takes to sum them out."""
+        return len(self._enumerated) * len(self._plated)
 
     @property
     def has_plate(self) -> bool:
@@ -74,32 +78,34 @@ class DiscreteLatents:
 
     @property
     def every_choice(self) -> np.ndarray:
-        """With all members of the plate alike."""
-        return (self._listed[:, None] + self._plated).reshape(self.choices, -1)
+        """Return each joint outcome in which all members of the plate take the same values."""
+        return (self._enumerated[:, None] + self._plated).reshape(self.choices, -1)
 
     def joint(self, continuous: Array, discrete: Array, data: Any) -> Array:
+        """Return the joint log density of all the latents and the data."""
         terms = jax.tree.leaves(self._model.terms(continuous, discrete, data))
         return sum((term.sum() for term in terms), jnp.zeros(()))
 
     def summed_out(self, continuous: Array, data: Any, observes: Any = True) -> Array:
-        """The log density of the continuous latents, or without `observes` their log prior."""
+        """Return the continuous latents' log density, or without `observes` their log prior."""
         if not self._model.discrete:
-            return self._split(continuous, self._listed[0], data, observes)[0]
-        return logsumexp(self._table(continuous, data, observes)[0])
+            return self._split(continuous, self._enumerated[0], data, observes)[0]
+        return logsumexp(self._by_choice(continuous, data, observes)[0])
 
     def completed(self, continuous: Array, data: Any, key: Array) -> tuple[Array, Array]:
-        """Each choice of the listed sites with a draw of the plated ones, and its log chance."""
-        totals, members = self._table(continuous, data, True)
-        discrete = jnp.asarray(self._listed)
+        """Return each enumerated outcome with a draw of the plated sites, and its log chance."""
+        totals, members = self._by_choice(continuous, data, True)
+        discrete = jnp.asarray(self._enumerated)
         if self._members:
             drawn = jax.random.categorical(key, members, axis=1)[:, self._member_of]
             discrete += jnp.asarray(self._plated)[drawn, np.arange(self._member_of.size)]
         return discrete, jax.nn.log_softmax(totals)
 
     def any_values(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Draw `count` joint outcomes uniformly."""
         drawn = rng.integers(len(self._plated), size=(count, max(self._members, 1)))
         plated = self._plated[drawn[:, self._member_of], np.arange(self._member_of.size)]
-        return self._listed[rng.integers(len(self._listed), size=count)] + plated
+        return self._enumerated[rng.integers(len(self._enumerated), size=count)] + plated
 
     def require_independence(self, continuous: np.ndarray, dataset: Dataset) -> None:
         """Check, on random assignments, that the density is a product over the plate."""
@@ -107,16 +113,20 @@ class DiscreteLatents:
             return
         rng, joint = np.random.default_rng(0), jax.jit(self.joint)
         split = jax.jit(jax.vmap(self._split, (None, 0, None, None)))
-        for listed in self._listed[rng.integers(len(self._listed), size=4)]:
-            rest, members = map(np.asarray, split(continuous, listed + self._plated, dataset, True))
+        for enumerated in self._enumerated[rng.integers(len(self._enumerated), size=4)]:
+            rest, members = map(
+                np.asarray, split(continuous, enumerated + self._plated, dataset, True)
+            )
             drawn = rng.integers(len(self._plated), size=self._members)
             plated = self._plated[drawn[self._member_of], np.arange(self._member_of.size)]
             expected = rest[0] + members[drawn, np.arange(self._members)].sum()
-            if not np.isclose(joint(continuous, listed + plated, dataset), expected, 1e-10, 1e-9):
+            if not np.isclose(
+                joint(continuous, enumerated + plated, dataset), expected, 1e-10, 1e-9
+            ):
                 raise self._refusal
 
     def _split(self, continuous: Array, discrete: Any, data: Any, observes: Any) -> Any:
-        """The terms that are outside the plate, and those of each member."""
+        """Return the log density outside the plate, and that of each member."""
         prior, likelihood = self._model.terms(continuous, discrete, data)
         rest, members = jnp.zeros(()), jnp.zeros(self._members)
         for term, counts in [*((t, True) for t in prior), *((t, observes) for t in likelihood)]:
@@ -126,8 +136,8 @@ class DiscreteLatents:
                 rest += jnp.where(counts, term.sum(), 0.0)
         return rest, members
 
-    def _table(self, continuous: Array, data: Any, observes: Any) -> tuple[Array, Array]:
-        """By listed choice: the log total, and the terms by plated choice and member."""
+    def _by_choice(self, continuous: Array, data: Any, observes: Any) -> tuple[Array, Array]:
+        """Return each enumerated outcome's log total, and its terms by (plated outcome, member)."""
         each = jax.vmap(jax.vmap(lambda values: self._split(continuous, values, data, observes)))
-        rest, members = each(self._listed[:, None] + self._plated)
+        rest, members = each(self._enumerated[:, None] + self._plated)
         return rest[:, 0] + logsumexp(members, axis=1).sum(axis=1), members

@@ -1,4 +1,4 @@
-"""Lists the posterior of a model whose latents are all discrete."""
+"""Enumerates the posterior of a model whose latents are all discrete."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,6 +23,8 @@ from auditor.spec.datasets import Dataset, length
 
 
 class FinitePosterior:
+    """This computes the release and the posterior mass of every joint outcome of the latents."""
+
     def __init__(self, model: Model) -> None:
         self._model, self.choices = model, every_choice(model.discrete)
         self.count = len(self.choices)
@@ -30,9 +32,8 @@ class FinitePosterior:
         spacings = (coarsest_spacing(exact.releasing([term])) for term in exact.release)
         high = model.traced_terms([4 * spacing for spacing in spacings]).program
         release, nothing = model.release.program, jnp.zeros(0)
-        # The choice stands where a model's key does, since it is what differs from run to run.
-        self._both = _by_choice(model.traced_with_release())
-        self.numbers_per_choice = OVERHEAD * cost_of(self._both).held
+        self._release_and_terms = _by_choice(model.traced_with_release())
+        self.numbers_per_choice = OVERHEAD * cost_of(self._release_and_terms).held
 
         def one(discrete: Array, data: Any) -> Any:
             inputs = [discrete, *jax.tree.leaves(data)]
@@ -53,12 +54,12 @@ class FinitePosterior:
 
     @cached_property
     def symmetry(self) -> Symmetry:
-        """The log density is the sum of the terms, so their own order does not matter."""
-        released = self._both.release[: len(self._model.structure.leaves)]
-        return symmetry_of(replace(self._both, release=released), self._model.example)
+        """Return the program's symmetry in the records, ignoring the order of the summed terms."""
+        released = self._release_and_terms.release[: len(self._model.structure.leaves)]
+        return symmetry_of(replace(self._release_and_terms, release=released), self._model.example)
 
     def always_holds(self, tests: Program, stack: Dataset) -> bool:
-        """Whether a program from `symmetry` releases only true, for every choice and dataset."""
+        """Return whether a program from `symmetry` is true for every outcome and dataset."""
 
         def one(discrete: Array, data: Any) -> Array:
             return jnp.concatenate(results_of(tests, jax.tree.leaves(data), discrete)).all()
@@ -66,6 +67,7 @@ class FinitePosterior:
         return bool(self._over_choices(one)(stack).all())
 
     def listed(self, stack: Dataset) -> Traces:
+        """Return each dataset's releases and log masses, with upper bounds on the masses."""
         *arrays, log_mass, high, errors, is_zero = self._listed(stack)
         is_possible = log_mass > -np.inf
         with np.errstate(invalid="ignore"):
@@ -89,5 +91,6 @@ class FinitePosterior:
 
 
 def _by_choice(program: Program) -> Program:
+    """Make the discrete latents the program's key, since they are what differs from run to run."""
     digest = f"by choice, {program.digest}"
     return replace(program, key=program.data[0], data=program.data[1:], digest=digest)

@@ -1,4 +1,7 @@
-"""Rough Gaussian fits to posteriors, in free numbers. They place nodes; no bound rests on them."""
+"""Fits rough Gaussians to posteriors in unconstrained space, to place nodes and start chains.
+
+No bound depends on a fit being accurate.
+"""
 
 from typing import NamedTuple
 
@@ -13,7 +16,7 @@ _NUMBERS_IN_MEMORY = 2**21
 
 
 class Gaussians(NamedTuple):
-    """`centre + root @ x` for a standard x, along the first axis."""
+    """Each row is the law of `centre + root @ x`, for a standard normal x."""
 
     centre: np.ndarray
     root: np.ndarray
@@ -26,9 +29,11 @@ class Gaussians(NamedTuple):
         return Gaussians(self.centre[rows], self.root[rows])
 
     def placed(self, standard: np.ndarray) -> np.ndarray:
+        """Map standard normal points, given by (row, point, coordinate), to each Gaussian."""
         return self.centre[:, None] + standard @ self.root.swapaxes(1, 2)
 
     def standardised(self, free: np.ndarray) -> np.ndarray:
+        """Invert `placed`."""
         return (free - self.centre[:, None]) @ np.linalg.inv(self.root).swapaxes(1, 2)
 
     @property
@@ -36,39 +41,43 @@ class Gaussians(NamedTuple):
         return np.linalg.slogdet(self.root)[1]
 
 
-def climbed(
+def laplace_fit(
     density: Density, targets: Targets, start: Gaussians, steps: int = _MOST_STEPS
 ) -> Gaussians:
-    """Newton's method. Curvature is taken across the fit's own width, which smooths over kinks."""
+    """Fit a Laplace approximation to each target by Newton's method.
+
+    The curvature is a finite difference across the fit's own width, which smooths over kinks.
+    """
     fit = Gaussians(start.centre.copy(), start.root.copy())
     rows = np.arange(len(fit.centre))
     for active in np.array_split(rows, min(1 + fit.root.size // _NUMBERS_IN_MEMORY, rows.size)):
-        _climb(density, targets, fit, active, steps)
+        _newton_steps(density, targets, fit, active, steps)
     return fit
 
 
-def _climb(
+def _newton_steps(
     density: Density, targets: Targets, fit: Gaussians, active: np.ndarray, steps: int
 ) -> None:
+    """Update the `active` rows of `fit` in place, until they converge or the steps run out."""
     axes = np.eye(density.dimension)
     for _ in range(steps):
         now, own = fit.take(active), targets.take(active)
-        slopes = density.slopes(now.placed(np.concatenate([axes, -axes])), own)[1]
+        gradients = density.slopes(now.placed(np.concatenate([axes, -axes])), own)[1]
         with np.errstate(all="ignore"):
-            slopes = slopes @ now.root
-        is_finite = (np.abs(slopes) < 1e150).all(axis=(1, 2))
-        ahead, behind = np.split(np.where(is_finite[:, None, None], slopes, 0.0), 2, axis=1)
-        bends = (behind - ahead) / 2
-        sizes, turns = np.linalg.eigh((bends + bends.swapaxes(1, 2)) / 2)
+            gradients = gradients @ now.root
+        is_finite = (np.abs(gradients) < 1e150).all(axis=(1, 2))
+        ahead, behind = np.split(np.where(is_finite[:, None, None], gradients, 0.0), 2, axis=1)
+        curvature = (behind - ahead) / 2
+        sizes, eigenvectors = np.linalg.eigh((curvature + curvature.swapaxes(1, 2)) / 2)
         sizes = np.where(is_finite[:, None], np.abs(sizes), 16.0)
-        along = np.einsum("bji,bj->bi", turns, (ahead + behind).mean(axis=1) / 2)
+        along = np.einsum("bji,bj->bi", eigenvectors, (ahead + behind).mean(axis=1) / 2)
         along /= np.maximum(sizes, 1e-3)
-        step = np.einsum("bij,bj->bi", turns, along)
+        step = np.einsum("bij,bj->bi", eigenvectors, along)
         tried = now.placed(_STEP_SHARES[:, None] * step[:, None]).clip(-1e12, 1e12)
         best = density.slopes(tried, own)[0].argmax(axis=1)
         fit.centre[active] = tried[np.arange(active.size), best]
-        root = now.root @ turns / np.sqrt(sizes.clip(1 / 16, 1e4))[:, None]
-        fit.root[active] = _tamed(root)
+        root = now.root @ eigenvectors / np.sqrt(sizes.clip(1 / 16, 1e4))[:, None]
+        fit.root[active] = _regularised(root)
         moved = _STEP_SHARES[best] * np.abs(along * np.sqrt(sizes)).max(axis=1)
         is_flat = np.linalg.norm(root, axis=1) > _WIDEST
         is_fitted = ((np.abs(np.log(sizes + 1e-300)) < 0.7) | is_flat).all(axis=1)
@@ -77,21 +86,21 @@ def _climb(
             break
 
 
-def _tamed(root: np.ndarray) -> np.ndarray:
-    """Neither unbounded nor singular; and symmetric, so that similar fits place nodes alike."""
-    turns, sizes, _ = np.linalg.svd(root)
+def _regularised(root: np.ndarray) -> np.ndarray:
+    """Clip a root's singular values, and make it symmetric so that close fits place nodes alike."""
+    eigenvectors, sizes, _ = np.linalg.svd(root)
     sizes = np.minimum(sizes, _WIDEST)
     sizes = np.maximum(sizes, np.maximum(1e-9 * sizes[:, :1], 1e-12))
-    return turns * sizes[:, None] @ turns.swapaxes(1, 2)
+    return eigenvectors * sizes[:, None] @ eigenvectors.swapaxes(1, 2)
 
 
-def far_apart(
+def overdispersed_starts(
     density: Density, targets: Targets, count: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """Starting points for each target, in opposite pairs, spread about as widely as the prior."""
+    """Draw starting points for each target, in antithetic pairs about as spread as the prior."""
     size = len(targets.held)
     priors = density.targets(targets.data, observes=False)
-    prior = climbed(density, priors, Gaussians.standard(size, density.dimension), steps=12)
+    prior = laplace_fit(density, priors, Gaussians.standard(size, density.dimension), steps=12)
     spread = np.linalg.norm(prior.root, axis=2)
     is_proper = density.is_unconstrained & (spread < _WIDEST / 10)
     spread = np.where(

@@ -1,8 +1,7 @@
-"""A posterior model, traced once for one shape of dataset.
+"""Traces a NumPyro model that observes data into pure functions, for one shape of dataset.
 
-Its latents are two flat vectors: the continuous values, and the discrete ones as floats.
-
-The sample sites of a model that observes data, and their log densities.
+The functions give the terms of the log density, the constraining transform and the release. They
+take the latents as two flat vectors: the continuous values, and the discrete ones as floats.
 """
 
 import itertools
@@ -37,19 +36,21 @@ from auditor.spec.datasets import Dataset, in_order, signature
 
 Site = dict[str, Any]
 
-_KINDS = ("sample", "deterministic")
+_SITE_TYPES = ("sample", "deterministic")
 _PROBE = "_dpaudit_jacobian_"
 
 
 @dataclass(frozen=True)
 class Latent:
+    """A latent sample site has a name, a shape, and a continuous or discrete support."""
+
     name: str
     shape: Shape
-    # Of the unconstrained numbers behind a continuous site.
+    # This is a continuous site's shape in unconstrained space.
     free_shape: Shape = (0,)
     is_unconstrained: bool = False
     is_positive: bool = False
-    # Of each entry of a discrete site.
+    # Each entry of a discrete site takes one of these values.
     outcomes: range | None = None
 
     @property
@@ -58,6 +59,8 @@ class Latent:
 
 
 class _NoOtherRandomness(Messenger):
+    """This handler refuses subsampling and raw keys, which would make the density random."""
+
     def process_message(self, msg: Site) -> None:
         is_subsample = msg["type"] == "plate" and msg["args"][1] not in (None, msg["args"][0])
         if msg["type"] == "prng_key" or is_subsample:
@@ -71,7 +74,7 @@ class _NoOtherRandomness(Messenger):
 def run_with(
     setting: Setting, dataset: Any, value_of: Callable[[Site], Any]
 ) -> tuple[Any, dict[str, Site]]:
-    """What the model returns, and its sample and deterministic sites, with its latents given.
+    """Run the model on given latents, and return its result and its sample and deterministic sites.
 
     NumPyro's inference adds a constrained latent's log Jacobian as a factor, which the handlers
     around the site then scale or mask. Where they would, the site gets a `jacobian_weight`.
@@ -89,7 +92,7 @@ def run_with(
     with handlers.trace() as sites, handlers.substitute(substitute_fn=substituted):  # noqa: SIM117
         with _NoOtherRandomness():
             returned = setting.call(dataset)
-    found = {name: site for name, site in sites.items() if site["type"] in _KINDS}
+    found = {name: site for name, site in sites.items() if site["type"] in _SITE_TYPES}
     for probe in [found.pop(name) for name in [*found] if _PROBE in found[name].get("infer", ())]:
         is_weighed = probe["scale"] is not None or _is_masked(probe["fn"])
         if is_weighed and probe["infer"][_PROBE] in found:
@@ -97,19 +100,8 @@ def run_with(
     return returned, found
 
 
-def _has_jacobian(support: Any) -> bool:
-    return (
-        not support.is_discrete and getattr(support, "base_constraint", support) != constraints.real
-    )
-
-
-def _is_masked(law: Any) -> bool:
-    is_wrapped = type(law) is dist.ExpandedDistribution and _is_masked(law.base_dist)
-    return is_wrapped or type(law) is dist.MaskedDistribution
-
-
 def any_value(site: Site) -> Array:
-    """Some value in a latent site's support."""
+    """Return some value in a latent site's support."""
     shape = site["kwargs"]["sample_shape"] + site["fn"].shape()
     if site["fn"].support.is_discrete:
         return jnp.full(shape, _outcomes(site).start)
@@ -118,7 +110,7 @@ def any_value(site: Site) -> Array:
 
 
 def latents_of(sites: Mapping[str, Site]) -> list[Latent]:
-    """The continuous ones first."""
+    """Return the latent sites, with the continuous ones first."""
     found = []
     for name, site in sites.items():
         if site["type"] == "sample" and not site["is_observed"]:
@@ -135,7 +127,7 @@ def latents_of(sites: Mapping[str, Site]) -> list[Latent]:
 
 
 def every_choice(latents: Sequence[Latent]) -> np.ndarray:
-    """A row for each outcome of some discrete latents together."""
+    """Return a row for each joint outcome of the discrete latents."""
     ranges = [each.outcomes or range(1) for each in latents for _ in range(each.size)]
     if sum(math.log2(len(each)) for each in ranges) > math.log2(MAX_TRACES) + 1e-9:
         raise AuditError(
@@ -146,6 +138,7 @@ def every_choice(latents: Sequence[Latent]) -> np.ndarray:
 
 
 def cut(vector: Any, shapes: dict[str, Shape]) -> dict[str, Any]:
+    """Split the last axis of a flat vector into named arrays of the given shapes."""
     ends = itertools.accumulate(map(math.prod, shapes.values()), initial=0)
     return {
         name: vector[..., start:end].reshape(vector.shape[:-1] + shape)
@@ -155,23 +148,8 @@ def cut(vector: Any, shapes: dict[str, Shape]) -> dict[str, Any]:
     }
 
 
-def _is_positive(support: Any) -> bool:
-    bound = getattr(support, "lower_bound", None)
-    return support == constraints.simplex or (isinstance(bound, int | float) and bound >= 0)
-
-
-def constrained(site: Site, free: Array) -> Array:
-    transform, step = _transform(site), site["infer"].get("_scan_current_index")
-    is_series = step is not None and free.ndim > len(transform.inverse_shape(site["fn"].shape()))
-    return transform(free[step] if is_series else free)
-
-
-def _log_jacobian(site: Site, free: Array) -> Array:
-    return jnp.sum(_transform(site).log_abs_det_jacobian(free, site["value"]))
-
-
 def log_terms(site: Site, rounding: float | None) -> Array:
-    """A site's terms of the log density that NumPyro's inference gives its values.
+    """Return a site's terms of the log density that NumPyro's inference would use.
 
     Outside its support a latent gets −inf, and an observation whatever its `log_prob` says.
     NumPyro clamps probabilities away from 0, which suits continuous latents. With `rounding`,
@@ -215,6 +193,33 @@ def _log_prob(law: Any, value: Array, rounding: float | None, is_observed: bool)
     return jnp.where(law.support(value), terms, law.log_prob(value) if is_unchecked else -jnp.inf)
 
 
+def _constrained(site: Site, free: Array) -> Array:
+    """Map unconstrained values to the site's support, taking one step's part inside a `scan`."""
+    transform, step = _transform(site), site["infer"].get("_scan_current_index")
+    is_series = step is not None and free.ndim > len(transform.inverse_shape(site["fn"].shape()))
+    return transform(free[step] if is_series else free)
+
+
+def _log_jacobian(site: Site, free: Array) -> Array:
+    return jnp.sum(_transform(site).log_abs_det_jacobian(free, site["value"]))
+
+
+def _is_positive(support: Any) -> bool:
+    bound = getattr(support, "lower_bound", None)
+    return support == constraints.simplex or (isinstance(bound, int | float) and bound >= 0)
+
+
+def _has_jacobian(support: Any) -> bool:
+    return (
+        not support.is_discrete and getattr(support, "base_constraint", support) != constraints.real
+    )
+
+
+def _is_masked(law: Any) -> bool:
+    is_wrapped = type(law) is dist.ExpandedDistribution and _is_masked(law.base_dist)
+    return is_wrapped or type(law) is dist.MaskedDistribution
+
+
 def _transform(site: Site) -> Any:
     try:
         if not isinstance(unwrapped(site["fn"]), dist.Delta):
@@ -231,7 +236,7 @@ def _outcomes(site: Site) -> range:
     law, known = unwrapped(site["fn"]), recognise(site["fn"])
     outcomes = known[0].outcomes(known[1]) if known and isinstance(known[0], Finite) else None
     if outcomes is None and not known and law.has_enumerate_support:
-        outcomes = _listed_by(law)
+        outcomes = _enumerated_support(law)
     if outcomes is None:
         raise AuditError(
             f"latent site {site['name']!r} is discrete, and its values cannot be listed. Give it "
@@ -240,8 +245,8 @@ def _outcomes(site: Site) -> range:
     return outcomes
 
 
-def _listed_by(law: Any) -> range | None:
-    """The values of `enumerate_support`, if they are known before a run and form a range."""
+def _enumerated_support(law: Any) -> range | None:
+    """Return `enumerate_support` as a range, or None if it is traced or is not a range."""
     with jax.ensure_compile_time_eval():
         support = law.enumerate_support(expand=False)
     if isinstance(support, jax.core.Tracer) or law.event_shape:
@@ -251,8 +256,8 @@ def _listed_by(law: Any) -> range | None:
     return outcomes if np.array_equal(values, outcomes) else None
 
 
-class Traced:
-    """A function of (vector, discrete values, dataset), which no longer calls the user's code."""
+class TracedFunction:
+    """This is a function of (vector, discrete values, dataset) that calls no user code."""
 
     def __init__(self, function: Callable[..., Any], *example: Any) -> None:
         self.closed, self.shapes = jax.make_jaxpr(function, return_shape=True)(*example)
@@ -263,19 +268,19 @@ class Traced:
 
     @cached_property
     def program(self) -> Program:
-        """Its `key` is the vector, and its `data` the discrete values and then the columns."""
+        """Return it as a program, with the vector as `key` and the other arguments as `data`."""
         return read_program(self.closed, {}, Structure("")).pruned()
 
     @cached_property
     def cost(self) -> int:
-        """About the numbers in one evaluation."""
+        """Estimate the work of one evaluation by its largest array, times that array's passes."""
         program = self.program
         steps = ((passes, (*step.inputs, *step.outputs)) for step, passes in walk(program.steps))
         return 8 + max((n * max(map(program.size_of, used)) for n, used in steps), default=0)
 
     @cached_property
     def digest_without_data(self) -> str | None:
-        """Equal for functions that read no data and compute alike, whatever the data's shape."""
+        """Return a digest that ignores the data's shape, or None if the data are read."""
         return None if self.reads_data else digest_of_program(self.program)
 
     @cached_property
@@ -288,9 +293,10 @@ class Traced:
 
 
 class Model:
-    """Models that trace alike are equal, so that one traced again is not compiled again.
+    """A model holds the traced density, constraint and release for one shape of dataset.
 
-    Raises EmptyPlate, or an AuditError if there is no posterior to compute.
+    Models that trace alike are equal, so that one traced again is not compiled again. The
+    constructor raises EmptyPlate, or an AuditError if there is no posterior to compute.
     """
 
     def __init__(self, setting: Setting, dataset: Dataset) -> None:
@@ -337,7 +343,7 @@ class Model:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Model) and self._identity == other._identity
 
-    def traced_terms(self, roundings: Sequence[float | None]) -> Traced:
+    def traced_terms(self, roundings: Sequence[float | None]) -> TracedFunction:
         """Trace the terms of the log prior, and then those of the log likelihood.
 
         Each term takes the next of `roundings`, which repeat, as in `log_terms`.
@@ -345,36 +351,25 @@ class Model:
         return self._traced(partial(self._terms, roundings), self.width)
 
     def traced_with_release(self) -> Program:
-        """Its results are the release's arrays, and then the exact terms."""
+        """Trace a program that returns the release's arrays, and then the exact terms."""
         return self._traced(
             lambda *given: (self._release(*given), self._terms([0.0], *given)), self.width
         ).program
 
-    def _terms(
-        self, roundings: Sequence[float | None], continuous: Array, discrete: Array, data: Any
-    ) -> Any:
-        values = self.named(continuous, discrete)
-        found = self._run(data, lambda site: values[site["name"]])[1].values()
-        drawn = [site for site in found if site["type"] == "sample"]
-        each = itertools.cycle(roundings)
-        return tuple(
-            [log_terms(site, next(each)) for site in drawn if site["is_observed"] == kind]
-            for kind in (False, True)
-        )
-
     def named(self, continuous: Any, discrete: Any) -> dict[str, Any]:
-        """By site. Any leading axes are kept."""
+        """Split the two flat vectors into values by site name, keeping any leading axes."""
         return cut(continuous, {each.name: each.shape for each in self.continuous}) | cut(
             discrete.astype(int), {each.name: each.shape for each in self.discrete}
         )
 
-    def _traced(self, function: Callable[..., Any], size: int) -> Traced:
-        return Traced(function, np.zeros(size), self.first_outcomes, self.example)
+    def _traced(self, function: Callable[..., Any], size: int) -> TracedFunction:
+        return TracedFunction(function, np.zeros(size), self.first_outcomes, self.example)
 
     def _run(self, data: Any, value_of: Callable[[Site], Any]) -> Any:
         return run_with(self._setting, in_order(data, self.example), value_of)
 
     def _discover(self, data: Any) -> None:
+        """Find the latent sites, and refuse a model that has none or returns its observed data."""
         returned, found = self._run(data, any_value)
         self.latents = latents_of(found)
         self.tempered = [name for name, site in found.items() if "jacobian_weight" in site]
@@ -391,13 +386,25 @@ class Model:
                         f"itself. Say what is released, as in release={self.latents[0].name!r}."
                     )
 
+    def _terms(
+        self, roundings: Sequence[float | None], continuous: Array, discrete: Array, data: Any
+    ) -> Any:
+        values = self.named(continuous, discrete)
+        found = self._run(data, lambda site: values[site["name"]])[1].values()
+        drawn = [site for site in found if site["type"] == "sample"]
+        each = itertools.cycle(roundings)
+        return tuple(
+            [log_terms(site, next(each)) for site in drawn if site["is_observed"] == kind]
+            for kind in (False, True)
+        )
+
     def _constrain(self, free: Array, discrete: Array, data: Any) -> tuple[Array, Array]:
         parts = cut(free, {each.name: each.free_shape for each in self.continuous})
         given = self.named(jnp.zeros(self.width), discrete)
 
         def value_of(site: Site) -> Array:
             name = site["name"]
-            return constrained(site, parts[name]) if name in parts else given[name]
+            return _constrained(site, parts[name]) if name in parts else given[name]
 
         found = self._run(data, value_of)[1]
         values = [jnp.ravel(found[name]["value"]) for name in parts]

@@ -1,6 +1,6 @@
-"""Posteriors as weighted nodes, however they were found.
+"""Represents posteriors as weighted nodes, and puts two posteriors on one set of nodes.
 
-Two posteriors as masses on one set of nodes.
+A node is a quadrature point or an MCMC draw.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,35 +22,28 @@ UNSEEN_MODES = (
 
 
 class Account(NamedTuple):
-    """How one posterior was computed."""
+    """An account records how one posterior was computed, and whether it passed its checks."""
 
-    # Why it cannot be believed, to follow "because".
+    # This says why the posterior cannot be trusted, in words that follow "because".
     trouble: str | None = None
     diagnostics: dict[str, Any] | None = None
     chains: Chains | None = None
 
 
-def worst_diagnostics(accounts: Sequence[Account]) -> dict[str, Any]:
-    """Over several posteriors that were computed in the same way."""
-    found = [account.diagnostics for account in accounts if account.diagnostics]
-    worst: dict[str, Any] = {"integrator": min, "ess": min, "divergences": sum}
-    return {name: worst.get(name, max)(each[name] for each in found) for name in found[0]}
-
-
 class Nodes(NamedTuple):
-    """By target and node. The nodes form independent replicates, each of which lies together."""
+    """Nodes are weighted points by target and node, in contiguous independent replicates."""
 
     values: np.ndarray
-    # Normalised.
+    # The masses are normalised, and the densities are not.
     log_mass: np.ndarray
     log_density: np.ndarray
-    # NaN for chains, which do not give it.
+    # Chains give no normaliser, so theirs is NaN.
     log_normaliser: np.ndarray
-    # The share of the mass that lies beyond a grid.
+    # This share of the mass lies beyond the edge of a grid.
     unseen: np.ndarray
     replicates: int
     accounts: Sequence[Account]
-    # How many points each target's density was read at.
+    # Each target's density was evaluated at this many points.
     runs: int
 
     def take(self, rows: np.ndarray) -> "Nodes":
@@ -68,6 +61,53 @@ class Nodes(NamedTuple):
         return self.accounts[0].chains is not None
 
 
+class NodeMasses(NamedTuple):
+    """These are two posteriors' nearly normalised masses, by pair, replicate and shared node."""
+
+    log_p: np.ndarray
+    log_q: np.ndarray
+    values: np.ndarray
+    # The masses were computed with this value of log(Z_a / Z_b).
+    offset: np.ndarray
+    # The replicates do not show this part of the offset's standard error.
+    offset_error: np.ndarray
+    # Nor do they show this error, which is from rounding and from the mass beyond a grid.
+    slack: np.ndarray
+    are_draws: bool
+
+    def reversed(self) -> "NodeMasses":
+        return self._replace(log_p=self.log_q, log_q=self.log_p, offset=-self.offset)
+
+    def take(self, rows: np.ndarray) -> "NodeMasses":
+        return NodeMasses._make([*(np.asarray(array)[rows] for array in self[:-1]), self.are_draws])
+
+    @property
+    def flat(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.log_p.reshape(len(self.offset), -1), self.log_q.reshape(len(self.offset), -1)
+
+    def standard_errors(self, error_rate: float) -> float:
+        return standard_errors(self.log_p.shape[1], error_rate, are_draws=self.are_draws)
+
+    def jackknifed(
+        self, statistic: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return a statistic of the unnormalised masses, and its jackknife standard error."""
+        count, replicates, _ = self.log_p.shape
+        left_out = [
+            statistic(*(np.delete(side, k, axis=1).reshape(count, -1) for side in self[:2]))
+            for k in range(replicates)
+        ]
+        whole = statistic(*self.flat)
+        return whole, jackknife(whole, np.array(left_out))[1]
+
+
+def worst_diagnostics(accounts: Sequence[Account]) -> dict[str, Any]:
+    """Combine the diagnostics of several posteriors that one integrator computed."""
+    found = [account.diagnostics for account in accounts if account.diagnostics]
+    worst: dict[str, Any] = {"integrator": min, "ess": min, "divergences": sum}
+    return {name: worst.get(name, max)(each[name] for each in found) for name in found[0]}
+
+
 def nodes_at(
     density: Density,
     targets: Targets,
@@ -76,7 +116,7 @@ def nodes_at(
     log_free_density: np.ndarray,
     rng: np.random.Generator,
 ) -> Nodes:
-    """From free points. The caller fills in the replicates and the accounts."""
+    """Build nodes from unconstrained points. The caller fills in the replicates and accounts."""
     count, size = log_mass.shape
     held = targets.held[:, None]
     values, log_jacobian = density.constrained(np.where(np.isnan(held), free, held), targets.data)
@@ -99,59 +139,20 @@ def nodes_at(
 
 
 def typical_rounding(density: Density, nodes: Nodes, stack: Dataset) -> float:
-    """The mean rounding error of the first target's log density, at quantiles of its nodes."""
+    """Return the mean rounding error of the first target's log density, over a few of its nodes."""
     chosen = np.searchsorted(np.exp(nodes.log_mass[0]).cumsum(), (np.arange(16) + 0.382) / 16.7)
     return float(density.errors(nodes.values[:1, chosen], take(stack, [0])).mean())
 
 
 def effective_size(log_mass: np.ndarray) -> np.ndarray:
-    """Kish's, along the last axis. It is 0 where there is no mass."""
+    """Return Kish's effective sample size along the last axis, or 0 where there is no mass."""
     with np.errstate(invalid="ignore"):
         mass = np.exp(log_mass - log_mass.max(axis=-1, keepdims=True))
         return np.nan_to_num(mass.sum(axis=-1) ** 2 / (mass**2).sum(axis=-1))
 
 
-class Laws(NamedTuple):
-    """By pair, replicate and node. Masses are about normalised."""
-
-    log_p: np.ndarray
-    log_q: np.ndarray
-    values: np.ndarray
-    # The log(Z_a / Z_b) that the masses were made with.
-    offset: np.ndarray
-    # What replicates cannot show: a standard error in that offset; rounding and a grid's edge.
-    doubt: np.ndarray
-    slack: np.ndarray
-    are_draws: bool
-
-    def reversed(self) -> "Laws":
-        return self._replace(log_p=self.log_q, log_q=self.log_p, offset=-self.offset)
-
-    def take(self, rows: np.ndarray) -> "Laws":
-        return Laws._make([*(np.asarray(array)[rows] for array in self[:-1]), self.are_draws])
-
-    @property
-    def flat(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.log_p.reshape(len(self.offset), -1), self.log_q.reshape(len(self.offset), -1)
-
-    def standard_errors(self, error_rate: float) -> float:
-        return standard_errors(self.log_p.shape[1], error_rate, are_draws=self.are_draws)
-
-    def jackknifed(
-        self, statistic: Callable[[np.ndarray, np.ndarray], np.ndarray]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """A statistic of the unnormalised masses, and its standard error."""
-        count, replicates, _ = self.log_p.shape
-        left_out = [
-            statistic(*(np.delete(side, k, axis=1).reshape(count, -1) for side in self[:2]))
-            for k in range(replicates)
-        ]
-        whole = statistic(*self.flat)
-        return whole, jackknife(whole, np.array(left_out))[1]
-
-
 def log_ratios(nodes: Nodes, other: Density, stack: Dataset) -> np.ndarray:
-    """At each node, its own log density less that on the other dataset.
+    """Return each node's log density, less its log density on the other dataset.
 
     It is +inf only where the other's support provably ends. Any other zero is taken to be an
     underflow, and gets the highest finite ratio.
@@ -171,14 +172,16 @@ def log_ratios(nodes: Nodes, other: Density, stack: Dataset) -> np.ndarray:
     return np.where(is_lost, stand_in, np.where(is_live, ratios, highest))
 
 
-def reweighted(nodes: Nodes, ratios: np.ndarray) -> Laws:
-    """On a's nodes alone, by importance sampling. It suits a b that is close to a."""
+def reweighted(nodes: Nodes, ratios: np.ndarray) -> NodeMasses:
+    """Put b on a's nodes by importance sampling, which suits a b that is close to a."""
     log_q = nodes.log_mass - ratios
     total = np.nan_to_num(log_total(log_q), neginf=0.0)
     log_p, log_q, values = (
         _by_replicate(x, nodes) for x in (nodes.log_mass, log_q - total[:, None], nodes.values)
     )
-    return Laws(log_p, log_q, values, -total, np.zeros(total.size), _slack(nodes), nodes.are_draws)
+    return NodeMasses(
+        log_p, log_q, values, -total, np.zeros(total.size), _slack(nodes), nodes.are_draws
+    )
 
 
 def pooled(
@@ -187,8 +190,8 @@ def pooled(
     ratios: tuple[np.ndarray, np.ndarray],
     offset: np.ndarray,
     error: np.ndarray,
-) -> Laws:
-    """On the nodes of both. Each node's mass is shared out in the ratio of the two densities.
+) -> NodeMasses:
+    """Pool the nodes of both sides, and split each node's mass in the ratio of the two densities.
 
     `ratios` are log p̃_a − log p̃_b at each side's nodes, and `error` is that of `offset`.
     """
@@ -202,9 +205,9 @@ def pooled(
         log_p, log_q = log_mass + log_expit(odds), log_mass + log_expit(-odds)
         # Replicates show the offset's error only as far as the two laws overlap.
         overlap = 2 * np.exp(logsumexp(log_p + log_expit(-odds), axis=(1, 2)))
-    doubt, slack = error * np.clip(1 - overlap, 1e-300, 1), _slack(on_a) + _slack(on_b)
-    return Laws(
-        log_p, log_q, joined(on_a.values, on_b.values), offset, doubt, slack, on_a.are_draws
+    offset_error, slack = error * np.clip(1 - overlap, 1e-300, 1), _slack(on_a) + _slack(on_b)
+    return NodeMasses(
+        log_p, log_q, joined(on_a.values, on_b.values), offset, offset_error, slack, on_a.are_draws
     )
 
 

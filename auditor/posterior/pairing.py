@@ -1,4 +1,4 @@
-"""Brings the posteriors of two datasets together, and measures the distance of their releases."""
+"""Pairs the posteriors of two datasets, so that their releases can be compared."""
 
 import math
 from collections.abc import Sequence
@@ -7,27 +7,27 @@ from typing import NamedTuple
 import numpy as np
 
 from auditor.posterior import divergences
-from auditor.posterior.chains import bridged
-from auditor.posterior.divergences import Partition, Side
-from auditor.posterior.nodes import Laws, Nodes, log_ratios, pooled
+from auditor.posterior.chains import bridge_log_ratio
+from auditor.posterior.divergences import Partition, WeightedReleases
+from auditor.posterior.nodes import NodeMasses, Nodes, log_ratios, pooled
 from auditor.posterior.runner import PosteriorRunner
 from auditor.spec.claims import Claim
 from auditor.spec.datasets import Pair, take
 from auditor.stats.intervals import Bounds
 
-# Past this error in the direct bridge, each normaliser gets a bridge of its own too.
+# If the bridge from a to b has a larger error than this, each normaliser is also estimated alone.
 _GOOD_BRIDGE = 0.05
 
 
 class Paired(NamedTuple):
-    """Pairs of one shape. Each array has a row for each."""
+    """These are the posteriors of pairs of datasets of one shape, with a row for each pair."""
 
     runner: PosteriorRunner
     stacks: Pair
-    # Each side's own nodes; b's are missing if it was reweighted from a's.
+    # A side has no nodes of its own if it was reweighted from the other's.
     nodes: tuple[Nodes | None, Nodes | None]
-    # None if the two sides have different latents.
-    laws: Laws | None
+    # There are no shared nodes if the two sides differ in their latents or what they release.
+    laws: NodeMasses | None
 
     @property
     def example(self) -> Pair:
@@ -45,8 +45,8 @@ class Paired(NamedTuple):
         laws = self.laws and self.laws.reversed()
         return Paired(self.runner, self.stacks.reversed(), self.nodes[::-1], laws)
 
-    def sides(self, row: int) -> list[Side]:
-        """The releases on a and on b: at the same nodes if possible, where their noise cancels."""
+    def sides(self, row: int) -> list[WeightedReleases]:
+        """Return the releases on a and on b, at shared nodes if possible so that noise cancels."""
         densities = [self.runner.density(dataset) for dataset in self.example]
         found = []
         for side, (density, stack, nodes) in enumerate(
@@ -59,7 +59,7 @@ class Paired(NamedTuple):
                 values = nodes.values[row]
                 log_mass = nodes.log_mass[row].reshape(nodes.replicates, -1)
             releases = density.releases(values.reshape(1, -1, density.width), take(stack, [row]))
-            found.append(Side(releases.reshape(*log_mass.shape, -1), log_mass))
+            found.append(WeightedReleases(releases.reshape(*log_mass.shape, -1), log_mass))
         return found
 
     def partition(self, row: int) -> Partition:
@@ -69,7 +69,7 @@ class Paired(NamedTuple):
     def on_cells(
         self, claim: Claim, error_rate: float | None, fitted: Sequence[Partition] = ()
     ) -> Bounds:
-        """`fitted` is each row's `partition`, if the caller has them already."""
+        """Bound each pair's loss through its `partition`, which the caller may give as `fitted`."""
         draws, rows = self.runner.setting.draws, range(len(next(filter(None, self.nodes)).accounts))
         partitions = fitted or map(self.partition, rows)
         bounds = Bounds.of_each(
@@ -81,7 +81,7 @@ class Paired(NamedTuple):
 def paired(
     runner: PosteriorRunner, stacks: Pair, on_a: Nodes, on_b: Nodes, rng: np.random.Generator
 ) -> Paired:
-    """From each side's own nodes."""
+    """Pool the two sides' nodes if they are comparable, using the ratio of their normalisers."""
     result = Paired(runner, stacks, (on_a, on_b), None)
     if not runner.shares_values(result.example):
         return result
@@ -93,12 +93,13 @@ def paired(
     with np.errstate(invalid="ignore"):
         offsets = on_a.log_normaliser - on_b.log_normaliser
     errors = np.zeros(offsets.size)
-    # A grid gives its own normaliser, and chains need a bridge.
-    for row in range(offsets.size) if on_a.are_draws else ():
+    if not on_a.are_draws:  # A grid gives its own normaliser, and only chains need a bridge.
+        return result._replace(laws=pooled(on_a, on_b, ratios, offsets, errors))
+    for row in range(offsets.size):
         chains = on_a.replicates // 2
         choices = [(0.0, math.inf)]
         if not integrators[0].density.keeps_discrete:
-            choices = [bridged(*(side[row].reshape(chains, -1) for side in ratios))]
+            choices = [bridge_log_ratio(*(side[row].reshape(chains, -1) for side in ratios))]
         if choices[0][1] > _GOOD_BRIDGE:
             (a, error_a), (b, error_b) = (
                 each.normaliser(

@@ -1,6 +1,6 @@
-"""Proves which latent numbers can be read back from the release.
+"""Proves which latent entries can be recovered from the release.
 
-The ratio of two posteriors bounds the release's loss from below only in those numbers.
+The ratio of two posterior densities bounds the release's loss from below only in those entries.
 """
 
 from typing import Any
@@ -16,44 +16,46 @@ _LARGEST_CONSTANT = 100_000
 
 
 def revealed_by_release(model: Model) -> np.ndarray:
-    """For each continuous number and then each discrete one, whether the release determines it."""
-    return _exposure(model)[0]
+    """Return, for each continuous and then each discrete entry, whether the release fixes it."""
+    return _recoverable(model)[0]
 
 
 def why_hidden(model: Model, own_file: str) -> str | None:
-    """What keeps the release from saying just what the latents do, to follow "because"."""
-    program, (revealed, blurring) = model.release.program, _exposure(model)
+    """Return why the release is not one-to-one in the latents, to follow "because", or None."""
+    program, (revealed, lossy_op) = model.release.program, _recoverable(model)
     readers = (
         s for s in program.steps if isinstance(s, Op) and set(s.inputs) & {*program.data[1:]}
     )
     if model.release.reads_data:
         return f"{described(op, own_file) if (op := next(readers, None)) else 'it'} reads the data"
-    if blurring and not revealed.all():
-        return f"{described(blurring, own_file)} is not known to be one-to-one in the latents"
+    if lossy_op and not revealed.all():
+        return f"{described(lossy_op, own_file)} is not known to be one-to-one in the latents"
     owners = [each.name for each in model.latents for _ in range(each.size)]
     hidden = np.flatnonzero(~revealed)
     return f"latent site {owners[hidden[0]]!r} is not released in full" if hidden.size else None
 
 
-def _exposure(model: Model) -> tuple[np.ndarray, Op | None]:
-    """The revealed numbers, and the first operation that could not be followed."""
+def _recoverable(model: Model) -> tuple[np.ndarray, Op | None]:
+    """Return which entries are recoverable, and the first operation that loses track of them."""
     program, count = model.release.program, model.width + model.first_outcomes.size
-    blurring = None
-    # For each entry of a variable, the number that it is a one-to-one function of, or else NaN.
+    lossy_op = None
+    # `sources` maps each entry of a variable to the latent entry that it determines, or to NaN.
     everything = np.arange(count, dtype=float)
     sources = {program.key: everything[: model.width], program.data[0]: everything[model.width :]}
     constants, altered = dict(program.constants), set[Var]()
-    flags = [each.is_positive for each in model.latents for _ in range(each.size)]
+    is_positive_entry = [each.is_positive for each in model.latents for _ in range(each.size)]
     for op in (step for step in program.steps if isinstance(step, Op)):
         # These give NaN for negative numbers, so they are followed only from a positive latent.
         if has(op.name, Trait.ONE_TO_ONE_IF_POSITIVE) and op.inputs[0] in sources.keys() - altered:
             own = sources[op.inputs[0]]
-            sources[op.outputs[0]] = np.where(np.isin(own, np.flatnonzero(flags)), own, np.nan)
+            sources[op.outputs[0]] = np.where(
+                np.isin(own, np.flatnonzero(is_positive_entry)), own, np.nan
+            )
             altered.update(op.outputs)
         elif any(var in sources for var in op.inputs):
-            followed = _followed(op, program, sources, constants, model.width)
+            followed = _propagated(op, program, sources, constants, model.width)
             sources.update(zip(op.outputs, followed, strict=False))
-            blurring = blurring or (op if all(np.isnan(each).all() for each in followed) else None)
+            lossy_op = lossy_op or (op if all(np.isnan(each).all() for each in followed) else None)
             if not has(op.name, Trait.COPIES) or altered.intersection(op.inputs):
                 altered.update(op.outputs)
         elif all(var in constants for var in op.inputs) and all(
@@ -61,12 +63,13 @@ def _exposure(model: Model) -> tuple[np.ndarray, Op | None]:
         ):
             constants.update(zip(op.outputs, op.apply(*map(constants.get, op.inputs)), strict=True))
     found = [np.ravel(sources[var]) for var in program.release if var in sources]
-    return np.isin(everything, np.concatenate([[], *found])), blurring
+    return np.isin(everything, np.concatenate([[], *found])), lossy_op
 
 
-def _followed(
+def _propagated(
     op: Op, program: Program, sources: dict[Var, Any], constants: dict[Var, Any], width: int
 ) -> list[np.ndarray]:
+    """Return the `sources` of an operation's results, or [] unless it is known to be invertible."""
     result = program.types[op.outputs[0]]
     others = [var for var in op.inputs if var not in sources]
     own = next(sources[var] for var in op.inputs if var in sources)
@@ -80,9 +83,9 @@ def _followed(
     if has(op.name, Trait.ONE_TO_ONE):
         return [own]
     if op.name == "convert_element_type":
-        is_whole = result.dtype.kind == "i" and result.dtype.itemsize >= 4
-        is_fine = result.dtype.kind == "f" and result.dtype.itemsize >= 4
-        return [np.where(is_fine or is_whole & (own >= width), own, np.nan)]
+        is_wide_int = result.dtype.kind == "i" and result.dtype.itemsize >= 4
+        is_wide_float = result.dtype.kind == "f" and result.dtype.itemsize >= 4
+        return [np.where(is_wide_float or is_wide_int & (own >= width), own, np.nan)]
     if op.name in ("add", "sub", "mul", "div") and len(others) == 1 and others[0] in constants:
         other = np.asarray(constants[others[0]])
         keeps = np.isfinite(other) & ((other != 0) | (op.name in ("add", "sub")))

@@ -1,4 +1,4 @@
-"""A posterior sampler, prepared for each shape of dataset as it comes up."""
+"""Prepares a posterior sampler's model and integrator for each shape of dataset, on demand."""
 
 from functools import lru_cache
 from typing import Any
@@ -18,9 +18,11 @@ from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, Pair, signature
 from auditor.spec.mechanism import located
 
+_cached_climber = lru_cache(maxsize=16)(Climber)
+
 
 class PosteriorRunner(Runner):
-    """Its posteriors are computed and never just run, so a run is a node or a draw of theirs."""
+    """This runner computes posteriors, and counts each node or MCMC draw as one run."""
 
     batch_size = 1
     default_runs = 2**40
@@ -76,7 +78,7 @@ class PosteriorRunner(Runner):
         return self.integrator(dataset).density
 
     def shares_values(self, pair: Pair) -> bool:
-        """Whether each side's density can be read at the other's values, and means the same there.
+        """Return whether the two sides' densities can be compared at the same latent values.
 
         Two sizes of dataset are two programs, which may release different functions of the values.
         """
@@ -88,7 +90,7 @@ class PosteriorRunner(Runner):
         return is_alike and (is_one_map or not (a.revealed.any() or b.revealed.any()))
 
     def climber(self, pair: Pair) -> Climber:
-        return _climber(self.density(pair.a), self.density(pair.b))
+        return _cached_climber(self.density(pair.a), self.density(pair.b))
 
     def _solver(self, dataset: Dataset) -> Integrator | FinitePosterior:
         model = self.model(dataset)
@@ -96,9 +98,6 @@ class PosteriorRunner(Runner):
             with located(self.setting.mechanism):
                 self._solvers[model] = _solver_of(model)
         return self._solvers[model]
-
-
-_climber = lru_cache(maxsize=16)(Climber)
 
 
 @lru_cache(maxsize=8)

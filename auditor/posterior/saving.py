@@ -14,12 +14,12 @@ from auditor.posterior.runner import PosteriorRunner
 from auditor.spec.datasets import Dataset, stacked
 from auditor.version import __version__
 
-# For a posterior that was computed without chains.
+# A posterior that was computed without MCMC is resampled into this many chains and draws.
 _CHAINS, _DRAWS = 4, 1000
 
 
 def inference_data(job: Job) -> bytes:
-    """`posterior` holds the witness's dataset a, and `posterior_b` its b."""
+    """Return a NetCDF file with the witness's dataset a in `posterior`, and b in `posterior_b`."""
     runner = job.runner
     assert isinstance(runner, PosteriorRunner)
     pair = job.best.pair if job.best else None
@@ -43,6 +43,7 @@ def inference_data(job: Job) -> bytes:
 def _drawn(
     job: Job, runner: PosteriorRunner, dataset: Dataset
 ) -> tuple[dict[str, Any], dict[str, Any], str]:
+    """Return one dataset's draws by site, the sampler's statistics, and the sampler's name."""
     model, stack = runner.model(dataset), stacked([dataset])
     if runner.is_finite:
         finite = runner.finite(dataset)

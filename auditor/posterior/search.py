@@ -1,6 +1,7 @@
-"""Finds the pairs of datasets whose posteriors differ most: seeds, mutations, then gradients.
+"""Searches for the neighbouring datasets whose posteriors differ most.
 
-Quick guesses at the loss of many pairs, and its gradient in their records. For the search.
+The search tries seed pairs, mutates the best, and then follows gradients in the records. It ranks
+pairs by a cheap surrogate of the loss, on which no bound depends.
 """
 
 import itertools
@@ -21,23 +22,38 @@ from auditor.spec.claims import Claim, EventClaim, PureDP
 from auditor.spec.datasets import Pair, columns, map_columns, signature, stacked
 from auditor.stats.divergences import log_total, normalised
 
+_SEEDS, _MUTANTS = 96, 32
+# Each ascent has a number of pairs, a number of steps, and a first and a last step size, which are
+# shares of each value's range.
+_ASCENTS = ((6, 24, 0.15, 0.04), (1, 50, 0.04, 0.001))
+_MOST_REGROUPINGS, _AFTER_REGROUPING = 6, (0.01, 0.001, 16)
+_FULL_EFFORT_COST = 600
+_KEPT = 16
+# A loss that is past this and still growing needs no better pair.
+_LARGE_LOSS = 300.0
+
+_SKIPPED = "datasets on which the model has no posterior were not checked"
+
 
 class Guess(NamedTuple):
-    """For one ordered pair."""
+    """A guess is the surrogate loss of one ordered pair, with what is needed to refine it."""
 
     loss: float
     pair: Pair
     fits: tuple[Gaussians, Gaussians]
-    # The loss moves as the weighted sums of the two log densities at these values do.
+    # The loss has the gradient of the weighted sums of the two log densities at these values.
     values: np.ndarray | None = None
     weights: tuple[np.ndarray, np.ndarray] | None = None
-    # For a pure epsilon: where the ratio is highest.
+    # For a pure epsilon, this is where the density ratio is highest.
     point: np.ndarray | None = None
     is_growing: bool = False
 
 
 class Surrogate:
-    """With no claim, the loss is how far the release's mean and spread move."""
+    """This approximates the loss of pairs, and its gradient in their records, from a few nodes.
+
+    With no claim, the loss is how far the release's mean and spread move.
+    """
 
     def __init__(
         self, runner: PosteriorRunner, claim: Claim | None, rng: np.random.Generator
@@ -45,7 +61,7 @@ class Surrogate:
         self._runner, self._claim, self._rng = runner, claim, rng
 
     def both_ways(self, pairs: list[Pair]) -> list[Guess]:
-        """For pairs of one shape."""
+        """Guess the loss of pairs of one shape, first as given and then reversed."""
         if len({self._runner.model(dataset).structure for dataset in pairs[0]}) > 1:
             nowhere = Gaussians.standard(1, 0)
             return [Guess(np.inf, pairs[0], (nowhere, nowhere))]
@@ -57,7 +73,7 @@ class Surrogate:
         ]
 
     def near(self, pairs: list[Pair], earlier: list[Guess]) -> list[Guess]:
-        """For pairs that are a step away from earlier ones."""
+        """Guess the loss of pairs that are one step from earlier ones, starting from their fits."""
         a, b = (
             Gaussians(
                 *map(np.concatenate, zip(*(guess.fits[side] for guess in earlier), strict=True))
@@ -68,6 +84,7 @@ class Surrogate:
         return self._guesses(pairs, *self._sketched(pairs, (a, b)), points)
 
     def gradients(self, guess: Guess) -> Pair | None:
+        """Return the loss's gradient in each dataset, or None if the guess has no weights."""
         if guess.weights is None:
             return None
         slopes = (
@@ -103,7 +120,7 @@ class Surrogate:
         with np.errstate(all="ignore"):
             if self._claim is None or sketched.laws is None:
                 found = [
-                    _separated(guess, sketched, row) if is_defined[row] else guess
+                    _with_separation(guess, sketched, row) if is_defined[row] else guess
                     for row, guess in enumerate(guesses)
                 ]
             else:
@@ -122,7 +139,10 @@ class Surrogate:
         log_p, log_q = map(normalised, laws.flat)
         values = laws.values.reshape(*log_p.shape, -1)
         if not isinstance(claim, PureDP):
-            losses, weights = claim._loss(log_p, log_q) - laws.slack, _weights(claim, log_p, log_q)
+            losses, weights = (
+                claim._loss(log_p, log_q) - laws.slack,
+                _loss_gradients(claim, log_p, log_q),
+            )
             return [
                 guess._replace(
                     loss=float(losses[k]), values=values[k], weights=(weights[0][k], weights[1][k])
@@ -151,7 +171,8 @@ class Surrogate:
         ]
 
 
-def _separated(guess: Guess, sketched: Paired, row: int) -> Guess:
+def _with_separation(guess: Guess, sketched: Paired, row: int) -> Guess:
+    """Take as the loss how well a fitted score separates the two releases."""
     a, b = sketched.sides(row)
     score = fitted_score(a, b)
     guess = guess._replace(loss=score.separation)
@@ -167,8 +188,10 @@ def _separated(guess: Guess, sketched: Paired, row: int) -> Guess:
     return guess._replace(values=values, weights=(weights[0], weights[1]))
 
 
-def _weights(claim: Claim, log_p: np.ndarray, log_q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The loss's slope in each node's unnormalised log mass, up to a factor."""
+def _loss_gradients(
+    claim: Claim, log_p: np.ndarray, log_q: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the loss's gradient in each node's unnormalised log mass, up to a factor."""
     p, q = np.exp(log_p), np.exp(log_q)
     if not isinstance(claim, EventClaim):
         alpha = claim._order if claim._order > 1 else 1.001
@@ -190,19 +213,9 @@ def _weights(claim: Claim, log_p: np.ndarray, log_q: np.ndarray) -> tuple[np.nda
     return np.nan_to_num(on_a), np.nan_to_num(on_b)
 
 
-_SEEDS, _BROOD = 96, 32
-# Pairs that climb together, their steps, and the first and last step as a share of each range.
-_ASCENTS = ((6, 24, 0.15, 0.04), (1, 50, 0.04, 0.001))
-_MOST_REGROUPINGS, _AFTER_REGROUPING = 6, (0.01, 0.001, 16)
-_FULL_EFFORT_COST = 600
-_KEPT = 16
-# A loss that is past this and still growing needs no better pair.
-_PLENTY = 300.0
-
-_SKIPPED = "datasets on which the model has no posterior were not checked"
-
-
 class Search:
+    """This keeps the pairs with the highest surrogate loss, within a number of runs."""
+
     def __init__(self, job: Job, claim: Claim | None, most_runs: float, effort: float) -> None:
         assert isinstance(job.runner, PosteriorRunner)
         self._job, self._surrogate = job, Surrogate(job.runner, claim, job.rng)
@@ -213,33 +226,34 @@ class Search:
         self._best: list[Guess] = []
 
     def worst(self) -> list[Guess]:
-        """By falling loss."""
+        """Run the search, and return the best guesses in order of falling loss."""
         job = self._job
         seeds = itertools.islice(job.domain._seeds(job.runner.hints), self._scaled(_SEEDS))
         while batch := list(itertools.islice(seeds, 24)):
             self._screen(batch)
         for _ in range(2):
-            self._breed()
+            self._mutate()
         if any(column.dtype.kind == "f" for column in columns(job.domain._typical())):
             self._ascend_all()
-        self._breed()
-        while job.budget.fills_time and self._breed():
+        self._mutate()
+        while job.budget.fills_time and self._mutate():
             pass
         return self._best
 
     def _scaled(self, count: int) -> int:
         return math.ceil(count * self._effort)
 
-    def _room(self) -> int:
-        """For how many more pairs."""
+    def _pairs_left(self) -> int:
+        """Return how many more pairs may be tried, which is 0 once the search should stop."""
         job, leader = self._job, self._best[0] if self._best else None
         if leader:
-            is_plenty = leader.is_growing and leader.loss > max(_PLENTY, 4 * job.claim._claimed)
-            if is_plenty or leader.loss == math.inf or job.budget.is_late(0.5):
+            is_enough = leader.is_growing and leader.loss > max(_LARGE_LOSS, 4 * job.claim._claimed)
+            if is_enough or leader.loss == math.inf or job.budget.is_late(0.5):
                 return 0
         return int(min(self._last_run - job.budget.used, 1e9)) // 2
 
     def _screen(self, pairs: Iterable[Pair | None]) -> bool:
+        """Guess the loss of the pairs that are new and valid, and return whether there were any."""
         job, fresh = self._job, []
         for pair in filter(None, pairs):
             key = pair.unordered_key
@@ -248,14 +262,15 @@ class Search:
                 if all(map(job.runner.can_run, pair)):
                     fresh.append(pair)
         by_shape = defaultdict(list)
-        for pair in fresh[: self._room()]:
+        for pair in fresh[: self._pairs_left()]:
             by_shape[tuple(map(signature, pair))].append(pair)
         for group in by_shape.values():
             self._keep(self._surrogate.both_ways(group), group)
         return bool(by_shape)
 
-    def _breed(self) -> bool:
-        job, count = self._job, self._scaled(_BROOD) * bool(self._best)
+    def _mutate(self) -> bool:
+        """Screen mutations of the best pairs, and return whether any was new."""
+        job, count = self._job, self._scaled(_MUTANTS) if self._best else 0
         ranks = np.minimum(job.rng.geometric(0.5, count), len(self._best)) - 1
         parents = [self._best[rank].pair for rank in ranks]
         return self._screen(
@@ -263,6 +278,7 @@ class Search:
         )
 
     def _keep(self, guesses: list[Guess], tried: list[Pair]) -> None:
+        """Charge the budget for the pairs tried, and merge the guesses into the best."""
         job = self._job
         job.spend(2 * len(tried))
         for pair in tried:
@@ -276,62 +292,68 @@ class Search:
         self._best = sorted(self._best, key=lambda guess: -guess.loss)[:_KEPT]
 
     def _ascend_all(self) -> None:
-        if not (self._room() and self._best):
+        if not (self._pairs_left() and self._best):
             return
         leader = self._best[0].pair
         if self._job.domain._tied(leader, leader) is None:  # Its pairs cannot step.
             return
         shape = tuple(map(signature, leader))
-        field = [guess for guess in self._best if tuple(map(signature, guess.pair)) == shape]
-        field = field[: max(1, self._scaled(_ASCENTS[0][0]) // 2)]
+        candidates = [guess for guess in self._best if tuple(map(signature, guess.pair)) == shape]
+        candidates = candidates[: max(1, self._scaled(_ASCENTS[0][0]) // 2)]
         # Records that are alike get the same gradient, and would never part.
-        field = self._stepped(field * 2, [*[0.01] * len(field), *[0.5] * len(field)])
+        candidates = self._stepped(
+            candidates * 2, [*[0.01] * len(candidates), *[0.5] * len(candidates)]
+        )
         for count, steps, first, last in _ASCENTS:
             rates = np.geomspace(first, last, max(self._scaled(steps), steps // 2))
-            field = sorted(self._ascended(field[:count], rates), key=lambda guess: -guess.loss)
-            self._keep(field, [])
+            candidates = sorted(
+                self._ascended(candidates[:count], rates), key=lambda guess: -guess.loss
+            )
+            self._keep(candidates, [])
         for _ in range(int(_MOST_REGROUPINGS * self._effort**2)):
             if not self._regroup():
                 break
 
     def _regroup(self) -> bool:
-        """Records settle in groups, and no gradient moves one across. True if this paid."""
+        """Move records between clusters, which no gradient does, and return whether that helped."""
         leader = self._best[0]
         pairs = self._job.domain._regrouped(self._job.rng, leader.pair)
-        if not pairs or len(pairs) > self._room():
+        if not pairs or len(pairs) > self._pairs_left():
             return False
-        field = self._moved_to(pairs, [leader] * len(pairs))
-        self._keep(self._ascended(field, np.geomspace(*_AFTER_REGROUPING)), [])
+        candidates = self._moved_to(pairs, [leader] * len(pairs))
+        self._keep(self._ascended(candidates, np.geomspace(*_AFTER_REGROUPING)), [])
         return self._best[0].loss > 1.0003 * leader.loss
 
-    def _stepped(self, field: list[Guess], sizes: list[float]) -> list[Guess]:
-        """At random."""
+    def _stepped(self, candidates: list[Guess], sizes: list[float]) -> list[Guess]:
+        """Move each pair by a random step of the given size."""
         domain, rng, pairs = self._job.domain, self._job.rng, []
-        for guess, size in zip(field, sizes, strict=True):
+        for guess, size in zip(candidates, sizes, strict=True):
             noise = jax.tree.map(
                 lambda x, size=size: rng.normal(size=x.shape) * size / 2, guess.pair
             )
             pairs.append(domain._stepped(guess.pair, domain._tied(guess.pair, noise) or noise))
-        return self._moved_to(pairs, field)
+        return self._moved_to(pairs, candidates)
 
-    def _moved_to(self, pairs: list[Pair], field: list[Guess]) -> list[Guess]:
-        if len(pairs) > self._room():
-            return field
+    def _moved_to(self, pairs: list[Pair], candidates: list[Guess]) -> list[Guess]:
+        if len(pairs) > self._pairs_left():
+            return candidates
         self._keep([], pairs)
-        moved = self._surrogate.near(pairs, field)
-        return [old if math.isnan(new.loss) else new for old, new in zip(field, moved, strict=True)]
+        moved = self._surrogate.near(pairs, candidates)
+        return [
+            old if math.isnan(new.loss) else new for old, new in zip(candidates, moved, strict=True)
+        ]
 
-    def _ascended(self, field: list[Guess], rates: np.ndarray) -> list[Guess]:
-        """The best that each reaches by Adam (Kingma and Ba 2015), kept inside the domain."""
-        domain, best = self._job.domain, list(field)
-        zeros = jax.tree.map(lambda column: np.zeros(column.shape), field[0].pair)
-        means, squares = [zeros] * len(field), [zeros] * len(field)
+    def _ascended(self, candidates: list[Guess], rates: np.ndarray) -> list[Guess]:
+        """Return each pair's best guess along a path of projected Adam (Kingma and Ba 2015)."""
+        domain, best = self._job.domain, list(candidates)
+        zeros = jax.tree.map(lambda column: np.zeros(column.shape), candidates[0].pair)
+        means, squares = [zeros] * len(candidates), [zeros] * len(candidates)
         for number, rate in enumerate(rates, 1):
             pairs = []
-            for k, guess in enumerate(field):
+            for k, guess in enumerate(candidates):
                 gradients = self._surrogate.gradients(guess)
                 slopes = gradients and domain._tied(guess.pair, gradients)
-                if slopes is None or len(field) > self._room():
+                if slopes is None or len(candidates) > self._pairs_left():
                     return best
                 slopes = jax.tree.map(lambda g: g.clip(-1e100, 1e100), slopes)
                 means[k] = jax.tree.map(lambda m, g: 0.7 * m + 0.3 * g, means[k], slopes)
@@ -341,8 +363,9 @@ class Search:
                     lambda m, s, size=size: size * m / (np.sqrt(s) + 1e-12), means[k], squares[k]
                 )
                 pairs.append(domain._stepped(guess.pair, steps))
-            field = self._moved_to(pairs, field)
+            candidates = self._moved_to(pairs, candidates)
             best = [
-                max(both, key=lambda guess: guess.loss) for both in zip(best, field, strict=True)
+                max(both, key=lambda guess: guess.loss)
+                for both in zip(best, candidates, strict=True)
             ]
         return best

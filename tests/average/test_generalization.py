@@ -23,7 +23,7 @@ def choice(data, limit):
 
 
 def generalization(limit, loss=lambda guess, record: jnp.abs(guess - record), budget=(512, None)):
-    """Apart from `compare`, whose search for the worst pair would meet the fault first."""
+    """Measure it without `compare`, whose search for the worst pair would meet the fault first."""
     stated = mechanism(
         claim=OnAverageKL(0),
         data=Records(Real(0, 1), n=2),

@@ -24,7 +24,7 @@ from auditor import (
 )
 
 EVEN = dist.Uniform(0.0, 1.0)
-# For Laplace noise of scale 1 on a sum. Two uniform records are d apart with density 2(1 − d).
+# A sum gets Laplace noise of scale 1, and two uniform records are d apart with density 2(1 − d).
 AVERAGE_KL = integrate.quad(lambda d: 2 * (1 - d) * (d + math.expm1(-d)), 0, 1)[0]
 QUANTILE_90 = 1 - math.sqrt(0.1)
 

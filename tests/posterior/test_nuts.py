@@ -1,4 +1,4 @@
-"""Posteriors of more than three numbers. The tests share one model, which compiles once."""
+"""Tests posteriors of more than three dimensions, on one shared model that compiles once."""
 
 import os
 import subprocess
@@ -12,14 +12,14 @@ from numpyro import factor, sample
 from support import audit_all
 
 from auditor import KLPrivacy, Pairs, Real, Records, compare, mechanism
-from auditor.posterior.chains import Chains, bridged, health_of
+from auditor.posterior.chains import Chains, bridge_log_ratio, diagnose
 
 N, WIDTH = 5, 4
 VECTORS = Records(Real(-1, 1, WIDTH), n=N)
 
 
 def means(data):
-    """Gaussian with variance 1/6 on the domain. Larger records bend it into two modes."""
+    """The posterior is Gaussian with variance 1/6 on the domain, and bimodal on larger records."""
     mean = sample("mean", dist.Normal(0.0, 1.0).expand([WIDTH]))
     centre = jnp.where(jnp.abs(data).max() > 1, jnp.abs(mean), mean)
     factor("fit", -((data - centre) ** 2).sum() / 2)
@@ -56,21 +56,21 @@ def test_nuts_finds_the_closed_forms_and_both_sides_of_the_theorem():
 def test_diagnostics_name_divergences_and_slow_chains():
     noise = np.random.default_rng(0).normal(size=(4, 200, 3))
     calm = np.zeros((4, 200), bool)
-    assert health_of(Chains(noise, noise[..., 0], calm)).trouble is None
-    assert "1 divergent" in health_of(Chains(noise, noise[..., 0], np.eye(4, 200, 199) > 0)).trouble
+    assert diagnose(Chains(noise, noise[..., 0], calm)).trouble is None
+    assert "1 divergent" in diagnose(Chains(noise, noise[..., 0], np.eye(4, 200, 199) > 0)).trouble
     wandering = noise.copy()
     wandering[..., 2] = noise[..., 2].cumsum(axis=1)
-    assert "R-hat" in health_of(Chains(wandering, noise[..., 0], calm)).trouble
+    assert "R-hat" in diagnose(Chains(wandering, noise[..., 0], calm)).trouble
 
 
 @pytest.mark.parametrize("shift", [0.1, 3.0])
 def test_the_bridge_and_its_error_match_two_known_normalisers(shift):
-    def ratio(x):  # Of 7·N(shift, 1) to N(0, 1).
+    def ratio(x):  # This is the log ratio of 7·N(shift, 1) to N(0, 1).
         return np.log(7) + shift * x - shift**2 / 2
 
     rng = np.random.default_rng(0)
     found = [
-        bridged(ratio(rng.normal(shift, 1, (4, 250))), ratio(rng.normal(0, 1, (4, 250))))
+        bridge_log_ratio(ratio(rng.normal(shift, 1, (4, 250))), ratio(rng.normal(0, 1, (4, 250))))
         for _ in range(60)
     ]
     values, errors = np.transpose(found)
@@ -79,7 +79,7 @@ def test_the_bridge_and_its_error_match_two_known_normalisers(shift):
 
 def test_a_bridge_with_no_overlap_has_no_finite_error():
     noise = np.random.default_rng(0).normal(size=(2, 4, 100))
-    assert bridged(200 + 20 * noise[0], -200 + 20 * noise[1])[1] == np.inf
+    assert bridge_log_ratio(200 + 20 * noise[0], -200 + 20 * noise[1])[1] == np.inf
 
 
 def test_diagnostics_need_no_writable_home(tmp_path):
