@@ -1,1 +1,1 @@
-"""The trusted core: what must be right for a bound to hold, whatever the search chose."""
+"""The trusted core holds what must be right for a bound to be valid, whatever the search chose."""

@@ -1,4 +1,4 @@
-"""The error rate of a run, as a budget that every confidence bound spends from."""
+"""Divides a run's error rate among all of its confidence bounds, by a union bound."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ class Overspent(RuntimeError):
 
 
 class ErrorBudget:
-    """A share of 1 − confidence, which is either divided into parts or spent once.
+    """A budget is a share of 1 − confidence, which is either divided into parts or spent once.
 
     Guarantee: the rates that are spent from a budget and all of its parts add up to no more than
     its own. By a union bound, all of those bounds hold together except with that probability.
@@ -21,9 +21,9 @@ class ErrorBudget:
 
     def __init__(self, rate: float, purpose: str = "the run") -> None:
         self.rate, self.purpose = rate, purpose
-        # Of this budget's own rate.
+        # This share of the budget's own rate has been neither set aside nor spent.
         self.share_left = 1.0
-        # Of the rate of the budget that it was first cut from.
+        # The budget was given this share of the rate at the root of its tree.
         self.share_of_run = 1.0
         self._parts: list[ErrorBudget] = []
         self._bounds = 0
@@ -48,7 +48,7 @@ class ErrorBudget:
         return [self.take(share, purpose) for _ in range(count)]
 
     def spend(self, bounds: int = 1) -> float:
-        """Use up the whole budget on so many one-sided bounds, and give the error rate of each."""
+        """Spend the whole budget on this many one-sided bounds, and return the rate of each."""
         if self.share_left < 1 or self.rate <= 0:
             raise Overspent(f"the error budget of {self.purpose} is empty, or was used already")
         self.share_left, self._bounds = 0.0, bounds
@@ -66,6 +66,7 @@ class ErrorBudget:
         return self.take(self.share_left, purpose)
 
     def _close(self) -> None:
+        """Shrink this budget and its parts to what they have spent."""
         self.rate, self.share_left = self.spent, 0.0
         for part in self._parts:
             part._close()
@@ -79,7 +80,8 @@ class ErrorBudget:
         return "\n".join(self._lines(0))
 
     def _lines(self, depth: int) -> Iterator[str]:
-        bounds = f", on {self._bounds:,} bound{'s' * (self._bounds > 1)}" if self._bounds else ""
+        noun = "bounds" if self._bounds > 1 else "bound"
+        bounds = f", on {self._bounds:,} {noun}" if self._bounds else ""
         yield f"{'  ' * depth}{self.purpose}: {self.rate:.3g}{bounds}"
         for part in self._parts:
             if part.spent:

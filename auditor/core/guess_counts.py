@@ -1,4 +1,4 @@
-"""Fixes how many coins to guess before any is tossed, and tells when no number would do."""
+"""Plans a one-run audit, by fixing the numbers of guesses before any coin is tossed."""
 
 import math
 
@@ -9,14 +9,18 @@ from auditor.spec.claims import ABSOLUTE_SLACK, RELATIVE_SLACK, Claim
 from auditor.spec.datasets import MAX_DATASET_NUMBERS
 from auditor.stats.one_run import Tally, gaussian_accuracy, highest
 
-# Of the error rate. The rest goes to other numbers, for a mechanism that is unlike the forecast.
+# The number of guesses that is forecast to be best gets this share of the error rate. The rest goes
+# to other numbers, in case the mechanism is unlike the forecast.
 _FORECAST_SHARE = 0.9
 _LEAST_OTHER_GUESSES = 16
 _CONFIDENCES = (0.99, 0.95, 0.9, 0.8, 0.5)
 
 
 def planned_tallies(claim: Claim, canaries: int, errors: ErrorBudget) -> list[Tally]:
-    """Plan the tests, each as if every guess were right. The forecast's comes first."""
+    """Return one tally for each test, with every guess right. The forecast one comes first.
+
+    Guarantee: their error rates add up to at most that of `errors`, so a union bound covers them.
+    """
     own_rate = errors.take(_FORECAST_SHARE, "the forecast number of guesses").spend()
     counts = np.unique(np.geomspace(1, canaries, 6 * canaries.bit_length()).round().astype(int))
     perfect = [Tally(canaries, count, count, own_rate) for count in counts.tolist()[::-1]]
@@ -27,32 +31,8 @@ def planned_tallies(claim: Claim, canaries: int, errors: ErrorBudget) -> list[Ta
     return [best, *(Tally(canaries, n, n, rate) for n in others)]
 
 
-def _refuting(claim: Claim, tallies: list[Tally]) -> list[Tally]:
-    tests = claim._guess_tests(claim._claimed * (1 + 10 * RELATIVE_SLACK) + 10 * ABSOLUTE_SLACK)
-    return [tally for tally in tallies if any(test(tally) for test in tests.values())]
-
-
-def _forecast(claim: Claim, falling: list[Tally]) -> Tally:
-    """The best for the Gaussian mechanism that just meets the claim, if one does."""
-    if math.isinf(claim._of_gaussian(1.0)):
-        # Under Laplace noise, half of the guesses are as sure as any can be.
-        return min(falling, key=lambda tally: abs(2 * tally.guesses - tally.canaries))
-    mu = highest(lambda mu: claim._of_gaussian(mu) <= claim._claimed)
-    likely = [
-        t._replace(correct=round(t.guesses * gaussian_accuracy(mu, t.guesses / t.canaries)))
-        for t in falling
-    ]
-
-    def first_above(loss: float) -> Tally | None:
-        test = next(iter(claim._guess_tests(loss).values()))
-        return next((t for t, typical in zip(falling, likely, strict=True) if test(typical)), None)
-
-    bound = highest(lambda loss: first_above(loss) is not None, 1e-4)
-    return (first_above(bound) if bound else None) or falling[0]
-
-
 def shortfall(claim: Claim, canaries: int, errors: ErrorBudget) -> str | None:
-    """Say why no guesses could refute the claim, and what would. Give None if some could."""
+    """Explain why no guesses could refute the claim, and what would. Return None if some could."""
     error_rate = errors.rate
 
     def can_refute(count: int, rate: float) -> bool:
@@ -80,3 +60,32 @@ def shortfall(claim: Claim, canaries: int, errors: ErrorBudget) -> str | None:
         else "No usable confidence would do: audit a larger instance, or leave the method out"
     )
     return f"even if every guess were right, one run could not refute the claim: {cause}. {fix}"
+
+
+def _refuting(claim: Claim, tallies: list[Tally]) -> list[Tally]:
+    """Keep the tallies that would refute the claim, with room to spare for its slack."""
+    tests = claim._guess_tests(claim._claimed * (1 + 10 * RELATIVE_SLACK) + 10 * ABSOLUTE_SLACK)
+    return [tally for tally in tallies if any(test(tally) for test in tests.values())]
+
+
+def _forecast(claim: Claim, tallies: list[Tally]) -> Tally:
+    """Choose the tally with the best expected bound, for a mechanism that just meets the claim.
+
+    That mechanism adds Gaussian noise, or Laplace noise if no Gaussian noise meets the claim. The
+    tallies must be in falling order of their guesses.
+    """
+    if math.isinf(claim._of_gaussian(1.0)):
+        # Under Laplace noise, half of the guesses are as sure as any can be.
+        return min(tallies, key=lambda tally: abs(2 * tally.guesses - tally.canaries))
+    mu = highest(lambda mu: claim._of_gaussian(mu) <= claim._claimed)
+    likely = [
+        t._replace(correct=round(t.guesses * gaussian_accuracy(mu, t.guesses / t.canaries)))
+        for t in tallies
+    ]
+
+    def first_above(loss: float) -> Tally | None:
+        test = next(iter(claim._guess_tests(loss).values()))
+        return next((t for t, typical in zip(tallies, likely, strict=True) if test(typical)), None)
+
+    bound = highest(lambda loss: first_above(loss) is not None, 1e-4)
+    return (first_above(bound) if bound else None) or tallies[0]

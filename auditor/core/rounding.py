@@ -12,13 +12,14 @@ import numpy as np
 
 from auditor.core.releases import VAST, is_finely_varied
 
-# An edge at this distance from a value is another float than the value.
+# An edge must lie at least this far from a value, to be sure of being a different float.
 LEAST_RELATIVE, LEAST_ABSOLUTE = 4 * float(np.finfo(float).eps), 1e-300
-# For runs that were not among those measured.
+# Measured errors are multiplied by this, to cover the runs that were not measured.
 _MARGIN = 2.0
-# A value or two that stand this many times above all others are codes, as for a missing answer.
+# One or two values that are this many times larger than all others are taken for sentinels, such as
+# the code for a missing answer.
 _SENTINEL_GAP = 100
-# As a share of the numbers that may have cancelled in an entry.
+# An entry may be in small units if it is under this share of the numbers that may cancel in it.
 _TINY = 0.01
 _ALL_MERGED = (
     "an entry of the release takes values so near 0 that they were taken for rounding errors, and "
@@ -27,9 +28,11 @@ _ALL_MERGED = (
 
 
 class Tolerance(NamedTuple):
+    """A tolerance says how far rounding may have moved a value of any size."""
+
     relative: float
     absolute: float
-    # Whole numbers are never merged, while a float's rounding error is under 1.
+    # This cap keeps whole numbers apart, wherever a float's rounding error is under 1.
     most: float = np.inf
 
     def at(self, values: Any) -> Any:
@@ -38,47 +41,38 @@ class Tolerance(NamedTuple):
 
 
 def capped(errors: Any, sizes: Any, most: float) -> Any:
+    """Cap the errors at `most`, except for values so large that rounding can exceed 1."""
     return np.where(sizes < VAST, np.minimum(errors, most), errors)
 
 
 def cap_for(values: np.ndarray) -> float:
-    """The most that an entry which takes these values is moved by rounding."""
+    """Return the cap on an entry's tolerance: 0.25 if its values are whole, or else infinity."""
     finite = values[np.isfinite(values)]
     return 0.25 if np.all(finite == finite.round()) else np.inf
 
 
 def generous(float_spacing: float) -> float:
-    """A relative error that covers long sums: about 1e-11 in float64, and 1e-5 in float32."""
+    """Return a relative error that covers long sums: about 1e-11 in float64, 1e-5 in float32."""
     return float_spacing**0.7
 
 
 class Rounding(ABC):
-    """The rounding errors of a release, on some datasets."""
+    """This models the rounding errors of a mechanism's release on some datasets."""
 
     @abstractmethod
     def errors(self, sizes: np.ndarray) -> np.ndarray:
-        """Of entries with these absolute values, given along the first axis by row."""
+        """Return the errors of entries with these absolute values. The first axis is the row."""
 
     @abstractmethod
     def of(self, values: np.ndarray, row: int | None = None) -> Tolerance:
-        """The tolerance for a row that takes these values, or for any reading of the release."""
-
-
-def _fitted(values: np.ndarray, errors: np.ndarray, float_spacing: float) -> np.ndarray:
-    """By row, a relative and an absolute error that cover those of all these runs.
-
-    The largest values set the relative one, so that they add nothing to the error of small ones.
-    """
-    sizes = np.where(np.isfinite(values), np.abs(values), 0.0)
-    is_large = (sizes > 0) & (sizes >= sizes.max(axis=1, keepdims=True) / 2)
-    with np.errstate(over="ignore"):
-        shares = np.divide(errors, sizes, out=np.zeros(sizes.shape), where=is_large)
-    relative = np.minimum(shares.max(axis=1), generous(float_spacing)) * _MARGIN
-    return np.array([relative, _MARGIN * (errors - relative[:, None] * sizes).max(axis=1)])
+        """Return the tolerance of a row with these values, or of any statistic if `row` is None."""
 
 
 class Measured(Rounding):
-    """Errors that cover those of some runs, each given with the error of its own arithmetic."""
+    """These errors are fitted to runs whose own rounding errors are known.
+
+    `runs` holds pairs of matrices: some releases, and the error of each of their entries.
+    """
 
     def __init__(self, runs: Sequence[tuple[np.ndarray, np.ndarray]], float_spacing: float) -> None:
         fits = [_fitted(*each, float_spacing) for each in runs]
@@ -99,8 +93,25 @@ class Measured(Rounding):
         return Tolerance(float(both[0]), float(both[1]), cap_for(values))
 
 
+def _fitted(values: np.ndarray, errors: np.ndarray, float_spacing: float) -> np.ndarray:
+    """Fit to each row a relative and an absolute error, which together cover all these runs.
+
+    The largest values set the relative one, so that they add nothing to the error of small ones.
+    """
+    sizes = np.where(np.isfinite(values), np.abs(values), 0.0)
+    is_large = (sizes > 0) & (sizes >= sizes.max(axis=1, keepdims=True) / 2)
+    with np.errstate(over="ignore"):
+        shares = np.divide(errors, sizes, out=np.zeros(sizes.shape), where=is_large)
+    relative = np.minimum(shares.max(axis=1), generous(float_spacing)) * _MARGIN
+    return np.array([relative, _MARGIN * (errors - relative[:, None] * sizes).max(axis=1)])
+
+
 class Guessed(Rounding):
-    """Numbers as large as the data, or as an entry's usual values, may have cancelled in it."""
+    """These errors are guessed from the sizes of the values, where they cannot be measured.
+
+    The guess allows that numbers as large as `cancelled`, or as an entry's usual values, have
+    cancelled in the entry.
+    """
 
     def __init__(
         self,
@@ -125,7 +136,7 @@ class Guessed(Rounding):
         sizes = _without_sentinels(np.sort(np.abs(few)), spacing)
         typical = float(sizes[int(0.9 * sizes.size)]) if sizes.size else 0.0
         cancelled = self._cancelled
-        if typical < _TINY * cancelled and is_finely_varied(few):  # Its units are small.
+        if typical < _TINY * cancelled and is_finely_varied(few):  # The entry is in small units.
             cancelled = 0.0
         absolute = generous(spacing) * (typical + cancelled) + LEAST_ABSOLUTE
         if sizes.size and 3 * generous(spacing) * typical < np.ptp(few / 2) * 2 < 3 * absolute:
@@ -134,14 +145,14 @@ class Guessed(Rounding):
 
 
 def _spacing_of(values: np.ndarray) -> float:
-    """That of the coarsest floats which hold all of these values."""
+    """Return the relative spacing of the coarsest float type that holds all of these values."""
     with np.errstate(over="ignore", under="ignore"):
         kinds = (kind for kind in (np.float16, np.float32) if np.all(values.astype(kind) == values))
         return float(np.finfo(next(kinds, np.float64)).eps)
 
 
 def _without_sentinels(sizes: np.ndarray, spacing: float) -> np.ndarray:
-    """Of rising sizes. The largest stay if the others could be what their rounding leaves."""
+    """Drop the sentinels from sorted sizes, unless the others could be their rounding residue."""
     distinct = np.unique(sizes)
     for top, below in zip(distinct[:-3:-1], distinct[-2::-1], strict=False):
         others = sizes[sizes < top]
@@ -152,7 +163,7 @@ def _without_sentinels(sizes: np.ndarray, spacing: float) -> np.ndarray:
 
 
 class Clusters(NamedTuple):
-    """Runs of finite values that lie within rounding of each other, in rising order."""
+    """Each cluster is a chain of values within rounding of the next. They are in rising order."""
 
     lowest: np.ndarray
     highest: np.ndarray
@@ -160,6 +171,7 @@ class Clusters(NamedTuple):
 
 
 def clusters(values: np.ndarray, tolerance: Tolerance) -> Clusters:
+    """Group the finite values that rounding alone could have set apart."""
     ordered = np.sort(values[np.isfinite(values)])
     with np.errstate(over="ignore"):
         is_first = np.diff(ordered, prepend=-np.inf) > 3 * tolerance.at(ordered)

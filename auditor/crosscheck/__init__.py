@@ -1,1 +1,1 @@
-"""Holds what an audit states against the user's own function, with none of the audit's analyses."""
+"""Checks an audit's results against the user's own function, without the audit's analyses."""

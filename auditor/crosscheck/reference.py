@@ -1,6 +1,7 @@
-"""Runs of the user's function as it is written, with NumPyro's own samplers.
+"""Evaluates the user's function with NumPyro alone, as the reference for the cross-check.
 
-A posterior as NumPyro's own inference utilities give it.
+A mechanism is run as it is written, with NumPyro's own samplers. A posterior is computed by
+NumPyro's own inference utilities.
 """
 
 import itertools
@@ -20,7 +21,6 @@ from scipy.special import softmax
 from auditor.backends.compiled import CompiledRunner
 from auditor.backends.plain import BatchedRunner, LoopedRunner
 from auditor.backends.runner import Runner
-from auditor.core import releases
 from auditor.core.releases import Structure, as_matrix, split
 from auditor.job import Job
 from auditor.posterior.model import cut
@@ -37,27 +37,38 @@ _MOST_RUNS, _FEW_RUNS, _STEP = 2048, 128, 16
 # Fewer runs could not contradict any probability that is worth stating.
 _LEAST_RUNS = 16
 _MOST_COMPILED_SAMPLERS = 6
-# What one batch may hold, and compute.
+# One batch may hold, and may compute, this many numbers.
 _NUMBERS_IN_MEMORY, _MOST_WORK = 2**23, 2**27
 _SHARE_OF_CALLS, _MOST_CALLS = 0.01, 512
+
+_POINTS = 4
+_NUMBERS_PER_BATCH = 2**22
+_MOST_ONE_BY_ONE = 2048
+# NumPyro keeps a probability at least one float32 step, or a finer one, away from 0 and 1.
+_LOG_CLAMPED = -15.0
 
 
 class TooLarge(Exception):
     """Too few runs are affordable to check anything."""
 
 
+class ClampedProbability(Exception):
+    """NumPyro's posterior rests on values that are impossible. The message is a note on that."""
+
+
 def share_for_checking(calls: float) -> int:
+    """Return how many calls the cross-check may make, beside an audit of this many."""
     return int(min(_SHARE_OF_CALLS * calls, _MOST_CALLS))
 
 
 def black_box_runs(job: Job) -> int:
-    """The calls that checking may take in all."""
+    """Return how many calls of a black box the cross-check may make, within the user's cap."""
     budget = job.budget
     return int(min(share_for_checking(budget.used), budget.left if budget.is_given else math.inf))
 
 
 def in_one_batch(runner: Runner, dataset: Dataset, seed: int) -> np.ndarray | None:
-    """Runs of the model under `vmap`. None for one that does not compile."""
+    """Run the model under `vmap`, or return None if it cannot be run that way."""
     program = runner.traced(dataset) if isinstance(runner, CompiledRunner) else None
     if not isinstance(program, Program):
         return None
@@ -66,9 +77,12 @@ def in_one_batch(runner: Runner, dataset: Dataset, seed: int) -> np.ndarray | No
     if runs < _LEAST_RUNS:
         raise TooLarge
     if max(len(program.sites), runner.setting.draws) > _MOST_COMPILED_SAMPLERS:
-        return (
-            None if program.has_cached_site else _step_by_step(runner.setting, dataset, seed, runs)
-        )
+        if program.has_cached_site:
+            return None
+        # Without `jit`, sites of one kind share one compiled sampler.
+        plain = BatchedRunner(runner.setting)
+        plain.batch_size = runs
+        return plain.run(dataset, seed, runs)
     if not known:
         known.append(_batched(runner.setting, dataset))
     keys = np.random.default_rng(seed).integers(2**32, size=(runs, 2), dtype=np.uint32)
@@ -76,16 +90,9 @@ def in_one_batch(runner: Runner, dataset: Dataset, seed: int) -> np.ndarray | No
     return as_matrix(structure, jax.device_get(batch(keys, dataset)), (runs,))
 
 
-def _step_by_step(setting: Setting, dataset: Dataset, seed: int, runs: int) -> np.ndarray:
-    """Without `jit`, sites of one kind share one compiled sampler."""
-    plain = BatchedRunner(setting)
-    plain.batch_size = runs
-    return plain.run(dataset, seed, runs)
-
-
 @lru_cache(maxsize=32)
 def _compiled_for(program: Program, function_id: int) -> list[tuple[Structure, Callable[..., Any]]]:
-    """A place for what `_batched` gives, so that audits of one model compile it once."""
+    """Return a cache slot for the result of `_batched`, so that each model is compiled once."""
     return []
 
 
@@ -105,7 +112,10 @@ def _batched(setting: Setting, example: Dataset) -> tuple[Structure, Callable[..
 def one_by_one(
     runner: Runner, dataset: Dataset, seed: int, *, are_few: bool
 ) -> Iterator[np.ndarray]:
-    """Single calls, a few at a time. A jitted function that draws noise would repeat it in them."""
+    """Yield the releases of single calls, a few at a time.
+
+    It yields nothing if a jitted function draws noise, since every call would repeat that noise.
+    """
     program = runner.traced(dataset) if isinstance(runner, CompiledRunner) else None
     if not (isinstance(program, Program) and program.has_cached_site):
         plain = LoopedRunner(runner.setting)
@@ -113,28 +123,17 @@ def one_by_one(
             yield plain.run(dataset, seed + start, _STEP)
 
 
-_POINTS = 4
-_NUMBERS_PER_BATCH = 2**22
-_MOST_ONE_BY_ONE = 2048
-# NumPyro keeps a probability at least one float32 step, or a finer one, away from 0 and 1.
-_LOG_CLAMPED = -15.0
-
-
-class ClampedProbability(Exception):
-    """NumPyro's posterior rests on values that are impossible. The message is a note on that."""
-
-
 class PlainPosterior:
-    """For a model with discrete latents only. Their choices come from the sites' supports."""
+    """This enumerates a posterior whose latents are all discrete, over the sites' supports."""
 
     def __init__(self, runner: PosteriorRunner) -> None:
         self._runner, self._setting = runner, runner.setting
-        self._structures: dict[Any, releases.Structure] = {}
+        self._structures: dict[Any, Structure] = {}
         self._batch = compiled(jax.vmap(self._one, (0, None)), in_haste=True)
 
     def law(self, dataset: Dataset, *, one_by_one: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        """The release of each choice, and its probability."""
-        with warnings.catch_warnings(action="ignore"):  # Of values outside a support.
+        """Return the release and the posterior probability of each choice of the latents."""
+        with warnings.catch_warnings(action="ignore"):  # NumPyro warns of values off a support.
             choices, count = _every_choice(self._setting, dataset)
             if one_by_one and count <= _MOST_ONE_BY_ONE:
                 data = map_columns(jnp.asarray, dataset)
@@ -154,10 +153,10 @@ class PlainPosterior:
                 "away from 0 and 1, which gives another posterior on some datasets"
             )
         structure = self._structures[signature(dataset)]
-        return releases.as_matrix(structure, [leaf.T for leaf in leaves], (count,)), masses
+        return as_matrix(structure, [leaf.T for leaf in leaves], (count,)), masses
 
     def _one(self, values: dict[str, Any], data: Any) -> Any:
-        """The release, the log density, and the lowest log probability at a discrete site."""
+        """Return the release, the log density, and the lowest log mass at any discrete site."""
         model = _on(self._setting, data)
         terms, sites = compute_log_probs(model, (), {}, values, sum_log_prob=False)
         self._structures[signature(data)], arrays = _release(self._setting, model, values)
@@ -167,8 +166,33 @@ class PlainPosterior:
         return list(map(jnp.ravel, arrays)), sum(map(jnp.sum, terms.values())), lowest
 
 
+def _every_choice(setting: Setting, dataset: Dataset) -> tuple[Any, int]:
+    """Return each latent site's value in every joint choice, and the number of choices."""
+    shapes, ranges = {}, list[range]()
+
+    def lowest(site: dict[str, Any]) -> Any:
+        if site["type"] != "sample" or site["is_observed"]:
+            return None
+        support = getattr(site["fn"].support, "base_constraint", site["fn"].support)
+        low, high = getattr(support, "lower_bound", 0), getattr(support, "upper_bound", 1)
+        values[site["name"]] = range(int(np.min(low)), int(np.max(high)) + 1)
+        return np.full(site["fn"].shape(site["kwargs"]["sample_shape"]), int(np.min(low)))
+
+    def read_sites(data: Any) -> None:
+        model = handlers.substitute(_on(setting, data), substitute_fn=lowest)
+        for name, site in handlers.trace(model).get_trace().items():
+            if name in values:
+                shapes[name] = jnp.shape(site["value"])
+                ranges.extend([values[name]] * jnp.size(site["value"]))
+
+    values: dict[str, range] = {}
+    jax.eval_shape(read_sites, dataset)
+    rows = np.array(list(itertools.product(*ranges)))
+    return cut(rows, shapes), len(rows)
+
+
 def flaw_in_density(runner: PosteriorRunner, pair: Pair, rng: np.random.Generator) -> str | None:
-    """How the densities or the releases that were compared differ from NumPyro's, if they do.
+    """Describe how the audit's densities or releases differ from NumPyro's, or return None.
 
     A model that has discrete latents beside continuous ones is not checked.
     """
@@ -197,7 +221,7 @@ def flaw_in_density(runner: PosteriorRunner, pair: Pair, rng: np.random.Generato
 
 
 def _at(setting: Setting, free: Mapping[str, Any], data: Any) -> Any:
-    """The potential energy, the latents' values and the release, at unconstrained numbers."""
+    """Return the potential energy, the latents and the release at an unconstrained point."""
     model = _on(setting, data)
     values = constrain_fn(model, (), {}, free)
     return potential_energy(model, (), {}, free), values, _release(setting, model, values)[1]
@@ -213,33 +237,8 @@ def _on(setting: Setting, dataset: Dataset) -> Callable[[], Any]:
 
 def _release(
     setting: Setting, model: Callable[[], Any], values: Mapping[str, Any]
-) -> tuple[releases.Structure, list[Any]]:
+) -> tuple[Structure, list[Any]]:
     with handlers.trace() as sites:
         returned = handlers.substitute(model, data=values)()
     drawn = {name: [site["value"]] for name, site in sites.items()}
-    return releases.split(release_of(setting, returned, drawn, list(values)))
-
-
-def _every_choice(setting: Setting, dataset: Dataset) -> tuple[Any, int]:
-    """By latent site, its values in each choice; and the number of choices."""
-    shapes, ranges = {}, list[range]()
-
-    def lowest(site: dict[str, Any]) -> Any:
-        if site["type"] != "sample" or site["is_observed"]:
-            return None
-        support = getattr(site["fn"].support, "base_constraint", site["fn"].support)
-        low, high = getattr(support, "lower_bound", 0), getattr(support, "upper_bound", 1)
-        values[site["name"]] = range(int(np.min(low)), int(np.max(high)) + 1)
-        return np.full(site["fn"].shape(site["kwargs"]["sample_shape"]), int(np.min(low)))
-
-    def read_sites(data: Any) -> None:
-        model = handlers.substitute(_on(setting, data), substitute_fn=lowest)
-        for name, site in handlers.trace(model).get_trace().items():
-            if name in values:
-                shapes[name] = jnp.shape(site["value"])
-                ranges.extend([values[name]] * jnp.size(site["value"]))
-
-    values: dict[str, range] = {}
-    jax.eval_shape(read_sites, dataset)
-    rows = np.array(list(itertools.product(*ranges)))
-    return cut(rows, shapes), len(rows)
+    return split(release_of(setting, returned, drawn, list(values)))

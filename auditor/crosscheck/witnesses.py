@@ -32,7 +32,8 @@ from auditor.program.validation import allowing_infinite_logits
 from auditor.search.event_data import event_of
 from auditor.spec.datasets import as_data, format_value, parted
 
-# For each side of each comparison. It is no part of the confidence, since a failure is no verdict.
+# Each side of each comparison has this error rate. It is not taken from the error budget, since a
+# failure gives no verdict.
 _FALSE_ALARM = 1e-11
 _MOST_LEVELS = 32
 _ROUNDING = 1e-4
@@ -48,7 +49,7 @@ class Mismatch(AuditError):
 
 
 class _Limits(NamedTuple):
-    """On the probabilities of some events."""
+    """These are confidence limits on the probabilities of some events, with their estimates."""
 
     low: np.ndarray
     middle: np.ndarray
@@ -56,7 +57,7 @@ class _Limits(NamedTuple):
 
     @classmethod
     def counted(cls, shares: np.ndarray, runs: float) -> "_Limits":
-        """Clopper and Pearson's limits. Infinitely many runs leave only rounding."""
+        """Return Clopper and Pearson's limits, or limits on rounding if `runs` is infinite."""
         if math.isinf(runs):
             return cls(shares - _ROUNDING, shares, shares + _ROUNDING)
         hits = shares.clip(0, 1) * runs
@@ -67,12 +68,12 @@ class _Limits(NamedTuple):
     def gaps(self, other: "_Limits") -> np.ndarray:
         return np.maximum(self.low - other.high, other.low - self.high)
 
-    def fit(self, other: "_Limits") -> bool:
+    def overlap(self, other: "_Limits") -> bool:
         return not np.any(self.gaps(other) > 0)
 
 
-class _Sets:
-    """Nested sets of outputs, each of all cells above some score, and their stated chances."""
+class _NestedSets:
+    """Each set holds the cells at or above some score, and the audit has stated its probability."""
 
     def __init__(self, stated: Stated) -> None:
         self._stated, self.dataset = stated, stated.dataset
@@ -88,12 +89,12 @@ class _Sets:
         self.expected = weighted if stated.runs is None else _Limits.counted(chances, stated.runs)
 
     def counted(self, releases: np.ndarray) -> _Limits:
-        return _Limits.counted(self._hold(releases).mean(axis=1), releases.shape[1])
+        return _Limits.counted(self._contain(releases).mean(axis=1), releases.shape[1])
 
     def summed(self, releases: np.ndarray, masses: np.ndarray) -> _Limits:
-        return _Limits.counted(self._hold(releases) @ masses, math.inf)
+        return _Limits.counted(self._contain(releases) @ masses, math.inf)
 
-    def worst_of(self, seen: _Limits) -> str:
+    def worst_mismatch(self, seen: _Limits) -> str:
         worst = seen.gaps(self.expected).argmax()
         return (
             f"on {format_value(as_data(parted(self.dataset)[0]))}, an event has probability "
@@ -101,16 +102,17 @@ class _Sets:
             "plain runs"
         )
 
-    def _hold(self, releases: np.ndarray) -> np.ndarray:
+    def _contain(self, releases: np.ndarray) -> np.ndarray:
         return self._stated.scores[self._stated.cell_of(releases)] >= self._levels[:, None]
 
 
-# Takes the sets and a seed, and gives what the function itself shows, if it can.
-_Look = Callable[[_Sets, int], _Limits | None]
+# A reference takes the sets and a seed, and returns the probabilities that the user's function
+# gives them, or None if it cannot.
+_Reference = Callable[[_NestedSets, int], _Limits | None]
 
 
 def keeping_calls_back(job: Job) -> AbstractContextManager[None]:
-    """The user's cap on a black box's calls holds for those of `crosscheck` too."""
+    """Reserve calls for `crosscheck`, since the user's cap on a black box covers those too."""
     budget, is_black_box = job.budget, job.runner.setting.mechanism.is_black_box
     if not (is_black_box and budget.is_given and budget.left < math.inf):
         return nullcontext()
@@ -118,7 +120,7 @@ def keeping_calls_back(job: Job) -> AbstractContextManager[None]:
 
 
 def crosscheck(job: Job) -> None:
-    """Raises Mismatch unless `job.best` fits the user's own function.
+    """Raise Mismatch unless the probabilities behind `job.best` fit the user's own function.
 
     Guarantee: a right result is refused with probability under 1e-8. A wrong one is noticed only
     if some stated probability is off by more than the plain runs' error, about 0.07 at most.
@@ -133,23 +135,26 @@ def crosscheck(job: Job) -> None:
             raise _mismatch(job, flaw)
         return
     statements = [*_of_witness(finding), *finding.stated(rng)]
-    look: _Look = partial(_in_runs, runner)
+    reference: _Reference = partial(_by_runs, runner)
     if isinstance(runner, PosteriorRunner):
-        look = partial(_in_listing, runner, PlainPosterior(runner))
+        reference = partial(_by_enumeration, runner, PlainPosterior(runner))
     elif runner.setting.mechanism.is_black_box:
-        look = partial(_in_calls, job, black_box_runs(job) // max(len(statements), 1))
+        reference = partial(_by_calls, job, black_box_runs(job) // max(len(statements), 1))
     is_compiled = isinstance(runner, CompiledRunner | PosteriorRunner)
-    # The runner's notes tell of infinite logits, and of a call that hung or crashed.
+    # The runner's notes already report infinite logits, and calls that hung or crashed.
     with allowing_infinite_logits() if is_compiled else suppress(NoAnswer):
         for stated in statements:
-            sets = _Sets(stated)
-            seen = look(sets, int(rng.integers(2**62)))
-            if seen is not None and not seen.fit(sets.expected):
-                raise _mismatch(job, sets.worst_of(seen))
+            sets = _NestedSets(stated)
+            seen = reference(sets, int(rng.integers(2**62)))
+            if seen is not None and not seen.overlap(sets.expected):
+                raise _mismatch(job, sets.worst_mismatch(seen))
 
 
 def _of_witness(finding: Finding) -> Iterator[Stated]:
-    """Read back from the report's own data, so that a fault in writing them shows too."""
+    """Yield the witness's stated law on each dataset.
+
+    It is read back from the report's own data, so that a fault in writing them shows too.
+    """
     evidence, pair = finding.evidence, finding.pair
     if pair is None or "probability_a" not in evidence or not finding.states_probabilities:
         return
@@ -167,26 +172,31 @@ def _of_witness(finding: Finding) -> Iterator[Stated]:
         yield Stated(dataset, event.cell_of, event.all_scores, masses, runs)
 
 
-def _in_calls(job: Job, calls: int, sets: _Sets, seed: int) -> _Limits | None:
+def _by_calls(job: Job, calls: int, sets: _NestedSets, seed: int) -> _Limits | None:
+    """Estimate the sets' probabilities from fresh calls of a black box."""
     job.spend(calls)
     return sets.counted(job.runner.run(sets.dataset, seed, calls)) if calls else None
 
 
-def _in_listing(runner: Runner, plain: PlainPosterior, sets: _Sets, _: int) -> _Limits | None:
+def _by_enumeration(
+    runner: Runner, plain: PlainPosterior, sets: _NestedSets, _: int
+) -> _Limits | None:
+    """Sum the sets' probabilities under NumPyro's posterior, and retry unbatched on a mismatch."""
     seen = sets.summed(*plain.law(sets.dataset))
-    if seen.fit(sets.expected):
+    if seen.overlap(sets.expected):
         return seen
     try:
         return sets.summed(*plain.law(sets.dataset, one_by_one=True))
-    except ClampedProbability as reading:
-        runner.notes[str(reading)] = None
+    except ClampedProbability as note:
+        runner.notes[str(note)] = None
         return None
 
 
-def _in_runs(runner: Runner, sets: _Sets, seed: int) -> _Limits | None:
-    """A compiled batch rounds and validates unlike a plain call, so single calls can overrule it.
+def _by_runs(runner: Runner, sets: _NestedSets, seed: int) -> _Limits | None:
+    """Estimate the sets' probabilities from a batch of runs, and from single calls on a mismatch.
 
-    They do once they have told its chances from their own. Until then the batch stands.
+    A compiled batch rounds and validates unlike a plain call, so single calls can overrule it. They
+    do so once their limits exclude either the batch's or the audit's. Until then the batch stands.
     """
     try:
         batch = in_one_batch(runner, sets.dataset, seed)
@@ -194,13 +204,13 @@ def _in_runs(runner: Runner, sets: _Sets, seed: int) -> _Limits | None:
         runner.notes["one run is so large that the witness was not checked on plain runs"] = None
         return None
     batched = None if batch is None else sets.counted(batch)
-    if batched and batched.fit(sets.expected):
+    if batched and batched.overlap(sets.expected):
         return batched
     drawn, deadline = [], time.monotonic() + _SECONDS_ONE_BY_ONE
     for releases in one_by_one(runner, sets.dataset, seed + 1, are_few=batched is None):
         drawn.append(releases)
         single = sets.counted(np.concatenate(padded(drawn), axis=1))
-        if not (single.fit(sets.expected) and (batched is None or single.fit(batched))):
+        if not (single.overlap(sets.expected) and (batched is None or single.overlap(batched))):
             return single
         if time.monotonic() > deadline:
             break

@@ -1,1 +1,1 @@
-"""What helps a reader to act on a finding. No verdict rests on it."""
+"""Explains a violation, so that the user can mend it. No verdict rests on this package."""

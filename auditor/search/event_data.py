@@ -1,4 +1,4 @@
-"""An event in the user's words and as plain data, and the way back from those data."""
+"""Writes an event into a report, as data and in words, and reads it back with validation."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ from auditor.stats.tilting import StepScores
 
 _MOST_SHOWN, _MOST_STRUCTURES = 3, 16
 
-# No run is needed to read the others: they are functions of a posterior's nodes.
+# These kinds of statistic can be evaluated on runs. The others belong to a posterior's nodes.
 _SAMPLED_KINDS = {"form", "entry", "linear", "additive", "stepwise", "feature"}
 _HIGHEST_SCORE = 100
 # Each entry may have a second row, for its low bits.
@@ -26,12 +26,13 @@ RESTORE = "Restore the report, or write it again with --json."
 
 
 def event_as_data(event: Event, runner: Runner) -> dict[str, Any]:
+    """Return the event as JSON data, with a description in the user's terms."""
     data: dict[str, Any] = {
         "description": _describe(event, runner),
         "axes": [axis.statistic.as_data() | {"edges": axis.edges.tolist()} for axis in event.axes],
         "cells": event.cells.tolist(),
     }
-    if len(runner.structures) <= _MOST_STRUCTURES:  # Entries are numbered within these.
+    if len(runner.structures) <= _MOST_STRUCTURES:  # Entries are numbered within a structure.
         data["forms"] = sorted(map(int, runner.structures))
         read = [entry for axis in data["axes"] for entry in entries_of(axis)]
         if max(read, default=-1) >= runner.widest_structure.rows - 1:
@@ -50,13 +51,8 @@ def _describe(event: Event, runner: Runner) -> str:
     return ", or ".join(cells)
 
 
-def _joined(parts: Sequence[str], word: str, most: int = 6) -> str:
-    if len(parts) > most:
-        parts = [*parts[: most - 1], f"{len(parts) - most + 1:,} more"]
-    return f" {word} ".join(parts)
-
-
 def describe_cell(axes: Sequence[Axis], bins: np.ndarray, runner: Runner) -> str:
+    """Describe in words the outputs that fall in one cell."""
     structure = runner.widest_structure
     atoms = {
         axis.statistic.row: atom_in(axis, number)
@@ -71,30 +67,14 @@ def describe_cell(axes: Sequence[Axis], bins: np.ndarray, runner: Runner) -> str
     return _joined(stated, "and") or f"{name_of(axes[0].statistic, structure)} is a finite number"
 
 
-def _ends(axis: Axis, number: int) -> tuple[float, float]:
-    edges = [-np.inf, *axis.edges[max(number - 2, 0) : number], np.inf]
-    return (edges[0], edges[1]) if number == 1 else (edges[1], edges[2])
-
-
-def atom_in(axis: Axis, number: int) -> float | None:
-    """The one value that a bin holds."""
-    special = {0: -np.inf, axis.bin_count - 2: np.inf, axis.bin_count - 1: np.nan}
-    if number in special:
-        return special[number]
-    low, high = (axis.atoms.get(edge) for edge in _ends(axis, number))
-    return low if low == high else None
-
-
 def _condition(axis: Axis, number: int, runner: Runner) -> str:
+    """Describe one bin in words, or return an empty string if there is nothing to say."""
     name, atom = name_of(axis.statistic, runner.widest_structure), atom_in(axis, number)
     if axis.statistic == Entry(STRUCTURE_ROW):
         low, high = _ends(axis, number) if 0 < number < axis.bin_count - 2 else (0, 0)
-        structures = [
-            _structure(structure)
-            for code, structure in runner.structures.items()
-            if low < code <= high
-        ]
-        shown = _joined(structures, "or", _MOST_SHOWN) or "gives another form of output"
+        texts = [each.text for code, each in runner.structures.items() if low < code <= high]
+        texts = [text if len(text) <= 200 else f"{text[:200]}…" for text in texts]
+        shown = _joined(texts, "or", _MOST_SHOWN) or "gives another form of output"
         return f"the mechanism {shown}"
     if isinstance(axis.statistic, Feature) and axis.statistic.reading == "fact":
         low, high = _ends(axis, number) if 0 < number < axis.bin_count - 2 else (0, 0)
@@ -114,17 +94,20 @@ def _condition(axis: Axis, number: int, runner: Runner) -> str:
     return f"{format_value(float(least))} {'≤' if least > low else '<'} {name} {upper}"
 
 
-def _structure(structure: Structure) -> str:
-    return structure.text if len(structure.text) <= 200 else f"{structure.text[:200]}…"
+def atom_in(axis: Axis, number: int) -> float | None:
+    """Return the one value that a bin holds, or None if it holds a range."""
+    special = {0: -np.inf, axis.bin_count - 2: np.inf, axis.bin_count - 1: np.nan}
+    if number in special:
+        return special[number]
+    low, high = (axis.atoms.get(edge) for edge in _ends(axis, number))
+    return low if low == high else None
 
 
 def name_of(statistic: Statistic, structure: Structure) -> str:
+    """Name a statistic in terms of the release's entries."""
     if isinstance(statistic, Entry):
-        return (
-            "the release's form"
-            if statistic.row == STRUCTURE_ROW
-            else structure.label(statistic.row)
-        )
+        is_structure = statistic.row == STRUCTURE_ROW
+        return "the release's form" if is_structure else structure.label(statistic.row)
     if isinstance(statistic, Feature):
         return statistic.label
     if isinstance(statistic, Additive):
@@ -135,44 +118,39 @@ def name_of(statistic: Statistic, structure: Structure) -> str:
         read = _joined(
             [structure.label(row) for row in rows[:2]] + [""] * (rows.size - 2), "and", 2
         )
-        return f"a fitted log likelihood ratio of ({read})" + f", in {steps:,} terms," * (steps > 1)
+        terms = f", in {steps:,} terms," if steps > 1 else ""
+        return f"a fitted log likelihood ratio of ({read}){terms}"
     count = statistic.rows.size
     shown = np.argsort(-np.abs(statistic.weights), kind="stable")[: count if count <= 5 else 3]
     text = ""
     for index in sorted(shown):
         weight = statistic.weights[index]
         factor = f"{abs(weight):.3g}·".removeprefix("1·")
-        sign = (" − " if text else "−") if weight < 0 else " + " * bool(text)
-        text += f"{sign}{factor}{structure.label(statistic.rows[index])}"
+        plus, minus = (" + ", " − ") if text else ("", "−")
+        text += f"{minus if weight < 0 else plus}{factor}{structure.label(statistic.rows[index])}"
     return text + (f" + {count - shown.size:,} more terms" if count > shown.size else "")
 
 
-@contextmanager
-def refusing_damage() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise AuditError(f"a stored witness is damaged: {error}. {RESTORE}") from error
+def _ends(axis: Axis, number: int) -> tuple[float, float]:
+    """Return the two edges of a bin of finite values."""
+    edges = [-np.inf, *axis.edges[max(number - 2, 0) : number], np.inf]
+    return (edges[0], edges[1]) if number == 1 else (edges[1], edges[2])
 
 
-@contextmanager
-def _reading(part: str) -> Iterator[None]:
-    """Whatever its data cause is raised as a ValueError that names the part."""
-    try:
-        yield
-    except (AttributeError, IndexError, KeyError, OverflowError, TypeError, ValueError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-        raise ValueError(f"the {part} is impossible ({cause})") from error
+def _joined(parts: Sequence[str], word: str, most: int = 6) -> str:
+    if len(parts) > most:
+        parts = [*parts[: most - 1], f"{len(parts) - most + 1:,} more"]
+    return f" {word} ".join(parts)
 
 
 def event_of(data: Mapping[str, Any]) -> Event | None:
-    """As `read_event`, but damage is an AuditError."""
+    """Read an event as `read_event` does, but raise an AuditError if it is damaged."""
     with refusing_damage():
         return read_event(data)
 
 
 def read_event(data: Mapping[str, Any]) -> Event | None:
-    """None, if it is not one that runs can be counted in. Raises ValueError if it is damaged."""
+    """Read an event, or return None if runs cannot be counted in it. Damage raises ValueError."""
     with _reading("event"):
         if not data.get("axes"):
             return None
@@ -191,7 +169,7 @@ def read_event(data: Mapping[str, Any]) -> Event | None:
 
 
 def read_bins(data: Mapping[str, Any], event: Event) -> Event:
-    """A control's bins, each scored by its number. Raises ValueError if they are damaged."""
+    """Read a control's bins, each scored by its number. Damage raises ValueError."""
     with _reading("control"):
         if len(event.axes) == 1:
             bins = Axis(event.axes[0].statistic, _edges(data["edges"])).numbered_bins()
@@ -206,7 +184,7 @@ def read_bins(data: Mapping[str, Any], event: Event) -> Event:
 
 
 def entries_of(axis: Mapping[str, Any]) -> list[int]:
-    """The entries of the release that an axis reads by their numbers."""
+    """Return the entries of the release that a stored axis reads by position."""
     if axis["kind"] == "entry":
         return _whole(_numbers([axis["entry"]]), _MOST_ENTRIES).tolist()
     if axis["kind"] == "stepwise":
@@ -216,17 +194,23 @@ def entries_of(axis: Mapping[str, Any]) -> list[int]:
     return []
 
 
-def _edges(values: Any) -> np.ndarray:
-    edges = _numbers(values)
-    if np.any(edges[1:] < edges[:-1]):
-        raise ValueError("its edges do not rise")
-    return edges
+@contextmanager
+def refusing_damage() -> Iterator[None]:
+    """Turn a ValueError from reading a stored witness into an AuditError for the user."""
+    try:
+        yield
+    except ValueError as error:
+        raise AuditError(f"a stored witness is damaged: {error}. {RESTORE}") from error
 
 
-def _cells(values: Any, edges: Sequence[np.ndarray]) -> np.ndarray:
-    if any(len(cell) != len(edges) for cell in values):
-        raise ValueError("its cells do not fit its axes")
-    return _whole(values, np.array([Axis(Entry(STRUCTURE_ROW), each).bin_count for each in edges]))
+@contextmanager
+def _reading(part: str) -> Iterator[None]:
+    """Turn any error that malformed data cause into a ValueError that names the part."""
+    try:
+        yield
+    except (AttributeError, IndexError, KeyError, OverflowError, TypeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise ValueError(f"the {part} is impossible ({cause})") from error
 
 
 def _statistic(axis: Mapping[str, Any]) -> Statistic:
@@ -261,6 +245,24 @@ def _stepwise(axis: Mapping[str, Any]) -> Stepwise:
     return Stepwise(directions, centres, StepScores(rates, shifts, float(axis["unit"])))
 
 
+def _edges(values: Any) -> np.ndarray:
+    edges = _numbers(values)
+    if np.any(edges[1:] < edges[:-1]):
+        raise ValueError("its edges do not rise")
+    return edges
+
+
+def _cells(values: Any, edges: Sequence[np.ndarray]) -> np.ndarray:
+    if any(len(cell) != len(edges) for cell in values):
+        raise ValueError("its cells do not fit its axes")
+    return _whole(values, np.array([Axis(Entry(STRUCTURE_ROW), each).bin_count for each in edges]))
+
+
+def _rows(entries: Any) -> np.ndarray:
+    """Convert entries to rows. Row 0 is the structure's, which a few scores read as entry −1."""
+    return _whole(_numbers(entries) + 1, _MOST_ENTRIES + 1)
+
+
 def _numbers(values: Any, count: int | None = None) -> np.ndarray:
     numbers = np.array(values, float)
     if numbers.ndim != 1 or count not in (None, numbers.size) or np.isnan(numbers).any():
@@ -268,12 +270,8 @@ def _numbers(values: Any, count: int | None = None) -> np.ndarray:
     return numbers
 
 
-def _rows(entries: Any) -> np.ndarray:
-    """Row 0 is the form's, which a few scores read as entry −1."""
-    return _whole(_numbers(entries) + 1, _MOST_ENTRIES + 1)
-
-
 def _whole(values: Any, end: Any) -> np.ndarray:
+    """Return the values as integers, after checking that they are whole and in range(end)."""
     numbers = np.array(values, float)
     if not np.all((numbers >= 0) & (numbers < end) & (numbers == numbers.round())):
         raise ValueError("a bin or an entry is out of range")

@@ -1,4 +1,4 @@
-"""Projects an affine release on the direction that best tells two datasets apart."""
+"""Projects an affine release on Fisher's direction, which best tells two datasets apart."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -19,21 +19,21 @@ _UNIT_STEP = 1e-4
 
 
 class Projected(NamedTuple):
-    """A statistic that is `centre + slopes[1]·z` on b, and `centre + gap + slopes[0]·z` on a."""
+    """The statistic is `centre + slopes[1]·z` on b, and `centre + gap + slopes[0]·z` on a."""
 
     programs: tuple[Program, Program]
     statistic: Statistic
     centre: float
-    # Shrunk by the rounding error, `blur`.
+    # The gap has been shrunk by each entry's rounding error. `blur` is the statistic's own.
     gap: float
     blur: float
     slopes: tuple[np.ndarray, np.ndarray]
-    # If z is Gaussian, it holds all that the release says about which dataset was used.
+    # If this is true and z is Gaussian, the statistic is sufficient for telling a from b.
     is_sufficient: bool
 
 
 def project_pair(job: Job, pair: Pair) -> Projected | None:
-    """None, unless the release is affine in valid noise on both datasets."""
+    """Project a pair's releases, or return None unless both are affine in valid noise."""
     if not isinstance(job.runner, CompiledRunner) or job.budget.left < 8:
         return None
     programs = job.runner.programs_alike(pair)
@@ -46,7 +46,7 @@ def project_pair(job: Job, pair: Pair) -> Projected | None:
         return project((on_a, on_b)[side], pair[side], direction)
 
     width = on_a.structure.rows - 1
-    direction = np.cos(np.arange(width) ** 2.0)  # Irregular, so that unequal covariances show.
+    direction = np.cos(np.arange(width) ** 2.0)  # An irregular one shows unequal covariances.
     a, b = projected(0, direction), projected(1, direction)
     if not all(x.is_valid and np.isfinite([x.centre, x.covariance_product]).all() for x in (a, b)):
         return None
@@ -77,7 +77,7 @@ def project_pair(job: Job, pair: Pair) -> Projected | None:
 
 
 def _units(sizes: np.ndarray) -> np.ndarray:
-    """A rough unit for each entry, so that the solver does not take a small one for none.
+    """Choose a rough unit for each entry, so that the solver does not take a small one for 0.
 
     Entries of about one size get the same unit, which keeps the covariance as simple as it was.
     """
@@ -88,7 +88,7 @@ def _units(sizes: np.ndarray) -> np.ndarray:
 def _solve(
     covariance_times: Callable[[np.ndarray], np.ndarray], gap: np.ndarray, steps: int
 ) -> tuple[np.ndarray, bool]:
-    """Covariance⁻¹·gap, up to a factor, and whether the solver converged."""
+    """Return covariance⁻¹·gap up to a factor, and whether conjugate gradients converged."""
     gap = gap / np.abs(gap).max()
     variance = float(gap @ covariance_times(gap) / (gap @ gap))
     direction, failed = gap, 0

@@ -29,14 +29,31 @@ _RUNS, _SHARE_OF_RUNS = 64, 0.1
 _NEAR_TIE = 0.5
 
 _LEAST_PILOT_RUNS, _PILOT_RUNS = 64, 2048
-# Earlier fits are easier to read: a corner of the domain, and few steps.
+# A later fit must be this much better, since earlier ones have simpler pairs and fewer steps.
 _CLEARLY_BETTER = 1.04
-# How far the steps' covariance on b may be from the identity, and a run's step from its formula.
-_MOST_SKEW, _MOST_ROUNDING = 1e-7, 1e-3
+# These limit how far the steps' covariance on b is from the identity, and how far a step's value in
+# floating point is from its formula.
+_MOST_COVARIANCE_ERROR, _MOST_ROUNDING = 1e-7, 1e-3
+
+# A linear law holds the steps' directions, their centres, and their slopes in the noise.
+_Law = tuple[sparse.csr_array, np.ndarray, sparse.csr_array]
+
+
+class NullLaw(NamedTuple):
+    """On b, the statistic's steps are `slopes`·z, which are independent and standard normal."""
+
+    pair: Pair
+    on_a: Program
+    statistic: Stepwise
+    slopes: sparse.csr_array
+    coins: Coins
+    # This is the largest gap that was seen between that formula and a run in floating point.
+    rounding: float
+    runs_per_batch: int
 
 
 def isolated_pairs(job: Job, runner: CompiledRunner) -> list[Pair]:
-    """A few of those that move the Gaussian part most. All are of one size."""
+    """Return a few pairs, all of one size, that move the Gaussian part of the release most."""
     budget, seed, scored = job.budget, job.fresh_seed(), list[Scored]()
     most = int(_SHARE_OF_RUNS * budget.planned / (2 * _RUNS))
     for pair, rows in itertools.islice(_candidates(job, runner), most):
@@ -65,7 +82,7 @@ def isolated_pairs(job: Job, runner: CompiledRunner) -> list[Pair]:
 
 
 def _candidates(job: Job, runner: CompiledRunner) -> Iterator[tuple[Pair, np.ndarray]]:
-    """Each with its Gaussian rows on b."""
+    """Yield the pairs whose release on b has Gaussian rows, each with those rows."""
     isolated = itertools.islice(job.domain._isolated_seeds(runner.hints), _ISOLATED_SEEDS)
     others = itertools.islice(job.domain._seeds(runner.hints), _OTHER_SEEDS)
     rows: dict[object, np.ndarray] = {}
@@ -82,23 +99,10 @@ def _candidates(job: Job, runner: CompiledRunner) -> Iterator[tuple[Pair, np.nda
             yield pair, rows[key]
 
 
-class NullLaw(NamedTuple):
-    """On b, the statistic's values are `slopes`·z, which are independent and standard normal."""
-
-    pair: Pair
-    on_a: Program
-    statistic: Stepwise
-    slopes: sparse.csr_array
-    coins: Coins
-    # The largest gap between that formula and a run in floating point.
-    rounding: float
-    runs_per_batch: int
-
-
 def fit_null(job: Job, runner: CompiledRunner, pairs: list[Pair], runs: int) -> NullLaw | None:
-    """The pair, and the grouping into steps, that promise most, within about so many runs."""
+    """Choose the pair and the grouping into steps with the best forecast, in about `runs` runs."""
     pairs = pairs if runs >= len(pairs) * _PILOT_RUNS else pairs[-1:]
-    pilot = min(runs // (4 * len(pairs)), _PILOT_RUNS)  # It runs twice, on both sides.
+    pilot = min(runs // (4 * len(pairs)), _PILOT_RUNS)  # The pilot runs twice on each side.
     best: NullLaw | None = None
     for pair in pairs:
         programs = runner.programs_alike(pair)
@@ -106,18 +110,19 @@ def fit_null(job: Job, runner: CompiledRunner, pairs: list[Pair], runs: int) -> 
         if pilot < _LEAST_PILOT_RUNS or job.budget.is_late(0.4 if best else 0.8):
             break
         for fit in _fits(job, pair, *programs, pilot):
-            if best is None or _information(fit) > _CLEARLY_BETTER * _information(best):
+            if best is None or _predicted_kl(fit) > _CLEARLY_BETTER * _predicted_kl(best):
                 best = fit
     return best
 
 
 def _fits(job: Job, pair: Pair, on_a: Program, on_b: Program, runs: int) -> list[NullLaw]:
+    """Fit a null law for each grouping of the release into steps, from pilot runs."""
     seed = job.fresh_seed()
     size = max(2, min(NUMBERS_IN_MEMORY // cost_of(on_a).held, runs // 2))
     batches = runs // size
 
     def pilot() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
-        """The same runs each time, since they may not fit in memory together."""
+        """Yield the same batches on every call, since they may not fit in memory together."""
         rng = np.random.default_rng(seed)
         for _ in range(batches):
             job.spend(2 * size)
@@ -133,7 +138,9 @@ def _fits(job: Job, pair: Pair, on_a: Program, on_b: Program, runs: int) -> list
     if not weights.any():
         return []
     laws = [
-        law for steps in groupings(on_b.structure) if (law := _white(on_b, pair, steps, weights))
+        law
+        for steps in groupings(on_b.structure)
+        if (law := _whitened_law(on_b, pair, steps, weights))
     ]
     moves: list[list[np.ndarray]] = [[] for _ in laws]
     errors, uniforms = np.zeros(len(laws)), []
@@ -151,11 +158,8 @@ def _fits(job: Job, pair: Pair, on_a: Program, on_b: Program, runs: int) -> list
     return [fit for fit in fitted if fit]
 
 
-_Law = tuple[sparse.csr_array, np.ndarray, sparse.csr_array]
-
-
-def _white(on_b: Program, pair: Pair, steps: np.ndarray, weights: np.ndarray) -> _Law | None:
-    """Directions, centres and slopes of steps that were checked to be independent and standard."""
+def _whitened_law(on_b: Program, pair: Pair, steps: np.ndarray, weights: np.ndarray) -> _Law | None:
+    """Whiten the steps on b. Return None unless they are then independent and standard."""
     plain = step_directions(steps, weights)
     directions = innovations(plain, linear_law(on_b, pair.b, plain)[1])
     if directions is None:
@@ -163,8 +167,8 @@ def _white(on_b: Program, pair: Pair, steps: np.ndarray, weights: np.ndarray) ->
     # The bound assumes this law, so it is read off the final directions, and not derived from the
     # first ones, whose rounding the whitening magnifies.
     centres, _, slopes = linear_law(on_b, pair.b, directions)
-    skew = abs(slopes @ slopes.T - sparse.eye_array(centres.size)).sum(axis=1).max()
-    return (directions, centres, slopes) if skew <= _MOST_SKEW else None
+    error = abs(slopes @ slopes.T - sparse.eye_array(centres.size)).sum(axis=1).max()
+    return (directions, centres, slopes) if error <= _MOST_COVARIANCE_ERROR else None
 
 
 def _fitted(
@@ -176,6 +180,7 @@ def _fitted(
     rounding: float,
     size: int,
 ) -> NullLaw | None:
+    """Fit each step's rate and shift to its moves on a. Return None if no step moves."""
     rates, shifts = rates_and_shifts(moves)
     kept = np.flatnonzero(np.abs(shifts) > 10 * rounding)
     if not kept.size:
@@ -188,8 +193,8 @@ def _fitted(
     return NullLaw(pair, on_a, Stepwise(directions, centres, scores), slopes, coins, rounding, size)
 
 
-def _information(null: NullLaw) -> float:
-    """The KL divergence that the fit predicts."""
+def _predicted_kl(null: NullLaw) -> float:
+    """Return the KL divergence of a from b under the fitted model."""
     scores = null.statistic.scores
     log_masses, ratios = scores.modelled
     by_kind = (np.exp(log_masses) * ratios).sum(axis=(1, 2))

@@ -1,4 +1,4 @@
-"""Events on the low bits of a float, which the real-number search rounds away.
+"""Searches for events on the low bits of a float, which the real-number search rounds away.
 
 Adding noise to a nonzero number leaves a multiple of that number's spacing, even where the sum is
 tiny, and adding it to 0 does not (Haney, Desfontaines, Hartman, Shrestha and Hay 2022). Samplers
@@ -20,9 +20,9 @@ _MOST_ROWS = 16
 
 
 class BitEvent(NamedTuple):
-    """The lowest set bit of `factor` times one entry is in one of some places.
+    """This event says that the lowest set bit of `factor` times an entry is in certain places.
 
-    With `by_size`, a place is paired with the entry's own exponent.
+    With `by_size`, each place is paired with the exponent of that product.
     """
 
     row: int
@@ -31,7 +31,7 @@ class BitEvent(NamedTuple):
     cells: np.ndarray
 
     def cells_of(self, releases: np.ndarray) -> np.ndarray:
-        """−1 for a run whose entry is missing, zero or not finite."""
+        """Return each run's cell, or −1 if its entry is missing, zero or not finite."""
         if self.row >= len(releases):
             return np.full(releases.shape[1], -1)
         with np.errstate(over="ignore"):
@@ -40,14 +40,16 @@ class BitEvent(NamedTuple):
         fraction, exponent = np.frexp(np.where(has_bits, np.abs(values), 1.0))
         mantissa = np.ldexp(fraction, _MANTISSA).astype(np.int64)
         lowest = exponent - _MANTISSA + np.frexp(mantissa & -mantissa)[1] - 1
-        cells = lowest - _LOWEST + _PLACES * (exponent - _LOWEST) * self.by_size
+        cells = lowest - _LOWEST
+        if self.by_size:
+            cells += _PLACES * (exponent - _LOWEST)
         return np.where(has_bits, cells, -1)
 
     def hits(self, releases: np.ndarray) -> int:
         return int(np.isin(self.cells_of(releases), self.cells).sum())
 
     def running_counts(self, releases: np.ndarray) -> np.ndarray:
-        """Hits of its first cell, of its first two, and so on."""
+        """Count the runs in the first cell, in the first two cells, and so on."""
         return _counts(self.cells, self.cells_of(releases)).cumsum()
 
     def as_data(self, structure: Structure) -> dict[str, Any]:
@@ -56,7 +58,7 @@ class BitEvent(NamedTuple):
         which = f"{self.cells.size:,} places" if self.cells.size > 1 else "one place"
         return {
             "description": f"the lowest set bit of {entry} is in {which}, from 2^{places.min()} to "
-            f"2^{places.max()}" + ", given its size" * self.by_size,
+            f"2^{places.max()}" + (", given its size" if self.by_size else ""),
             "row": self.row,
             "factor": self.factor,
             "lowest_bits": places.tolist(),
@@ -65,7 +67,7 @@ class BitEvent(NamedTuple):
 
 
 def bit_events(on_a: np.ndarray, on_b: np.ndarray, factors: set[float]) -> Iterator[BitEvent]:
-    """Ways to read the bits, each with the cells that were seen on a, by falling odds for it.
+    """Yield an event for each way to read the bits, with the cells seen on a by falling odds.
 
     `factors` may undo a division that followed the noise, and scrambled its bits.
     """

@@ -1,6 +1,7 @@
-"""Climbs towards the worst pair of a domain, by any score: seeds, gradients, then mutations.
+"""Searches a domain for its worst pair, by hill climbing on any score.
 
-Finds a worst-case record by gradient ascent on how far apart two releases lie.
+The candidates are the domain's seeds, then canaries found by gradient ascent on the separation of
+the two releases, and then mutations of the best pairs so far.
 """
 
 import itertools
@@ -35,141 +36,16 @@ from auditor.spec.datasets import (
 from auditor.spec.domain import in_turns
 from auditor.spec.records import Records
 
-_STEPS = 30
-_MOST_RUNS = 32
-# The backward pass holds every number that the runs computed.
-_MOST_DIFFERENTIATED = 2**24
-# Landmarks and mutations cover records of fewer numbers, without a compilation.
-_LEAST_NUMBERS = 4
-
-
-def ascended_canary(job: Job, pair: Pair, *, only_rows: np.ndarray | None = None) -> Pair | None:
-    """The pair, with the records in which it differs moved so that its releases move most.
-
-    Given `only_rows`, it moves the mean of just those rows of the release, and leaves b as it is.
-    """
-    runner = job.runner
-    if not (isinstance(runner, CompiledRunner) and isinstance(job.domain._private, Records)):
-        return None
-    programs = runner.programs_alike(pair)
-    if programs is None:
-        return None
-    on_a, on_b = programs
-    private = pair.private
-    real = sum(np.prod(c.shape[1:]) for c in columns(private.a) if c.dtype.kind == "f")
-    cost = cost_of(on_a)
-    runs = min(_MOST_RUNS, (_MOST_DIFFERENTIATED - cost.per_dataset) // cost.per_run)
-    if real < _LEAST_NUMBERS or runs < 1 or job.budget.left < 20 * _STEPS * _MOST_RUNS:
-        return None
-    seed, rows, longest = job.fresh_seed(), changed_rows(private), max(map(length, pair))
-    noise = [draw_noise(program, seed, 0, runs) for program in (on_a, on_b)]
-    scaling_runs = max(4, min(8 * _MOST_RUNS, _MOST_DIFFERENTIATED // on_b.structure.rows))
-    job.spend(scaling_runs)
-    weights = np.tile(precisions(runner.run(pair.b, seed, scaling_runs))[1:], (2, 1))
-    if only_rows is not None:
-        weights *= np.outer([1, 0], np.isin(np.arange(1, on_b.structure.rows), only_rows))
-
-    def measured(candidate: Pair) -> tuple[float, list[Dataset]]:
-        job.spend(2 * runs)
-        value, slopes = separator(on_a, on_b)(*map(columns, candidate), *noise, weights)
-        is_free = length(pair.a) == longest, length(pair.b) == longest and only_rows is None
-        sides = zip(candidate, slopes, is_free, strict=True)
-        return float(value), [
-            _uphill(side, own, rows if free else slice(0)) for side, own, free in sides
-        ]
-
-    try:
-        (highest, uphill), best, size = measured(pair), pair, 1.0
-    except NO_DERIVATIVE:
-        return None
-    for _ in range(_STEPS):
-        steps = Pair(*(map_columns(partial(np.multiply, size), side) for side in uphill))
-        moved = job.domain._stepped(best, steps)
-        value, slopes = measured(moved)
-        if value > highest * (1 + 1e-6):
-            highest, uphill, best, size = value, slopes, moved, min(3 * size, 1e4)
-        else:
-            size /= 5
-        if size < 1e-3 or job.budget.is_late(0.5):
-            break
-    return None if best is pair or not job.domain._are_neighbours(best) else best
-
-
-def precisions(releases: np.ndarray) -> np.ndarray:
-    """One over each row's variance, or 0 for a row that has none."""
-    with np.errstate(all="ignore"):
-        inverse = 1 / releases.var(axis=1)
-    return np.where(inverse < 1e200, inverse, 0.0)
-
-
-def _uphill(dataset: Dataset, slopes: list[np.ndarray], rows: slice) -> Dataset:
-    """A step of length 1 in each real, private column of these rows, and none elsewhere."""
-    steps = [np.zeros(column.shape) for column in columns(dataset)]
-    for step, slope, _ in zip(steps, slopes, columns(parted(dataset)[0]), strict=False):
-        if slope.dtype.kind == "f":
-            own = np.nan_to_num(np.asarray(slope)[rows], posinf=0.0, neginf=0.0)
-            step[rows] = own / (np.linalg.norm(own) or 1.0)
-    return dict(zip(sorted(dataset), steps, strict=True)) if isinstance(dataset, dict) else steps[0]
-
-
-@lru_cache(maxsize=16)
-def separator(on_a: Program, on_b: Program) -> Callable[..., Any]:
-    """(a, b, noise of a, noise of b, weights) → the separation, and its gradients in a and b.
-
-    Each entry has two weights: for the square of its mean gap, and for the variance of its gap.
-    """
-
-    def releases(program: Program, data: list[Array], noise: Array) -> Array:
-        guarded = replace(program, steps=rewritten(program.steps, _guarded))
-
-        def one(column: Array) -> Array:
-            by_site, key = unpack(program, column)
-            return interpret(guarded, data, key, by_site, _sample).entries
-
-        return jax.vmap(one, 1)(expanded(program, noise))
-
-    def separation(a: Any, b: Any, noise_a: Array, noise_b: Array, weights: Array) -> Array:
-        gaps = releases(on_a, a, noise_a) - releases(on_b, b, noise_b)
-        gaps = jnp.where(jnp.isfinite(gaps), gaps, 0.0)
-        return gaps.mean(axis=0) ** 2 @ weights[0] + gaps.var(axis=0) @ weights[1]
-
-    return compiled(jax.value_and_grad(separation, (0, 1), allow_int=True), in_haste=True)
-
-
-def _sample(site: Site, params: list[Array], _: Array, noise: Array) -> Any:
-    return site.family.sample(params, noise, site.shape), ()
-
-
-@jax.custom_vjp
-def _finite_backwards(value: Array) -> Array:
-    return value
-
-
-_finite_backwards.defvjp(
-    lambda value: (value, None), lambda _, slope: (jnp.where(jnp.isfinite(slope), slope, 0),)
-)
-
-
-def _guarded(step: Op | Draw) -> list[Step]:
-    """The norm of one record's zero gradient has no derivative, and its NaN would spread."""
-    if isinstance(step, Draw) or is_linear(step.name):
-        return [step]
-
-    def apply(*values: Any) -> Any:
-        return step.apply(*(_finite_backwards(x) if _is_traced_float(x) else x for x in values))
-
-    return [replace(step, apply=apply)]
-
-
-def _is_traced_float(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer) and jnp.issubdtype(value.dtype, jnp.floating)
-
-
 _SHARE_FOR_SEEDS = 0.7
 _NUMBERS_IN_KEPT_PAIRS = 20_000_000
 _DATASET_WORK = 400_000_000
 _MOST_REPEATS = 200
-_ASCENTS = 2
+
+_ASCENTS, _ASCENT_STEPS, _MOST_ASCENT_RUNS = 2, 30, 32
+# The backward pass holds every number that the runs computed.
+_MOST_DIFFERENTIATED = 2**24
+# Seeds and mutations cover records of fewer numbers than this, and need no compilation.
+_LEAST_NUMBERS = 4
 
 
 class Scored(NamedTuple):
@@ -178,19 +54,23 @@ class Scored(NamedTuple):
 
 
 class Found(NamedTuple):
-    # By falling score, and in the order tried. Pairs whose scores agree to the search's relative
-    # resolution are likely to be equivalent, so the first of them stands for all.
+    """A search keeps the best pairs by falling score, and the earliest in the order tried.
+
+    Pairs whose scores agree to the search's relative resolution are likely to be equivalent, so the
+    first of them stands for all.
+    """
+
     best: list[Scored]
     earliest: list[Scored]
 
     @property
     def pairs(self) -> list[Pair]:
-        """From both lists in turn."""
+        """The distinct pairs are taken from the two lists in turn."""
         return list({id(scored.pair): scored.pair for scored in in_turns(*self)}.values())
 
 
 def affordable_pairs(job: Job, wanted: int) -> int:
-    """Fewer pairs, if each is costly to build and to run the model on."""
+    """Return how many pairs to try, which is under `wanted` if each is costly to build and run."""
     work = job.runner.dataset_work + 8 * numbers_in(job.domain._typical())
     effort = max(1.0, job.budget.planned / job.runner.default_runs)
     return min(wanted, max(12, int(effort * _DATASET_WORK / (work + 1))))
@@ -223,6 +103,7 @@ def climb(
 
 
 def _candidates(job: Job, best: list[Scored], most: float) -> Iterator[Pair]:
+    """Yield new pairs of neighbours. The caller updates `best` between them."""
     seeds, seen, repeats = job.domain._seeds(job.runner.hints), set(), 0
     canaries = (ascended_canary(job, best[k].pair) for k in range(_ASCENTS) if k < len(best))
     for step in itertools.count():
@@ -245,3 +126,134 @@ def _candidates(job: Job, best: list[Scored], most: float) -> Iterator[Pair]:
             seen.add(key)
             repeats = 0
             yield pair
+
+
+def ascended_canary(job: Job, pair: Pair, *, only_rows: np.ndarray | None = None) -> Pair | None:
+    """Move a pair's differing records by gradient ascent, so that its releases separate most.
+
+    Given `only_rows`, it moves the mean of just those rows of the release, and leaves b as it is.
+    It returns None if the ascent does not apply, or finds nothing better.
+    """
+    runner = job.runner
+    if not (isinstance(runner, CompiledRunner) and isinstance(job.domain._private, Records)):
+        return None
+    programs = runner.programs_alike(pair)
+    if programs is None:
+        return None
+    on_a, on_b = programs
+    private = pair.private
+    real = sum(np.prod(c.shape[1:]) for c in columns(private.a) if c.dtype.kind == "f")
+    cost = cost_of(on_a)
+    runs = min(_MOST_ASCENT_RUNS, (_MOST_DIFFERENTIATED - cost.per_dataset) // cost.per_run)
+    if (
+        real < _LEAST_NUMBERS
+        or runs < 1
+        or job.budget.left < 20 * _ASCENT_STEPS * _MOST_ASCENT_RUNS
+    ):
+        return None
+    seed, rows, longest = job.fresh_seed(), changed_rows(private), max(map(length, pair))
+    noise = [draw_noise(program, seed, 0, runs) for program in (on_a, on_b)]
+    scaling_runs = max(4, min(8 * _MOST_ASCENT_RUNS, _MOST_DIFFERENTIATED // on_b.structure.rows))
+    job.spend(scaling_runs)
+    weights = np.tile(precisions(runner.run(pair.b, seed, scaling_runs))[1:], (2, 1))
+    if only_rows is not None:
+        weights *= np.outer([1, 0], np.isin(np.arange(1, on_b.structure.rows), only_rows))
+
+    def measured(candidate: Pair) -> tuple[float, list[Dataset]]:
+        job.spend(2 * runs)
+        value, slopes = _separation_with_gradients(on_a, on_b)(
+            *map(columns, candidate), *noise, weights
+        )
+        is_free = length(pair.a) == longest, length(pair.b) == longest and only_rows is None
+        sides = zip(candidate, slopes, is_free, strict=True)
+        return float(value), [
+            _uphill(side, own, rows if free else slice(0)) for side, own, free in sides
+        ]
+
+    try:
+        (highest, uphill), best, size = measured(pair), pair, 1.0
+    except NO_DERIVATIVE:
+        return None
+    for _ in range(_ASCENT_STEPS):
+        steps = Pair(*(map_columns(partial(np.multiply, size), side) for side in uphill))
+        moved = job.domain._stepped(best, steps)
+        value, slopes = measured(moved)
+        if value > highest * (1 + 1e-6):
+            highest, uphill, best, size = value, slopes, moved, min(3 * size, 1e4)
+        else:
+            size /= 5
+        if size < 1e-3 or job.budget.is_late(0.5):
+            break
+    return None if best is pair or not job.domain._are_neighbours(best) else best
+
+
+def precisions(releases: np.ndarray) -> np.ndarray:
+    """Return one over each row's variance, or 0 for a row that has none."""
+    with np.errstate(all="ignore"):
+        inverse = 1 / releases.var(axis=1)
+    return np.where(inverse < 1e200, inverse, 0.0)
+
+
+def _uphill(dataset: Dataset, slopes: list[np.ndarray], rows: slice) -> Dataset:
+    """Return a step of length 1 in each real, private column of these rows, and 0 elsewhere."""
+    steps = [np.zeros(column.shape) for column in columns(dataset)]
+    for step, slope, _ in zip(steps, slopes, columns(parted(dataset)[0]), strict=False):
+        if slope.dtype.kind == "f":
+            own = np.nan_to_num(np.asarray(slope)[rows], posinf=0.0, neginf=0.0)
+            step[rows] = own / (np.linalg.norm(own) or 1.0)
+    return dict(zip(sorted(dataset), steps, strict=True)) if isinstance(dataset, dict) else steps[0]
+
+
+@lru_cache(maxsize=16)
+def _separation_with_gradients(on_a: Program, on_b: Program) -> Callable[..., Any]:
+    """Compile the separation of two releases, with its gradients in the datasets a and b.
+
+    The result takes (a, b, noise of a, noise of b, weights). Each entry has two weights: one for
+    the square of its mean gap, and one for the variance of its gap.
+    """
+
+    def releases(program: Program, data: list[Array], noise: Array) -> Array:
+        guarded = replace(program, steps=rewritten(program.steps, _guarded))
+
+        def one(column: Array) -> Array:
+            by_site, key = unpack(program, column)
+            return interpret(guarded, data, key, by_site, _sample).entries
+
+        return jax.vmap(one, 1)(expanded(program, noise))
+
+    def separation(a: Any, b: Any, noise_a: Array, noise_b: Array, weights: Array) -> Array:
+        gaps = releases(on_a, a, noise_a) - releases(on_b, b, noise_b)
+        gaps = jnp.where(jnp.isfinite(gaps), gaps, 0.0)
+        return gaps.mean(axis=0) ** 2 @ weights[0] + gaps.var(axis=0) @ weights[1]
+
+    return compiled(jax.value_and_grad(separation, (0, 1), allow_int=True), in_haste=True)
+
+
+def _sample(site: Site, params: list[Array], _: Array, noise: Array) -> Any:
+    return site.family.sample(params, noise, site.shape), ()
+
+
+def _guarded(step: Op | Draw) -> list[Step]:
+    """Stop a nonlinear step from spreading a NaN gradient, such as that of a norm at zero."""
+    if isinstance(step, Draw) or is_linear(step.name):
+        return [step]
+
+    def apply(*values: Any) -> Any:
+        return step.apply(*(_finite_backwards(x) if _is_traced_float(x) else x for x in values))
+
+    return [replace(step, apply=apply)]
+
+
+@jax.custom_vjp
+def _finite_backwards(value: Array) -> Array:
+    """Return the value, and replace gradients that are not finite by 0 in the backward pass."""
+    return value
+
+
+_finite_backwards.defvjp(
+    lambda value: (value, None), lambda _, slope: (jnp.where(jnp.isfinite(slope), slope, 0),)
+)
+
+
+def _is_traced_float(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer) and jnp.issubdtype(value.dtype, jnp.floating)

@@ -1,4 +1,4 @@
-"""Learns ways to cut up the outputs, from runs on two datasets with the same noise."""
+"""Learns partitions of the outputs, from runs on two datasets with the same noise."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ _HUGE = 1e100
 
 
 def movement(on_a: np.ndarray, on_b: np.ndarray, rounding: Rounding) -> np.ndarray:
-    """For each row, how far the change of dataset moves it, in units of its noise."""
+    """Return how far the change of dataset moves each row, in units of its noise."""
     with np.errstate(invalid="ignore", over="ignore"):
         is_finite = np.abs(on_a + on_b) < _HUGE
         a, b = np.where(is_finite, on_a, 0.0), np.where(is_finite, on_b, 0.0)
@@ -41,7 +41,7 @@ def partitions(
     structure: Structure,
     moved: np.ndarray | None = None,
 ) -> Iterator[tuple[Axis, ...]]:
-    """Candidates, the easiest to read first. `moved` may stand in for `movement`."""
+    """Yield candidate partitions, the easiest to read first. `moved` may replace `movement`."""
     few_a, few_b = on_a[:, :_MOST_FITTED_RUNS], on_b[:, :_MOST_FITTED_RUNS]
     moved = movement(on_a, on_b, rounding) if moved is None else moved
     varies = (moved > 0) | (few_a != few_a[:, :1]).any(axis=1)
@@ -51,7 +51,7 @@ def partitions(
         row: rounding.of(np.append(few_a[row], few_b[row]), row) for row in [STRUCTURE_ROW, *rows]
     }
 
-    for row in dict.fromkeys([STRUCTURE_ROW] * bool(varies[STRUCTURE_ROW]) + rows[:2]):
+    for row in dict.fromkeys([STRUCTURE_ROW, *rows[:2]] if varies[STRUCTURE_ROW] else rows[:2]):
         yield (fine_axis(Entry(row), tolerances[row], on_a, on_b),)
     if len(rows) == 1:
         return
@@ -68,13 +68,13 @@ def partitions(
     has_atoms = any(axis.atoms for axis in outcomes)
     if has_atoms or not np.isfinite([few_a[rows], few_b[rows]]).all():
         yield outcomes
-    # Outcomes of all the parts together may be too rare.
+    # The joint outcomes of all the arrays may be too rare, so each array is also tried alone.
     if has_atoms and 1 < len(structure.leaves) <= 4:
         for span in structure.spans:
             if part := tuple(a for row, a in zip(rows, outcomes, strict=True) if row in span):
                 yield part
     if len(rows) <= _FEW_ROWS or has_atoms:
-        finer = grid(rows, max(min(12, int(300 ** (1 / len(rows)))), 4 * has_atoms))
+        finer = grid(rows, max(min(12, int(300 ** (1 / len(rows)))), 4 if has_atoms else 0))
         if any(f.edges.size > o.edges.size for f, o in zip(finer, outcomes, strict=True)):
             yield finer
     if not moved.any():
@@ -99,13 +99,14 @@ def partitions(
 def fine_axis(
     statistic: Statistic, tolerance: Tolerance, on_a: np.ndarray, on_b: np.ndarray
 ) -> Axis:
+    """Cut a statistic at many quantiles, which reach as far into its tails as the runs do."""
     tail = 0.05 * 0.5 ** np.arange(max(0.0, np.log2(0.05 * on_a.shape[1])))
     shares = np.concatenate([tail, np.linspace(0.1, 0.9, 21), 1 - tail])
     return _axis(statistic, tolerance, on_a, on_b, shares)
 
 
 def halves(statistic: Statistic, tolerance: Tolerance, on_a: np.ndarray, on_b: np.ndarray) -> Axis:
-    """Cut at a's median, past which a shifted Laplace's ratio is at its highest."""
+    """Cut at the median on a, past which a shifted Laplace's likelihood ratio is at its highest."""
     values = statistic(on_a)
     finite = np.sort(values[np.isfinite(values)])
     median, no_atoms = finite[finite.size // 2 :][:1], np.array([])
@@ -119,7 +120,7 @@ def _axis(
     on_b: np.ndarray,
     shares: np.ndarray,
 ) -> Axis:
-    """A bin for each value that recurs, and cuts at these quantiles of the others."""
+    """Give each value that recurs its own bin, and cut the others at the quantiles `shares`."""
     sides = statistic(on_a), statistic(on_b)
     lowest, highest, counts = clusters(np.concatenate(sides), tolerance)
     if counts.size <= min(_MOST_ATOMS, counts.sum() / 4):
@@ -139,40 +140,22 @@ def _axis(
     return Axis.around(statistic, tolerance, lowest[atoms], highest[atoms], cuts)
 
 
-def _discriminant(features_a: np.ndarray, features_b: np.ndarray, ridge: float) -> np.ndarray:
-    """Fisher's direction. A small ridge lets it find combinations that carry no noise."""
-    means = [side.mean(axis=1, keepdims=True) for side in (features_a, features_b)]
-    centred = np.concatenate([features_a - means[0], features_b - means[1]], axis=1)
-    covariance, gap = centred @ centred.T / centred.shape[1], (means[0] - means[1])[:, 0]
-    unit = np.sqrt(np.diag(covariance) + 1e-6 * gap**2) + 1e-150
-    scaled = covariance / unit / unit[:, None] + ridge * np.eye(unit.size)
-    return np.linalg.solve(scaled, gap / unit) / unit
-
-
 def tamed(values: np.ndarray) -> np.ndarray:
-    """With 0 for NaN, and for numbers so large that a fit would overflow."""
+    """Replace by 0 each NaN, and each number so large that a fit would overflow."""
     return np.where(np.abs(values) < _HUGE, values, 0.0)
-
-
-def _error_among(tolerance: Tolerance, values: np.ndarray) -> float:
-    """That of the largest value, even if all are whole: a weighted sum of them is rounded."""
-    return tolerance.relative * float(np.abs(values).max(initial=0)) + tolerance.absolute
-
-
-def _error_of_sum(slopes: np.ndarray, errors: list[float]) -> Tolerance:
-    return Tolerance(LEAST_RELATIVE, 2 * float(np.abs(slopes) @ errors) + LEAST_ABSOLUTE)
 
 
 def _linear(
     rows: list[int], tolerances: dict[int, Tolerance], on_a: np.ndarray, on_b: np.ndarray
 ) -> Fit | None:
+    """Fit Fisher's linear discriminant of these rows."""
     weights = _discriminant(on_a[rows], on_b[rows], 1e-12)
     if len(rows) < 2 or not weights.any():
         return None
     weights /= np.abs(weights).max()
     kept = np.abs(weights) > 1e-9
     error = _error_of_sum(
-        weights, [_error_among(tolerances[row], np.append(on_a[row], on_b[row])) for row in rows]
+        weights, [_largest_error(tolerances[row], np.append(on_a[row], on_b[row])) for row in rows]
     )
     return Linear(np.array(rows)[kept], weights[kept]), error
 
@@ -180,7 +163,7 @@ def _linear(
 def _additive(
     rows: list[int], tolerances: dict[int, Tolerance], on_a: np.ndarray, on_b: np.ndarray
 ) -> Fit | None:
-    """Under independent noise the log likelihood ratio is a sum over entries. Fit that sum."""
+    """Fit the log likelihood ratio as a sum over entries, which it is under independent noise."""
     knots = {row: _knots(on_a[row], on_b[row], tolerances[row]) for row in rows}
     knots = {row: points for row, points in knots.items() if points.size > 1}
     if len(knots) < 2:
@@ -199,13 +182,14 @@ def _additive(
         np.abs(rise / np.diff(k)).max() for rise, k in zip(by_row, knots.values(), strict=True)
     ]
     levels = [np.concatenate([[0.0], np.cumsum(rise)]) for rise in by_row]
-    errors = [_error_among(tolerances[row], points) for row, points in knots.items()]
+    errors = [_largest_error(tolerances[row], points) for row, points in knots.items()]
     of_levels = LEAST_RELATIVE * len(knots) * np.abs(np.concatenate(levels)).sum()
     error = _error_of_sum(np.array([*slopes, 1.0]), [*errors, of_levels])
     return Additive(np.array(list(knots)), list(knots.values()), levels), error
 
 
 def _knots(on_a: np.ndarray, on_b: np.ndarray, tolerance: Tolerance) -> np.ndarray:
+    """Choose the knots of one entry's piecewise-linear function."""
     # A shifted Laplace's ratio bends at the two medians.
     sides = [np.sort(side[np.abs(side) < _HUGE]) for side in (on_a, on_b)]
     shares = np.array([[0.001, 0.15, 0.5, 0.999], [0.001, 0.5, 0.85, 0.999]])
@@ -215,5 +199,24 @@ def _knots(on_a: np.ndarray, on_b: np.ndarray, tolerance: Tolerance) -> np.ndarr
         if side.size
     ]
     joined = np.concatenate([[], *points])
-    coarse = tolerance._replace(absolute=1000 * _error_among(tolerance, joined))
+    coarse = tolerance._replace(absolute=1000 * _largest_error(tolerance, joined))
     return clusters(joined, coarse).lowest
+
+
+def _discriminant(features_a: np.ndarray, features_b: np.ndarray, ridge: float) -> np.ndarray:
+    """Return Fisher's direction. A small ridge lets it find combinations that carry no noise."""
+    means = [side.mean(axis=1, keepdims=True) for side in (features_a, features_b)]
+    centred = np.concatenate([features_a - means[0], features_b - means[1]], axis=1)
+    covariance, gap = centred @ centred.T / centred.shape[1], (means[0] - means[1])[:, 0]
+    unit = np.sqrt(np.diag(covariance) + 1e-6 * gap**2) + 1e-150
+    scaled = covariance / unit / unit[:, None] + ridge * np.eye(unit.size)
+    return np.linalg.solve(scaled, gap / unit) / unit
+
+
+def _largest_error(tolerance: Tolerance, values: np.ndarray) -> float:
+    """Return the largest value's rounding error. It has no cap, since weighted sums are rounded."""
+    return tolerance.relative * float(np.abs(values).max(initial=0)) + tolerance.absolute
+
+
+def _error_of_sum(slopes: np.ndarray, errors: list[float]) -> Tolerance:
+    return Tolerance(LEAST_RELATIVE, 2 * float(np.abs(slopes) @ errors) + LEAST_ABSOLUTE)

@@ -1,11 +1,8 @@
-"""Chooses, for one ordered pair, the events that promise the highest confirmed bound.
+"""Chooses, for one ordered pair, the events whose confirmed bounds are forecast to be highest.
 
-Partitions are learned on half of the runs and judged on the other half.
-
-Forecasts the limits on P_a and P_b that confirming an event would give.
-
-They only rank events: no guarantee rests on them. `caution` is the number of standard errors
-allowed for luck in the search's own runs.
+Partitions are learned on the first half of the runs and judged on the second. The forecasts only
+rank events, so no guarantee rests on them. A level of `caution` is the number of standard errors
+that a forecast allows for luck in the search's own runs.
 """
 
 import itertools
@@ -23,9 +20,17 @@ from auditor.search.partitions import partitions
 from auditor.spec.claims import Claim, EventClaim
 from auditor.spec.datasets import Pair
 
+# These are the levels of caution. The best of many events is partly luck, so the safe level allows
+# for much, and the bold one for less. A coupling is precise but cannot see outputs that b never
+# gives, so the rash level is for counts alone, and there a handful of hits is enough.
+_SAFE, _BOLD, _RASH = 3.0, 1.5, 1.0
+_FEW_CELLS = 100
+# The nested events have about these probabilities on a.
+_NESTED_CHANCES = np.array([0.001, 0.004, 0.016, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9])
+
 
 class ConfirmationPlan(NamedTuple):
-    """The confirmation that an event is being chosen for."""
+    """This describes the confirmation that an event is being chosen for."""
 
     claim: Claim
     runs: float
@@ -33,74 +38,8 @@ class ConfirmationPlan(NamedTuple):
     methods: tuple[str, ...]
 
 
-def _limits(
-    share: np.ndarray, runs: float | np.ndarray, errors: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Wilson's interval for a probability."""
-    pull = errors**2 / runs
-    width = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
-    low, high = ((share + pull / 2 + sign * width) / (1 + pull) for sign in (-1, 1))
-    return low.clip(0, 1), high.clip(0, 1)
-
-
-def hunches(hits_a: np.ndarray, hits_b: np.ndarray, runs: int) -> np.ndarray:
-    """Below any real promise: the clearest difference, and failing that a common event."""
-    share = (hits_a + hits_b + 1) / (2 * runs + 2)
-    spread = np.sqrt(share * (1 - share))
-    return 1e-9 * (np.maximum(hits_a - hits_b, 0) / runs / spread + 1e-3 * spread)
-
-
-def by_counts(
-    hits_a: np.ndarray,
-    hits_b: np.ndarray,
-    hits_both: np.ndarray,
-    runs: int,
-    caution: float,
-    plan: ConfirmationPlan,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The runs share their noise, so a ratio is known better than either of its counts."""
-    p, trials, only_b = _limits(hits_a / runs, runs, caution)[0], hits_a + 1e-9, hits_b - hits_both
-    q = (
-        p * _limits(hits_both / trials, trials, caution)[1]
-        + (only_b + caution * only_b**0.5) / runs
-    )
-    errors = math.sqrt(2 * plan.margin_in_nats)
-    return _limits(p, plan.runs, errors)[0], _limits(np.minimum(q, 1), plan.runs, errors)[1]
-
-
-def by_trace(
-    hits_b: np.ndarray,
-    total: np.ndarray,
-    squares: np.ndarray,
-    overall: tuple[float, float],
-    runs: int,
-    caution: float,
-    plan: ConfirmationPlan,
-) -> tuple[np.ndarray, np.ndarray]:
-    """A few weights can agree by luck, so all runs say how often they stray, and how far."""
-    strays, variance = overall
-    with np.errstate(all="ignore"):
-        mean, later = total / hits_b, hits_b * plan.runs / runs
-        spread = np.sqrt(
-            np.maximum(squares / hits_b / mean**2 - 1, 0) + min(variance, 1) * caution / hits_b
-        )
-        errors = caution / np.sqrt(hits_b) + np.sqrt(2 * plan.margin_in_nats / later)
-        unseen = min(1.0, 20 * strays) * caution / hits_b + plan.margin_in_nats / later
-        q = _limits(hits_b / runs, runs, caution)[0]
-        return q * mean * np.maximum(1 - spread * errors, 0) / (1 + unseen), q
-
-
-# Standard errors taken off a forecast. The best of many events is partly luck, so the safe choice
-# allows for much, and the bold one for less. A trace is precise but cannot see outputs that b never
-# gives, so counts have a lane of their own, in which a handful of hits is enough.
-_SAFE, _BOLD, _RASH = 3.0, 1.5, 1.0
-_FEW_CELLS = 100
-# The probabilities, on a, of the nested events.
-_RUNGS = np.array([0.001, 0.004, 0.016, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9])
-
-
 class Sample(NamedTuple):
-    """Runs on a and on b with the same noise and, for `trace`, b's traces replayed on a."""
+    """A sample holds runs on a and b with the same noise and, for `trace`, b's replays on a."""
 
     on_a: np.ndarray
     on_b: np.ndarray
@@ -120,18 +59,23 @@ class Sample(NamedTuple):
 
 
 class Proposal(NamedTuple):
+    """A proposal is a witness that is not yet confirmed, with a forecast of its bound."""
+
     forecast: float
     pair: Pair
     event: Event
     method: str
-    # What the event is to bound: the claim, or one of its lower bounds.
+    # The event is to bound this divergence, which is the claim's own or a lower bound on it.
     measure: Claim
-    # Nested events, for the curve of epsilon against delta.
+    # These events give the curve of ε against δ.
     nested_events: Event
 
 
 class Tabulated(NamedTuple):
-    """A partition's cells, and the cell of every run; one past the last stands for any other."""
+    """This holds a partition's cells, and each run's index among them.
+
+    The index one past the last cell stands for all other outputs.
+    """
 
     axes: tuple[Axis, ...]
     cells: np.ndarray
@@ -144,9 +88,12 @@ class Tabulated(NamedTuple):
 
 
 class _Option(NamedTuple):
+    """An option is a candidate event on one partition, judged at one level of caution."""
+
     caution: float
     forecast: float
-    # Cells by falling likelihood ratio. The event is the first of them, with these scores.
+    # The cells are ordered by falling likelihood ratio. The event gives the first ones these
+    # scores.
     order: np.ndarray
     scores: np.ndarray
     method: str
@@ -156,7 +103,7 @@ class _Option(NamedTuple):
 def propose(
     pair: Pair, sample: Sample, rounding: Rounding, structure: Structure, plan: ConfirmationPlan
 ) -> list[Proposal]:
-    """The safe choice, the rash one and the bold one."""
+    """Return the best proposal at each level of caution: safe, rash and bold, in that order."""
     half = sample.on_a.shape[1] // 2
     candidates = partitions(sample.on_a[:, :half], sample.on_b[:, :half], rounding, structure)
     return best_of(candidates, pair, sample, plan)
@@ -165,7 +112,7 @@ def propose(
 def best_of(
     candidates: Iterable[tuple[Axis, ...]], pair: Pair, sample: Sample, plan: ConfirmationPlan
 ) -> list[Proposal]:
-    """As `propose`, among partitions that have not seen the second half of the runs."""
+    """Choose as `propose` does, among partitions learned on the first half of the runs."""
     half = sample.on_a.shape[1] // 2
     best: dict[float, tuple[_Option, Tabulated]] = {}
     for axes in candidates:
@@ -175,47 +122,24 @@ def best_of(
         else:
             options = _score_functions(table, half, plan)
         for option in options:
-            option = option._replace(forecast=option.forecast * (1 - _clutter(axes, option)))
+            option = option._replace(
+                forecast=option.forecast * (1 - _complexity_penalty(axes, option))
+            )
             if (
                 option.caution not in best
                 or option.forecast > 1.001 * best[option.caution][0].forecast
             ):
                 best[option.caution] = option, table
-    return [_proposal(pair, *best.get(lane, best[_SAFE])) for lane in (_SAFE, _RASH, _BOLD)]
+    return [_proposal(pair, *best.get(level, best[_SAFE])) for level in (_SAFE, _RASH, _BOLD)]
 
 
-def _clutter(axes: tuple[Axis, ...], option: _Option) -> float:
-    """An event of many parts is hard to read, so it must promise this share more."""
-    if len(axes) > 1:
-        return 0.001 * math.log2(option.scores.size + 1)
-    if not (_is_continuum(axes) and isinstance(option.measure, EventClaim)):
-        return 0.0
-    # Scattered slices of one number are mostly the lucky ones of a tail, which has more runs.
-    pieces = 1 + np.count_nonzero(np.diff(np.sort(option.order[: option.scores.size])) > 1)
-    return min(0.02 * (pieces - 1), 0.06)
-
-
-def _is_continuum(axes: tuple[Axis, ...]) -> bool:
-    return len(axes) == 1 and not axes[0].atoms
-
-
-def rankings_by_lane(results: Iterable[list[Proposal]]) -> list[list[Proposal]]:
-    """From what `propose` gave for several pairs: the safe, rash and bold ones, the best first."""
-    return [sorted(lane, key=lambda each: -each.forecast) for lane in zip(*results, strict=True)]
-
-
-def _proposal(pair: Pair, option: _Option, table: Tabulated) -> Proposal:
-    cells = table.cells[option.order]
-    event = Event(table.axes, cells[: option.scores.size], option.scores)
-    hits = table.counts(table.on_a)[option.order]
-    heights = _RUNGS.size - np.searchsorted(
-        _RUNGS, (hits.cumsum() - hits / 2) / table.on_a.size, "right"
-    )
-    nested_events = Event(table.axes, cells[heights > 0], heights[heights > 0].astype(float))
-    return Proposal(option.forecast, pair, event, option.method, option.measure, nested_events)
+def rankings_by_caution(results: Iterable[list[Proposal]]) -> list[list[Proposal]]:
+    """Rank the results of `propose` on several pairs, best first, at each level of caution."""
+    return [sorted(level, key=lambda each: -each.forecast) for level in zip(*results, strict=True)]
 
 
 def tabulate(axes: tuple[Axis, ...], sample: Sample, half: int) -> Tabulated:
+    """Find each run's cell. With several axes, only cells seen in the first `half` are listed."""
     sides = [side for side in sample[:3] if side is not None]
     if len(axes) == 1:
         cells, found = np.arange(axes[0].bin_count)[:, None], [axes[0].bins(side) for side in sides]
@@ -228,6 +152,32 @@ def tabulate(axes: tuple[Axis, ...], sample: Sample, half: int) -> Tabulated:
     return Tabulated(axes, cells, found[0], found[1], found[2] if found[2:] else None)
 
 
+def _proposal(pair: Pair, option: _Option, table: Tabulated) -> Proposal:
+    cells = table.cells[option.order]
+    event = Event(table.axes, cells[: option.scores.size], option.scores)
+    hits = table.counts(table.on_a)[option.order]
+    chances = (hits.cumsum() - hits / 2) / table.on_a.size
+    levels = _NESTED_CHANCES.size - np.searchsorted(_NESTED_CHANCES, chances, "right")
+    nested_events = Event(table.axes, cells[levels > 0], levels[levels > 0].astype(float))
+    return Proposal(option.forecast, pair, event, option.method, option.measure, nested_events)
+
+
+def _complexity_penalty(axes: tuple[Axis, ...], option: _Option) -> float:
+    """Return the share of its forecast that an event loses for having many parts to read."""
+    if len(axes) > 1:
+        return 0.001 * math.log2(option.scores.size + 1)
+    if not (_is_continuum(axes) and isinstance(option.measure, EventClaim)):
+        return 0.0
+    # Scattered slices of one statistic are mostly the lucky parts of a tail, and the whole tail
+    # would get more runs.
+    pieces = 1 + np.count_nonzero(np.diff(np.sort(option.order[: option.scores.size])) > 1)
+    return min(0.02 * (pieces - 1), 0.06)
+
+
+def _is_continuum(axes: tuple[Axis, ...]) -> bool:
+    return len(axes) == 1 and not axes[0].atoms
+
+
 def _sets(
     table: Tabulated,
     weights: np.ndarray | None,
@@ -235,6 +185,7 @@ def _sets(
     claim: EventClaim,
     plan: ConfirmationPlan,
 ) -> Iterator[_Option]:
+    """Yield the best set of leading cells for each order, method and level of caution."""
     for order, first in _orders(table, weights, half):
         rank = np.full(len(table.cells) + 1, order.size)
         rank[order] = np.arange(order.size)
@@ -253,21 +204,16 @@ def _sets(
             sums = totals(ranks, w), totals(ranks, w**2)
             overall = float(strays), float(w.var())
             for caution in (_SAFE, _BOLD):
-                options.append(
-                    (
-                        caution,
-                        "trace",
-                        by_trace(hits_b, *sums, overall, runs, caution, plan),
-                    )
-                )
+                limits = _forecast_trace(hits_b, *sums, overall, runs, caution, plan)
+                options.append((caution, "trace", limits))
         if "counts" in plan.methods or not options:
             hits = hits_a, hits_b, totals(np.maximum(ranks_a, ranks_b))
             for caution in (_SAFE, _BOLD, _RASH):
-                options.append((caution, "counts", by_counts(*hits, runs, caution, plan)))
+                options.append((caution, "counts", _forecast_counts(*hits, runs, caution, plan)))
         for caution, method, (p, q) in options:
             forecasts = claim._loss_of_event(p, q)
             if not forecasts.any():
-                forecasts = hunches(hits_a, hits_b, runs)
+                forecasts = _tie_breakers(hits_a, hits_b, runs)
             size = order.size if forecasts[-1] == forecasts.max() else 1 + int(forecasts.argmax())
             yield _Option(caution, float(forecasts.max()), order, np.ones(size), method, claim)
 
@@ -275,12 +221,12 @@ def _sets(
 def _orders(
     table: Tabulated, weights: np.ndarray | None, half: int
 ) -> Iterator[tuple[np.ndarray, int]]:
-    """Orders of the cells whose leading sets are worth trying, and the first run to judge on."""
+    """Yield orders of the cells that are worth trying, each with the first run to judge it on."""
     hits_a, hits_b = table.counts(table.on_a[:half]), table.counts(table.on_b[:half])
     seen = np.flatnonzero(hits_a + hits_b)
     if len(table.axes) == 1:
         rising = np.arange(1, len(table.cells) - 2)
-        # Few numbers were learned for these tails, so every run can judge them.
+        # A statistic with few fitted numbers cannot overfit much, so all runs can judge its tails.
         statistic = table.axes[0].statistic
         is_small = isinstance(statistic, Linear) and 100 * statistic.rows.size < half
         first = 0 if isinstance(statistic, Entry | Feature) or is_small else half
@@ -289,7 +235,7 @@ def _orders(
     ratio = np.log((hits_a + 0.25) / (hits_b + 1)) - 0.5 / np.sqrt(hits_a + 0.25)
     yield seen[np.argsort(-ratio[seen], kind="stable")], half
     if table.replayed is not None and weights is not None:
-        # Among few cells there is little luck to be had, so every run can both rank and judge.
+        # A ranking of few cells cannot overfit much, so all runs can both rank and judge them.
         is_few = seen.size <= _FEW_CELLS and all(isinstance(a.statistic, Entry) for a in table.axes)
         is_few &= not _is_continuum(table.axes)
         runs = slice(None if is_few else half)
@@ -302,7 +248,7 @@ def _orders(
 
 
 def _score_functions(table: Tabulated, half: int, plan: ConfirmationPlan) -> Iterator[_Option]:
-    """Each cell's log ratio, capped at a few heights: a high one is costly to confirm."""
+    """Yield scores that are each cell's log ratio under various caps, since high ones cost runs."""
     learned_a, learned_b = table.counts(table.on_a[:half]), table.counts(table.on_b[:half])
     seen = np.flatnonzero(learned_a + learned_b)
     runs, place = table.on_a.size - half, np.append(seen, len(table.cells))
@@ -330,5 +276,73 @@ def _score_functions(table: Tabulated, half: int, plan: ConfirmationPlan) -> Ite
 
 
 def _moments(values: np.ndarray, shares: np.ndarray) -> tuple[float, float]:
+    """Return the mean and the standard deviation of values with these probabilities."""
     mean = float(values @ shares)
     return mean, math.sqrt((values - mean) ** 2 @ shares)
+
+
+def _forecast_counts(
+    hits_a: np.ndarray,
+    hits_b: np.ndarray,
+    hits_both: np.ndarray,
+    runs: int,
+    caution: float,
+    plan: ConfirmationPlan,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Forecast the limits on P_a and P_b that counting would give.
+
+    The search's runs share their noise, so the ratio is known better than either count.
+    """
+    p, trials, only_b = _wilson(hits_a / runs, runs, caution)[0], hits_a + 1e-9, hits_b - hits_both
+    q = (
+        p * _wilson(hits_both / trials, trials, caution)[1]
+        + (only_b + caution * only_b**0.5) / runs
+    )
+    errors = math.sqrt(2 * plan.margin_in_nats)
+    return _wilson(p, plan.runs, errors)[0], _wilson(np.minimum(q, 1), plan.runs, errors)[1]
+
+
+def _forecast_trace(
+    hits_b: np.ndarray,
+    total: np.ndarray,
+    squares: np.ndarray,
+    overall: tuple[float, float],
+    runs: int,
+    caution: float,
+    plan: ConfirmationPlan,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Forecast the limits on P_a and P_b that the coupling's weights would give.
+
+    A few weights can agree by luck. So `overall` holds, from all the runs, the share whose replay
+    strays from its cell or has no weight, and the variance of the weights.
+    """
+    strays, variance = overall
+    with np.errstate(all="ignore"):
+        mean, later = total / hits_b, hits_b * plan.runs / runs
+        spread = np.sqrt(
+            np.maximum(squares / hits_b / mean**2 - 1, 0) + min(variance, 1) * caution / hits_b
+        )
+        errors = caution / np.sqrt(hits_b) + np.sqrt(2 * plan.margin_in_nats / later)
+        unseen = min(1.0, 20 * strays) * caution / hits_b + plan.margin_in_nats / later
+        q = _wilson(hits_b / runs, runs, caution)[0]
+        return q * mean * np.maximum(1 - spread * errors, 0) / (1 + unseen), q
+
+
+def _tie_breakers(hits_a: np.ndarray, hits_b: np.ndarray, runs: int) -> np.ndarray:
+    """Rank events whose forecasts are all 0: by the clearest difference, then by frequency.
+
+    The values are tiny, so that they do not compete with a real forecast.
+    """
+    share = (hits_a + hits_b + 1) / (2 * runs + 2)
+    spread = np.sqrt(share * (1 - share))
+    return 1e-9 * (np.maximum(hits_a - hits_b, 0) / runs / spread + 1e-3 * spread)
+
+
+def _wilson(
+    share: np.ndarray, runs: float | np.ndarray, errors: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return Wilson's interval for a probability, at this many standard errors."""
+    pull = errors**2 / runs
+    width = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    low, high = ((share + pull / 2 + sign * width) / (1 + pull) for sign in (-1, 1))
+    return low.clip(0, 1), high.clip(0, 1)

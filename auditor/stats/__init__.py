@@ -1,1 +1,1 @@
-"""Confidence bounds, in NumPy and SciPy alone."""
+"""The bounds rest on these statistics, which need only NumPy and SciPy."""

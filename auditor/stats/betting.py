@@ -1,4 +1,4 @@
-"""Confidence bounds on a mean that hold at every sample size at once."""
+"""Bounds a mean by betting. Each bound is a confidence sequence, valid at all sample sizes."""
 
 import math
 from functools import lru_cache
@@ -6,13 +6,13 @@ from functools import lru_cache
 import numpy as np
 from scipy.special import expit
 
-# Shares of their wealth that the bettors stake. Rare events want tiny stakes, and nearly constant
-# variables want nearly all.
+# Each bettor stakes one of these shares of its wealth. Tiny stakes suit rare events, and stakes
+# near 1 suit nearly constant variables.
 _STAKES = expit(np.arange(-17.0, 6.0, 0.9))[:, None]
 
 
 def mean_lower_bound(values: np.ndarray, counts: np.ndarray, *, error_rate: float) -> float:
-    """Lower bound on the mean of a non-negative variable that took `values`, `counts` times each.
+    """Bound from below the mean of a non-negative variable that took `values`, `counts` times.
 
     Guarantee: the chance that it ever exceeds the true mean, however often it is computed as
     draws accumulate, is at most `error_rate`.
@@ -25,7 +25,7 @@ def mean_lower_bound(values: np.ndarray, counts: np.ndarray, *, error_rate: floa
     return _lower_bound(*seen, error_rate)
 
 
-@lru_cache(maxsize=64)  # The bounds of one look share most of their limits.
+@lru_cache(maxsize=64)  # The bounds at one sample size share most of their limits.
 def _lower_bound(value_bytes: bytes, count_bytes: bytes, error_rate: float) -> float:
     values, counts = np.frombuffer(value_bytes), np.frombuffer(count_bytes)
     mean = float(values @ counts / counts.sum()) if counts.size else 0.0
@@ -37,7 +37,7 @@ def _lower_bound(value_bytes: bytes, count_bytes: bytes, error_rate: float) -> f
         returns = relative * math.exp(-log_share) - 1
         return bool(np.logaddexp.reduce(np.log1p(_STAKES * returns) @ counts) >= target)
 
-    # Bisection on log(-log(bound / mean)), which keeps to the refuted side and so rounds down.
+    # Bisect on log(-log(bound / mean)). The result stays on the refuted side, so it rounds down.
     near, far = math.log(1e-12), math.log(200.0)
     if not is_refuted(-math.exp(far)):
         return 0.0
@@ -48,21 +48,26 @@ def _lower_bound(value_bytes: bytes, count_bytes: bytes, error_rate: float) -> f
 
 
 def mean_upper_bound(values: np.ndarray, counts: np.ndarray, *, error_rate: float) -> float:
-    """Upper bound on the mean of a variable, as `mean_lower_bound` applied to its shortfall.
+    """Bound a mean from above, by applying `mean_lower_bound` to the gap below the largest value.
 
-    Assumes also: `values` lists the largest value that the variable can take, seen or not.
+    Guarantee: it ever falls below the true mean with probability at most `error_rate`.
+    Assumes: independent draws from one law, and that `values` lists the largest value that the
+    variable can take, seen or not.
     """
     largest = float(values.max())
     return largest - mean_lower_bound(largest - values, counts, error_rate=error_rate)
 
 
 def margin_in_nats(error_rate: float) -> float:
-    """The log wealth that the best bettor needs; n draws then give a width of √(2·this·var/n)."""
+    """Return the log wealth at which a single bettor refutes a mean.
+
+    After n draws, a limit lies about √(2·margin·variance/n) from the sample mean.
+    """
     return math.log(_STAKES.size / error_rate)
 
 
 class Histogram:
-    """Draws of a non-negative variable, kept in fixed memory for `mean_lower_bound`.
+    """A histogram keeps draws of a non-negative variable in fixed memory, for `mean_lower_bound`.
 
     Guarantee: that bound is no higher on `values` and `counts` than on the draws themselves.
     Assumes: it is not used for an upper bound, since draws past the grid are lowered to its end.
@@ -86,7 +91,7 @@ class Histogram:
         self.counts += self.tally(draws)
 
     def tally(self, draws: np.ndarray) -> np.ndarray:
-        """What these draws add to `counts`. It changes nothing, so any thread may call it."""
+        """Return what these draws add to `counts`. No state changes, so any thread may call it."""
         draws = np.minimum(draws, self.values[-1])
         with np.errstate(divide="ignore"):
             steps = np.floor((np.log2(draws) - self._LEAST) * self._STEPS_PER_DOUBLING)

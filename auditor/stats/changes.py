@@ -1,4 +1,4 @@
-"""Tests of whether a loss has changed, from two intervals or from two samples in the same bins.
+"""Tests whether a loss has changed, from two intervals or from two samples in the same bins.
 
 A table has one row of counts for dataset a and one for b.
 """
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import betaln, logsumexp, ndtr, ndtri, xlogy
 
-# A loss that is shown to have fallen, and seems under this share of what it was, has fallen a lot.
+# A fall is reported only if the loss is estimated at under this share of what it was.
 FALL = 0.75
 # A loss is called unchanged only if a rise by this share of it would have shown.
 RISE = 0.25
@@ -22,7 +22,7 @@ _LEAST_OVERLAP = 10
 
 
 def change_between(before: Sequence[float], now: Sequence[float]) -> str:
-    """One of "rose", "fell", "unchanged" and "not_compared", given the two ends of each interval.
+    """Compare two intervals, and return "rose", "fell", "unchanged" or "not_compared".
 
     Guarantee: unless an interval misses its loss, a loss that is the same neither "rose" nor
     "fell", and one that rose by the share `RISE` or more is not "unchanged".
@@ -46,20 +46,17 @@ def change_between(before: Sequence[float], now: Sequence[float]) -> str:
 
 
 class Separation(NamedTuple):
-    # Positive if the higher bins are likelier on a.
+    """A separation is an estimate of the μ of Gaussian DP between the releases on a and on b."""
+
+    # It is positive if the higher bins are likelier on a.
     mu: float
     standard_error: float
-    # The true one may be any amount larger.
+    # The two samples barely overlap, so the true μ may be any amount larger.
     is_saturated: bool
 
 
-def _sides_of_cuts(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The runs below and above each cut between two bins."""
-    return table.cumsum(axis=1)[:, :-1], table[:, ::-1].cumsum(axis=1)[:, -2::-1]
-
-
 def separation(table: np.ndarray, fewest_runs: float = math.inf) -> Separation:
-    """How many standard deviations of the noise lie between the releases on a and on b.
+    """Estimate how many standard deviations of the noise lie between the releases on a and b.
 
     Each cut shows a μ of Gaussian DP, Φ⁻¹(P_a(above)) − Φ⁻¹(P_b(above)). This is their mean,
     weighted by their precision and by the runs beside them. Under Gaussian noise every cut shows
@@ -84,7 +81,7 @@ def separation(table: np.ndarray, fewest_runs: float = math.inf) -> Separation:
     if is_crossed.any():
         weights[~is_crossed] = 0.0
     weights /= weights.sum()
-    # What one run in each bin adds to the mean.
+    # The influence function says what one run in each bin adds to the mean.
     influence = np.pad((weights * slopes).cumsum(axis=1), ((0, 0), (1, 0)))
     influence -= (shares * influence).sum(axis=1, keepdims=True)
     return Separation(
@@ -95,7 +92,7 @@ def separation(table: np.ndarray, fewest_runs: float = math.inf) -> Separation:
 
 
 def moved_apart(table: np.ndarray, mu: float) -> np.ndarray:
-    """The expected counts if the separation grew by `mu`, with each law moving half of the way."""
+    """Return the expected counts if the separation grew by `mu`, with each law moving halfway."""
     runs = table.sum(axis=1, keepdims=True)
     below, above = _sides_of_cuts(table)
     above = runs * ndtr(ndtri(above / (below + above)) + np.array([[mu], [-mu]]) / 2)
@@ -103,7 +100,7 @@ def moved_apart(table: np.ndarray, mu: float) -> np.ndarray:
 
 
 def laws_differ(before: np.ndarray, now: np.ndarray, *, error_rate: float) -> bool:
-    """Whether two tables are shown to come from different laws, on a or on b.
+    """Test whether two tables come from different laws, on a or on b.
 
     Guarantee: if the laws are the same, it says so with probability at most `error_rate`, whatever
     rule ended either sample.
@@ -120,3 +117,8 @@ def laws_differ(before: np.ndarray, now: np.ndarray, *, error_rate: float) -> bo
     by_dataset = logsumexp(mixtures - likeliest, axis=1) - math.log(likeliest.shape[1])
     evidence = logsumexp([*by_dataset, by_dataset.sum()]) - math.log(3)
     return bool(evidence >= -math.log(error_rate))
+
+
+def _sides_of_cuts(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Count the runs below and above each cut between two bins."""
+    return table.cumsum(axis=1)[:, :-1], table[:, ::-1].cumsum(axis=1)[:, -2::-1]

@@ -1,15 +1,19 @@
-"""Rényi divergences between two laws on one partition, whose cells lie along the last axis.
+"""Computes with finite laws in log space: their Rényi divergences, and their products.
 
-The laws of several independent draws, reduced to their summed log likelihood ratio.
-
-Sums of masses that are held as logarithms, along the last axis.
+A law is an array of log masses, whose cells lie along the last axis.
 """
 
 import numpy as np
 
+# A Rényi order is written 1 + excess. Below the second of these, rounding could raise a bound.
+_EXCESSES = np.array([1e-7, 1e-3, 0.03, 0.3, 1, 3, 10, 100, 1e5])
+_REFINEMENTS = 24
+
+_MOST_CELLS = 256
+
 
 def log_total(log_mass: np.ndarray) -> np.ndarray:
-    """Several times as quick as SciPy's logsumexp."""
+    """Return the log of the total mass. This is several times as quick as SciPy's logsumexp."""
     top = np.nan_to_num(log_mass.max(axis=-1), neginf=0.0)
     with np.errstate(divide="ignore"):
         return top + np.log(np.exp(log_mass - top[..., None]).sum(axis=-1))
@@ -20,22 +24,17 @@ def normalised(log_mass: np.ndarray) -> np.ndarray:
         return log_mass - log_total(log_mass)[..., None]
 
 
-# Orders are written 1 + excess. Below the second of these, rounding error could raise a bound.
-_EXCESSES = np.array([1e-7, 1e-3, 0.03, 0.3, 1, 3, 10, 100, 1e5])
-_REFINEMENTS = 24
-
-
 def log_moment(log_p: np.ndarray, log_q: np.ndarray, excess: float | np.ndarray) -> np.ndarray:
-    """log E_P (P/Q)^excess, which is `excess` times the divergence of order 1 + `excess`."""
+    """Return log E_P (P/Q)^excess, which is `excess` times the divergence of order 1 + excess."""
     with np.errstate(all="ignore"):
         tilted = log_p + np.asarray(excess)[..., None] * (log_p - log_q)
         return log_total(np.where(log_p == -np.inf, -np.inf, tilted))
 
 
 def rho_limits(log_p: np.ndarray, log_q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Below and above the supremum, over all orders past 1, of the divergence over its order.
+    """Bracket the ρ of zCDP, which is the supremum over α > 1 of D_α(P‖Q) / α.
 
-    Guarantee: the second holds between and beyond the orders that were tried.
+    Guarantee: the upper limit holds between and beyond the orders that were tried.
     Assumes: the first of the two laws adds up to 1.
     Source: the log moment is convex in the order, so it lies under its chords, and a divergence
     rises with its order (van Erven and Harremoës 2014).
@@ -43,7 +42,7 @@ def rho_limits(log_p: np.ndarray, log_q: np.ndarray) -> tuple[np.ndarray, np.nda
     excesses = np.broadcast_to(_EXCESSES, (*log_p.shape[:-1], _EXCESSES.size))
     moments = np.stack([log_moment(log_p, log_q, excess) for excess in _EXCESSES], axis=-1)
     for _ in range(_REFINEMENTS):  # Halve the interval that could hold the most.
-        worst = _ceilings(excesses, moments).argmax(axis=-1)[..., None]
+        worst = _chord_maxima(excesses, moments).argmax(axis=-1)[..., None]
         middle = np.sqrt(
             np.take_along_axis(excesses, worst, -1) * np.take_along_axis(excesses, worst + 1, -1)
         )
@@ -56,11 +55,11 @@ def rho_limits(log_p: np.ndarray, log_q: np.ndarray) -> tuple[np.ndarray, np.nda
         beyond = np.fmax.reduce(log_p - log_q, axis=-1, initial=0.0) / (1 + _EXCESSES[-1])
     ends = np.maximum(moments[..., 0] / _EXCESSES[0], beyond)
     lower = np.where(excesses >= _EXCESSES[1], rhos, 0.0).max(axis=-1)
-    return lower, np.maximum(_ceilings(excesses, moments).max(axis=-1), np.maximum(ends, lower))
+    return lower, np.maximum(_chord_maxima(excesses, moments).max(axis=-1), np.maximum(ends, lower))
 
 
-def _ceilings(excesses: np.ndarray, moments: np.ndarray) -> np.ndarray:
-    """For each interval, the most that its chord over excess·(1 + excess) reaches."""
+def _chord_maxima(excesses: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    """Maximise the log moment's chord, divided by excess·(1 + excess), on each interval."""
     left, right = excesses[..., :-1], excesses[..., 1:]
     with np.errstate(all="ignore"):
         slope = np.diff(moments) / (right - left)
@@ -70,11 +69,8 @@ def _ceilings(excesses: np.ndarray, moments: np.ndarray) -> np.ndarray:
         return np.fmax.reduce((offset + slope * places) / (places * (1 + places)), initial=0.0)
 
 
-_MOST_CELLS = 256
-
-
 def repeated(log_p: np.ndarray, log_q: np.ndarray, draws: int) -> tuple[np.ndarray, np.ndarray]:
-    """Two laws on a partition of the outcomes of `draws` draws.
+    """Return the two laws of `draws` independent draws, on a partition by likelihood ratio.
 
     Guarantee: it is a post-processing of those outcomes, so no distance is overstated. Cells are
     merged only where their ratios are close, so little is lost.
@@ -92,12 +88,13 @@ def repeated(log_p: np.ndarray, log_q: np.ndarray, draws: int) -> tuple[np.ndarr
 def product(
     first: tuple[np.ndarray, np.ndarray], second: tuple[np.ndarray, np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """As `repeated`, for two draws with laws of their own."""
+    """Return the two laws of a pair of independent draws, merged as in `repeated`."""
     log_p, log_q = (np.add.outer(x, y).ravel() for x, y in zip(first, second, strict=True))
     return _merged(log_p, log_q)
 
 
 def _merged(log_p: np.ndarray, log_q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Merge the cells whose log likelihood ratios are close. Infinite ratios stay apart."""
     is_possible = np.maximum(log_p, log_q) > -np.inf
     log_p, log_q = log_p[is_possible], log_q[is_possible]
     ratios = log_p - log_q

@@ -1,4 +1,4 @@
-"""Intervals for a mean, a quantile, and a statistic of independent replicates."""
+"""Gives confidence limits for a mean, a quantile, and a statistic of independent replicates."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import bdtr, ndtri, stdtrit
 
-# A resampled pair has few replicates, whose Student quantile is vast. Its bound is one of many in
-# a quantile or a spread, which a rare miss does not move. A witness has enough not to need this.
+# This caps Student's quantile, which is huge for the few replicates of a resampled pair. That
+# pair's bound is one of many in a quantile or a spread, which a rare miss does not move. A witness
+# has enough replicates not to need the cap.
 _MOST_ERRORS = 12.0
 
 
 class Bounds(NamedTuple):
-    """Numbers, or arrays of them. A side that is not known is infinite."""
+    """These hold an estimate and its limits, as numbers or arrays. An unknown limit is infinite."""
 
     lower: np.ndarray
     estimate: np.ndarray
@@ -21,11 +22,12 @@ class Bounds(NamedTuple):
 
     @classmethod
     def of_each(cls, triples: Iterable[Sequence[float]]) -> "Bounds":
+        """Stack triples of (lower, estimate, upper) into arrays."""
         return cls(*map(np.array, zip(*triples, strict=True)))
 
 
 def mean_interval(values: np.ndarray, *, error_rate: float) -> tuple[float, float, float]:
-    """The mean of independent values, between its limits.
+    """Return the lower limit, the sample mean and the upper limit of Student's interval.
 
     Guarantee: asymptotic; each limit fails with probability `error_rate`.
     Assumes: a finite variance, which the values show.
@@ -39,7 +41,7 @@ def mean_interval(values: np.ndarray, *, error_rate: float) -> tuple[float, floa
 
 
 def quantile_lower_bound(values: np.ndarray, level: float, *, error_rate: float) -> float:
-    """An order statistic, or −inf if there are too few values.
+    """Bound a quantile from below by an order statistic, or by −inf if there are too few values.
 
     Guarantee: exceeds the `level` quantile with probability at most `error_rate`.
     Assumes: independent values from one law, and a number of them that was fixed beforehand.
@@ -51,9 +53,9 @@ def quantile_lower_bound(values: np.ndarray, level: float, *, error_rate: float)
 
 
 def jackknife(whole: np.ndarray, left_out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A statistic less its bias, and its standard error.
+    """Return a statistic with its bias corrected, and its standard error.
 
-    `left_out` holds it without each replicate in turn, along the first axis.
+    `left_out` holds the statistic without each replicate in turn, along the first axis.
 
     Guarantee: asymptotic. The error is infinite if some of the values are finite and others not.
     Assumes: independent replicates from one law, and a statistic that is smooth in them.
@@ -69,7 +71,7 @@ def jackknife(whole: np.ndarray, left_out: np.ndarray) -> tuple[np.ndarray, np.n
 
 
 def standard_errors(replicates: int, error_rate: float, *, are_draws: bool) -> float:
-    """How many of them a limit lies from its estimate.
+    """Return the number of standard errors between an estimate and its one-sided limit.
 
     Replicates are random draws, or shifts of a lattice. A lattice's error is bounded but skewed, so
     it always gets the widest margin.

@@ -1,4 +1,4 @@
-"""Tests of a privacy claim, from guesses at the fair coins that chose one run's dataset.
+"""Tests a privacy claim, from guesses at the fair coins that chose one run's dataset.
 
 Every test here says whether so many right guesses have probability at most `error_rate`, for all
 mechanisms that meet a claim. Such statements are about one tail of one count, so any number of them
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-# The least Q(S) that a claim allows, given P(S). It may err low.
+# A trade-off curve maps P(S) to the least Q(S) that a claim allows. It may err low.
 Curve = Callable[[float], float]
 
 _MOST_LOSS = 1e4
@@ -20,6 +20,8 @@ _LEAST_LOSS = 1e-9
 
 
 class Tally(NamedTuple):
+    """A tally counts a one-run audit's guesses, and holds the error rate of the test on them."""
+
     canaries: int
     guesses: int
     correct: int
@@ -27,14 +29,14 @@ class Tally(NamedTuple):
 
 
 def binomial_p_value(tally: Tally, epsilon: float, delta: float) -> float:
-    """At least the chance of so many right guesses, under (epsilon, delta)-DP.
+    """Bound from above the chance of so many right guesses, under (epsilon, delta)-DP.
 
     Guarantee: holds at any number of canaries. With delta = 0, randomized response attains it.
     Assumes: fair, independent coins, each of whose flips gives a neighbour; guesses that depend on
     the coins through the release alone; and a number of guesses that was fixed beforehand.
     Source: Steinke, Nasr and Jagielski (2023).
     """
-    from scipy.special import betainc, gammaln, log_expit  # Here, so that --help is quick.
+    from scipy.special import betainc, gammaln, log_expit  # A lazy import speeds up --help.
 
     canaries, guesses, correct, _ = tally
     if correct == 0:
@@ -53,7 +55,7 @@ def binomial_p_value(tally: Tally, epsilon: float, delta: float) -> float:
 
 
 def breaks_curve(tally: Tally, curve: Curve) -> bool:
-    """Whether so many right guesses are too unlikely under a trade-off curve.
+    """Test whether so many right guesses are too unlikely under a trade-off curve.
 
     Pick a canary at random. Flipping its coin turns "it is guessed right, and k or more others are"
     into "it is guessed wrong, and k or more others are", so the curve bounds the second chance by
@@ -65,7 +67,8 @@ def breaks_curve(tally: Tally, curve: Curve) -> bool:
     Source: Mahloujifar, Melis and Chaudhuri (2024).
     """
     canaries, guesses, correct, mass = tally
-    # The chances that the canary is guessed right, or wrong, and that `count` or more are right.
+    # These are the chances that the canary is guessed right, or wrong, and that `count` or more
+    # guesses are right.
     right, wrong = mass * correct / canaries, mass * (guesses - correct) / canaries
     for count in range(correct - 1, -1, -1):
         missing = curve(min(right, 1 - 1e-12)) - wrong
@@ -79,7 +82,9 @@ def breaks_curve(tally: Tally, curve: Curve) -> bool:
 
 
 def implied_curve(is_excluded: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> Curve:
-    """The curve of a bound on a divergence, which excludes some pairs of laws on two cells.
+    """Return the trade-off curve that a bound on a divergence implies.
+
+    `is_excluded` says which pairs of laws on two cells, given as log masses, break that bound.
 
     Guarantee: it errs low. The pairs that are allowed form a convex set, so the least Q(S) / P(S)
     rises with P(S), and it is read at the point of a grid just below P(S).
@@ -94,19 +99,19 @@ def implied_curve(is_excluded: Callable[[np.ndarray, np.ndarray], np.ndarray]) -
     log_p = law(log_odds)
     excluded, allowed = np.full(log_odds.size, math.log(700)), np.full(log_odds.size, -20.0)
     is_found = np.zeros(log_odds.size, bool)
-    for _ in range(16):  # Over the logarithm of the fall in log odds.
+    for _ in range(16):  # Bisect on the logarithm of the fall in log odds.
         middle = (excluded + allowed) / 2
         log_q = law(log_odds - np.exp(middle))
         is_out = is_excluded(log_p, log_q) | is_excluded(log_q, log_p)
         excluded, allowed = np.where(is_out, middle, excluded), np.where(is_out, allowed, middle)
         is_found |= is_out
-    ratios = is_found * np.exp(law(log_odds - np.exp(excluded)) - log_p)[:, 0]
+    ratios = np.where(is_found, np.exp(law(log_odds - np.exp(excluded)) - log_p)[:, 0], 0.0)
     points, slopes = np.exp(log_p[:, 0]).tolist(), [0.0, *ratios.tolist()]
     return lambda p: p * slopes[bisect_right(points, p)]
 
 
 def highest(holds: Callable[[float], bool], precision: float = 1e-6) -> float:
-    """About the largest loss at which a test holds. It did hold there, unless that is 0."""
+    """Bisect for the largest loss at which `holds` is true. It held at any result but 0."""
     low, high = _LEAST_LOSS, _MOST_LOSS
     if not holds(low):
         return 0.0
@@ -117,7 +122,7 @@ def highest(holds: Callable[[float], bool], precision: float = 1e-6) -> float:
 
 
 def gaussian_accuracy(mu: float, share: float) -> float:
-    """How often a coin that shifts N(0, 1) by mu is guessed right, in the surest share of cases.
+    """Return the accuracy of the surest `share` of guesses at coins that shift N(0, 1) by mu.
 
     It only plans an audit, so no guarantee rests on it.
     """

@@ -1,4 +1,4 @@
-"""Cell probabilities under standard noise distributions, accurate far into the tails."""
+"""Computes cell probabilities under standard noise distributions, far into the tails."""
 
 import math
 from collections.abc import Callable
@@ -11,36 +11,10 @@ LogTail = Callable[[np.ndarray], np.ndarray]
 _ROUNDING = 2e-15
 
 
-def _log_one_minus_exp(x: np.ndarray) -> np.ndarray:
-    return np.where(x > -math.log(2), np.log(-np.expm1(x)), np.log1p(-np.exp(x)))
-
-
-def _laplace(z: np.ndarray) -> np.ndarray:
-    return np.where(z < 0, z - math.log(2), np.log1p(-np.exp(-np.abs(z)) / 2))
-
-
-def _gumbel_above(z: np.ndarray) -> np.ndarray:
-    return np.where(z > 40, -z, _log_one_minus_exp(-np.exp(-z)))
-
-
-def _symmetric(below: LogTail) -> tuple[LogTail, LogTail]:
-    return below, lambda z: below(-z)
-
-
-# log P(Z ≤ z) and log P(Z > z). SciPy's own take logs after underflow for most of these.
-_LOG_TAILS = {
-    "normal": _symmetric(log_ndtr),
-    "laplace": _symmetric(_laplace),
-    "logistic": _symmetric(log_expit),
-    "cauchy": _symmetric(lambda z: np.log(np.arctan2(1.0, -z) / np.pi)),
-    "gumbel": (lambda z: np.maximum(-np.exp(-z), -1e300), _gumbel_above),
-}
-
-
 def log_cell_masses(
     law: str, location: float, scale: float, edges: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Log probabilities that `location + scale * Z` falls in each cell between rising `edges`.
+    """Bracket the log probability of `location + scale * Z` in each cell between rising `edges`.
 
     Guarantee: the first array is rounded down and the second up. The outer cells are unbounded.
     Assumes: `scale` is not zero; it may be negative.
@@ -64,3 +38,30 @@ def log_cell_masses(
             for sign in (-1, 1)
         )
     return low, high
+
+
+def _log_one_minus_exp(x: np.ndarray) -> np.ndarray:
+    return np.where(x > -math.log(2), np.log(-np.expm1(x)), np.log1p(-np.exp(x)))
+
+
+def _laplace(z: np.ndarray) -> np.ndarray:
+    return np.where(z < 0, z - math.log(2), np.log1p(-np.exp(-np.abs(z)) / 2))
+
+
+def _gumbel_above(z: np.ndarray) -> np.ndarray:
+    return np.where(z > 40, -z, _log_one_minus_exp(-np.exp(-z)))
+
+
+def _symmetric(below: LogTail) -> tuple[LogTail, LogTail]:
+    return below, lambda z: below(-z)
+
+
+# Each law has log P(Z ≤ z) and log P(Z > z). For most of them, SciPy's own versions underflow
+# before they take the logarithm.
+_LOG_TAILS = {
+    "normal": _symmetric(log_ndtr),
+    "laplace": _symmetric(_laplace),
+    "logistic": _symmetric(log_expit),
+    "cauchy": _symmetric(lambda z: np.log(np.arctan2(1.0, -z) / np.pi)),
+    "gumbel": (lambda z: np.maximum(-np.exp(-z), -1e300), _gumbel_above),
+}

@@ -1,119 +1,48 @@
-"""Outputs are merged only where the arithmetic that made them could have rounded them apart."""
+"""Values are merged only where the arithmetic that made them could have rounded them apart."""
 
 import math
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import ONE, UNIT, audit, coin, laplace
+from hypothesis import given
+from hypothesis import strategies as st
 
-from auditor import Integer, OneOf, Records, black_box, check
+from auditor.core.rounding import Guessed, Measured, Tolerance, clusters
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-BITS = Records(Integer(0, 1), n=3)
-
-
-def told(data):
-    """Randomized response on the first record, with ε = log 2."""
-    return data[0] ^ coin(1 / 3, name="flip")
+SPACING = 2.0**-52
 
 
-# Each releases what `statistic` gives, or a code in its place.
-def sentinel(statistic):
-    return jnp.where(coin(0.5), 1e20, statistic / 3)
+def cluster_sizes(values):
+    values = np.array(values, float)
+    return clusters(values, Guessed(SPACING, 1.0).of(values)).counts.tolist()
 
 
-def sentinel_in_float32(statistic):
-    return jnp.where(coin(0.5), -9999.0, statistic / 30).astype(jnp.float32)
+@given(st.lists(st.floats(0.01, 1), min_size=2, max_size=200))
+def test_the_order_of_a_sum_does_not_make_a_new_output(terms):
+    sums = [np.cumsum(terms)[-1], np.cumsum(terms[::-1])[-1], math.fsum(terms)]
+    assert cluster_sizes(sums) == [3]
 
 
-def half_precision_coin(statistic):
-    return 100.0 + statistic / 3 + coin(0.5).astype(jnp.float16)
+def test_values_that_differ_by_more_than_rounding_stay_apart():
+    assert cluster_sizes([0.1 + 0.2, 0.3, 0.300001, np.nan, np.inf]) == [2, 1]
 
 
-def large_integer_beside_a_float(statistic):
-    return coin(0.5) - 0.5, 2**60 + statistic
+def test_large_whole_numbers_stay_apart():
+    assert cluster_sizes([2**45, 2**45 + 1]) == [1, 1]
 
 
-HIDING_PLACES = sentinel, sentinel_in_float32, half_precision_coin, large_integer_beside_a_float
+def test_a_sentinel_does_not_merge_the_values_beside_it():
+    assert cluster_sizes([0.1, 0.2, *[1e20] * 8]) == [1, 1, 8]
 
 
-@pytest.mark.parametrize("place", HIDING_PLACES)
-def test_a_record_beside_large_or_coarse_numbers_is_a_leak(place):
-    result = audit(lambda data: place(data[0]), data=BITS)
-    assert (result.verdict, result.lower) == ("violated", math.inf)
+def test_a_cluster_is_a_chain_of_values_within_three_tolerances():
+    found = clusters(np.array([9.0, 0.0, 2.0, 5.0]), Tolerance(relative=0.0, absolute=1.0))
+    assert [part.tolist() for part in found] == [[0, 9], [5, 9], [3, 1]]
 
 
-@pytest.mark.parametrize("place", HIDING_PLACES)
-def test_a_private_answer_in_the_same_place_is_verified(place):
-    result = audit(lambda data: place(told(data)), data=BITS)
-    assert result.verdict == "verified"
-    assert result.lower == pytest.approx(math.log(2))
-
-
-def test_a_mean_of_real_records_beside_a_float32_sentinel_is_a_leak():
-    result = audit(lambda data: jnp.where(coin(0.5), -9999.0, data.mean()).astype(jnp.float32))
-    assert (result.verdict, result.lower) == ("violated", math.inf)
-
-
-@pytest.mark.parametrize(("is_noisy", "verdict"), [(False, "violated"), (True, "not_refuted")])
-def test_an_entry_in_small_units_is_read_in_them(is_noisy, verdict):
-    def model(data):
-        noisy = data.sum() + laplace()
-        return noisy, 1e-12 * (noisy if is_noisy else data[0])
-
-    assert audit(model, samples=40_000).verdict == verdict
-
-
-@pytest.mark.parametrize("large", [1.0, 1e9])
-def test_a_claim_that_holds_only_by_merging_is_neither_accused_nor_verified(large):
-    def model(data):
-        return coin(0.5), (data[0] + large) - large - data[0]
-
-    result = audit(model, data=Records(OneOf(0.1, 0.3, 0.7), n=1))
-    assert (result.verdict, result.lower) == ("not_refuted", 0)
-    assert any("less than rounding error" in note for note in result.notes)
-
-
-def boxed(function, data=UNIT):
-    (result,) = check(black_box(claim=ONE, data=data)(function), samples=5000, jobs=1).results
-    return result
-
-
-@pytest.mark.parametrize(("scale", "verdict"), [(0.1, "violated"), (1.0, "not_refuted")])
-@pytest.mark.parametrize(
-    "written",
-    [
-        lambda noisy, rng: 1e-15 * noisy,
-        lambda noisy, rng: np.float32(-9999 if rng.random() < 0.5 else noisy / 100),
-        lambda noisy, rng: (0.5, 2**60 + round(noisy)),
-    ],
-    ids=["small units", "sentinel", "large integer"],
-)
-def test_a_black_box_is_read_at_the_scale_of_its_values(written, scale, verdict):
-    result = boxed(lambda data, rng: written(data.sum() + rng.laplace(0, scale), rng))
-    assert result.verdict == verdict
-
-
-def test_what_rounding_leaves_in_a_black_box_is_not_accused():
-    result = boxed(lambda data, rng: (rng.random(), (data[0] + 0.7) - 0.7 - data[0]))
-    assert (result.verdict, result.lower) == ("not_refuted", 0)
-
-
-def test_a_black_box_whose_few_values_may_be_rounding_errors_says_so():
-    result = boxed(lambda data, rng: 1e-15 * data[0] * rng.integers(2), BITS)
-    assert result.verdict == "not_refuted"
-    assert any("release it in larger units" in note for note in result.notes)
-
-
-def test_a_leak_in_an_integers_low_bits_replays(dpaudit, write):
-    source = """
-    @mechanism(claim=PureDP(1), data=Records(Integer(0, 1), n=1))
-    def stamped(data):
-        return 2**60 + (data[0] ^ numpyro.sample("flip", dist.Bernoulli({flip})))
-    """
-    write(source.format(flip=0.1))
-    assert dpaudit("check", "mechanism.py", "--json", "report.json").returncode == 1
-    assert dpaudit("replay", "report.json").returncode == 1
-    write(source.format(flip=0.3) + "# mended")
-    assert dpaudit("replay", "report.json").returncode == 0
+@pytest.mark.parametrize("seed", range(5))
+def test_measured_errors_cover_the_runs_that_they_were_fitted_to(seed):
+    rng = np.random.default_rng(seed)
+    values = rng.lognormal(0, 5, (3, 100))
+    errors = SPACING * (values * rng.uniform(0, 10, values.shape) + rng.random(values.shape))
+    assert np.all(Measured([(values, errors)], SPACING).errors(values) >= errors)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from support import ONE_BIT, UNIT, audit, audit_all, coin, laplace, normal, two_sided_geometric
 
 from auditor import ApproxDP, GaussianDP, Integer, KLPrivacy, Pairs, PureDP, Records, check
-from auditor.explanation.moves import Shifted, covering_factor, shares_of
+from auditor.explanation.moves import ShiftedLaws, covering_factor, shares_of
 from auditor.models.broken.laplace import private_mean
 from auditor.report.results import as_text
 
@@ -134,7 +134,7 @@ def test_randomized_response_is_told_the_chance_of_a_flip():
 
 
 def test_draws_of_several_kinds_compose_as_the_accountant_has_it():
-    draws = Counter({Shifted("laplace", 1.0): 3, Shifted("normal", 0.5): 1})
+    draws = Counter({ShiftedLaws("laplace", 1.0): 3, ShiftedLaws("normal", 0.5): 1})
     factor = covering_factor(ApproxDP(1.0, 1e-3), draws)
     laplaces = privacy_loss_distribution.from_laplace_mechanism(factor).self_compose(3)
     both = laplaces.compose(privacy_loss_distribution.from_gaussian_mechanism(2 * factor))
@@ -144,16 +144,16 @@ def test_draws_of_several_kinds_compose_as_the_accountant_has_it():
 @settings(max_examples=15)
 @given(st.lists(st.floats(0.2, 5), min_size=1, max_size=4), st.floats(0.01, 0.15))
 def test_laplace_moves_add_up_under_a_pure_epsilon(moves, epsilon):
-    sites = [Counter([Shifted("laplace", move)]) for move in moves]
+    sites = [Counter([ShiftedLaws("laplace", move)]) for move in moves]
     factor = covering_factor(PureDP(epsilon), sum(sites, Counter()))
     assert factor == pytest.approx(sum(moves) / epsilon, rel=1e-6)
     assert shares_of(sites, sum(moves)) == pytest.approx(np.divide(moves, sum(moves)), abs=1e-4)
 
 
 def test_no_factor_is_made_up_for_one_sided_noise_under_gaussian_dp():
-    assert covering_factor(GaussianDP(0.5), Counter([Shifted("memoryless", 2.0)])) is None
+    assert covering_factor(GaussianDP(0.5), Counter([ShiftedLaws("memoryless", 2.0)])) is None
 
 
 def test_the_factor_for_a_kl_claim_solves_the_closed_form():
-    move = 2 / covering_factor(KLPrivacy(0.1), Counter([Shifted("laplace", 2.0)]))
+    move = 2 / covering_factor(KLPrivacy(0.1), Counter([ShiftedLaws("laplace", 2.0)]))
     assert move + math.exp(-move) - 1 == pytest.approx(0.1, rel=1e-3)

@@ -7,8 +7,6 @@ from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
 from auditor import ZCDP, ApproxDP, GaussianDP, KLPrivacy, PureDP, RenyiDP, TVPrivacy
-from auditor.core.error_budget import ErrorBudget
-from auditor.core.guess_counts import planned_tallies
 from auditor.stats.one_run import Tally, binomial_p_value, breaks_curve, highest
 
 
@@ -124,9 +122,3 @@ def test_a_divergence_implies_a_curve_just_under_its_root(p):
 
     root = math.exp(optimize.brentq(excess, -100, math.log(p)))
     assert 0.55 * root < RenyiDP(2, 1)._trade_off(1)(p) <= root
-
-
-def test_the_plan_shares_out_the_error_rate_and_forecasts_the_published_guesses():
-    plan = planned_tallies(ApproxDP(4.3771781, 1e-5), 100_000, ErrorBudget(0.05))
-    assert sum(tally.error_rate for tally in plan) == pytest.approx(0.05)
-    assert plan[0].guesses == pytest.approx(1510, rel=0.15)

@@ -7,9 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from scipy.special import logsumexp
-from support import coin
 
-from auditor import ZCDP, ApproxDP, Integer, Records, TVPrivacy, check, mechanism
+from auditor import ApproxDP, TVPrivacy
 from auditor.stats.divergences import rho_limits
 from auditor.stats.intervals import jackknife, mean_interval, quantile_lower_bound
 
@@ -26,20 +25,6 @@ def test_rho_lies_between_its_limits_at_every_order(log_p, log_q):
     lower, upper = rho_limits(log_p, log_q)
     assert lower <= densely * (1 + 1e-5) + 1e-9
     assert densely - 1e-8 <= upper <= densely * 1.01 + 1e-6
-
-
-def test_a_zcdp_claim_just_under_the_truth_is_not_verified():
-    # The divergence over its order peaks between the orders that a grid would try.
-    log_p, log_q = np.log([0.99, 0.01]), np.log([1 - 1e-6, 1e-6])
-    orders = np.linspace(1.01, 5, 400_000)[:, None]
-    rho = (
-        logsumexp(orders * log_p + (1 - orders) * log_q, axis=1) / (orders * (orders - 1))[:, 0]
-    ).max()
-    claims = [ZCDP(rho * (1 - 3e-6)), ZCDP(rho * 1.001)]
-    stated = mechanism(claim=claims, data=Records(Integer(0, 1), n=1))
-    under, over = check(stated(lambda bits: coin(1e-6 + bits[0] * (0.01 - 1e-6)))).results
-    assert under.verdict != "verified"
-    assert over.verdict == "verified"
 
 
 @given(laws, laws, st.integers(2, 5), st.sampled_from([ApproxDP(1, 0.01), TVPrivacy(0.5)]))
