@@ -8,6 +8,8 @@ from auditor.core.releases import Structure
 # A worker sets this variable, so that a file which audits as it loads starts no more workers.
 IS_WORKER = "DPAUDIT_WORKER"
 LOADING_SECONDS = 300.0
+# A heartbeat is the current dataset as text, or this while the worker imports a request's function.
+IMPORTING = "importing"
 
 
 class WorkRequest(NamedTuple):

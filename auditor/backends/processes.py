@@ -17,6 +17,7 @@ from contextlib import suppress
 from threading import Event, Lock, Thread
 
 from auditor.backends.messages import (
+    IMPORTING,
     LOADING_SECONDS,
     Died,
     Hung,
@@ -87,7 +88,10 @@ class _Process:
         dataset, timeout = "", LOADING_SECONDS if load else request.timeout
         call_timeout = request.first_timeout if load else request.timeout
         while isinstance(message := self._next_message(timeout, dataset, stop), str):
-            dataset, timeout, self.setting_key = message, call_timeout, setting.key
+            if message == IMPORTING:
+                timeout = max(timeout, LOADING_SECONDS)
+            else:
+                dataset, timeout, self.setting_key = message, call_timeout, setting.key
         if isinstance(message, Exception):
             raise message
         assert isinstance(message, Reply)

@@ -18,7 +18,15 @@ from typing import IO, Any, NoReturn, cast
 from threadpoolctl import ThreadpoolController
 
 from auditor.backends.black_box import Caller
-from auditor.backends.messages import IS_WORKER, NotPortable, Reply, WorkRequest, receive, send
+from auditor.backends.messages import (
+    IMPORTING,
+    IS_WORKER,
+    NotPortable,
+    Reply,
+    WorkRequest,
+    receive,
+    send,
+)
 from auditor.backends.runner import Runner
 from auditor.backends.serialization import SerializedSetting, deserialize_setting
 from auditor.errors import AuditError, summary
@@ -36,13 +44,16 @@ class RequestHandler:
         self._runner = (
             Caller(setting, report) if setting.mechanism.is_black_box else _compiled_runner(setting)
         )
+        self._report = report or (lambda _: None)
         self.name, self.notes = uuid.uuid4().hex, list[str]()
         self._fingerprint: tuple[bytes | None, int] | None = None
         self._pools = ThreadpoolController()
 
     def answer(self, request: WorkRequest) -> Reply:
         runner, extra_calls = self._runner, 0
+        self._report(IMPORTING)  # Our own imports must not count as a call that hangs.
         function, calls = pickle.loads(request.work)
+        self._report("")
         vars(runner).update(request.tuning)
         if isinstance(runner, Caller):
             runner.structures = {}
@@ -85,7 +96,6 @@ def main() -> NoReturn:
             try:
                 handler = _load(report, *load) if load else handler
                 assert handler is not None
-                report("")
                 reply: Any = handler.answer(request)
             except (AuditError, NotPortable) as error:
                 reply = error

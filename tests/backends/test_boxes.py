@@ -3,7 +3,9 @@
 import functools
 import json
 import math
+import operator
 import os
+import pickle
 import random
 import signal
 import subprocess
@@ -19,6 +21,8 @@ import pytest
 from auditor import AuditError, PureDP, Real, Records, black_box, check
 from auditor.backends import placement
 from auditor.backends.budget import Budget
+from auditor.backends.messages import WorkRequest
+from auditor.backends.serialization import serialize_setting
 from auditor.core.error_budget import ErrorBudget
 from auditor.engine.runners import RunnerCache
 from auditor.options import Options
@@ -247,6 +251,20 @@ def test_hangs_crashes_and_prints_leave_the_other_results_and_the_json(source, d
     assert (chatters["verdict"], done.returncode) == ("violated", 1)
     assert "from Python" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_the_time_to_import_a_request_is_not_a_hang(source):
+    class SlowToImport:
+        def __reduce__(self):
+            return time.sleep, (1.0,)
+
+    (case,) = expand(load(source("total = box(lambda data: data.sum())")), {})
+    executor = placement.ProcessExecutor(
+        serialize_setting(case.setting, for_other_machines=False), jobs=1
+    )
+    work = pickle.dumps((operator.is_, [(SlowToImport(),)]))
+    request = WorkRequest(work, 0.7, 0.7, {}, False, False, None)
+    assert executor.ask(request, threading.Event()).values == [False]
 
 
 def test_a_bad_limit_on_calls_is_refused(monkeypatch):
