@@ -310,10 +310,7 @@ class SamplingEstimator(Estimator):
         for pair in map(batch.pair, range(batch.owners.size)):
             directions = [pair, pair.reversed()] if query.both_ways else [pair]
             runs = self._runs // len(directions)
-            each = [
-                self._one_direction(direction, query, runs, next(shares), rng)
-                for direction in directions
-            ]
+            each = [self._one_direction(x, query, runs, next(shares), rng) for x in directions]
             found.append(np.max(each, axis=0))
         lower, estimate = np.transpose(found)
         return Bounds(lower, estimate, np.full(lower.size, np.inf))

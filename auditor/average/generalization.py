@@ -66,21 +66,15 @@ def measure_generalization(job: Job, population: Population) -> list[Finding]:
     job.stage, sampler = "measuring risk", release_sampler_for(job)
     with suppress(NotApplicable):
         return _exact_risks(_enumerated_releases(job, population, sampler), population)
-    most = int(
-        min(
-            job.budget.left / sampler.runs, 2_000_000 if job.budget.is_given else sampler.affordable
-        )
-    )
+    limit = 2_000_000 if job.budget.is_given else sampler.affordable
+    most = int(min(job.budget.left / sampler.runs, limit))
     risks = _BlockRisks(job, population, sampler)
     first = min(most, max(4 * sampler.batch, 256))
     blocks = risks.blocks(first)
     if blocks.size:
-        gaps = blocks[2]
-        wanted = (
-            most
-            if job.budget.is_given
-            else BLOCK * gaps.var() / (PRECISION * gaps.mean() + 1e-100) ** 2
-        )
+        gaps, wanted = blocks[2], most
+        if not job.budget.is_given:
+            wanted = BLOCK * gaps.var() / (PRECISION * gaps.mean() + 1e-100) ** 2
         blocks = np.concatenate(
             [blocks, risks.blocks(int(min(wanted, most, risks.affordable)) - first)], axis=1
         )
@@ -100,20 +94,14 @@ def _enumerated_releases(
     job: Job, population: Population, sampler: ReleaseSampler
 ) -> EnumeratedReleases:
     """Enumerate all datasets and releases, or raise NotApplicable if they are too many."""
-    enumerator, typical, support = (
-        enumerator_for(job.runner),
-        job.domain._typical(),
-        population.support,
-    )
-    traces = enumerator.count(typical)
+    enumerator, support = enumerator_for(job.runner), population.support
+    traces = enumerator.count(job.domain._typical())
     if support is None or sampler.template is None:
         raise NotApplicable
     loss = Loss(job.runner.setting, sampler.template)
-    most = (
-        min(loss.affordable / 10 / (population.n + support.chances.size), job.budget.left) / traces
-    )
+    runs = min(loss.affordable / 10 / (population.n + support.chances.size), job.budget.left)
     # A loss is averaged over the records, so their order matters only if it does to the mechanism.
-    every = enumerator.every_dataset(population, min(most, _MOST_LISTED_DATASETS))
+    every = enumerator.every_dataset(population, min(runs / traces, _MOST_LISTED_DATASETS))
     if every is None:
         raise NotApplicable
     listed = enumerator.listed(every.items)

@@ -81,11 +81,8 @@ def measure_stability(job: Job) -> Finding:
     Assumes: the loss has a finite variance.
     Source: Wang, Lei and Fienberg (2016) define it. The bound is Student's, on paired runs.
     """
-    job.stage, sampler, test_set = (
-        "measuring stability",
-        release_sampler_for(job),
-        _TestSet.of(job),
-    )
+    job.stage = "measuring stability"
+    sampler, test_set = release_sampler_for(job), _TestSet.of(job)
     loss = sampler.loss()
     with suppress(NotApplicable):
         return _by_listing(job, enumerator_for(job.runner), sampler, loss, test_set)

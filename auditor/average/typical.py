@@ -114,12 +114,10 @@ def _estimators(job: Job) -> list[Callable[[Job], Estimator]]:
         return [EnumerationEstimator if runner.is_finite else PosteriorEstimator]
     if method == "posterior":
         raise refusal(job, NotApplicable(OBSERVES_NOTHING))
-    exact: list[Callable[[Job], Estimator]] = [
-        EnumerationEstimator,
-        ShiftEstimator,
-        IntegralEstimator,
-    ]
-    return {"exact": exact, "auto": [*exact, SamplingEstimator]}.get(method, [SamplingEstimator])
+    if method not in ("exact", "auto"):
+        return [SamplingEstimator]
+    exact = (EnumerationEstimator, ShiftEstimator, IntegralEstimator)
+    return [*exact] if method == "exact" else [*exact, SamplingEstimator]
 
 
 def replaced(
@@ -223,10 +221,8 @@ def _drawn_pairs(
     estimator: Estimator, population: Population, count: int, neighbours: int
 ) -> Iterator[PairBatch]:
     """Draw batches of pairs that differ at random positions, since records may not be alike."""
-    rng, changing = (
-        np.random.default_rng(estimator.job.fresh_seed()),
-        _records_changed(estimator.job),
-    )
+    rng = np.random.default_rng(estimator.job.fresh_seed())
+    changing = _records_changed(estimator.job)
     each = neighbours * changing
     step = min(estimator.batch, max(count, 1))
     # Small batches are drawn many at a time.
@@ -338,9 +334,8 @@ def _sampled_quantile(
     upper = -quantile_lower_bound(-bounds.upper, 1 - level, error_rate=rate)
     weights = np.ones(bounds.lower.size)
     guarantee = "asymptotic" if estimator.guarantee == "asymptotic" else "finite_sample"
-    finding = _finding(
-        estimator, guarantee, lower, quantile(bounds.estimate, weights, level), upper
-    )
+    estimate = quantile(bounds.estimate, weights, level)
+    finding = _finding(estimator, guarantee, lower, estimate, upper)
     beyond = 1 - quantile_lower_bound(np.arange(1, count + 1) / count, level, error_rate=rate)
     note = f"with {count:,} pairs, a violation on under {beyond + 1 / count:.2g} of pairs is missed"
     is_too_coarse = beyond + 1 / count > 2 * claim._exempt and not claim._is_refuted_by(lower)

@@ -177,9 +177,8 @@ class Density:
             )[0]
             far, near = values.reshape(2, 2, _PROBE_DISTANCES.size, -1).swapaxes(0, 1)
             moves = (far != near).any(axis=-1) & np.isfinite(far).all(axis=-1)
-            limits[:, axis] = _PROBE_DISTANCES[
-                np.maximum(np.cumprod(moves, axis=1).sum(axis=1) - 1, 0)
-            ]
+            last = np.maximum(np.cumprod(moves, axis=1).sum(axis=1) - 1, 0)
+            limits[:, axis] = _PROBE_DISTANCES[last]
         return -limits[0], limits[1]
 
     @cached_property

@@ -38,9 +38,7 @@ class DiscreteLatents:
         self._model = model
         enumerated: list[Latent] = []
         for latent in sorted(model.discrete, key=lambda each: each.size):
-            bits = sum(
-                each.size * math.log2(len(_outcomes(each))) for each in [*enumerated, latent]
-            )
+            bits = sum(x.size * math.log2(len(_outcomes(x))) for x in [*enumerated, latent])
             if bits <= math.log2(_MOST_CHOICES) + 1e-9:
                 enumerated.append(latent)
         plated = [latent for latent in model.discrete if latent not in enumerated]
@@ -113,16 +111,12 @@ class DiscreteLatents:
             return
         rng, joint = np.random.default_rng(0), jax.jit(self.joint)
         split = jax.jit(jax.vmap(self._split, (None, 0, None, None)))
-        for enumerated in self._enumerated[rng.integers(len(self._enumerated), size=4)]:
-            rest, members = map(
-                np.asarray, split(continuous, enumerated + self._plated, dataset, True)
-            )
+        for choice in self._enumerated[rng.integers(len(self._enumerated), size=4)]:
+            rest, members = map(np.asarray, split(continuous, choice + self._plated, dataset, True))
             drawn = rng.integers(len(self._plated), size=self._members)
             plated = self._plated[drawn[self._member_of], np.arange(self._member_of.size)]
             expected = rest[0] + members[drawn, np.arange(self._members)].sum()
-            if not np.isclose(
-                joint(continuous, enumerated + plated, dataset), expected, 1e-10, 1e-9
-            ):
+            if not np.isclose(joint(continuous, choice + plated, dataset), expected, 1e-10, 1e-9):
                 raise self._refusal
 
     def _split(self, continuous: Array, discrete: Any, data: Any, observes: Any) -> Any:

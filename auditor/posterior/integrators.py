@@ -104,12 +104,9 @@ class Integrator(ABC):
             rng,
         )
         if dimension > 2:  # Importance weights that a few nodes dominate are tempered.
-            is_degenerate = (effective_size(nodes.log_mass) < 16)[:, None] & np.isfinite(
-                nodes.log_mass
-            )
-            nodes = nodes._replace(
-                log_mass=np.where(is_degenerate, nodes.log_mass / 8, nodes.log_mass)
-            )
+            log_mass = nodes.log_mass
+            is_degenerate = (effective_size(log_mass) < 16)[:, None] & np.isfinite(log_mass)
+            nodes = nodes._replace(log_mass=np.where(is_degenerate, log_mass / 8, log_mass))
         return nodes, fit
 
 
@@ -154,9 +151,8 @@ class Quadrature(Integrator):
         lattice = next(
             (each for each in finer if each.per_axis**dimension <= most), grids.COARSE[dimension]
         )
-        return self._on_lattice(
-            targets, *self._fitted(targets, rng, None), lattice, _CAREFUL_SHIFTS, rng
-        )
+        fit, modes = self._fitted(targets, rng, None)
+        return self._on_lattice(targets, fit, modes, lattice, _CAREFUL_SHIFTS, rng)
 
     def normaliser(
         self, targets: Targets, nodes: Nodes, rng: np.random.Generator
@@ -332,9 +328,8 @@ class Nuts(Integrator):
             density, targets, like.take(np.zeros(count, int)) if like else plain, steps=30
         )
         # In the neck of a funnel there is no mode to find.
-        is_lost = (
-            np.abs(laplace_fit(density, targets, fit, steps=2).log_volume - fit.log_volume) > 0.7
-        )
+        refit = laplace_fit(density, targets, fit, steps=2)
+        is_lost = np.abs(refit.log_volume - fit.log_volume) > 0.7
         is_lost |= np.linalg.cond(fit.root) > 1e6
         fit.root[is_lost], fit.centre[is_lost] = plain.root[is_lost], plain.centre[is_lost]
         starts = starts.reshape(CHAINS_PER_CALL, -1)

@@ -43,14 +43,12 @@ def _recoverable(model: Model) -> tuple[np.ndarray, Op | None]:
     everything = np.arange(count, dtype=float)
     sources = {program.key: everything[: model.width], program.data[0]: everything[model.width :]}
     constants, altered = dict(program.constants), set[Var]()
-    is_positive_entry = [each.is_positive for each in model.latents for _ in range(each.size)]
+    positive = np.flatnonzero([x.is_positive for x in model.latents for _ in range(x.size)])
     for op in (step for step in program.steps if isinstance(step, Op)):
         # These give NaN for negative numbers, so they are followed only from a positive latent.
         if has(op.name, Trait.ONE_TO_ONE_IF_POSITIVE) and op.inputs[0] in sources.keys() - altered:
             own = sources[op.inputs[0]]
-            sources[op.outputs[0]] = np.where(
-                np.isin(own, np.flatnonzero(is_positive_entry)), own, np.nan
-            )
+            sources[op.outputs[0]] = np.where(np.isin(own, positive), own, np.nan)
             altered.update(op.outputs)
         elif any(var in sources for var in op.inputs):
             followed = _propagated(op, program, sources, constants, model.width)

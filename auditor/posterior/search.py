@@ -139,10 +139,8 @@ class Surrogate:
         log_p, log_q = map(normalised, laws.flat)
         values = laws.values.reshape(*log_p.shape, -1)
         if not isinstance(claim, PureDP):
-            losses, weights = (
-                claim._loss(log_p, log_q) - laws.slack,
-                _loss_gradients(claim, log_p, log_q),
-            )
+            losses = claim._loss(log_p, log_q) - laws.slack
+            weights = _loss_gradients(claim, log_p, log_q)
             return [
                 guess._replace(
                     loss=float(losses[k]), values=values[k], weights=(weights[0][k], weights[1][k])
@@ -301,14 +299,12 @@ class Search:
         candidates = [guess for guess in self._best if tuple(map(signature, guess.pair)) == shape]
         candidates = candidates[: max(1, self._scaled(_ASCENTS[0][0]) // 2)]
         # Records that are alike get the same gradient, and would never part.
-        candidates = self._stepped(
-            candidates * 2, [*[0.01] * len(candidates), *[0.5] * len(candidates)]
-        )
+        sizes = [0.01] * len(candidates) + [0.5] * len(candidates)
+        candidates = self._stepped(candidates * 2, sizes)
         for count, steps, first, last in _ASCENTS:
             rates = np.geomspace(first, last, max(self._scaled(steps), steps // 2))
-            candidates = sorted(
-                self._ascended(candidates[:count], rates), key=lambda guess: -guess.loss
-            )
+            ascended = self._ascended(candidates[:count], rates)
+            candidates = sorted(ascended, key=lambda guess: -guess.loss)
             self._keep(candidates, [])
         for _ in range(int(_MOST_REGROUPINGS * self._effort**2)):
             if not self._regroup():
