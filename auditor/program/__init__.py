@@ -1,1 +1,1 @@
-"""The trusted reading of a model: its traced program, the analyses of it, and runs of it."""
+"""This trusted package traces a model into a program, and analyses and runs that program."""

@@ -17,9 +17,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from auditor.program.affine import Flow, analyse, linear_operands
 from auditor.program.families import Shiftable, is_gaussian
-from auditor.program.interpreter import Visit, interpret
+from auditor.program.flow import Flow, analyse, linear_operands
+from auditor.program.interpreter import Visit, finite_or_zero, interpret
 from auditor.program.ir import Draw, Op, Program, Site, Step, Var, rewritten
 from auditor.program.primitives import Trait, has
 
@@ -29,7 +29,7 @@ Values = dict[str, Array]
 
 
 class _Anchored:
-    """A program that is differentiable in its movable noise, and exposes its anchors."""
+    """This rewrites a program to be differentiable in its movable noise, and expose its anchors."""
 
     def __init__(self, program: Program, movable: Collection[str]) -> None:
         self._original = program
@@ -56,7 +56,7 @@ class _Anchored:
         return Flow.LINEAR in self._flows[var]
 
     def _anchor(self, *operands: Var, ranked_along: tuple[int, ...] = ()) -> list[Op]:
-        """Of one value or, where values are only compared, of their differences."""
+        """Make the step that exposes a value or, where values are only compared, their gaps."""
         key = operands, ranked_along
         if key in self._anchored or not any(map(self._is_linear, operands)):
             return []
@@ -64,14 +64,14 @@ class _Anchored:
 
         def difference(first: Any, second: Any = 0.0) -> list[Array]:
             value = jnp.asarray(first, float) - jnp.asarray(second, float)
-            return [
-                value - _finite(value).mean(ranked_along, keepdims=True) if ranked_along else value
-            ]
+            if not ranked_along:
+                return [value]
+            return [value - finite_or_zero(value).mean(ranked_along, keepdims=True)]
 
         return [Op("anchor", operands, (output,), difference)]
 
     def _relaxed(self, step: Op | Draw) -> list[Step]:
-        """Whole numbers become floats along linear paths, and gradients stop where those end."""
+        """Turn integers into floats along linear paths, and stop gradients where those end."""
         if isinstance(step, Draw) or not any(map(self._is_linear, step.inputs)):
             return [step]
         linear = linear_operands(self._original, step, self._flows, through_rounding=True)
@@ -116,7 +116,7 @@ def aligning_shift(
     *,
     cheapest: bool,
 ) -> Values:
-    """The least shift of b's noise, in units of its spread, that gives a the anchors of b.
+    """Find the least shift of b's noise, in units of its spread, that gives a the anchors of b.
 
     Each pair of arguments is (a, b). `shared` holds the noise of the sites that are not
     `carried`. The carried ones are held at their medians: their real values are not given.
@@ -148,7 +148,7 @@ def aligning_shift(
     target = anchors(1, {})
     zero = {label: jnp.zeros_like(fixed[label]) for label in families}
     mismatch, change = jax.linearize(lambda shift: _mismatch(anchors(0, shift), target), zero)
-    spreads = {label: _finite(reference[label][1]) for label in families}
+    spreads = {label: finite_or_zero(reference[label][1]) for label in families}
     # Shared randomness makes the solve differ from run to run, so it must then be short.
     is_per_run = key is not None or bool(shared[0])
 
@@ -166,12 +166,13 @@ def aligning_shift(
 def _reweighted(
     shift: Values, spreads: Values, families: Mapping[str, Shiftable], progress: Array
 ) -> Values:
-    """Spreads under which least squares steps towards the cheapest shift.
+    """Rescale the spreads, so that least squares steps towards the cheapest shift.
 
-    Gaussian noise pays for the square of a shift. Other noise pays for its size, and so prefers
-    to move a few draws far: these are the alignments of privacy proofs, and keep weights steady.
+    The privacy loss of Gaussian noise grows with the square of a shift. That of other noise grows
+    with its size, and so it is cheapest to move a few draws far: these are the alignments of
+    privacy proofs, and they keep the weights steady.
     """
-    sizes = {label: _finite(jnp.abs(shift[label]) / spreads[label]) for label in shift}
+    sizes = {label: finite_or_zero(jnp.abs(shift[label]) / spreads[label]) for label in shift}
     largest = jnp.stack([size.max() for size in sizes.values()]).max() + 1e-300
     changed = {}
     for label, family in families.items():
@@ -184,16 +185,12 @@ def _reweighted(
     return changed
 
 
-def _finite(values: Array) -> Array:
-    return jnp.where(jnp.isfinite(values), values, 0.0)
-
-
 def _mismatch(on_a: Sequence[Array], on_b: Sequence[Array]) -> Array:
-    """Datasets of two sizes may have other anchors: those that line up are compared."""
+    """Subtract the anchors that line up, since datasets of two sizes may have different ones."""
     shapes_a, shapes_b = ([anchor.shape for anchor in side] for side in (on_a, on_b))
     blocks = difflib.SequenceMatcher(None, shapes_a, shapes_b, autojunk=False).get_matching_blocks()
     gaps = [(on_a[i + k] - on_b[j + k]).ravel() for i, j, size in blocks for k in range(size)]
-    return _finite(jnp.concatenate([jnp.zeros(1), *gaps]))
+    return finite_or_zero(jnp.concatenate([jnp.zeros(1), *gaps]))
 
 
 def _least_norm(
@@ -213,8 +210,8 @@ def _least_norm(
         return change(scaled(waves))
 
     # Anchors come in any units, so each is measured against how far the noise moves it.
-    reach = jnp.abs(jax.vmap(probe)(jnp.array([1.0, 2.4, 4.1]))).sum(0)
-    weights = _finite(1 / reach)
+    movement = jnp.abs(jax.vmap(probe)(jnp.array([1.0, 2.4, 4.1]))).sum(0)
+    weights = finite_or_zero(1 / movement)
 
     def forward(units: Values) -> Array:
         return weights * change(scaled(units))

@@ -27,7 +27,7 @@ _RANDOM_MODULES = ("numpy.random", "random", "secrets")
 class IsPosterior(BaseException):
     """The model observes something, so running it forwards would give its prior.
 
-    Not an Exception, which would count as one of the model's outputs.
+    It is not an Exception, which would count as one of the model's outputs.
     """
 
 
@@ -37,7 +37,7 @@ def _is_improper(distribution: Any) -> bool:
 
 
 class _Sites(Messenger):
-    """Seeds a model's sites and collects their values."""
+    """This handler seeds a model's sites and collects their values."""
 
     def __init__(self, key: jax.Array) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class _Sites(Messenger):
 
 
 def run_model(setting: Setting, dataset: Any, key: jax.Array) -> Any:
-    """Several draws are released as a list."""
+    """Run the model with this key and return its release, or a list of them for several draws."""
     if setting.draws == 1:
         return _draw(setting, dataset, key)
     return [_draw(setting, dataset, jax.random.fold_in(key, k)) for k in range(setting.draws)]
@@ -78,7 +78,7 @@ def _draw(setting: Setting, dataset: Any, key: jax.Array) -> Any:
 def release_of(
     setting: Setting, returned: Any, values: Mapping[str, list[Any]], latent: Sequence[str]
 ) -> Any:
-    """Given what the model returned, and each site's values."""
+    """Pick out the release, given what the model returned and each site's values."""
     names = setting.mechanism.release
     if names is None and (returned is not None or not latent):
         return returned
@@ -92,6 +92,7 @@ def release_of(
 
 
 def refusal(cause: str, where: str) -> AuditError:
+    """Make the error that refuses a value which compiling would freeze."""
     return AuditError(
         f"{cause}. Compiling would freeze it, and it would look like no noise at all. Draw noise "
         "with numpyro.sample and build constants outside the model, or use @black_box instead of "
@@ -101,7 +102,7 @@ def refusal(cause: str, where: str) -> AuditError:
 
 
 class Watch:
-    """Reads the user's lines as they run.
+    """This trace function looks for randomness from outside NumPyro as the user's lines run.
 
     Comparing two runs is not enough: a coin from a generator comes up the same half the time.
     """
@@ -111,7 +112,7 @@ class Watch:
         self._last_line = own_file
         self._states = _global_states()
         self.finding: AuditError | None = None
-        # Where JAX raised a tracing error. Code that catches one takes another path when traced.
+        # JAX raised a tracing error here. Code that catches one takes another path when traced.
         self.tracing_error: str | None = None
 
     def on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
@@ -138,6 +139,7 @@ class Watch:
 
 @contextmanager
 def refusing_host_randomness(own_file: str) -> Iterator[Watch]:
+    """Raise an error on leaving, if the user's code drew from NumPy or Python meanwhile."""
     watch, previous = Watch(own_file), sys.gettrace()
     sys.settrace(watch.on_call)
     try:
@@ -154,7 +156,7 @@ def _global_states() -> tuple[Any, ...]:
 
 
 def _random_name(frame: FrameType) -> str | None:
-    """A name on the current line that stands for a generator, or for a function of one."""
+    """Find a name on the current line that stands for a generator, or for a function of one."""
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
     for name in _DOTTED_NAME.findall(_STRING_OR_COMMENT.sub("", line)):
         first, *attributes = name.split(".")
@@ -168,7 +170,7 @@ def _random_name(frame: FrameType) -> str | None:
                 return str(name)
             if isinstance(value, ModuleType):
                 value = getattr(value, attribute, None)
-            else:  # Not getattr, which would run the user's properties.
+            else:  # getattr would run the user's properties.
                 value = getattr(value, "__dict__", {}).get(attribute)
         if _is_random(value):
             return str(name)

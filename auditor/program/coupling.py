@@ -1,12 +1,12 @@
-"""Runs one trace on both datasets of a pair, and weighs it. Every rule for a valid shift is here.
+"""Couples runs on the two datasets of a pair, and weighs them by their ratio of densities.
 
 A site is either carried or shared. A carried site takes on a the value that it had on b, plus a
 shift, and enters the weight. A shared site is drawn on each side from its own law, with the same
 noise, and does not; nor does randomness outside the sites, which gets the same key.
 
 Given the shared randomness, the shift is a constant or, in a training loop, a function of what was
-drawn before the pass began. So the map of traces is one-to-one and keeps the base measure. Hence
-E_b[weight · f(release on a)] ≤ E_a[f(release)] for every f ≥ 0.
+drawn before the pass began. So the map of traces is one-to-one and keeps the base measure. Every
+rule for a valid shift is in this file.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -18,17 +18,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from auditor.program.affine import flows_of
 from auditor.program.alignment import Values, aligning_shift
 from auditor.program.families import Finite, Shiftable
-from auditor.program.interpreter import NO_DERIVATIVE, compiled, interpret
+from auditor.program.flow import flows_of
+from auditor.program.interpreter import NO_DERIVATIVE, compiled, finite_or_zero, interpret
 from auditor.program.ir import Draw, Op, Program, Site, Step, Var, rewritten
 from auditor.program.noise import expanded, unpack
-from auditor.program.survey import is_slow_to_compile, labels_in, one_pass, training_loops
+from auditor.program.survey import is_slow_to_compile, one_pass, training_loops
 
 
 class Carried(NamedTuple):
-    """One draw of a carried site, on both datasets."""
+    """This describes one draw of a carried site, on both datasets."""
 
     site: Site
     params_on_a: list[Array]
@@ -41,10 +41,11 @@ class Carried(NamedTuple):
 
 @lru_cache(maxsize=64)
 def carried_sites(on_a: Program, on_b: Program, shares_hidden: bool = False) -> list[Site]:
-    """Sites of one shape on both sides, that can be shifted or whose law can differ.
+    """List the sites of one shape on both sides that can be shifted, or whose law can differ.
 
     A finite site is hidden if it shows only through the probabilities of later finite sites.
-    Those can make up for it, and whether that gives steadier weights depends on their noise.
+    `shares_hidden` leaves such sites out. The later sites then make up for them, and whether that
+    gives steadier weights depends on their noise.
     """
 
     def without_parameters(step: Op | Draw) -> list[Step]:
@@ -64,34 +65,19 @@ def carried_sites(on_a: Program, on_b: Program, shares_hidden: bool = False) -> 
     ]
 
 
-def _twin_loops(on_a: Program, on_b: Program) -> dict[int, int]:
-    """The place of b's training loop, by that of a's. Both must draw in the same order."""
-
-    def schedule(program: Program) -> list[Any]:
-        loops = [
-            (loop.length, loop.reverse, labels_in(loop))
-            for loop in training_loops(program).values()
-        ]
-        return [[site.label for site in program.sites], loops]
-
-    if schedule(on_a) != schedule(on_b):
-        return {}
-    return dict(zip(training_loops(on_a), training_loops(on_b), strict=True))
-
-
 @lru_cache(maxsize=32)
 def common_shifter(on_a: Program, on_b: Program, shares_hidden: bool) -> Callable[..., Any]:
-    """(a, b) → the shift of every run, or None if each run has its own from shared randomness."""
+    """Make a function of (a, b) that gives the shift of every run, or None if each has its own."""
     carried = carried_sites(on_a, on_b, shares_hidden)
     shares = (side.has_other_randomness or set(side.sites) - set(carried) for side in (on_a, on_b))
-    if any(shares) or _twin_loops(on_a, on_b):
+    if any(shares) or _matching_loops(on_a, on_b):
         return lambda a, b: None
     return compiled(lambda a, b: _shifts((on_a, on_b), (a, b), ({}, {}), None, carried, True))
 
 
 @lru_cache(maxsize=32)
 def coupler(on_a: Program, on_b: Program, shares_hidden: bool) -> Callable[..., Any]:
-    """Gives releases on b, releases on a, weights, and one run's shift.
+    """Make a function that gives releases on b, releases on a, weights, and one run's shift.
 
     It takes the noise of a, the noise of b, a, b, and what `common_shifter` gives for them.
     """
@@ -111,7 +97,10 @@ def coupler(on_a: Program, on_b: Program, shares_hidden: bool) -> Callable[..., 
 
 @lru_cache(maxsize=32)
 def scorer(program: Program) -> Callable[..., Any]:
-    """(noise, b) → releases on b, and each run's gradient of its log weight in a, at a = b."""
+    """Make a function of (noise, b) that gives the releases on b, and each run's score.
+
+    A run's score is the gradient of its log weight in a, at a = b.
+    """
 
     def one(noise: Array, b: Array) -> Any:
         def log_weight(a: Array) -> Any:
@@ -121,14 +110,17 @@ def scorer(program: Program) -> Callable[..., Any]:
             return value, release
 
         gradient, release = jax.jacfwd(log_weight, has_aux=True)(b)
-        return release, jnp.where(jnp.isfinite(gradient), gradient, 0.0)
+        return release, finite_or_zero(gradient)
 
     return compiled(lambda noise, b: jax.vmap(one, (1, None), 1)(expanded(program, noise), b))
 
 
 @lru_cache(maxsize=32)
 def mean_scorer(program: Program) -> Callable[..., Any]:
-    """(noise, b, each run's share) → that mean of the scores, by column, at any size of dataset."""
+    """Make a function of (noise, b, shares) that gives the scores' weighted sum, by column.
+
+    It differentiates in reverse mode, so it suits a dataset of any size.
+    """
 
     def mean_log_weight(
         a: Sequence[Array], noise: Array, b: Sequence[Array], shares: Array
@@ -154,13 +146,17 @@ def coupled_run(
     shares_hidden: bool = False,
     note: Callable[[Carried], Any] = lambda carried: carried.shift,
 ) -> Any:
-    """The releases on b and on a, the log weight, and by site what `note` makes of its draws."""
+    """Give the releases on b and on a, the log weight, and `note` of each carried draw.
+
+    Guarantee: E_b[weight · f(release on a)] ≤ E_a[f(release)] for every f ≥ 0.
+    Assumes: `shifts`, if given, does not depend on the noise.
+    """
     (noise_a, key_a), (noise_b, key_b) = unpack(on_a, column_a), unpack(on_b, column_b)
     key = key_b if key_a is None else key_a
     carried = {site.label: site for site in carried_sites(on_a, on_b, shares_hidden)}
 
-    twins = _twin_loops(on_a, on_b)
-    if twins:
+    matches = _matching_loops(on_a, on_b)
+    if matches:
         shifts = {}
     elif shifts is None:
         # The shift is not shown the carried sites' noise, so it cannot depend on their values.
@@ -192,7 +188,7 @@ def coupled_run(
         return jnp.where(both, moved, fresh), (ratio, noted)
 
     def note_pass(place: int, known: Mapping[Var, Any], noise: Values) -> Any:
-        if place not in twins.values():
+        if place not in matches.values():
             return noise, None
         loop = training_loops(on_b)[place]
         own = [*(carry.before for carry in loop.carries), *(read.part for read in loop.reads)]
@@ -200,11 +196,11 @@ def coupled_run(
         return noise, ({var: known[var] for var in own}, shared)
 
     def shift_pass(place: int, known: Mapping[Var, Any], given: dict[str, Any]) -> Any:
-        """The shift is shown how both runs stand as the pass starts, and no carried draw."""
-        if place not in twins:
+        """Choose a pass's shift from both runs' states as it starts, and no carried noise."""
+        if place not in matches:
             return given, None
-        passes = one_pass(on_a, place), one_pass(on_b, twins[place])
-        state_b, shared_b = given[rider_of[place]][2]
+        passes = one_pass(on_a, place), one_pass(on_b, matches[place])
+        state_b, shared_b = given[slot_of[place]][2]
         known_b = {**first.known, **state_b}
         starts = [known[var] for var in passes[0].data], [known_b[var] for var in passes[1].data]
         shared_a = {label: each[0] for label, each in given.items() if label not in carried}
@@ -213,17 +209,31 @@ def coupled_run(
         return {label: (*each[:2], moves.get(label)) for label, each in given.items()}, None
 
     first = interpret(on_b, b, key, noise_b, draw_on_b, on_pass=note_pass)
-    # What b noted rides in the place of one site's shift, so that a's loop takes it pass by pass.
-    rider_of = {place: labels_in(training_loops(on_a)[place])[0] for place in twins}
-    riders = {label: first.passes[twins[place]] for place, label in rider_of.items()}
+    # The states of b's loop take the slot of one site's shift, so a's loop reads them pass by pass.
+    slot_of = {place: training_loops(on_a)[place].labels[0] for place in matches}
+    states = {label: first.passes[matches[place]] for place, label in slot_of.items()}
     given = {
-        label: (noise, first.records.get(label), (shifts | riders).get(label))
+        label: (noise, first.records.get(label), (shifts | states).get(label))
         for label, noise in noise_a.items()
     }
     second = interpret(on_a, a, key, given, draw_on_a, on_pass=shift_pass)
     log_weight = sum((jnp.sum(ratio) for ratio, _ in second.records.values()), jnp.zeros(()))
     notes = {label: noted for label, (_, noted) in second.records.items() if noted is not None}
     return first.leaves, second.leaves, log_weight, notes
+
+
+def _matching_loops(on_a: Program, on_b: Program) -> dict[int, int]:
+    """Map the index of each of a's training loops to b's, if both draw in the same order."""
+
+    def schedule(program: Program) -> list[Any]:
+        loops = [
+            (loop.length, loop.reverse, loop.labels) for loop in training_loops(program).values()
+        ]
+        return [[site.label for site in program.sites], loops]
+
+    if schedule(on_a) != schedule(on_b):
+        return {}
+    return dict(zip(training_loops(on_a), training_loops(on_b), strict=True))
 
 
 def _shifts(
@@ -237,11 +247,12 @@ def _shifts(
     try:
         proposed = aligning_shift(programs, datasets, shared, key, carried, cheapest=cheapest)
     except NO_DERIVATIVE:
-        return {}  # No shift is a valid shift.
+        return {}  # Leaving the noise unshifted is valid too.
     return {s.label: _valid(s, proposed[s.label]) for s in carried if s.label in proposed}
 
 
 def _valid(site: Site, shift: Array) -> Array:
-    shift = jnp.where(jnp.isfinite(shift), shift, 0.0)
+    """Make a shift finite, and whole for a discrete site."""
+    shift = finite_or_zero(shift)
     assert isinstance(site.family, Shiftable)
     return jnp.round(shift) if site.family.is_discrete else shift

@@ -1,4 +1,4 @@
-"""Lists every trace of a program whose sites are all finite, and sums them into its law."""
+"""Enumerates the traces of a program whose sites are all finite, and sums them into its law."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,18 +25,17 @@ MAX_TRACES = 2**16
 _NUMBERS_IN_MEMORY = 2**23
 # A sampler compares a probability with a uniform of its own type, so it is off by a few steps.
 _STEPS_OFF = 4
-
 _MOST_CELLS = 30_000_000
 
 
 class Traces(NamedTuple):
-    """Arrays whose last two axes are the dataset and the trace."""
+    """These arrays describe every trace. Their last two axes are the dataset and the trace."""
 
     releases: np.ndarray
-    # The rounding errors of the releases' first rows. The others have none.
+    # These are the rounding errors of the releases' first rows. The others have none.
     errors: np.ndarray
     log_mass: np.ndarray
-    # Rounded up: a probability computed as 1 - p or by softmax can be off by more than itself.
+    # This is rounded up, since a probability from 1 - p or softmax can be off by more than itself.
     log_mass_high: np.ndarray
     is_valid: np.ndarray
 
@@ -48,7 +47,7 @@ class Traces(NamedTuple):
         errors: Sequence[np.ndarray],
         *rest: Any,
     ) -> "Traces":
-        """From the release's arrays and their errors, with entries along the first axis."""
+        """Build them from the release's arrays and errors, with entries along the first axis."""
         runs = rest[0].shape
         is_exact = not any(error.any() for error in errors)
         known = (
@@ -60,7 +59,40 @@ class Traces(NamedTuple):
         return self.errors[row] if row < len(self.errors) else np.zeros(self.log_mass.shape)
 
 
+class Stated(NamedTuple):
+    """This is the law that a method finds for the release on a dataset, for plain runs to check."""
+
+    dataset: Dataset
+    # This gives each run's cell. Sets of cells are checked from the highest score down.
+    cell_of: Callable[[np.ndarray], np.ndarray]
+    scores: np.ndarray
+    masses: np.ndarray
+    # So many runs were counted: infinity if the masses were computed, and None if weighted.
+    runs: float | None = math.inf
+
+
+class Laws(NamedTuple):
+    """These are the release's laws on several datasets, over one list of outcomes."""
+
+    axes: tuple[Axis, ...]
+    # Each outcome has one row of bins.
+    cells: np.ndarray
+    # These are indexed by dataset and outcome.
+    log_mass: np.ndarray
+    log_mass_high: np.ndarray
+    # In these rows of the release, some different numbers were merged.
+    merged: tuple[int, ...]
+
+    def stated(self, number: int, dataset: Dataset, ranked_by: np.ndarray | None = None) -> Stated:
+        """State one dataset's law, with its outcomes ranked by `ranked_by` or else by value."""
+        order = np.lexsort(self.cells.T[::-1] if ranked_by is None else [ranked_by])
+        event = Event(self.axes, self.cells[order], np.arange(1.0, order.size + 1))
+        masses = np.append(np.exp(self.log_mass[number][order]), 0.0)
+        return Stated(dataset, event.cell_of, event.all_scores, masses)
+
+
 def count_traces(program: Program) -> float:
+    """Count the traces, or give infinity if they cannot be listed."""
     if program.has_other_randomness or any(site.outcomes is None for site in program.sites):
         return math.inf
     bits = sum(site.size * math.log2(len(site.outcomes or [0])) for site in program.sites)
@@ -68,18 +100,22 @@ def count_traces(program: Program) -> float:
 
 
 def list_traces(program: Program, stack: Dataset) -> Traces:
-    """For each dataset along the first axis of `stack`."""
-    leaves, errors, *rest = _in_chunks(program, stack, _lister(program))
+    """List every trace, for each dataset along the first axis of `stack`.
+
+    Guarantee: `log_mass_high` is at least a trace's true log probability.
+    Assumes: `count_traces` is finite, and `rounding_errors` covers the true errors.
+    """
+    leaves, errors, *rest = _in_chunks(program, stack, _enumerator(program))
     return Traces.of(program.structure, leaves, errors, *rest)
 
 
 def always_holds(tests: Program, stack: Dataset) -> bool:
-    """Whether a program releases nothing but true, in every possible trace of every dataset."""
+    """Tell whether a program releases only true, in every possible trace of every dataset."""
     return bool(_in_chunks(tests, stack, _tester(tests)).all())
 
 
 def outcomes_of(program: Program, number: Any) -> dict[str, Any]:
-    """By site, the digits of a trace's number in mixed radix. A column gives several traces."""
+    """Give each site's digits of a trace's number in mixed radix. A column gives several traces."""
     values, stride = {}, 1
     for site in program.sites:
         assert site.outcomes is not None
@@ -90,6 +126,47 @@ def outcomes_of(program: Program, number: Any) -> dict[str, Any]:
         )
         stride *= base**site.size
     return values
+
+
+def laws_of(listed: Sequence[Traces], *, merges: bool = True) -> Laws:
+    """Sum traces into laws. With `merges`, outputs within rounding error become one outcome.
+
+    Merging can only lower a loss, so lower bounds come with it, and upper bounds without.
+    """
+    releases = np.concatenate(
+        padded([t.releases.reshape(len(t.releases), -1) for t in listed]), axis=1
+    )
+    traces_each = np.concatenate([np.full(len(t.log_mass), t.log_mass.shape[1]) for t in listed])
+    owners = np.repeat(np.arange(traces_each.size), traces_each)
+    log_mass, log_mass_high = (
+        np.concatenate([side.ravel() for side in sides])
+        for sides in zip(*((t.log_mass, t.log_mass_high) for t in listed), strict=True)
+    )
+
+    axes, merged = [], []
+    is_constant = (releases == releases[:, :1]).all(axis=1) | np.isnan(releases).all(axis=1)
+    for row in np.flatnonzero(~is_constant).tolist() or [len(listed[0].releases) - 1]:
+        errors = np.concatenate([t.errors_in(row).ravel() for t in listed]) if merges else None
+        axis, has_merged = _axis(row, releases[row], errors)
+        axes.append(axis)
+        if has_merged:
+            merged.append(row)
+    bins = [axis.bins(releases) for axis in axes]
+    _, first, outcomes = np.unique(cell_codes(bins), return_index=True, return_inverse=True)
+    shape = traces_each.size, first.size
+    if shape[0] * shape[1] > _MOST_CELLS:
+        raise NotApplicable("it has too many different outputs to list")
+    places = owners * first.size + outcomes
+
+    def summed(log_masses: np.ndarray) -> np.ndarray:
+        largest = np.full(shape[0] * shape[1], -1e300)
+        np.maximum.at(largest, places, log_masses)
+        with np.errstate(divide="ignore"):
+            total = np.log(np.bincount(places, np.exp(log_masses - largest[places]), largest.size))
+        return (largest + total).reshape(shape)
+
+    cells = np.column_stack([along_axis[first] for along_axis in bins])
+    return Laws(tuple(axes), cells, summed(log_mass), summed(log_mass_high), tuple(merged))
 
 
 def _in_chunks(program: Program, stack: Dataset, function: Callable[..., Any]) -> Any:
@@ -110,7 +187,7 @@ def _on_every_trace(program: Program, one: Callable[..., Any]) -> Callable[..., 
 
 
 def _weighed(program: Program, number: Array, data: list[Array]) -> tuple[Run, Array, Array, Array]:
-    """One trace, its log mass as computed and rounded up, and whether its parameters are valid."""
+    """Run one trace, and give its log mass as computed and rounded up, and whether it is valid."""
     kinds = {d.site.label: jnp.result_type(program.types[d.params[0]], 1.0) for d in program.draws}
 
     def visit(site: Site, params: list[Array], taken: Array, value: Array) -> Any:
@@ -129,7 +206,7 @@ def _weighed(program: Program, number: Array, data: list[Array]) -> tuple[Run, A
 
 
 @lru_cache(maxsize=32)
-def _lister(program: Program) -> Callable[..., Any]:
+def _enumerator(program: Program) -> Callable[..., Any]:
     def one(number: Array, data: list[Array]) -> Any:
         def rounded(moving: Program) -> list[Array]:
             run, _, high, _ = _weighed(moving, number, data)
@@ -151,89 +228,19 @@ def _tester(tests: Program) -> Callable[..., Any]:
     return _on_every_trace(tests, one)
 
 
-class Stated(NamedTuple):
-    """What a method takes the release's law to be on one dataset, for plain runs to check."""
-
-    dataset: Dataset
-    # For each run of a batch, its cell. Sets of cells are checked from the highest score down.
-    cell_of: Callable[[np.ndarray], np.ndarray]
-    scores: np.ndarray
-    masses: np.ndarray
-    # Those that were counted for the masses: infinite if they were computed, None if weighted.
-    runs: float | None = math.inf
-
-
-class Laws(NamedTuple):
-    axes: tuple[Axis, ...]
-    # One row of bins for each outcome.
-    cells: np.ndarray
-    # By dataset and outcome.
-    log_mass: np.ndarray
-    log_mass_high: np.ndarray
-    # The rows in which some different numbers were taken for one.
-    merged: tuple[int, ...]
-
-    def stated(self, number: int, dataset: Dataset, ranked_by: np.ndarray | None = None) -> Stated:
-        """The law of that dataset, with its outcomes in this order or else in their own."""
-        order = np.lexsort(self.cells.T[::-1] if ranked_by is None else [ranked_by])
-        event = Event(self.axes, self.cells[order], np.arange(1.0, order.size + 1))
-        masses = np.append(np.exp(self.log_mass[number][order]), 0.0)
-        return Stated(dataset, event.cell_of, event.all_scores, masses)
-
-
-def laws_of(listed: Sequence[Traces], *, merges: bool = True) -> Laws:
-    """If it `merges`, outputs that lie within their rounding errors of each other are one outcome.
-
-    Merging can only lower a loss, so lower bounds come with it, and upper bounds without.
-    """
-    releases = np.concatenate(
-        padded([t.releases.reshape(len(t.releases), -1) for t in listed]), axis=1
-    )
-    traces_each = np.concatenate([np.full(len(t.log_mass), t.log_mass.shape[1]) for t in listed])
-    owners = np.repeat(np.arange(traces_each.size), traces_each)
-    log_mass, log_mass_high = (
-        np.concatenate([side.ravel() for side in sides])
-        for sides in zip(*((t.log_mass, t.log_mass_high) for t in listed), strict=True)
-    )
-
-    axes, merged = [], []
-    is_constant = (releases == releases[:, :1]).all(axis=1) | np.isnan(releases).all(axis=1)
-    for row in np.flatnonzero(~is_constant).tolist() or [len(listed[0].releases) - 1]:
-        errors = np.concatenate([t.errors_in(row).ravel() for t in listed]) if merges else None
-        axis, has_merged = _axis(row, releases[row], errors)
-        axes.append(axis)
-        merged += [row] * has_merged
-    bins = [axis.bins(releases) for axis in axes]
-    _, first, outcomes = np.unique(cell_codes(bins), return_index=True, return_inverse=True)
-    shape = traces_each.size, first.size
-    if shape[0] * shape[1] > _MOST_CELLS:
-        raise NotApplicable("it has too many different outputs to list")
-    places = owners * first.size + outcomes
-
-    def summed(log_masses: np.ndarray) -> np.ndarray:
-        largest = np.full(shape[0] * shape[1], -1e300)
-        np.maximum.at(largest, places, log_masses)
-        with np.errstate(divide="ignore"):
-            total = np.log(np.bincount(places, np.exp(log_masses - largest[places]), largest.size))
-        return (largest + total).reshape(shape)
-
-    cells = np.column_stack([along_axis[first] for along_axis in bins])
-    return Laws(tuple(axes), cells, summed(log_mass), summed(log_mass_high), tuple(merged))
-
-
 def _axis(row: int, values: np.ndarray, errors: np.ndarray | None) -> tuple[Axis, bool]:
-    """A bin for each run of values whose errors overlap, and whether any holds several."""
+    """Make a bin for each run of values whose errors overlap, and tell if any holds several."""
     is_finite = np.isfinite(values)
     distinct, places = np.unique(values[is_finite], return_inverse=True)
     if errors is None:
         return Axis(Entry(row), distinct), False
     sizes = np.abs(distinct)
-    reach = LEAST_RELATIVE * sizes + LEAST_ABSOLUTE
-    np.maximum.at(reach, places, errors[is_finite])
-    reach = capped(reach, sizes, cap_for(distinct))
+    radius = LEAST_RELATIVE * sizes + LEAST_ABSOLUTE
+    np.maximum.at(radius, places, errors[is_finite])
+    radius = capped(radius, sizes, cap_for(distinct))
     with np.errstate(over="ignore"):
-        above = np.maximum.accumulate(distinct + reach)
-        below = np.minimum.accumulate((distinct - reach)[::-1])[::-1]
+        above = np.maximum.accumulate(distinct + radius)
+        below = np.minimum.accumulate((distinct - radius)[::-1])[::-1]
     starts = np.flatnonzero(below > np.append(-np.inf, above[:-1]))
     ends = np.append(starts[1:], distinct.size)[: starts.size] - 1
     axis = Axis.between(Entry(row), below[starts], above[ends], distinct[starts])

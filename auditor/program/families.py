@@ -1,4 +1,4 @@
-"""The distributions whose densities are trusted.
+"""Defines the distributions whose densities are trusted.
 
 Each is drawn here from uniform noise, with the law of NumPyro's own sampler, and has a density
 that is exactly zero where the sampler cannot go. NumPyro's `log_prob` clamps probabilities and
@@ -22,16 +22,16 @@ from auditor.core.releases import VAST
 Params = Sequence[Array]
 Shape = tuple[int, ...]
 
-
-def key_from(uniforms: Array) -> Array:
-    return jax.random.wrap_key_data((uniforms * 2**32).astype(jnp.uint32), impl="threefry2x32")
-
-
 _LEAST_UNIFORM = 2.0**-54  # Quantile functions are infinite at 0.
 _WIDEST_RANGE = 2**24
 # With fewer trials NumPyro draws a Binomial by inversion, which is exact.
 _LEAST_REJECTION_TRIALS = 20
 _JUST_ABOVE_MINUS_TWO = np.nextafter(-2.0, 0.0)
+_LOC_SCALE = ("loc", "scale")
+
+
+def key_from(uniforms: Array) -> Array:
+    return jax.random.wrap_key_data((uniforms * 2**32).astype(jnp.uint32), impl="threefry2x32")
 
 
 def _keep(uniforms: np.ndarray) -> None:
@@ -47,7 +47,7 @@ def _to_exponential(uniforms: np.ndarray) -> None:
 def _to_laplace(uniforms: np.ndarray) -> None:
     uniforms -= 0.5
     sizes = np.abs(uniforms)
-    sizes *= _JUST_ABOVE_MINUS_TWO  # Keeps the logarithm finite, without a pass to clip.
+    sizes *= _JUST_ABOVE_MINUS_TWO  # This keeps the logarithm finite, without a pass to clip.
     sizes += 1
     np.log(sizes, out=sizes)
     np.copysign(sizes, uniforms, out=uniforms)
@@ -55,10 +55,12 @@ def _to_laplace(uniforms: np.ndarray) -> None:
 
 @dataclass(frozen=True)
 class Family(ABC):
+    """A family gives one of NumPyro's distributions a sampler from uniforms, and a density."""
+
     distribution: Any
     parameters: tuple[str, ...]
-    # Turns uniforms into the noise that `sample` takes, in place. NumPy's logarithm is ten times
-    # as fast as XLA's on a CPU, so that step is done before the compiled run.
+    # This turns uniforms into the noise that `sample` takes, in place. NumPy's logarithm is ten
+    # times as fast as XLA's on a CPU, so that step is done before the compiled run.
     prepare: Callable[[np.ndarray], None] = field(default=_keep, kw_only=True)
 
     # The draw costs less than a uniform from NumPy, so its uniforms are made in the compiled run.
@@ -69,18 +71,18 @@ class Family(ABC):
         return bool(self.distribution.support.is_discrete)
 
     def doubt(self, params: Sequence[Any]) -> str | None:
-        """Why this family may not describe NumPyro's draws, to follow a site's name."""
+        """Say why this family may not describe NumPyro's draws, to follow a site's name."""
         kinds = map(jnp.result_type, params)
         if any(jnp.issubdtype(kind, jnp.floating) and kind.itemsize < 4 for kind in kinds):
             return "whose parameters in half precision make its draws visibly coarse"
         return None
 
     def caveat(self, outcomes: range | None) -> str | None:
-        """How a site with these outcomes is audited, where NumPyro can be read in two ways."""
+        """Say how a site is audited, where NumPyro's sampler and density disagree."""
         return None
 
     def noise_shape(self, shape: Shape) -> Shape:
-        """The shape of the noise behind one value of this shape."""
+        """Give the shape of the noise behind one value of this shape."""
         return shape
 
     def median_noise(self, shape: Shape) -> np.ndarray:
@@ -109,14 +111,14 @@ class Family(ABC):
 
 @dataclass(frozen=True)
 class Shiftable(Family):
-    """Noise with an unbounded support, which a shift can move without often leaving it."""
+    """This noise has an unbounded support, so a shift can move it without often leaving that."""
 
     @property
     def is_one_sided(self) -> bool:
         return not isinstance(self.distribution.support, type(dist.constraints.real))
 
     def spread(self, params: Params) -> Array:
-        """About how far a value can move before its density changes much."""
+        """Estimate how far a value can move before its density changes much."""
         if "scale" in self.parameters:
             return params[self.parameters.index("scale")]
         return jnp.sqrt(self._built(params).variance)
@@ -128,16 +130,16 @@ class Shiftable(Family):
         return self.spread(params)
 
     def standardised(self, params: Params, move: Array) -> Array:
-        """A move of the value, as a move of the standard noise behind it."""
+        """Convert a move of the value into a move of the standard noise behind it."""
         return move / self.scale(params)
 
 
 @dataclass(frozen=True)
 class LocationScale(Shiftable):
-    """`loc + scale * z`, for a standard z."""
+    """A draw is `loc + scale * z`, for a standard z."""
 
     standard: Callable[[Array], Array]
-    # Its name in `stats.standard_laws`.
+    # This is its name in `stats.standard_laws`.
     law: str
 
     def affine(self, params: Params, standard: Array) -> Array:
@@ -165,20 +167,22 @@ class _MultivariateNormal(LocationScale):
 
 @dataclass(frozen=True)
 class Memoryless(Shiftable):
+    """A draw is exponential or geometric, and is a function of one standard exponential."""
+
     transform: Callable[[Array, Array], Array]
 
     def sample(self, params: Params, noise: Array, shape: Shape) -> Array:
         return self.transform(params[0], noise)
 
     def scale(self, params: Params) -> Array:
-        """The distance over which the density falls by a factor of e."""
+        """Give the distance over which the density falls by a factor of e."""
         at_one, at_two = (self.log_density(params, jnp.asarray(value)) for value in (1, 2))
         return 1 / (at_one - at_two)
 
 
 @dataclass(frozen=True)
 class _ByKey(Family):
-    """Drawn by a library's sampler, where there is no quick quantile function."""
+    """A library's sampler draws this family, since it has no quick quantile function."""
 
     def noise_shape(self, shape: Shape) -> Shape:
         return (2,)
@@ -205,7 +209,7 @@ class _Uniform(Family):
 
 @dataclass(frozen=True)
 class Finite(Family):
-    """A distribution on consecutive whole numbers, few enough to list."""
+    """This distribution is on consecutive whole numbers, few enough to list."""
 
     @property
     def is_discrete(self) -> bool:
@@ -213,11 +217,11 @@ class Finite(Family):
 
     @abstractmethod
     def outcomes(self, params: Sequence[Any]) -> range | None:
-        """The values that a draw can take, if they are known before the model runs."""
+        """Give the values that a draw can take, if they are known before the model runs."""
 
     @abstractmethod
     def log_mass(self, params: Params, value: Array, rounding: float) -> Array:
-        """Rounded up, to cover parameters that are off by `rounding` times their magnitude."""
+        """Give the log mass, rounded up to cover parameters that are off by `rounding`."""
 
     def log_density(self, params: Params, value: Array) -> Array:
         return self.log_mass(params, value, 0.0)
@@ -296,7 +300,7 @@ class _DiscreteUniform(Finite):
         return _known_range(*params)
 
     def doubt(self, params: Sequence[Any]) -> str | None:
-        """Over a wide range, one float would not give each value the same chance."""
+        """Doubt a wide range too, where one float would not give each value the same chance."""
         outcomes = self.outcomes(params)
         if outcomes is None:
             return "whose range is not known before the model runs"
@@ -359,7 +363,6 @@ def _geometric_by_logits(logits: Array, exponential: Array) -> Array:
     return jnp.floor(exponential / jax.nn.softplus(logits))
 
 
-_LOC_SCALE = ("loc", "scale")
 FAMILIES: dict[type, Family] = {
     family.distribution: family
     for family in (
@@ -396,13 +399,13 @@ def is_gaussian(family: Family) -> bool:
 
 
 def unwrapped(distribution: Any) -> Any:
-    """The distribution inside those that only change its shape or mask its density."""
+    """Strip the wrappers that only change a distribution's shape or mask its density."""
     wrappers = dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution
     return unwrapped(distribution.base_dist) if type(distribution) in wrappers else distribution
 
 
 def recognise(distribution: Any) -> tuple[Family, list[Any]] | None:
-    """A distribution's family and parameters. A subclass may sample otherwise, so it has none."""
+    """Find a law's family and parameters. A subclass may sample otherwise, and has none."""
     distribution = unwrapped(distribution)
     family = FAMILIES.get(type(distribution))
     if family is None:

@@ -1,7 +1,4 @@
-"""Runs a Program once, with the caller deciding what each draw gives.
-
-Compiles functions that our own threads call side by side.
-"""
+"""Runs a program, with the caller deciding what each draw gives, and compiles such runs."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
@@ -11,55 +8,48 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from auditor.program.ir import Draw, Loop, Program, Site, Step, Var, walk
+from auditor.program.ir import Draw, Loop, Program, Site, Step, Var
 
-# What JAX raises for a while loop in reverse mode, or for a primitive with no rule.
+# JAX raises these for a while loop in reverse mode, or for a primitive with no rule.
 NO_DERIVATIVE = (NotImplementedError, TypeError, ValueError)
 
-# Takes a site, its parameters, whether its branch is taken, and the caller's input for this draw.
-# Gives the draw's value, and anything to record about it.
+# XLA would share out each call among a pool of its own, which then competes with our threads. Its
+# library of reductions does so too, and is several times slower over a short axis.
+_ON_THE_CALLING_THREAD = {
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_experimental_ynn_fusion_type": "",
+}
+# These about halve the time to compile, and the code runs about a tenth slower.
+_LESS_OPTIMISED = {
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_backend_optimization_level": 1,
+    "xla_llvm_disable_expensive_passes": True,
+}
+
+# A visit takes a site, its parameters, whether its branch is taken, and the caller's input for the
+# draw. It gives the draw's value, and anything to record about it.
 Visit = Callable[[Site, list[Array], Array, Any], tuple[Array, Any]]
 
-# Called as each pass of an outermost loop starts, with the loop's place among the steps, the
-# variables known then and the pass's inputs. Gives the inputs to use, and anything to note.
+# This is called as each pass of an outermost loop starts, with the loop's index among the steps,
+# the variables known then and the pass's inputs. It gives the inputs to use, and anything to note.
 OnPass = Callable[[int, Mapping[Var, Any], dict[str, Any]], tuple[dict[str, Any], Any]]
 
 
 class Run(NamedTuple):
-    """Records and watched values are stacked over the loops around them, as inputs must be."""
+    """This holds what one run computed. Records and watched values are stacked over their loops."""
 
-    # The release's arrays, flattened, in their own dtypes.
+    # The release's arrays are flattened, and keep their dtypes.
     leaves: list[Array]
     records: dict[str, Any]
     watched: dict[Var, Array]
-    # What was noted, by the place of the loop.
+    # This holds what `on_pass` noted, by the loop's index.
     passes: dict[int, Any]
-    # The variables outside all loops.
+    # This holds the variables outside all loops.
     known: Mapping[Var, Any]
 
     @property
     def entries(self) -> Array:
         return jnp.concatenate([jnp.zeros(0), *(leaf.astype(float) for leaf in self.leaves)])
-
-
-def run_without_draws(program: Program, data: Sequence[Array], key: Array | None = None) -> Run:
-    def visit(site: Site, *_: Any) -> Any:
-        raise AssertionError(f"the program draws {site.label}")
-
-    return interpret(program, data, key, {}, visit)
-
-
-def results_of(program: Program, data: Sequence[Array], key: Array | None = None) -> list[Array]:
-    """The flattened release of a program that has no draws."""
-    return run_without_draws(program, data, key).leaves
-
-
-def _rounded(value: Array) -> Array:
-    """The same floats, behind a selection that XLA neither fuses nor rearranges across.
-
-    Otherwise it would compute x·0.1 + 0.2 with one rounding, and a later comparison could differ.
-    """
-    return jnp.where(jnp.isnan(value), jnp.nan, value)
 
 
 def interpret(
@@ -71,6 +61,12 @@ def interpret(
     watch: Collection[Var] = (),
     on_pass: OnPass = lambda place, known, inputs: (inputs, None),
 ) -> Run:
+    """Run the program once, and call `visit` for the value of each draw.
+
+    `inputs` has an entry for each site's label, stacked over the loops around the site. The values
+    of the operations' outputs in `watch` are returned too.
+    """
+
     def cast(var: Var, value: Any) -> Any:
         return jnp.asarray(value, program.types[var].dtype)
 
@@ -104,14 +100,10 @@ def interpret(
             return [cast(c.before, inside[c.after]) for c in step.carries], (written, seen, noted)
 
         place = program.steps.index(step) if step in program.steps else None
-        labels = [inner.site.label for inner, _ in walk(step.body) if isinstance(inner, Draw)]
         finals, (written, seen, noted) = jax.lax.scan(
             one_pass,
             [cast(carry.before, known[carry.initial]) for carry in step.carries],
-            (
-                [known[read.whole] for read in step.reads],
-                {label: inputs[label] for label in labels},
-            ),
+            ([known[read.whole] for read in step.reads], {k: inputs[k] for k in step.labels}),
             length=step.length,
             reverse=step.reverse,
         )
@@ -128,29 +120,42 @@ def interpret(
     return Run(leaves, records, watched, passes, known)
 
 
-# XLA would share out each call among a pool of its own, which then competes with our threads. Its
-# library of reductions does so too, and is several times slower over a short axis.
-_ON_THE_CALLING_THREAD = {
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-    "xla_cpu_experimental_ynn_fusion_type": "",
-}
-# About half the time to compile, for code that runs about a tenth slower.
-_WITH_LESS_POLISH = {
-    "xla_cpu_use_fusion_emitters": False,
-    "xla_backend_optimization_level": 1,
-    "xla_llvm_disable_expensive_passes": True,
-}
+def run_without_draws(program: Program, data: Sequence[Array], key: Array | None = None) -> Run:
+    def visit(site: Site, *_: Any) -> Any:
+        raise AssertionError(f"the program draws {site.label}")
+
+    return interpret(program, data, key, {}, visit)
+
+
+def results_of(program: Program, data: Sequence[Array], key: Array | None = None) -> list[Array]:
+    """Compute the flattened release of a program that has no draws."""
+    return run_without_draws(program, data, key).leaves
+
+
+def finite_or_zero(values: Array) -> Array:
+    return jnp.where(jnp.isfinite(values), values, 0.0)
+
+
+def _rounded(value: Array) -> Array:
+    """Pass floats through a selection that XLA neither fuses nor rearranges across.
+
+    Otherwise it would compute x·0.1 + 0.2 with one rounding, and a later comparison could differ.
+    """
+    return jnp.where(jnp.isnan(value), jnp.nan, value)
 
 
 def compiled(function: Callable[..., Any], *, in_haste: bool = False) -> Callable[..., Any]:
-    """In haste where compiling takes longer than all the calls."""
+    """Compile a function for our threads to call side by side.
+
+    `in_haste` optimises less, which pays where compiling takes longer than all the calls.
+    """
     return jax.jit(function, compiler_options=_known_options(in_haste))
 
 
 @cache
 def _known_options(in_haste: bool) -> dict[str, Any]:
-    """XLA's options come and go with its versions, and they only save time."""
-    options = _ON_THE_CALLING_THREAD | (_WITH_LESS_POLISH if in_haste else {})
+    """Give the options that this version of XLA accepts. They only save time, so any may go."""
+    options = _ON_THE_CALLING_THREAD | (_LESS_OPTIMISED if in_haste else {})
     try:
         jax.jit(lambda: (), compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:

@@ -1,10 +1,12 @@
-"""A traced model as a flat list of steps, with its random draws marked."""
+"""Represents a traced model as a list of steps, with its random draws marked."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
+
+import jax.numpy as jnp
 
 from auditor.core.releases import Structure
 from auditor.program.families import Family, Shape
@@ -14,13 +16,13 @@ Var = int
 
 @dataclass(frozen=True)
 class Site:
-    """A sample site whose density describes its draws. Equal sites can share their values."""
+    """A site is a sample statement with a trusted density. Equal sites can share their values."""
 
-    # The site's name, made unique if the model repeats it.
+    # This is the site's name, made unique if the model repeats it.
     label: str
     family: Family
     shape: Shape
-    # The lengths of the loops around it, outermost first.
+    # These are the lengths of the loops around it, outermost first.
     loops: Shape
     outcomes: range | None = field(compare=False)
     location: str | None = field(compare=False)
@@ -39,17 +41,17 @@ class Site:
 
 
 class Origin(NamedTuple):
-    """The call in the user's code that an operation belongs to."""
+    """An origin is the call in the user's code that an operation belongs to."""
 
-    # The function's name, such as "clip", or else the primitive's.
+    # This is the function's name, such as "clip", or else the primitive's.
     name: str
-    # JAX's record of the stack, which `jaxprs.location_of` reads.
+    # `jaxprs.location_of` reads this record of the stack, which comes from JAX.
     traceback: Any
 
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """A pure operation, under its JAX primitive's name."""
+    """An operation is a pure function, named after its JAX primitive."""
 
     name: str
     inputs: tuple[Var, ...]
@@ -61,12 +63,14 @@ class Op:
 
 @dataclass(frozen=True, eq=False)
 class Draw:
+    """A draw gives a site its value."""
+
     site: Site
     params: tuple[Var, ...]
     output: Var
     # Under `cond` every branch runs. This is true where the draw's branch is the one taken.
     guard: Var
-    # Until its key is known to be its own: that key, and the model's own sampler.
+    # A draw keeps its key and the model's sampler until the key is known to be fresh.
     key: Var | None = None
     sampler: Op | None = None
 
@@ -81,6 +85,8 @@ class Draw:
 
 @dataclass(frozen=True)
 class Carry:
+    """A carry names a loop's state at its start, before and after a pass, and at its end."""
+
     initial: Var
     before: Var
     after: Var
@@ -89,7 +95,7 @@ class Carry:
 
 @dataclass(frozen=True)
 class Stacked:
-    """A value for each pass of a loop: `whole` outside, and `part` inside."""
+    """This pairs an array outside a loop (`whole`) with its slice in one pass (`part`)."""
 
     whole: Var
     part: Var
@@ -97,7 +103,7 @@ class Stacked:
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """A scan. Its body may also read any variable defined before it."""
+    """A loop is a `scan`. Its body may also read any variable defined before it."""
 
     body: tuple["Step", ...]
     carries: tuple[Carry, ...]
@@ -107,21 +113,40 @@ class Loop:
     reverse: bool
 
     @property
+    def results(self) -> tuple[Var, ...]:
+        """List the variables that a pass carries on or writes."""
+        return *(carry.after for carry in self.carries), *(write.part for write in self.writes)
+
+    @cached_property
     def inputs(self) -> tuple[Var, ...]:
-        """Every variable that the loop reads, its own among them."""
+        """List every read of a variable in the loop, even of one that the loop defines."""
         return (
             *(var for step in self.body for var in step.inputs),
-            *(var for carry in self.carries for var in (carry.initial, carry.after)),
+            *(carry.initial for carry in self.carries),
             *(read.whole for read in self.reads),
-            *(write.part for write in self.writes),
+            *self.results,
         )
+
+    @cached_property
+    def outputs(self) -> frozenset[Var]:
+        """Collect every variable that the loop defines, even those inside its body."""
+        return frozenset().union(
+            *(step.outputs for step in self.body),
+            *((carry.before, carry.final) for carry in self.carries),
+            (read.part for read in self.reads),
+            (write.whole for write in self.writes),
+        )
+
+    @property
+    def labels(self) -> list[str]:
+        return [step.site.label for step, _ in walk(self.body) if isinstance(step, Draw)]
 
 
 Step = Op | Draw | Loop
 
 
 class Checks(NamedTuple):
-    """Programs that release whether parameters pass, by what decides them."""
+    """These programs release whether parameters are valid, grouped by what decides that."""
 
     of_data: "Program | None" = None
     of_draws: "Program | None" = None
@@ -132,27 +157,30 @@ _NO_CHECKS = Checks()
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Programs are equal when their digests are, so a model traced again is not compiled again."""
+    """A program computes a model's release from a key and the dataset's columns.
+
+    Programs are equal when their digests are, so a model traced again is not compiled again.
+    """
 
     steps: tuple[Step, ...]
     constants: Mapping[Var, Any]
-    # The shape and dtype of every variable.
+    # Every variable has a shape and a dtype.
     types: Mapping[Var, Any]
     key: Var
     data: tuple[Var, ...]
-    # Flattened and joined, these give the entries of the form's arrays.
+    # Flattened and joined, these give the entries of the structure's arrays.
     release: tuple[Var, ...]
     structure: Structure
     digest: str
-    # Sites that were left to their own samplers because their keys are not theirs alone.
+    # These sites were left to their own samplers, because their keys may not be fresh.
     keyless: tuple[Site, ...] = ()
-    # By line, what is known of the other sites whose densities are not trusted.
+    # This says, by source line, why each other site's density is not trusted.
     untrusted: Mapping[str | None, str] = field(default_factory=dict)
     # A second trace met a draw that JAX had cached, with the key of the first.
     has_cached_site: bool = False
-    # Results that a plain call rounds before it uses them, where XLA would fuse the two steps.
+    # A plain call rounds these results before it uses them, where XLA would fuse the two steps.
     unfused: frozenset[Var] = frozenset()
-    # What NumPyro checks of each distribution's parameters in a plain call.
+    # NumPyro makes these checks of each distribution's parameters in a plain call.
     validity: Checks = _NO_CHECKS
     finite_logits: Checks = _NO_CHECKS
 
@@ -172,27 +200,30 @@ class Program:
 
     @cached_property
     def has_other_randomness(self) -> bool:
-        """Whether the release depends on random draws that belong to no trusted site."""
+        """Tell whether the release depends on random draws that belong to no trusted site."""
         return self.key in _pruned(self.steps, set(self.release))[1]
 
     def reads(self, var: Var) -> bool:
         return var in self.release or any(var in step.inputs for step in self.steps)
 
+    def is_float(self, var: Var) -> bool:
+        return bool(jnp.issubdtype(self.types[var].dtype, jnp.floating))
+
     def size_of(self, var: Var) -> int:
         return math.prod(self.types[var].shape)
 
     def pruned(self) -> "Program":
-        """Without the steps that cannot reach the release."""
+        """Drop the steps that cannot reach the release."""
         return replace(self, steps=_pruned(self.steps, set(self.release))[0])
 
     def releasing(self, results: Sequence[Var]) -> "Program":
-        """The part of this program that computes these variables, which it then releases."""
+        """Make the program that computes just these variables, and releases them."""
         digest = f"{list(results)} of {self.digest}"
         return replace(self, release=tuple(results), digest=digest).pruned()
 
 
 def walk(steps: Sequence[Step], passes: int = 1) -> Iterator[tuple[Op | Draw, int]]:
-    """Every operation and draw, with how often it runs."""
+    """Yield every operation and draw, inside loops too, with how often it runs."""
     for step in steps:
         if isinstance(step, Loop):
             yield from walk(step.body, passes * step.length)
@@ -201,13 +232,16 @@ def walk(steps: Sequence[Step], passes: int = 1) -> Iterator[tuple[Op | Draw, in
 
 
 def rewritten(
-    steps: Sequence[Step], rewrite: Callable[[Op | Draw], Sequence[Step]]
+    steps: Sequence[Step],
+    rewrite: Callable[[Op | Draw], Sequence[Step]],
+    rewrite_loop: Callable[[Loop], Loop] = lambda loop: loop,
 ) -> tuple[Step, ...]:
+    """Replace each operation and draw by new steps, and rewrite each loop after its body."""
     return tuple(
         new
         for step in steps
         for new in (
-            [replace(step, body=rewritten(step.body, rewrite))]
+            [rewrite_loop(replace(step, body=rewritten(step.body, rewrite, rewrite_loop)))]
             if isinstance(step, Loop)
             else rewrite(step)
         )
@@ -215,6 +249,7 @@ def rewritten(
 
 
 def _pruned(steps: Sequence[Step], needed: set[Var]) -> tuple[tuple[Step, ...], set[Var]]:
+    """Keep the steps that the needed variables depend on, and add what they read to the needed."""
     kept: list[Step] = []
     needed = set(needed)
     for step in reversed(steps):

@@ -14,14 +14,14 @@ from jax.extend import core
 
 from auditor.core.releases import Structure
 from auditor.errors import is_user_file, user_location
-from auditor.program.affine import Flow, analyse
 from auditor.program.families import Family
+from auditor.program.flow import Flow, analyse
 from auditor.program.interpreter import results_of
 from auditor.program.ir import Carry, Draw, Loop, Op, Origin, Program, Site, Stacked, Step, Var
 
 MARK_PREFIX = "dpaudit_site_"
 
-# Primitives that only wrap a jaxpr, with the parameter that holds it.
+# These primitives only wrap a jaxpr, which the named parameter holds.
 _CALLS = {
     "jit": "jaxpr",
     "remat2": "jaxpr",
@@ -35,18 +35,18 @@ _BOOLEAN = jax.ShapeDtypeStruct((), bool)
 
 
 class Mark(NamedTuple):
-    """A sample site, which the jaxpr shows as a named call on (..., key, *parameters)."""
+    """A mark describes a site, which the jaxpr shows as a named call on (..., key, *params)."""
 
     name: str
     family: Family
     outcomes: range | None
     location: str | None
-    # Of the key, the parameters and the value. Under vmap or grad the call shows others.
+    # These are of the key, the parameters and the value. Under vmap or grad the call shows others.
     shapes: tuple[tuple[int, ...], ...]
 
 
 def read_program(closed: Any, marks: Mapping[str, Mark], structure: Structure) -> Program:
-    """`closed` maps (key, *columns) to the release's arrays."""
+    """Read a closed jaxpr that maps (key, *columns) to the release's arrays."""
     reader = _Reader(marks)
     key, *data = arguments = [reader.new(var.aval) for var in _open(closed).invars]
     steps: list[Step] = []
@@ -68,7 +68,7 @@ def read_program(closed: Any, marks: Mapping[str, Mark], structure: Structure) -
 
 
 def _unfused(program: Program, eager_results: set[Var]) -> frozenset[Var]:
-    """The floats whose last bit can matter: behind continuous noise, it almost never does."""
+    """Find the floats whose last bit can matter. Behind continuous noise, it almost never does."""
     flows = analyse(
         program, lambda draw, _: Flow.DATA if draw.site.family.is_discrete else Flow.NONLINEAR
     )
@@ -77,18 +77,18 @@ def _unfused(program: Program, eager_results: set[Var]) -> frozenset[Var]:
         var
         for op in computed
         for var in eager_results.intersection(op.outputs)
-        if flows[var] == Flow.DATA and jnp.issubdtype(program.types[var].dtype, jnp.floating)
+        if flows[var] == Flow.DATA and program.is_float(var)
     )
 
 
 def described(op: Op, own_file: str) -> str:
-    """An operation as its user would know it, as in "`clip` at mean.py:9"."""
+    """Describe an operation as its user would know it, as in "`clip` at mean.py:9"."""
     where = location_of(op.origin, own_file)
     return f"`{(op.origin or op).name.lstrip('_')}`" + (f" at {where}" if where else "")
 
 
 def location_of(origin: Origin | None, own_file: str) -> str | None:
-    """The user's file and line that an operation comes from, if JAX has recorded one."""
+    """Give the user's file and line that an operation comes from, if JAX has recorded one."""
     stack = origin and origin.traceback
     frames = [(each.file_name, each.line_num, "", "") for each in stack.frames] if stack else []
     return user_location(traceback.StackSummary.from_list(frames[::-1]), own_file)
@@ -97,7 +97,7 @@ def location_of(origin: Origin | None, own_file: str) -> str | None:
 def through_bodies(
     op: Op, run: Callable[[Program, Sequence[Any]], list[Any]]
 ) -> Callable[..., Sequence[Any]] | None:
-    """For a `cond` or a `while`, an `apply` that has `run(body, arguments)` run each body."""
+    """Make an `apply` for a `cond` or a `while` that runs each body by `run(body, arguments)`."""
 
     def runner(closed: Any) -> Callable[..., list[Any]]:
         keyed = jax.make_jaxpr(lambda _, *given: evaluate(closed, *given))(0, *closed.in_avals)
@@ -120,12 +120,12 @@ def through_bodies(
 
 
 def evaluate(closed: Any, *arguments: Any) -> list[Any]:
-    """Unlike a Program, this keeps the derivative rules of functions such as logaddexp."""
+    """Run a jaxpr. Unlike a Program, it keeps the derivative rules of functions like logaddexp."""
     return list(core.jaxpr_as_fun(closed)(*arguments))
 
 
 def calls_out(closed: Any) -> Origin | None:
-    """A jaxpr's first callback or use of state, which a batch of runs would share."""
+    """Find a jaxpr's first callback or use of state, which a batch of runs would share."""
     for equation in _equations(closed):
         name, has_effect = equation.primitive.name, equation.effects and not _inner(equation)
         is_outside = "callback" in name or name == "rng_uniform" or has_effect
@@ -135,7 +135,7 @@ def calls_out(closed: Any) -> Origin | None:
 
 
 def digest_of_program(program: Program) -> str:
-    """As `digest`, but of no more than a program's steps, whatever its unread inputs are."""
+    """Hash a program's steps as `digest` does, ignoring the inputs that it does not read."""
     inputs = [var for var in (program.key, *program.data) if program.reads(var)]
     places = [k for k, var in enumerate((program.key, *program.data)) if var in inputs]
 
@@ -147,7 +147,7 @@ def digest_of_program(program: Program) -> str:
 
 
 def digest(closed: Any) -> str:
-    """A hash of a jaxpr's operations and constants. Its printed form leaves constants out."""
+    """Hash a jaxpr's operations and its constants, which its printed form leaves out."""
     jaxpr, numbers = _open(closed), dict[Any, int]()
 
     def hashable(item: Any) -> Any:
@@ -201,18 +201,20 @@ class _Scope(NamedTuple):
     guard: Var
     # A plain call runs these equations one by one. Those inside a call or a loop are compiled.
     is_eager: bool = False
-    # The library call that they are part of, if any.
+    # This is the library call that they are part of, if any.
     origin: Origin | None = None
 
 
 class _Reader:
+    """This turns a jaxpr's equations into steps, and inlines its calls."""
+
     def __init__(self, marks: Mapping[str, Mark]) -> None:
         self._marks = marks
         self._names: Counter[str] = Counter()
         self.constants: dict[Var, Any] = {}
         self.types: dict[Var, Any] = {}
         self.eager_results: set[Var] = set()
-        # What is a constant to the compiler in a plain call too.
+        # The compiler sees these as constants in a plain call too.
         self._folded: set[Var] = set()
 
     def new(self, aval: Any) -> Var:
@@ -279,7 +281,7 @@ class _Reader:
         is_division = name == "div" and self._divides_truly(*inputs)
 
         def apply(*values: Any, **changed: Any) -> Sequence[Any]:
-            if is_division:  # Tied to the dividend, so that XLA cannot multiply by a reciprocal.
+            if is_division:  # XLA cannot invert a divisor that is tied to the dividend.
                 values = values[0], jnp.where(jnp.isnan(values[0]), jnp.nan, values[1])
             result = equation.primitive.bind(*values, **equation.params | changed)
             return result if equation.primitive.multiple_results else [result]
@@ -290,7 +292,7 @@ class _Reader:
         return outputs
 
     def _divides_truly(self, dividend: Var, divisor: Var) -> bool:
-        """In a plain call XLA takes the reciprocal of a divisor that is constant or broadcast."""
+        """Tell whether a plain call divides. XLA inverts a constant or broadcast divisor first."""
         kind = self.types[divisor]
         is_whole_array = kind.shape == self.types[dividend].shape
         is_float = jnp.issubdtype(kind.dtype, jnp.floating)
@@ -304,13 +306,14 @@ class _Reader:
         self._names[mark.name] += 1
         count = self._names[mark.name]
         label = mark.name if count == 1 else f"{mark.name}#{count}"
-        self._names[label] += count > 1
+        if count > 1:  # The model may have a site of this very name too.
+            self._names[label] += 1
         site = Site(label, mark.family, mark.shapes[-1], scope.loops, mark.outcomes, mark.location)
         return Draw(site, tuple(params), call.outputs[0], scope.guard, key, call)
 
     def _scan(self, equation: Any, inputs: list[Var], scope: _Scope) -> list[Var]:
         params, body = equation.params, _open(equation.params["jaxpr"])
-        if "ft_in" in params:  # From JAX 0.11.
+        if "ft_in" in params:  # JAX has this parameter from version 0.11.
             fixed, carried, _ = map(len, params["ft_in"].unpack())
         else:
             fixed, carried = params["num_consts"], params["num_carry"]

@@ -1,7 +1,7 @@
-"""The standard noise behind a batch of runs, and runs on noise that the caller has changed.
+"""Draws the standard noise behind a batch of runs, and hands each site its part.
 
-It comes from NumPy, which is several times faster on a CPU than a JAX key for each run. Only a site
-of many cheap draws takes a seed from NumPy instead, and expands it in the compiled run.
+The noise comes from NumPy, which is several times faster on a CPU than a JAX key for each run. Only
+a site of many cheap draws takes a seed from NumPy instead, and expands it in the compiled run.
 """
 
 import hashlib
@@ -23,13 +23,21 @@ from auditor.spec.datasets import Dataset, columns
 
 _KEY_ROWS = 2
 _LEAST_SEEDED_DRAWS = 8
-# A prime, longer than any axis.
+# This is a prime, longer than any axis.
 _AXIS_STRIDE = np.uint64(1_000_000_007)
 
 
+class StandardNoise(NamedTuple):
+    """This holds independent numbers, with a column for each run. Sites take rows in order."""
+
+    normals: np.ndarray
+    # These are for all other sites, and then for the key of the randomness outside the sites.
+    uniforms: np.ndarray
+
+
 def noise_rows(program: Program) -> int:
-    """The random numbers of one run, with seeds expanded."""
-    return rows_of(program.sites) + _KEY_ROWS * program.has_other_randomness
+    """Count the random numbers of one run, with seeds expanded."""
+    return rows_of(program.sites) + (_KEY_ROWS if program.has_other_randomness else 0)
 
 
 def rows_of(sites: list[Site]) -> int:
@@ -37,7 +45,7 @@ def rows_of(sites: list[Site]) -> int:
 
 
 def by_site(sites: list[Site], rows: Any) -> dict[str, Any]:
-    """Each site's rows, in its own shape. An axis of runs stays last."""
+    """Split rows among the sites, each in its own shape. An axis of runs stays last."""
     parts, start = {}, 0
     for site in sites:
         stop = start + math.prod(site.noise_shape)
@@ -47,7 +55,7 @@ def by_site(sites: list[Site], rows: Any) -> dict[str, Any]:
 
 
 def draw_noise(program: Program, seed: int, batch: int, runs: int) -> np.ndarray:
-    """One column for each run.
+    """Draw a batch's noise, with one column for each run.
 
     Every site reads its own stretch of the seed's stream, found by its name. So two programs
     share the noise of the sites that they have in common, and no other.
@@ -69,7 +77,7 @@ def draw_noise(program: Program, seed: int, batch: int, runs: int) -> np.ndarray
 
 
 def expanded(program: Program, drawn: Array) -> Array:
-    """What `draw_noise` gave, with each site's seeds replaced by its uniforms."""
+    """Replace each site's seeds by its uniforms, in what `draw_noise` gave."""
     if not any(map(_is_seeded, program.sites)):
         return drawn
     ends = itertools.accumulate(map(_rows, program.sites), initial=0)
@@ -82,13 +90,13 @@ def expanded(program: Program, drawn: Array) -> Array:
 
 
 def unpack(program: Program, column: Array) -> tuple[dict[str, Array], Array | None]:
-    """One run's expanded noise by site, and its key for all other randomness."""
+    """Split one run's expanded noise by site, and give its key for all other randomness."""
     key = key_from(column[rows_of(program.sites) :]) if program.has_other_randomness else None
     return by_site(program.sites, column), key
 
 
 def uniforms_from(seeds: Array, shape: Shape) -> Array:
-    """A column of 52-bit uniforms for each 64-bit seed.
+    """Expand each 64-bit seed into a column of 52-bit uniforms.
 
     Each is exactly uniform, as the mixing is one-to-one. Runs have seeds of their own, and so
     stay independent. A number depends on its index and not on the shape, so datasets of two sizes
@@ -106,6 +114,47 @@ def uniforms_from(seeds: Array, shape: Shape) -> Array:
     return jax.lax.bitcast_convert_type(from_one_to_two, jnp.float64) - 1
 
 
+def gaussian_sites(program: Program) -> list[Site]:
+    return [site for site in program.sites if is_gaussian(site.family)]
+
+
+def standard_noise(program: Program, rng: np.random.Generator, runs: int) -> StandardNoise:
+    normals = rng.standard_normal((rows_of(gaussian_sites(program)), runs))
+    return StandardNoise(normals, rng.random((rows_of(_other_sites(program)) + _KEY_ROWS, runs)))
+
+
+def from_standard(site: Site, params: list[Array], _: Array, noise: Array) -> Any:
+    """Draw a Gaussian site from a standard normal, and any other from its prepared noise."""
+    family = site.family
+    if isinstance(family, LocationScale) and is_gaussian(family):
+        return family.affine(params, noise), ()
+    return family.sample(params, noise, site.shape), ()
+
+
+def run_on(program: Program, dataset: Dataset, noise: StandardNoise) -> np.ndarray:
+    """Run the program on this noise, and give the releases as `Runner.run` does."""
+    prepared, sites = noise.uniforms.copy(), _other_sites(program)
+    for site, block in zip(sites, by_site(sites, prepared).values(), strict=True):
+        site.family.prepare(block)
+    entries = np.asarray(
+        _runner_on_standard_noise(program)(noise.normals, prepared, columns(dataset))
+    )
+    return np.concatenate([np.full((1, entries.shape[1]), program.structure.code), entries])
+
+
+@lru_cache(maxsize=16)
+def _runner_on_standard_noise(program: Program) -> Callable[..., Any]:
+    def one(normals: Array, others: Array, data: list[Array]) -> Array:
+        noise = by_site(gaussian_sites(program), normals) | by_site(_other_sites(program), others)
+        return interpret(program, data, key_from(others[-_KEY_ROWS:]), noise, from_standard).entries
+
+    return compiled(jax.vmap(one, (1, 1, None), 1), in_haste=True)
+
+
+def _other_sites(program: Program) -> list[Site]:
+    return [site for site in program.sites if not is_gaussian(site.family)]
+
+
 def _is_seeded(site: Site) -> bool:
     return site.family.is_cheap and math.prod(site.noise_shape) >= _LEAST_SEEDED_DRAWS
 
@@ -115,7 +164,7 @@ def _rows(site: Site) -> int:
 
 
 def _aligned(rows: int, runs: int) -> np.ndarray:
-    """JAX takes an array without copying it only if it starts on a multiple of 64 bytes."""
+    """Allocate an array on a multiple of 64 bytes, so that JAX takes it without copying."""
     block = np.empty(rows * runs + 8)
     start = -block.ctypes.data % 64 // 8
     return block[start : start + rows * runs].reshape(rows, runs)
@@ -123,57 +172,11 @@ def _aligned(rows: int, runs: int) -> np.ndarray:
 
 @lru_cache(maxsize=64)
 def _blocks(program: Program) -> list[tuple[str | None, int]]:
-    sites = [(site.label, _rows(site)) for site in program.sites]
-    return [*sites, (None, _KEY_ROWS)] if program.has_other_randomness else [*sites]
+    """List each site's label and rows of drawn noise, and then those of the key, under None."""
+    sites: list[tuple[str | None, int]] = [(site.label, _rows(site)) for site in program.sites]
+    return [*sites, (None, _KEY_ROWS)] if program.has_other_randomness else sites
 
 
 @cache
 def _offset(label: str | None) -> int:
     return int.from_bytes(hashlib.sha256(repr(label).encode()).digest()[:16])
-
-
-class StandardNoise(NamedTuple):
-    """Independent numbers, with one column for each run. Sites take their rows in order."""
-
-    normals: np.ndarray
-    # Of all other sites, and then of the key for randomness outside the sites.
-    uniforms: np.ndarray
-
-
-def gaussian_sites(program: Program) -> list[Site]:
-    return [site for site in program.sites if is_gaussian(site.family)]
-
-
-def _other_sites(program: Program) -> list[Site]:
-    return [site for site in program.sites if not is_gaussian(site.family)]
-
-
-def standard_noise(program: Program, rng: np.random.Generator, runs: int) -> StandardNoise:
-    normals = rng.standard_normal((rows_of(gaussian_sites(program)), runs))
-    return StandardNoise(normals, rng.random((rows_of(_other_sites(program)) + 2, runs)))
-
-
-def from_standard(site: Site, params: list[Array], _: Array, noise: Array) -> Any:
-    """The visit that takes a standard normal for a Gaussian site, and prepared noise otherwise."""
-    family = site.family
-    if isinstance(family, LocationScale) and is_gaussian(family):
-        return family.affine(params, noise), ()
-    return family.sample(params, noise, site.shape), ()
-
-
-def run_on(program: Program, dataset: Dataset, noise: StandardNoise) -> np.ndarray:
-    """The releases, as `Runner.run` gives them."""
-    prepared, sites = noise.uniforms.copy(), _other_sites(program)
-    for site, block in zip(sites, by_site(sites, prepared).values(), strict=True):
-        site.family.prepare(block)
-    entries = np.asarray(_steered(program)(noise.normals, prepared, columns(dataset)))
-    return np.concatenate([np.full((1, entries.shape[1]), program.structure.code), entries])
-
-
-@lru_cache(maxsize=16)
-def _steered(program: Program) -> Callable[..., Any]:
-    def one(normals: Array, others: Array, data: list[Array]) -> Array:
-        noise = by_site(gaussian_sites(program), normals) | by_site(_other_sites(program), others)
-        return interpret(program, data, key_from(others[-2:]), noise, from_standard).entries
-
-    return compiled(jax.vmap(one, (1, 1, None), 1), in_haste=True)

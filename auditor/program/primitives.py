@@ -1,4 +1,4 @@
-"""What the analyses of a program know about each of JAX's primitives.
+"""Lists what the analyses of a program know about each of JAX's primitives.
 
 A primitive that is not in the table has no property, so an analysis concludes nothing past it.
 Every property of every entry is tested against JAX itself.
@@ -31,7 +31,7 @@ class Trait(enum.Flag):
 
 class Primitive(NamedTuple):
     traits: Trait = Trait.NONE
-    # The operands in which it is jointly linear, while the others stay fixed.
+    # It is jointly linear in these operands, while the others stay fixed.
     linear_in: slice | None = None
 
 

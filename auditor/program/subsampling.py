@@ -1,7 +1,7 @@
-"""Finds the random number that decides whether a step moves, such as the canary's own draw.
+"""Finds the uniform draws that decide whether each training step samples the canary.
 
-Any draw that comes from one uniform is found in the same way: a Bernoulli mask, a uniform that is
-compared with a rate, or the index of a record.
+Any indicator that comes from one uniform is found in the same way: a Bernoulli mask, a uniform that
+is compared with a rate, or the index of a record.
 """
 
 from typing import NamedTuple
@@ -20,6 +20,7 @@ class Coins(NamedTuple):
     highs: np.ndarray
 
     def rates(self, otherwise: np.ndarray) -> np.ndarray:
+        """Give each step's sampling rate, which is taken from `otherwise` if it has no coin."""
         rates = otherwise.copy()
         rates[self.steps] = self.highs - self.lows
         return rates
@@ -30,13 +31,16 @@ class Coins(NamedTuple):
         widths = (self.highs - self.lows)[:, None]
         old = uniforms[self.rows]
         outside = old * (1 - widths)
-        outside += widths * (outside >= lows)
+        outside = np.where(outside >= lows, outside + widths, outside)
         new = np.where(coins[self.steps], lows + old * widths, outside)
         uniforms[self.rows] = new.clip(max=np.nextafter(1.0, 0.0))
 
 
 def find_coins(moved: np.ndarray, uniforms: np.ndarray) -> Coins:
-    """Given, by run, whether each step moved and what each uniform was. No row is used twice."""
+    """Find the uniform and the interval behind each step's moves, using no uniform twice.
+
+    Both arguments have a column for each run. `moved` has a row for each step.
+    """
     by_run = np.ascontiguousarray(uniforms.T)
     found: dict[int, tuple[float, ...]] = {}
     for step, has_moved in enumerate(moved):

@@ -1,21 +1,21 @@
-"""What the text of a Program tells before it runs: its cost, its constants and its training loops.
+"""Reads a program's cost, constants and training loops from its steps, without running it.
 
-In training, what a record adds depends on the weights, and so on all earlier noise. No shift that
-is fixed beforehand can keep two runs together, but one that is chosen pass by pass can.
+No guarantee rests on these readings: a fault in them only loosens a bound.
 """
 
-from collections.abc import Collection
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from auditor.program.affine import Flow, flows_of
 from auditor.program.families import Shiftable
+from auditor.program.flow import Flow, flows_of
 from auditor.program.ir import Draw, Loop, Op, Program, Step, Var, rewritten, walk
 from auditor.program.noise import noise_rows
 from auditor.program.primitives import is_linear
+from auditor.program.walk import Analysis
 
 _TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "max", "min", "clamp")
 _REAL_KINDS = ("integral", "real floating")
@@ -25,73 +25,36 @@ _DEFAULT_WORK = 3_000_000_000
 _MANY_SITES = 12
 
 
+class Cost(NamedTuple):
+    """A cost counts numbers, so that batches and budgets do not depend on the machine."""
+
+    # These are computed once for a whole batch.
+    per_dataset: int
+    per_run: int
+    # Each run holds so many in memory at once.
+    held: int
+
+
 @lru_cache(maxsize=64)
 def training_loops(program: Program) -> dict[int, Loop]:
-    """The outermost loops that draw noise, and mix the data with noisy state other than by sums.
+    """Find the outermost loops that draw noise, and mix the data non-linearly with noisy state.
 
-    They go by their place among the steps, which equal programs share.
+    In training, what a record adds depends on the weights, and so on all earlier noise. No shift
+    that is fixed beforehand can keep two runs together, but one that is chosen pass by pass can.
+    Each loop is given by its index among the steps, which equal programs share.
     """
     loops = {place: step for place, step in enumerate(program.steps) if isinstance(step, Loop)}
     return {place: loop for place, loop in loops.items() if _trains(program, loop)}
 
 
-def labels_in(loop: Loop) -> list[str]:
-    return [step.site.label for step, _ in walk(loop.body) if isinstance(step, Draw)]
-
-
-def _trains(program: Program, loop: Loop) -> bool:
-    def is_float(var: Var) -> bool:
-        return bool(jnp.issubdtype(program.types[var].dtype, jnp.floating))
-
-    flows, steps = flows_of(program), [step for step, _ in walk(loop.body)]
-    noise = {
-        s.output for s in steps if isinstance(s, Draw) and isinstance(s.site.family, Shiftable)
-    }
-    noisy = _reached(loop.body, noise)
-    state = {c.before for c in loop.carries if c.after in noisy and is_float(c.before)}
-    outer = set(given_to(program, loop)) - {carry.before for carry in loop.carries}
-    by_state = _reached(loop.body, state)
-    by_data = _reached(loop.body, {var for var in outer if Flow.DATA in flows[var]})
-    return any(
-        isinstance(step, Op)
-        and not is_linear(step.name)
-        and any(is_float(var) and var in by_state and var in by_data for var in step.outputs)
-        for step in steps
-    )
-
-
-def _reached(steps: tuple[Step, ...], sources: Collection[Var]) -> set[Var]:
-    """Within one pass. An inner loop may carry anything that it reads to anything that it makes."""
-    reached = set(sources)
-    for step in steps:
-        if isinstance(step, Loop):
-            if reached.intersection([*step.inputs, *_made_by(step)]):
-                reached |= _made_by(step)
-        elif reached.intersection(step.inputs):
-            reached.update(step.outputs)
-    return reached
-
-
-def _made_by(step: Step) -> set[Var]:
-    if not isinstance(step, Loop):
-        return set(step.outputs)
-    made = {var for carry in step.carries for var in (carry.before, carry.final)}
-    made |= {read.part for read in step.reads} | {write.whole for write in step.writes}
-    return made.union(*map(_made_by, step.body))
-
-
 def given_to(program: Program, loop: Loop) -> list[Var]:
-    """The variables, constants aside, that are known when a pass starts and that it reads."""
-    read = {var for step in loop.body for var in step.inputs} | set(_results(loop))
-    return sorted(read.difference(program.constants, *map(_made_by, loop.body)))
-
-
-def _results(loop: Loop) -> tuple[Var, ...]:
-    return *(carry.after for carry in loop.carries), *(write.part for write in loop.writes)
+    """List the variables, constants aside, that are known when a pass starts and that it reads."""
+    read = {var for step in loop.body for var in step.inputs} | set(loop.results)
+    return sorted(read.difference(program.constants, *(step.outputs for step in loop.body)))
 
 
 def one_pass(program: Program, place: int) -> Program:
-    """It takes what `given_to` lists as its data, and releases what the pass hands on."""
+    """Make a program of one pass of a training loop, whose data are what `given_to` lists."""
 
     def unstacked(step: Op | Draw) -> list[Step]:
         if isinstance(step, Draw):
@@ -103,19 +66,9 @@ def one_pass(program: Program, place: int) -> Program:
         program,
         steps=rewritten(loop.body, unstacked),
         data=tuple(given_to(program, loop)),
-        release=_results(loop),
+        release=loop.results,
         digest=f"pass {place} of {program.digest}",
     )
-
-
-class Cost(NamedTuple):
-    """Counts of numbers. They size batches and budgets, and do not depend on the machine."""
-
-    # Computed once for a whole batch.
-    per_dataset: int
-    per_run: int
-    # In memory at once, for each run.
-    held: int
 
 
 def cost_of(program: Program) -> Cost:
@@ -135,31 +88,70 @@ def cost_of(program: Program) -> Cost:
 
 
 def is_slow_to_compile(program: Program) -> bool:
-    """As is a training run, in a scan or written out by a Python loop."""
+    """Tell whether the program is a training run, in a scan or unrolled into many sites."""
     return bool(training_loops(program)) or len(program.sites) > _MANY_SITES
 
 
 def worthwhile_runs(program: Program) -> int:
-    """A learner's loop makes each run costly, but its events are no commoner for that."""
+    """Choose a default number of runs from the cost of one."""
+    # A learner's loop makes each run costly but its events no commoner, so it gets more work.
     has_loop = any(isinstance(step, Loop) for step in program.steps)
     work = _DEFAULT_WORK * (3 if has_loop or is_slow_to_compile(program) else 1)
     return min(max(work // cost_of(program).per_run, 4000), MOST_DEFAULT_RUNS)
 
 
 def constants_of(program: Program) -> list[float]:
-    """Scalars that meet the data or the noise: first in tests, then as offsets."""
-    flows, values = flows_of(program), dict(program.constants)
+    """List scalars that meet the data or the noise, first in comparisons and then as offsets."""
+    flows = flows_of(program)
+    sources = _Constants({var: var for var in program.constants}, None).walk(program.steps)
     tested: list[float] = []
     offsets: list[float] = []
-    for op, _ in walk(program.steps):
-        if not isinstance(op, Op):
-            continue
-        if op.name in ("convert_element_type", "broadcast_in_dim") and op.inputs[0] in values:
-            values[op.outputs[0]] = values[op.inputs[0]]
-        elif op.name in (*_TESTS, "add", "sub") and any(flows[var] for var in op.inputs):
-            known = [values[var] for var in op.inputs if var in values]
+    for op in (step for step, _ in walk(program.steps) if isinstance(step, Op)):
+        if op.name in (*_TESTS, "add", "sub") and any(flows[var] for var in op.inputs):
+            known = [program.constants[c] for var in op.inputs if (c := sources[var]) is not None]
             scalars = [x for x in known if x.size == 1 and jnp.isdtype(x.dtype, _REAL_KINDS)]
             (tested if op.name in _TESTS else offsets).extend(float(x.item()) for x in scalars)
     # Larger ones stand for infinity, as in a mask.
     usable = [x for x in tested if 0 < abs(x) < 1e15] + [x for x in offsets if 0 < abs(x) < 1e9]
     return list(dict.fromkeys(usable))[:_MOST_CONSTANTS]
+
+
+def _trains(program: Program, loop: Loop) -> bool:
+    def reached(sources: Iterable[Var]) -> dict[Var, bool]:
+        return _Reached(dict.fromkeys(sources, True), False).walk(loop.body)
+
+    flows, steps = flows_of(program), [step for step, _ in walk(loop.body)]
+    noisy = reached(
+        s.output for s in steps if isinstance(s, Draw) and isinstance(s.site.family, Shiftable)
+    )
+    outer = set(given_to(program, loop)) - {carry.before for carry in loop.carries}
+    by_state = reached(
+        c.before for c in loop.carries if noisy[c.after] and program.is_float(c.before)
+    )
+    by_data = reached(var for var in outer if Flow.DATA in flows[var])
+    return any(
+        isinstance(step, Op)
+        and not is_linear(step.name)
+        and any(by_state[var] and by_data[var] and program.is_float(var) for var in step.outputs)
+        for step in steps
+    )
+
+
+class _Reached(Analysis[bool]):
+    """A variable's value is true if a source may reach it. An inner loop mixes all that it has."""
+
+    unknown, enters_loops = True, False
+
+    def of_step(self, step: Step) -> bool:
+        return any(self.values[var] for var in (*step.inputs, *step.outputs))
+
+
+class _Constants(Analysis[Var | None]):
+    """A variable's value is the constant that it converts or broadcasts, if there is one."""
+
+    unknown = None
+
+    def of_op(self, op: Op) -> list[Var | None]:
+        if op.name in ("convert_element_type", "broadcast_in_dim"):
+            return [self.values[op.inputs[0]]]
+        return [None] * len(op.outputs)

@@ -4,7 +4,6 @@ An operation pairs up axes of its operands, and either keeps each such group as 
 result or reduces it in a way that ignores order. The records' axis is followed through the groups.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,23 +13,27 @@ import jax.numpy as jnp
 
 from auditor.program.ir import Draw, Op, Program, Step, Var
 from auditor.program.primitives import Trait, has
+from auditor.program.walk import Analysis
 from auditor.spec.datasets import Dataset, columns, parted
 
 _COMMUTING_SCATTERS = {"scatter-add", "scatter-min", "scatter-max"}
-# Over floats, these round differently in each order. The operands are those that they add up.
+# Over floats, these round differently in each order. Each lists the operands that it adds up, or
+# None if its exactness cannot be tested.
 _ROUNDING = {"reduce_sum": (0,), "scatter-add": (0, 2), "reduce_prod": None, "dot_general": None}
 
 
 class Exactness(NamedTuple):
-    """Float sums over the records whose rounding would matter, unless they are exact."""
+    """The rounding of these float sums over the records would matter, unless they are exact."""
 
     sums: list[Op]
-    # It releases whether each is, in a run.
+    # This releases whether each sum is exact in a run.
     tests: Program
 
 
 class Symmetry(NamedTuple):
-    # The first step that may tell one order from another, or "release" if the release may.
+    """This says whether, and on what conditions, a program ignores the order of the records."""
+
+    # This is the first step that may tell one order from another, or "release" if that may.
     obstacle: Step | str | None = None
     # A float sum over the records moves some probabilities by its rounding error.
     rounds: bool = False
@@ -39,56 +42,95 @@ class Symmetry(NamedTuple):
 
 
 class _Axes(NamedTuple):
-    """Axes that an operation reads in step: by operand, and that of its result if it keeps one."""
+    """An operation reads these axes of its operands in step, and may keep them as one result."""
 
     operands: dict[int, int]
     result: int | None
 
 
+class _Layout(NamedTuple):
+    """A variable's layout says how it changes when the records are permuted."""
+
+    # It is permuted along this axis. With None, it stays as it is.
+    permuted: int | None = None
+    # It is constant along these axes.
+    constant: frozenset[int] = frozenset()
+
+
+class _OrderMayMatter(Exception):
+    """Its argument is the first step that may tell one order of the records from another."""
+
+
 def symmetry_of(program: Program, dataset: Dataset) -> Symmetry:
-    """Whether each order of the private records gives the same run, draw for draw."""
-    # Variables that are permuted with the records, by axis; and axes along which one is constant.
-    permuted: dict[Var, int] = dict.fromkeys(program.data[: len(columns(parted(dataset)[0]))], 0)
-    flat: dict[Var, set[int]] = defaultdict(set)
-    sums: list[Op] = []
+    """Try to prove that each order of the private records gives the same run, draw for draw.
 
-    def is_flat(var: Var, axis: int) -> bool:
-        return program.types[var].shape[axis] == 1 or axis in flat[var]
+    Guarantee: with no obstacle it does, but for the rounding that `rounds` and `exactness` report.
+    Assumes: the table of primitives is right.
+    """
+    axis = _RecordAxis(program, program.data[: len(columns(parted(dataset)[0]))])
+    try:
+        layouts = axis.walk(program.steps)
+    except _OrderMayMatter as error:
+        return Symmetry(error.args[0])
+    if any(layouts[var].permuted is not None for var in program.release):
+        return Symmetry("release")
+    fragile = _fragile(program, axis.sums)
+    if unchecked := [op for op in fragile if _ROUNDING[op.name] is None]:
+        return Symmetry(unchecked[0])
+    return Symmetry(None, len(fragile) < len(axis.sums), _exactness(program, fragile))
 
-    def follow(op: Op) -> bool:
-        moving = {k: permuted[var] for k, var in enumerate(op.inputs) if var in permuted}
-        is_followed, output = not moving, op.outputs[0] if op.outputs else -1
-        for operands, result in _groups(program, op):
-            still = (is_flat(op.inputs[k], axis) for k, axis in operands.items() if k not in moving)
-            if not all(still):
+
+class _RecordAxis(Analysis[_Layout]):
+    """This follows the records' axis, and stops at the first step that has no rule for it."""
+
+    enters_loops = False
+
+    def __init__(self, program: Program, records: tuple[Var, ...]) -> None:
+        super().__init__(dict.fromkeys(records, _Layout(permuted=0)), _Layout())
+        self._program = program
+        # These reduce floats over the records, so their rounding depends on the order.
+        self.sums: list[Op] = []
+
+    def of_step(self, step: Step) -> _Layout:
+        if self._permuted_inputs(step):
+            raise _OrderMayMatter(step)
+        return _Layout()
+
+    def of_op(self, op: Op) -> list[_Layout]:
+        moving = self._permuted_inputs(op)
+        is_followed, permuted, constant = not moving, None, set()
+        for operands, result in _groups(self._program, op):
+            others = ((op.inputs[k], axis) for k, axis in operands.items() if k not in moving)
+            if not all(self._is_constant(var, axis) for var, axis in others):
                 continue
             if moving and moving.items() <= operands.items():
                 is_followed = True
                 if result is not None:
-                    permuted[output] = result
-                elif op.name in _ROUNDING and _is_float(program, output):
-                    sums.append(op)
+                    permuted = result
+                elif op.name in _ROUNDING and _is_inexact(self._program, op.outputs[0]):
+                    self.sums.append(op)
             elif result is not None and not moving.keys() & operands.keys():
-                flat[output].add(result)
-        return is_followed
+                constant.add(result)
+        if not is_followed:
+            raise _OrderMayMatter(op)
+        # An operation with several outputs has no groups, so one layout serves them all.
+        return [_Layout(permuted, frozenset(constant))] * len(op.outputs)
 
-    for step in program.steps:
-        if not (follow(step) if isinstance(step, Op) else permuted.keys().isdisjoint(step.inputs)):
-            return Symmetry(step)
-    if not permuted.keys().isdisjoint(program.release):
-        return Symmetry("release")
-    fragile = _fragile(program, sums)
-    if unchecked := [op for op in fragile if _ROUNDING[op.name] is None]:
-        return Symmetry(unchecked[0])
-    return Symmetry(None, len(fragile) < len(sums), _exactness(program, fragile))
+    def _permuted_inputs(self, step: Step) -> dict[int, int]:
+        """Map the position of each permuted input to the axis along which it is permuted."""
+        axes = (self.values[var].permuted for var in step.inputs)
+        return {position: axis for position, axis in enumerate(axes) if axis is not None}
+
+    def _is_constant(self, var: Var, axis: int) -> bool:
+        return self._program.types[var].shape[axis] == 1 or axis in self.values[var].constant
 
 
-def _is_float(program: Program, var: Var) -> bool:
+def _is_inexact(program: Program, var: Var) -> bool:
     return bool(jnp.issubdtype(program.types[var].dtype, jnp.inexact))
 
 
 def _groups(program: Program, op: Op) -> Iterator[_Axes]:
-    """Those along which the operation treats every position alike. An unknown one has none."""
+    """Yield the groups of axes along which an operation is known to treat every position alike."""
     name, params = op.name, op.params
     shapes = [program.types[var].shape for var in op.inputs]
     axes = range(len(shapes[0]) if shapes else 0)
@@ -129,7 +171,7 @@ def _of_product(shapes: list[Any], summed: Any, batched: Any) -> Iterator[_Axes]
 
 
 def _of_gather(shapes: list[Any], numbers: Any, sizes: Any) -> Iterator[_Axes]:
-    """Under `vmap`, row i of the indices reads row i of the operand, so the two move together."""
+    """Group a gather's axes. Under `vmap`, row i of the indices reads row i of the operand."""
     operand, indices = shapes
     batched = dict(
         zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
@@ -146,7 +188,7 @@ def _of_gather(shapes: list[Any], numbers: Any, sizes: Any) -> Iterator[_Axes]:
 
 
 def _of_scatter(shapes: list[Any], numbers: Any) -> Iterator[_Axes]:
-    """Under `vmap`, row i of the updates goes to row i of the result, and nothing is summed."""
+    """Group a scatter's axes. Under `vmap`, row i of the updates goes to row i of the result."""
     batched = dict(
         zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True)
     )
@@ -156,21 +198,38 @@ def _of_scatter(shapes: list[Any], numbers: Any) -> Iterator[_Axes]:
 
 
 def _fragile(program: Program, sums: list[Op]) -> list[Op]:
-    """The sums whose last bit may reach the release, or decide a comparison or a rounding."""
-    reached: dict[Var, set[Op]] = defaultdict(set, {op.outputs[0]: {op} for op in sums})
-    fragile: set[Op] = set()
-    for step in program.steps:
-        behind = set[Op]().union(*(reached[var] for var in step.inputs))
-        if isinstance(step, Draw) or (isinstance(step, Op) and _tests_finiteness(step)):
-            continue
-        is_smooth = isinstance(step, Op) and has(step.name, Trait.CONTINUOUS)
-        if isinstance(step, Op) and is_smooth and all(_is_float(program, v) for v in step.outputs):
-            for var in step.outputs:
-                reached[var] |= behind
-        else:
-            fragile |= behind
-    fragile.update(*(reached[var] for var in program.release))
+    """List the sums whose last bit may reach the release, or decide a comparison or a rounding."""
+    if not sums:
+        return []
+    errors = _SumErrors(program, sums)
+    reached = errors.walk(program.steps)
+    fragile = errors.amplified.union(*(reached[var] for var in program.release))
     return [op for op in sums if op in fragile]
+
+
+class _SumErrors(Analysis[frozenset[Op]]):
+    """A variable's value is the set of sums whose rounding errors reach it continuously."""
+
+    enters_loops = False
+
+    def __init__(self, program: Program, sums: list[Op]) -> None:
+        super().__init__({op.outputs[0]: frozenset([op]) for op in sums}, frozenset())
+        self._program = program
+        # The errors of these sums reach a step that may be discontinuous.
+        self.amplified: set[Op] = set()
+
+    def join(self, first: frozenset[Op], second: frozenset[Op]) -> frozenset[Op]:
+        return first | second
+
+    def of_step(self, step: Step) -> frozenset[Op]:
+        if isinstance(step, Draw) or (isinstance(step, Op) and _tests_finiteness(step)):
+            return frozenset()
+        sums = frozenset[Op]().union(*(self.values[var] for var in step.inputs))
+        is_continuous = isinstance(step, Op) and has(step.name, Trait.CONTINUOUS)
+        if is_continuous and all(_is_inexact(self._program, var) for var in step.outputs):
+            return sums
+        self.amplified |= sums
+        return frozenset()
 
 
 def _tests_finiteness(op: Op) -> bool:
@@ -192,7 +251,7 @@ def _exactness(program: Program, sums: list[Op]) -> Exactness | None:
 
 
 def _is_exact(*parts: Any) -> list[Any]:
-    """Whether the terms lie on a grid on which every partial sum, in any order, is a float."""
+    """Test whether the terms lie on a grid where every partial sum, in any order, is a float."""
     terms = jnp.concatenate([jnp.ravel(part).astype(float) for part in parts])
     exponent = jnp.frexp(jnp.abs(terms).sum())[1]
     steps = jnp.ldexp(terms, jnp.finfo(parts[0].dtype).nmant - exponent)

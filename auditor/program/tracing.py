@@ -1,15 +1,13 @@
-"""Traces a model, for one shape of dataset, into a Program.
+"""Traces a model, for one shape of dataset, into a program whose draws are independent.
 
-Decides which draws are independent of all others, by following their random keys.
-
-A key is fresh if it comes from the run's key along a path on which every key is used once, or is
-divided into parts that do not overlap. A density describes a draw only if its key is fresh.
+A site becomes a draw only if its key is fresh. A key is fresh if it comes from the run's key along
+a path on which every key is used once, or is divided into parts that do not overlap.
 """
 
 import itertools
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -35,108 +33,20 @@ from auditor.program.jaxprs import (
     read_program,
 )
 from auditor.program.validation import recording_validation, with_validation
+from auditor.program.walk import Analysis
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, in_order, map_columns
 
+# If one of these is a fresh key's only user, its results are fresh.
 _KEEP_FRESH = ("random_split", "unstack", "squeeze", "reshape", "fork")
-
-
-def trust_fresh_draws(program: Program) -> Program:
-    """Detach draws on fresh keys from their keys, and turn the others into plain operations."""
-    program = program.pruned()
-    trusted = _Keys(program).fresh_draws(program.steps, {program.key})
-
-    def settled(step: Op | Draw) -> list[Step]:
-        if isinstance(step, Draw) and step.sampler:
-            return [replace(step, key=None, sampler=None) if step in trusted else step.sampler]
-        return [step]
-
-    keyless = tuple(draw.site for draw in program.draws if draw not in trusted)
-    return replace(program, steps=rewritten(program.steps, settled), keyless=keyless).pruned()
-
-
-class _Keys:
-    def __init__(self, program: Program) -> None:
-        self._constants = program.constants
-        self._users: dict[Var, list[Step | None]] = defaultdict(list)
-        self._note_uses(program.steps, program.release)
-
-    def _note_uses(self, steps: Sequence[Step], results: Sequence[Var]) -> set[Var]:
-        """Returns the variables that these steps use and do not define."""
-        used, defined = set(results), set()
-        for var in results:
-            self._users[var].append(None)
-        for step in steps:
-            if isinstance(step, Loop):
-                ends = [c.after for c in step.carries] + [w.part for w in step.writes]
-                own = {c.before for c in step.carries} | {r.part for r in step.reads}
-                # Every pass uses an outer variable again, so the loop counts as one more user.
-                inputs = [*self._note_uses(step.body, ends) - own]
-                inputs += [c.initial for c in step.carries] + [r.whole for r in step.reads]
-                defined |= {c.final for c in step.carries} | {w.whole for w in step.writes}
-            else:
-                inputs = list(step.inputs)
-                defined.update(step.outputs)
-            for var in inputs:
-                self._users[var].append(step)
-            used.update(inputs)
-        return used - defined
-
-    def fresh_draws(self, steps: Sequence[Step], fresh: set[Var]) -> set[Draw]:
-        """Adds the fresh keys that these steps make to `fresh`."""
-        draws: set[Draw] = set()
-        for step in steps:
-            if isinstance(step, Loop):
-                draws |= self._fresh_draws_in_loop(step, fresh)
-            elif isinstance(step, Draw):
-                if self._is_spent_once(step.key, fresh):
-                    draws.add(step)
-            elif step.inputs and step.inputs[0] in fresh and self._keeps_fresh(step):
-                fresh.update(step.outputs)
-        return draws
-
-    def _is_spent_once(self, key: Var | None, fresh: set[Var]) -> bool:
-        return key is not None and key in fresh and len(self._users[key]) == 1
-
-    def _keeps_fresh(self, op: Op) -> bool:
-        users = self._users[op.inputs[0]]
-        if op.name in _KEEP_FRESH:
-            return len(users) == 1
-        alike = [user for user in users if isinstance(user, Op) and user.name == op.name]
-        if len(alike) < len(users):
-            return False
-        if op.name == "random_fold_in":
-            salts = [self._constants.get(user.inputs[1]) for user in alike]
-            scalars = {int(salt) for salt in salts if salt is not None and salt.shape == ()}
-            return len(scalars) == len(salts)
-        if op.name == "slice" and op.params["start_indices"]:
-            spans = sorted(
-                (u.params["start_indices"][0], u.params["limit_indices"][0]) for u in alike
-            )
-            return all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
-        return False
-
-    def _fresh_draws_in_loop(self, loop: Loop, fresh: set[Var]) -> set[Draw]:
-        parts = {read.part for read in loop.reads if self._is_spent_once(read.whole, fresh)}
-        carries = [carry for carry in loop.carries if self._is_spent_once(carry.initial, fresh)]
-        while True:  # A carried key is fresh on every pass only if each pass hands on a fresh one.
-            inside = parts | {carry.before for carry in carries}
-            draws = self.fresh_draws(loop.body, inside)
-            renewed = [carry for carry in carries if self._is_spent_once(carry.after, inside)]
-            if renewed == carries:
-                fresh.update(carry.final for carry in carries)
-                return draws
-            carries = renewed
-
-
-# Never reused: JAX may bring a marked call back from the cache of an earlier trace.
+# No number is reused, since JAX may bring a marked call back from the cache of an earlier trace.
 _MARK_NUMBERS = itertools.count()
 # Up to here each draw is traced by itself, and so has sites and training loops of its own.
 _MOST_UNROLLED_DRAWS = 12
 
 
 class NotTraceable(Exception):
-    """The model runs, but not in this way. The message says why, to follow "because"."""
+    """The model runs, but cannot be traced. The message gives the reason, to follow "because"."""
 
     def __init__(self, reason: str, *, batches: bool = True) -> None:
         super().__init__(reason)
@@ -148,7 +58,7 @@ class EmptyPlate(Exception):
 
 
 def trace(setting: Setting, dataset: Dataset) -> Program | Structure:
-    """The model's program, or the exception that it raises on every dataset of this shape."""
+    """Give the model's program, or the exception that it raises on every dataset of this shape."""
     if setting.draws > _MOST_UNROLLED_DRAWS:
         once = trace(replace(setting, draws=1), dataset)
         if isinstance(once, Structure):
@@ -176,24 +86,14 @@ def trace(setting: Setting, dataset: Dataset) -> Program | Structure:
     return with_validation(program, again.logit_checks)
 
 
-def _structure_of_draws(setting: Setting, dataset: Dataset) -> Structure:
-    structures: list[Structure] = []
-
-    def model(key: jax.Array, data: Any) -> None:
-        release = run_model(replace(setting, draws=1), in_order(data, dataset), key)
-        structures.append(releases.split([release] * setting.draws)[0])
-
-    _freshly_traced(model, jax.eval_shape(jax.random.key, 0), dataset)
-    return structures[-1]
-
-
 def caught(where: str) -> NotTraceable:
+    """Make the error for a model that catches a tracing error, and so takes another path."""
     return NotTraceable(f"it catches the error that tracing raises at {where}")
 
 
 def failure(setting: Setting, dataset: Dataset, error: BaseException) -> Structure:
-    """The output of a model that raised `error` while traced, if a plain run raises it too."""
-    if isinstance(error, NotTraceable):  # From a combinator, which does not know its line.
+    """Turn an error from tracing into the model's output, if a plain run raises it too."""
+    if isinstance(error, NotTraceable):  # A combinator raised it, and does not know its line.
         raise NotTraceable(f"{setting.mechanism.location} {error}", batches=False) from error
     structure = as_output(setting, error)
     try:
@@ -210,7 +110,7 @@ def failure(setting: Setting, dataset: Dataset, error: BaseException) -> Structu
 
 
 def refusal_of(setting: Setting, dataset: Dataset) -> Structure:
-    """What a plain call raises, on a dataset that gives a distribution invalid parameters."""
+    """Give the error of a plain call, on a dataset that makes a site's parameters invalid."""
     try:
         run_model(setting, map_columns(jnp.asarray, dataset), jax.random.key(0))
     except ValueError as error:
@@ -220,7 +120,7 @@ def refusal_of(setting: Setting, dataset: Dataset) -> Structure:
 
 
 def as_output(setting: Setting, error: BaseException) -> Structure:
-    """An exception as an output. Those that say nothing about the data are raised again."""
+    """Turn an exception into an output, or raise it again if it says nothing about the data."""
     mechanism = setting.mechanism
     blamed = blame(error, mechanism.file, f"running {mechanism.name}", mechanism.location)
     if isinstance(error, releases.FAULTS):
@@ -258,7 +158,7 @@ def _traced(setting: Setting, dataset: Dataset) -> _Traced:
 
 
 def _freshly_traced(function: Callable[..., Any], *example: Any) -> tuple[Any, Any, bool]:
-    """The jaxpr of a function that calls a model, the shapes of its results, and if it was stale.
+    """Give a function's jaxpr, its results' shapes, and whether JAX's cache had to be cleared.
 
     JAX caches the bodies of scans and jitted helpers. One that holds a site would be reused with
     the key of an earlier trace.
@@ -273,7 +173,7 @@ def _freshly_traced(function: Callable[..., Any], *example: Any) -> tuple[Any, A
 
 
 def traced_once(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
-    """The same function for arguments of these shapes, which no longer calls the user's code."""
+    """Trace a function for these shapes, so that later calls do not run the user's code."""
     closed, shapes, _ = _freshly_traced(function, *example)
     structure = jax.tree.structure(shapes)
     return lambda *given: jax.tree.unflatten(structure, evaluate(closed, *jax.tree.leaves(given)))
@@ -313,12 +213,82 @@ def _marked(
     return value
 
 
-def _by_draw(*arrays: jax.Array) -> list[jax.Array]:
-    return [jnp.hstack([each.reshape(len(each), -1).astype(jnp.float64) for each in arrays])]
+def trust_fresh_draws(program: Program) -> Program:
+    """Detach draws on fresh keys from their keys, and turn the others into plain operations.
+
+    Guarantee: given its parameters, a remaining draw is independent of all other randomness.
+    Assumes: JAX's `split` and `fold_in` give independent keys.
+    """
+    program = program.pruned()
+    keys = _FreshKeys(program)
+    keys.walk(program.steps)
+    trusted = {d for d in program.draws if d.key is not None and keys.is_spent_once(d.key)}
+
+    def settled(step: Op | Draw) -> list[Step]:
+        if isinstance(step, Draw) and step.sampler:
+            return [replace(step, key=None, sampler=None) if step in trusted else step.sampler]
+        return [step]
+
+    keyless = tuple(draw.site for draw in program.draws if draw not in trusted)
+    return replace(program, steps=rewritten(program.steps, settled), keyless=keyless).pruned()
+
+
+class _FreshKeys(Analysis[bool]):
+    """A variable's value is true if it holds only fresh keys."""
+
+    unknown = False
+
+    def __init__(self, program: Program) -> None:
+        super().__init__({program.key: True}, False)
+        self._constants = program.constants
+        self._users: dict[Var, list[Step | None]] = defaultdict(list)
+        for var, user in (*((var, None) for var in program.release), *_uses(program.steps)):
+            self._users[var].append(user)
+
+    def is_spent_once(self, var: Var) -> bool:
+        """Tell whether the variable is a fresh key with only one user."""
+        return self.values[var] and len(self._users[var]) == 1
+
+    # So a carried key is fresh only if every pass hands on a fresh key that it has not used.
+    into_pass = is_spent_once
+
+    def of_op(self, op: Op) -> list[bool]:
+        is_fresh = bool(op.inputs) and self.values[op.inputs[0]] and self._keeps_fresh(op)
+        return [is_fresh] * len(op.outputs)
+
+    def _keeps_fresh(self, op: Op) -> bool:
+        """Tell whether all users of the operation's key derive keys that do not overlap."""
+        users = self._users[op.inputs[0]]
+        if op.name in _KEEP_FRESH:
+            return len(users) == 1
+        alike = [user for user in users if isinstance(user, Op) and user.name == op.name]
+        if len(alike) < len(users):
+            return False
+        if op.name == "random_fold_in":
+            salts = [self._constants.get(user.inputs[1]) for user in alike]
+            scalars = {int(salt) for salt in salts if salt is not None and salt.shape == ()}
+            return len(scalars) == len(salts)
+        if op.name == "slice" and op.params["start_indices"]:
+            spans = sorted(
+                (u.params["start_indices"][0], u.params["limit_indices"][0]) for u in alike
+            )
+            return all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
+        return False
+
+
+def _uses(steps: Sequence[Step]) -> Iterator[tuple[Var, Step]]:
+    """Yield each use of a variable, with the step that uses it."""
+    for step in steps:
+        used = step.inputs
+        if isinstance(step, Loop):
+            yield from _uses(step.body)
+            # Every pass uses an outer variable again, so the loop counts as one more user.
+            used = (*step.results, *(var for var in used if var not in step.outputs))
+        yield from ((var, step) for var in used)
 
 
 def repeated(once: Program, draws: int, structure: Structure) -> Program:
-    """The program that releases a list of so many runs of this one, in this form."""
+    """Make the program that releases a list of so many runs of this one, in this structure."""
     types = dict(once.types)
 
     def like(var: Var, *leading: int) -> Var:
@@ -338,7 +308,7 @@ def repeated(once: Program, draws: int, structure: Structure) -> Program:
     steps: list[Step] = [splitting, loop]
     release = [write.whole for write in writes]
     kinds = [types[var].dtype for var in release]
-    # The entries must come draw by draw. One array's do already.
+    # The entries must come draw by draw. Those of a single array already do.
     if len(release) > 1 and not any(kind.kind in "iu" and kind.itemsize == 8 for kind in kinds):
         width = sum(types[write.part].size for write in writes)
         types[joined := len(types)] = jax.ShapeDtypeStruct((draws, width), jnp.float64)
@@ -359,3 +329,19 @@ def repeated(once: Program, draws: int, structure: Structure) -> Program:
         structure=structure,
         digest=f"{draws} draws of {once.digest}",
     ).pruned()
+
+
+def _structure_of_draws(setting: Setting, dataset: Dataset) -> Structure:
+    structures: list[Structure] = []
+
+    def model(key: jax.Array, data: Any) -> None:
+        release = run_model(replace(setting, draws=1), in_order(data, dataset), key)
+        structures.append(releases.split([release] * setting.draws)[0])
+
+    _freshly_traced(model, jax.eval_shape(jax.random.key, 0), dataset)
+    return structures[-1]
+
+
+def _by_draw(*arrays: jax.Array) -> list[jax.Array]:
+    """Join arrays into a matrix of floats with one row for each draw."""
+    return [jnp.hstack([each.reshape(len(each), -1).astype(jnp.float64) for each in arrays])]

@@ -22,20 +22,22 @@ from jax import Array
 from jax.extend.core import get_opaque_trace_state
 from numpyro.distributions import Distribution, constraints
 
-from auditor.program.affine import Flow, flows_of
+from auditor.program.flow import Flow, flows_of
 from auditor.program.interpreter import compiled, results_of
 from auditor.program.ir import Checks, Program, Var
 from auditor.spec.datasets import Dataset, columns
 
 
 class Recorded(NamedTuple):
-    # Whether parameters are valid, if logits may be infinite.
+    """These are the results of the checks that NumPyro makes while a model is traced."""
+
+    # Infinite logits count as valid here.
     are_valid: list[Array]
     logits_are_finite: list[Array]
 
 
 def _finite_logits(law: Distribution) -> Distribution:
-    """A copy with large logits in place of infinite ones."""
+    """Copy a distribution with large logits in place of infinite ones."""
     if "logits" not in law.get_args():
         return law
     finite = copy.copy(law)
@@ -44,7 +46,7 @@ def _finite_logits(law: Distribution) -> Distribution:
 
 
 def allowing_infinite_logits() -> AbstractContextManager[Any]:
-    """Within this, a plain call takes them as compiled code does."""
+    """Make plain calls accept infinite logits within this context, as compiled code does."""
     validate = Distribution.validate_args
     return mock.patch.object(
         Distribution,
@@ -55,7 +57,7 @@ def allowing_infinite_logits() -> AbstractContextManager[Any]:
 
 @contextmanager
 def recording_validation() -> Iterator[Recorded]:
-    """While a model is traced, this collects the checks that a plain call would make.
+    """Collect, while a model is traced, the checks that a plain call would make.
 
     Those inside a loop or a jitted helper are left out, since a plain call skips them too.
     """
@@ -80,22 +82,24 @@ def recording_validation() -> Iterator[Recorded]:
 
 
 def with_validation(traced: Program, logit_checks: int) -> Program:
-    """The model's own program, from one that releases the recorded checks after its arrays.
+    """Separate the model's program from the recorded checks, which follow its release.
 
-    So many of them, the last ones, are of finite logits.
+    The last `logit_checks` of them test that logits are finite.
     """
     count, flows = len(traced.structure.leaves), flows_of(traced)
     program, end = traced.releasing(traced.release[:count]), len(traced.release) - logit_checks
-    # Only a listing of every trace reads checks on draws, and it needs finite draws.
+    # Only enumeration reads the checks on draws, and it needs finite sites.
     is_finite = all(site.outcomes for site in program.sites)
 
-    def is_listed(var: Var) -> bool:
+    def is_enumerable(var: Var) -> bool:
         check = traced.releasing([var])
         return not check.has_other_randomness and set(check.sites) <= set(program.sites)
 
     def grouped(checks: Sequence[Var]) -> Checks:
         of_data = [var for var in checks if not flows[var] & Flow.RANDOM]
-        of_draws = [var for var in checks if is_finite and var not in of_data and is_listed(var)]
+        of_draws = [
+            var for var in checks if is_finite and var not in of_data and is_enumerable(var)
+        ]
         return Checks(*(traced.releasing(each) if each else None for each in (of_data, of_draws)))
 
     return replace(
@@ -106,12 +110,12 @@ def with_validation(traced: Program, logit_checks: int) -> Program:
 
 
 def is_accepted(checks: Checks, dataset: Dataset) -> bool:
-    """Whether the parameters that the data alone decide pass these checks."""
+    """Tell whether the parameters that the data alone decide pass these checks."""
     return checks.of_data is None or bool(_checker(checks.of_data)(columns(dataset)))
 
 
 def are_accepted(checks: Checks, stack: Dataset) -> np.ndarray:
-    """As `is_accepted`, for each dataset along the first axis."""
+    """Apply `is_accepted` to each dataset along the first axis."""
     data = columns(stack)
     if checks.of_data is None:
         return np.ones(len(data[0]), bool)

@@ -17,7 +17,7 @@ BINARY = "add sub mul div pow max min rem eq ne lt le gt ge"
 
 
 def every_operation(x, y, flags, places):
-    """Of two matrices of floats, one of booleans, and whole numbers, with a dimension batched."""
+    """Apply every primitive to two matrices of floats, one of booleans, and some indices."""
     return [
         *(getattr(lax, name)(x) for name in UNARY.split()),
         *(getattr(lax, name)(x, y) for name in BINARY.split()),
@@ -46,7 +46,7 @@ def is_float(array):
 
 
 def cases(name):
-    """Each use of the primitive as a function, with two sets of random operands for it."""
+    """Yield uses of the primitive as functions, each with two sets of random operands."""
     rng = np.random.default_rng(0)
 
     def drawn(kind):

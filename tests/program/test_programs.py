@@ -1,4 +1,4 @@
-"""Which densities are trusted, and whether a replayed trace is weighed correctly."""
+"""Only draws on fresh keys are trusted, and a coupled run is weighed correctly."""
 
 import jax
 import jax.numpy as jnp
@@ -53,6 +53,19 @@ def key_for_each_pass(data):
     return jax.lax.scan(lambda _, key: (0, laplace(rng_key=key)), 0, keys)[1]
 
 
+def key_renewed_on_each_pass(data):
+    def step(key, _):
+        key, own = jax.random.split(key)
+        return key, laplace(rng_key=own)
+
+    return jax.lax.scan(step, numpyro.prng_key(), data)[1]
+
+
+def outer_key_handed_to_every_pass(data):
+    outer = numpyro.prng_key()
+    return jax.lax.scan(lambda key, _: (outer, laplace(rng_key=key)), numpyro.prng_key(), data)[1]
+
+
 def jitted_helper_called_twice(data):
     helper = jax.jit(lambda x: x + laplace())
     return helper(data[0]), helper(data[1])
@@ -81,6 +94,8 @@ def nested_scans(data):
         (key_also_used_outside_a_site, []),
         (key_carried_unchanged, []),
         (key_for_each_pass, ["noise"]),
+        (key_renewed_on_each_pass, ["noise"]),
+        (outer_key_handed_to_every_pass, []),
         (jitted_helper_called_twice, []),
         (inner_seed, []),
         (nested_scans, ["noise"]),

@@ -24,7 +24,7 @@ def says(result, words):
 
 
 def pure_loss(log_weights):
-    """Of posteriors with these weights, where each is a neighbour of the next."""
+    """Compute the pure ε of posteriors with these weights, each a neighbour of the next."""
     return np.abs(np.diff(log_softmax(log_weights, axis=1), axis=0)).max()
 
 
@@ -113,7 +113,7 @@ def test_an_error_that_only_some_draws_raise_is_never_a_silent_pass():
 
 
 def top_choices(data, rounds, mask, **options):
-    """The exponential mechanism without replacement, among candidates that `mask` allows."""
+    """Run the exponential mechanism without replacement, among candidates that `mask` allows."""
     logits, chosen = jnp.where(mask, jnp.bincount(data, length=3) / 4, -jnp.inf), []
     for k in range(rounds):
         chosen.append(numpyro.sample(f"pick {k}", dist.Categorical(logits=logits, **options)))

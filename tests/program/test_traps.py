@@ -1,4 +1,4 @@
-"""Correct mechanisms that a careless engine accuses, each beside a broken twin."""
+"""A careless engine would accuse these correct mechanisms. Each has a broken twin."""
 
 import math
 
