@@ -1,4 +1,4 @@
-"""Auditing from Python."""
+"""Provide `check` and `compare`, which run audits from Python."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -55,7 +55,7 @@ def check(
     options = Options.checked(seed, confidence, samples, time, method, jobs, scheduler, floats)
     options = replace(options, overridden=tuple(params or ()))
 
-    # Imported here, so that importing the auditor does not import JAX.
+    # These are imported here, so that importing the auditor does not import JAX.
     import jax
 
     from auditor.engine.series import Audit
@@ -114,6 +114,7 @@ def compare(
 
 
 def required_mechanism(function: Any) -> Mechanism:
+    """Return the mechanism of a decorated function, or raise if it is not decorated."""
     found = mechanism_of(function)
     if found is None:
         raise AuditError(

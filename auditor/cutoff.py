@@ -1,7 +1,7 @@
-"""Ends work that is far past the time given, between any two of its batches.
+"""Stop work that has run far past its time limit, between any two of its batches.
 
-A budget sizes the work, and is looked at between rounds. This is for the mechanism so large that
-one round overruns.
+The time budget is checked only between rounds. This deadline is for a mechanism so large that a
+single round overruns.
 """
 
 import math
@@ -14,11 +14,12 @@ _DEADLINE: ContextVar[float] = ContextVar("deadline", default=math.inf)
 
 
 class CutOff(Exception):
-    """The work was stopped. What it had confirmed by then stands."""
+    """The work was stopped at its deadline. The bounds that it had confirmed remain valid."""
 
 
 @contextmanager
 def cut_off_after(seconds: float) -> Iterator[None]:
+    """Set the deadline that `require_time` enforces within the block."""
     token = _DEADLINE.set(time.monotonic() + seconds)
     try:
         yield
@@ -27,5 +28,6 @@ def cut_off_after(seconds: float) -> Iterator[None]:
 
 
 def require_time() -> None:
+    """Raise CutOff if the deadline has passed."""
     if time.monotonic() > _DEADLINE.get():
         raise CutOff

@@ -1,4 +1,4 @@
-"""The one error that users see, where in their code it arose, and the log of what is no error."""
+"""Define the auditor's exceptions, and locate errors in the user's own code."""
 
 import difflib
 import logging
@@ -11,9 +11,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-# Not warnings, which a test suite may turn into errors.
+# Notices are logged, since a test suite may turn warnings into errors.
 LOG = logging.getLogger("auditor")
-# A module's global that holds, for each name whose definition failed, the reason why.
+# A loaded module has this global, which maps each name whose definition failed to its error.
 UNBOUND = "__dpaudit_unbound__"
 
 _PACKAGE = Path(__file__).resolve().parent
@@ -21,7 +21,10 @@ _INSTALLED = {Path(sysconfig.get_path(kind)).resolve() for kind in ("stdlib", "p
 
 
 class AuditError(ValueError):
-    """Bad usage, or a mechanism that cannot be audited. The message gives the cause and the fix."""
+    """The usage is wrong, or a mechanism cannot be audited.
+
+    `message` gives the cause and the fix. `location` is the file and line at fault, if known.
+    """
 
     def __init__(self, message: str, location: str | None = None) -> None:
         super().__init__(message)
@@ -41,16 +44,16 @@ class Inconclusive(Exception):
 
 
 class Failure(NamedTuple):
-    """A mechanism that cannot be audited, or a whole file that cannot be loaded."""
+    """A failure records a mechanism that cannot be audited, or a file that cannot be loaded."""
 
     name: str
     error: AuditError
-    # Where the mechanism is defined. None for a whole file.
+    # This is where the mechanism is defined, or None for a whole file.
     location: str | None
 
     @property
     def message(self) -> str:
-        """The error, after the mechanism's own place if it arose in another file, like a table."""
+        """Return the error's text, after the mechanism's location if it arose in another file."""
         file = (self.location or "").rpartition(":")[0]
         is_elsewhere = file and not str(self.error).startswith(f"{file}:")
         return f"{self.location}: {self.error}" if is_elsewhere else str(self.error)
@@ -75,7 +78,7 @@ def contained(name: str, location: str | None, on_failure: OnFailure) -> Iterato
 
 @cache
 def is_user_file(filename: str) -> bool:
-    """Whether a source file belongs to neither the auditor, Python nor an installed library."""
+    """Tell whether a source file belongs to neither the auditor, Python nor a library."""
     if filename.startswith("<"):
         return False
     parents = set(Path(filename).resolve().parents)
@@ -93,7 +96,7 @@ def location(filename: str, line: int | None) -> str:
 
 
 def user_location(frames: traceback.StackSummary, own_file: str) -> str | None:
-    """The innermost frame that is the user's; `own_file` counts even if it is installed."""
+    """Locate the innermost frame of the user's code. `own_file` counts even if it is installed."""
     for frame in reversed(frames):
         if frame.filename == own_file or is_user_file(frame.filename):
             return location(frame.filename, frame.lineno)
@@ -101,12 +104,13 @@ def user_location(frames: traceback.StackSummary, own_file: str) -> str | None:
 
 
 def did_you_mean(given: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
-    """A sentence that starts with a space, or nothing if no choice is close."""
+    """Suggest the closest choice in a sentence that starts with a space, if any is close."""
     close = difflib.get_close_matches(given, list(choices), n=1, cutoff=cutoff)
     return f" Did you mean {close[0]}?" if close else ""
 
 
 def summary(error: BaseException) -> str:
+    """Return an exception's type and the first line of its message."""
     first_line = str(error).strip().partition("\n")[0]
     return type(error).__name__ + (f": {first_line}" if first_line else "")
 
@@ -140,7 +144,7 @@ def blame(
 
 
 def cause_of_unbound(error: BaseException) -> AuditError | None:
-    """If this is the NameError of a definition that failed as its file loaded, why that failed."""
+    """Return why a definition failed to load, if this is the NameError for its missing name."""
     if not (isinstance(error, NameError) and error.__traceback__):
         return None
     frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]

@@ -1,7 +1,4 @@
-"""How an audit is to be run.
-
-A project's defaults, under [tool.dpaudit] in its pyproject.toml.
-"""
+"""Validate the options of an audit, and read their defaults from a project's pyproject.toml."""
 
 import os
 import tomllib
@@ -18,25 +15,39 @@ ONE_RUN = "one-run"
 METHODS = ("auto", "exact", "trace", "posterior", "counts", ONE_RUN)
 # Each thread holds its own batches, and they all share the GIL between them.
 _MOST_DEFAULT_JOBS, _MOST_JOBS = 8, 64
+# These apply where neither the user nor the project gives an option.
+USUAL: dict[str, Any] = {
+    "seed": 0,
+    "confidence": DEFAULT_CONFIDENCE,
+    "samples": None,
+    "time": None,
+    "method": "auto",
+    "jobs": None,
+    "scheduler": None,
+    "floats": False,
+}
+_COMPARE_KEYS = ("delta", "failure_probability")
 
 
 @dataclass(frozen=True)
 class Options:
+    """The options say how an audit is run. `checked` builds them from the user's values."""
+
     seed: int
     confidence: float
     samples: int | None
     time: float | None
     method: str
     jobs: int
-    # Whether posteriors are kept after their results, to be saved.
+    # If this is true, posterior draws are kept after their results, to be saved.
     keeps_draws: bool = False
-    # The address of a Dask scheduler, whose workers then run the mechanism.
+    # This is the address of a Dask scheduler, whose workers then run the mechanism.
     scheduler: str | None = None
-    # Whether to look for leaks in the low bits too.
+    # If this is true, the audit also looks for leaks in the low bits of floats.
     floats: bool = False
-    # The parameters that the user set.
+    # The user set these parameters.
     overridden: tuple[str, ...] = ()
-    # The share of 1 − confidence that this run may use, where it is one of several.
+    # An audit that is one of several may use only this share of 1 − confidence.
     error_share: float = 1.0
 
     @classmethod
@@ -75,60 +86,47 @@ def probability(name: str, value: float) -> float:
     return float(value)
 
 
-def _cores() -> int:
-    usable = (
-        os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    )
-    return min(len(usable), _MOST_DEFAULT_JOBS)
-
-
-# What each option is where neither the user nor the project gives it.
-USUAL: dict[str, Any] = {
-    "seed": 0,
-    "confidence": DEFAULT_CONFIDENCE,
-    "samples": None,
-    "time": None,
-    "method": "auto",
-    "jobs": None,
-    "scheduler": None,
-    "floats": False,
-}
-_OF_COMPARE = ("delta", "failure_probability")
-
-
 def project_defaults(folder: Path) -> dict[str, Any]:
-    """From the nearest file, in this folder or above it, that has the table."""
+    """Return [tool.dpaudit] from the nearest pyproject.toml with it, in or above this folder."""
     for path in (each / "pyproject.toml" for each in (folder, *folder.parents)):
         try:
-            table = _table(path) if path.is_file() else None
+            table = _read_table(path) if path.is_file() else None
             if table is not None:
-                return _checked(table)
+                return _checked_table(table)
         except AuditError as error:
             raise AuditError(error.message, f"{display_path(path)}: [tool.dpaudit]") from error
     return {}
 
 
-def _table(path: Path) -> Any:
+def _read_table(path: Path) -> Any:
     try:
         text = path.read_bytes().decode("utf-8-sig")
-        # Another tool's broken file is none of our business.
+        # A file that does not mention dpaudit is not parsed, so its faults cannot stop an audit.
         tools = tomllib.loads(text).get("tool") if "dpaudit" in text else None
     except (OSError, ValueError) as error:
         raise AuditError(f"the file cannot be read as TOML in UTF-8: {error}. Mend it.") from error
     return tools.get("dpaudit") if isinstance(tools, dict) else None
 
 
-def _checked(table: Any) -> dict[str, Any]:
+def _checked_table(table: Any) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise AuditError("this must be a table, with lines such as samples = 100000.")
     values = {key.replace("-", "_"): value for key, value in table.items()}
-    keys = [*USUAL, *_OF_COMPARE]
-    for key in sorted(values.keys() - keys):
+    keys = [*USUAL, *_COMPARE_KEYS]
+    if unknown := values.keys() - keys:
+        key = min(unknown)
         advice = did_you_mean(key, keys)
         raise AuditError(f"{key} is not a key.{advice} The keys are: {', '.join(keys)}.")
     if not isinstance(values.get("scheduler", ""), str):
         raise AuditError(f"scheduler must be an address in quotes, but is {values['scheduler']!r}.")
     Options.checked(**{key: values.get(key, usual) for key, usual in USUAL.items()})
-    for key in values.keys() & _OF_COMPARE:
+    for key in values.keys() & _COMPARE_KEYS:
         probability(key, values[key])
     return values
+
+
+def _cores() -> int:
+    usable = (
+        os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    )
+    return min(len(usable), _MOST_DEFAULT_JOBS)

@@ -1,4 +1,4 @@
-"""Keeps a dependency's chatter off the user's screen."""
+"""Keep the log messages of dependencies off the user's screen."""
 
 import logging
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_matplotlib_log() -> Iterator[None]:
-    """Matplotlib says when it builds its font cache, or has nowhere to keep it."""
+    """Hide Matplotlib's warnings, such as those about building or storing its font cache."""
     logger = logging.getLogger("matplotlib")
     level = logger.level
     logger.setLevel(logging.ERROR)

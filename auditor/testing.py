@@ -1,4 +1,4 @@
-"""Privacy claims as assertions, for pytest or any other test runner."""
+"""Turn privacy claims into assertions, for pytest or any other test runner."""
 
 import inspect
 import shlex
@@ -59,12 +59,14 @@ def assert_private(
     __tracebackhide__ = True
     if witness is not None and (method or floats):
         raise AuditError("a witness is replayed as it was found. Leave out method and floats.")
-    # It is there only if pytest has loaded it.
+    # The plugin is present only if pytest has loaded it.
     suites = getattr(sys.modules.get("pytest_dpaudit"), "suites", None)
     suite = suites[-1] if suites else None
     project = USUAL | project_defaults(suite.root if suite else Path.cwd())
-    given: dict[str, Any] = {"seed": seed, "confidence": confidence, "samples": samples}
-    given |= {
+    given: dict[str, Any] = {
+        "seed": seed,
+        "confidence": confidence,
+        "samples": samples,
         "time": time,
         "method": method,
         "jobs": jobs,
@@ -77,7 +79,7 @@ def assert_private(
         strictest = max(options.confidence, project["confidence"])
         options = replace(options, confidence=strictest, error_share=suite.take_share())
 
-    import jax  # Here, so that collecting tests does not import JAX.
+    import jax  # This is imported here, so that collecting tests does not import JAX.
 
     from auditor.engine.series import Audit
     from auditor.regression.replay import Replay
@@ -110,6 +112,7 @@ def assert_private(
 
 
 def _tasks(cases: list[Case], witness: Any) -> list[Task]:
+    """Return a replay of the witness for each case that matches its claim, or else for all."""
     data = plain(witness)
     if flaw := flaw_in(data, "witness"):
         raise AuditError(f"witness must be as a violation prints it, but {flaw}.")
@@ -118,6 +121,7 @@ def _tasks(cases: list[Case], witness: Any) -> list[Task]:
 
 
 def _how_to_replay(report: Report[Result], suite: Any) -> str:
+    """Save the report if its mechanisms can be loaded again, and say how to repeat the failure."""
     if not all(result.target for result in report.results):
         return (
             "The mechanism is defined inside a function, where `dpaudit replay` cannot load it. "

@@ -1,1 +1,1 @@
-"""Mechanisms that are made from other mechanisms, with the claims that theory gives them."""
+"""Combinators build mechanisms from other mechanisms, with the claims that theory gives them."""

@@ -1,6 +1,7 @@
-"""Runs a NumPyro model inside another, so that its release keeps the law that it has alone.
+"""Run NumPyro models as parts of a combined model, each with the distribution it has alone.
 
-Draws a subsample inside a NumPyro model, in a way that the exact methods can follow.
+Subsamples are drawn here too, from sample sites where possible, so that the exact methods can
+enumerate them.
 """
 
 import itertools
@@ -24,16 +25,22 @@ from auditor.program.calling import IsPosterior, release_of, run_model
 from auditor.program.tracing import NotTraceable
 from auditor.spec.cases import Setting
 
+_MOST_LISTED_SUBSAMPLES = 4096
+# For a larger subsample, permuting all the rows is quicker.
+_MOST_DRAWN_IN_TURN = 32
+# Each size of a Poisson subsample is a copy of the model in the compiled program.
+_MOST_COMPILED_SIZES = 24
 
-class _Sites(Messenger):
-    """Keeps a part's sites under their own names, which a scope further out will change."""
+
+class _SiteRecorder(Messenger):
+    """This handler records a part's sites by their own names, before a scope prefixes them."""
 
     def __init__(self) -> None:
         super().__init__()
         self.seen: list[tuple[str, dict[str, Any]]] = []
         self.observes = False
-        # Whether the sites' densities would not describe how they are drawn.
-        self.is_irregular = False
+        # This is true if some site's log density does not describe how the site is drawn.
+        self.has_wrong_density = False
 
     def process_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] in ("sample", "deterministic"):
@@ -41,8 +48,8 @@ class _Sites(Messenger):
         if msg["type"] == "sample":
             self.observes |= msg["is_observed"]
             has_own_key = msg["kwargs"].get("rng_key") is not None
-            is_weighed = msg["scale"] is not None or isinstance(msg["fn"], dist.MaskedDistribution)
-            self.is_irregular |= has_own_key or is_weighed
+            is_weighted = msg["scale"] is not None or isinstance(msg["fn"], dist.MaskedDistribution)
+            self.has_wrong_density |= has_own_key or is_weighted
 
     def release(self, setting: Setting, returned: Any) -> Any:
         values = defaultdict(list)
@@ -53,61 +60,69 @@ class _Sites(Messenger):
 
 
 @dataclass
-class Joint:
-    """One run of the whole. If a part stays a posterior sampler, the whole becomes one."""
+class JointModel:
+    """This is one run of a combined model, which is a posterior sampler if any part stays one."""
 
     has_posterior: bool = False
-    is_irregular: bool = False
+    has_wrong_density: bool = False
 
-    def draw(self, setting: Setting, dataset: Any, scope: str, why_alone: str | None = None) -> Any:
-        """With `why_alone`, the part's observations would wrongly condition the earlier sites."""
+    def draw(
+        self, setting: Setting, dataset: Any, scope: str, exact_reason: str | None = None
+    ) -> Any:
+        """Draw a part's release, with its sites named under `scope`.
+
+        `exact_reason` is given where the part's observations would wrongly condition earlier sites.
+        A posterior must then be drawn exactly, and the error for one that cannot be quotes the
+        reason.
+        """
         drawn = []
         for number in range(setting.draws):
-            with handlers.scope(prefix=scope + f" draw {number}" * (setting.draws > 1)):
-                drawn.append(self._draw_once(setting, dataset, why_alone))
+            with handlers.scope(prefix=f"{scope} draw {number}" if setting.draws > 1 else scope):
+                drawn.append(self._draw_once(setting, dataset, exact_reason))
         return drawn if setting.draws > 1 else drawn[0]
 
     def apply(self, function: Callable[[], Any], scope: str) -> Any:
-        own = _Sites()
+        """Run a post-processing function, which may draw sites but may not observe."""
+        own = _SiteRecorder()
         with handlers.scope(prefix=scope), own:
             returned = function()
         if own.observes:
             raise AuditError("a post-processing function cannot observe. Remove obs= and factor.")
-        self._note(own, is_posterior=False)
+        self._record(own, is_posterior=False)
         return returned
 
-    def _draw_once(self, setting: Setting, dataset: Any, why_alone: str | None) -> Any:
+    def _draw_once(self, setting: Setting, dataset: Any, exact_reason: str | None) -> Any:
         is_posterior = _is_posterior(setting, dataset)
         if is_posterior:
             with handlers.block():
                 latents = model.latents_of(model.run_with(setting, dataset, model.any_value)[1])
             if latents and all(latent.outcomes for latent in latents):
-                return _from_listed_posterior(setting, dataset, latents)
-            if why_alone:
-                raise _not_exact(setting, why_alone)
-        own = _Sites()
+                return _draw_enumerated(setting, dataset, latents)
+            if exact_reason:
+                raise _not_exact(setting, exact_reason)
+        own = _SiteRecorder()
         with own:
             returned = setting.call(dataset)
-        if own.observes and why_alone:
-            raise _not_exact(setting, why_alone)
-        self._note(own, is_posterior=is_posterior or own.observes)
+        if own.observes and exact_reason:
+            raise _not_exact(setting, exact_reason)
+        self._record(own, is_posterior=is_posterior or own.observes)
         return own.release(setting, returned)
 
-    def _note(self, own: _Sites, *, is_posterior: bool) -> None:
+    def _record(self, own: _SiteRecorder, *, is_posterior: bool) -> None:
         self.has_posterior |= is_posterior
-        self.is_irregular |= own.is_irregular and not is_posterior
-        if self.has_posterior and self.is_irregular:
+        self.has_wrong_density |= own.has_wrong_density and not is_posterior
+        if self.has_posterior and self.has_wrong_density:
             raise AuditError(
                 "a posterior sampler cannot be combined with noise that has an rng_key, a scale or "
                 "a mask of its own. Draw that noise with a plain numpyro.sample."
             )
 
 
-def seeded(setting: Setting, dataset: Any, rng: np.random.Generator) -> Any:
-    """A model's release as NumPy arrays, for a whole that is a black box."""
+def draw_seeded(setting: Setting, dataset: Any, rng: np.random.Generator) -> Any:
+    """Draw a model's release as NumPy arrays, for a combination that is a black box."""
     with jax.enable_x64(True), handlers.seed(rng_seed=int(rng.integers(2**62))):
-        data = jax.tree.map(jax.numpy.asarray, dataset)
-        return jax.device_get(Joint().draw(setting, data, "part", "composed with a black box"))
+        data = jax.tree.map(jnp.asarray, dataset)
+        return jax.device_get(JointModel().draw(setting, data, "part", "composed with a black box"))
 
 
 def _not_exact(setting: Setting, why: str) -> AuditError:
@@ -129,8 +144,8 @@ def _is_posterior(setting: Setting, dataset: Any) -> bool:
     return False
 
 
-def _from_listed_posterior(setting: Setting, dataset: Any, latents: list[model.Latent]) -> Any:
-    """One site that draws the posterior exactly, and observes nothing."""
+def _draw_enumerated(setting: Setting, dataset: Any, latents: list[model.Latent]) -> Any:
+    """Draw exactly from a discrete posterior, through one site that observes nothing."""
     shapes, choices = {latent.name: latent.shape for latent in latents}, model.every_choice(latents)
 
     def run(choice: jax.Array) -> tuple[Any, dict[str, model.Site]]:
@@ -143,24 +158,17 @@ def _from_listed_posterior(setting: Setting, dataset: Any, latents: list[model.L
         return sum(model.log_terms(site, 0.0).sum() for site in drawn)
 
     number = numpyro.sample("posterior", dist.Categorical(logits=jax.vmap(log_mass)(choices)))
-    returned, found = run(jax.numpy.asarray(choices)[number])
+    returned, found = run(jnp.asarray(choices)[number])
     values = {name: [site["value"]] for name, site in found.items()}
     return release_of(setting, returned, values, list(shapes))
 
 
-_MOST_LISTED_SUBSAMPLES = 4096
-# Past this, sorting all rows is quicker.
-_MOST_DRAWN_IN_TURN = 32
-# Each size of a Poisson subsample is a copy of the model in the compiled program.
-_MOST_COMPILED_SIZES = 24
-
-
 def uniform_rows(n: int, size: int) -> jax.Array:
-    """Without replacement, and in random order."""
+    """Draw `size` of n rows uniformly, without replacement and in random order."""
     if size > _MOST_DRAWN_IN_TURN:
         return jax.random.permutation(numpyro.prng_key(), n)[:size]
     if math.perm(n, size) > _MOST_LISTED_SUBSAMPLES:
-        # Each is a place among the rows still left, and steps over those that were drawn earlier.
+        # Each draw indexes the rows still left, so it is shifted past those drawn earlier.
         places = np.arange(size)
         rows = jax.random.randint(numpyro.prng_key(), (size,), 0, n - places)
         for earlier in places[-2::-1]:
@@ -171,7 +179,7 @@ def uniform_rows(n: int, size: int) -> jax.Array:
 
 
 def on_poisson_rows(run: Callable[[Any, str], Any], n: int, q: float) -> Any:
-    """`run(rows, scope)` on the rows that are kept, each with probability q, in their order.
+    """Call `run(rows, scope)` on a Poisson subsample, which keeps each row with probability q.
 
     The model gets the true size. A compiled program has fixed shapes, so it runs every size and
     picks one. Where that cannot be done, the audit falls back to plain runs.
@@ -186,7 +194,7 @@ def on_poisson_rows(run: Callable[[Any, str], Any], n: int, q: float) -> Any:
             return jax.tree.map(lambda *leaves: jnp.stack(leaves)[size], *each)
         except AuditError:
             raise
-        except Exception as error:  # Raising, or another form, is an output too.
+        except Exception as error:  # An exception, or another structure, is an output too.
             raise NotTraceable(
                 "takes a Poisson subsample, and some size of it raises, gives another form of "
                 "release or does not compile"

@@ -1,7 +1,4 @@
-"""Builds one mechanism around its parts.
-
-A mechanism as a part of another: its parameters under their new names, and its settings.
-"""
+"""Build one mechanism from its parts, merging their parameters, domains and decorators."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -28,14 +25,16 @@ from auditor.spec.public import WithPublic
 from auditor.spec.records import Records
 from auditor.spec.table import Table
 
-# The argument that gets the release before. Its value may be traced, so no setting depends on it.
+# This argument gets the previous part's release. That may be traced, so no setting depends on it.
 PREVIOUS = "previous"
-_MOST_KEPT = 64
+_MOST_CACHED_SETTINGS = 64
 
 Params = Mapping[str, Any]
 
 
 class Part:
+    """A part is a mechanism inside a combination, where its parameters may have other names."""
+
     def __init__(self, function: Any, operation: str) -> None:
         found = mechanism_of(function)
         if found is None:
@@ -46,30 +45,31 @@ class Part:
             )
         self.mechanism = found
         self.is_adaptive = PREVIOUS in arguments_of(found.function)
-        # Tables are read once, for the whole.
+        # Tables are left out here, since the combination reads them once.
         population = None if isinstance(found.population, Table) else found.population
-        whole = replace(found, population=population, dataset=None, sweep={})
+        without_tables = replace(found, population=population, dataset=None, sweep={})
         firsts = {name: values[0] for name, values in found.sweep.items()}
         required = [name for name, value in defaults_of(found).items() if value is REQUIRED]
         given = {k: v for k, v in (firsts | {PREVIOUS: None}).items() if k in required}
-        self.defaults = settings_of([whole], given)[0].params
-        self._bare = replace(whole, population=None, loss=None, erm=None)
-        # By its own name for a parameter, the whole's.
+        self.defaults = settings_of([without_tables], given)[0].params
+        self._bare = replace(without_tables, population=None, loss=None, erm=None)
+        # This maps the part's name for each parameter to the combination's name.
         self.names = {name: name for name in self.defaults}
         self._settings: dict[Any, Setting] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        """The ids that settings are kept by mean nothing in another process."""
+        """Drop the cached settings, whose keys hold ids that mean nothing in another process."""
         return vars(self) | {"_settings": {}}
 
     def setting(self, params: Params) -> Setting:
-        values = {name: params[whole] for name, whole in self.names.items() if name != PREVIOUS}
-        # Each setting holds its values, so their ids stay theirs.
+        """Return the part's setting for the combination's parameters."""
+        values = {name: params[outer] for name, outer in self.names.items() if name != PREVIOUS}
+        # A cached setting keeps its values alive, so their ids cannot be reused.
         key = tuple(
             (type(v), v) if isinstance(v, int | float | str) else id(v) for v in values.values()
         )
         if key not in self._settings:
-            if len(self._settings) > _MOST_KEPT:
+            if len(self._settings) > _MOST_CACHED_SETTINGS:
                 self._settings.clear()
             self._settings[key] = setting_with(self._bare, self.defaults | values)
         setting = self._settings[key]
@@ -85,60 +85,35 @@ class Part:
         return claims_of(self.setting(params))
 
 
-def shared_parameters(parts: Sequence[Part]) -> tuple[dict[str, Any], dict[str, list[Any]]]:
-    """The whole's defaults and sweep. Parts share a name if they also agree on its values."""
-    defaults: dict[str, Any] = {}
-    sweep: dict[str, list[Any]] = {}
-    for number, part in enumerate(parts, 1):
-        if number > 1:
-            part.names.pop(PREVIOUS, None)
-        for name in part.names:
-            own, whole = (part.defaults[name], part.mechanism.sweep.get(name)), name
-            while whole in defaults and not is_same((defaults[whole], sweep.get(whole)), own):
-                whole += f"_{number}"
-            part.names[name], defaults[whole] = whole, own[0]
-            if own[1] is not None:
-                sweep[whole] = own[1]
-    return defaults, sweep
-
-
-def is_same(first: Any, second: Any) -> bool:
-    """False if in doubt."""
-    try:
-        return first is second or bool(first == second)
-    except (TypeError, ValueError):  # Arrays have no one truth value.
-        return False
-
-
-class Run:
-    """One call of the whole, which runs its parts."""
+class CombinedCall:
+    """One call of a combined mechanism runs its parts. It has an `rng` only as a black box."""
 
     def __init__(self, params: Params, public: Any, rng: np.random.Generator | None) -> None:
         self.params, self.rng, self._public = params, rng, public
         if rng is None:
-            from auditor.combinators.models import Joint
+            from auditor.combinators.models import JointModel
 
-            self.joint = Joint()
+            self.joint = JointModel()
 
     def draw(
-        self, part: Part, data: Any, scope: str, why_alone: str | None = None, **given: Any
+        self, part: Part, data: Any, scope: str, exact_reason: str | None = None, **given: Any
     ) -> Any:
         setting = part.setting({**self.params, **given})
         dataset = data if part.mechanism.public is None else joined(data, self._public)
         if self.rng is None:
-            return self.joint.draw(setting, dataset, scope, why_alone)
+            return self.joint.draw(setting, dataset, scope, exact_reason)
         if not part.mechanism.is_black_box:
-            from auditor.combinators.models import seeded
+            from auditor.combinators.models import draw_seeded
 
-            return seeded(setting, dataset, self.rng)
+            return draw_seeded(setting, dataset, self.rng)
         drawn = [
             setting.call(map_columns(np.copy, dataset), self.rng) for _ in range(setting.draws)
         ]
         return drawn if setting.draws > 1 else drawn[0]
 
 
-class Whole:
-    """What it does not change, it takes from its first part."""
+class Combination:
+    """A combination builds a mechanism from parts, and by default inherits from the first."""
 
     def __init__(self, operation: str, functions: Sequence[Any]) -> None:
         self._operation, caller = operation, inspect.stack(0)[2]
@@ -149,7 +124,10 @@ class Whole:
         self._defaults, self._sweep = shared_parameters(self.parts)
 
     def parameter(self, name: str, value: Any) -> Callable[[Params], Any]:
-        """A number becomes a parameter of this name. A function may ask for parameters."""
+        """Return a function from the parameters to the value of an operation's argument.
+
+        A number becomes a parameter of this name. A function may ask for parameters by name.
+        """
         if not callable(value):
             while name in self._defaults:
                 name += "_2"
@@ -163,9 +141,9 @@ class Whole:
     def domain(self, params: Params) -> Domain:
         return self.parts[0].setting(params).domain._private
 
-    def built(
+    def build(
         self,
-        body: Callable[[Run, Any], Any] | None,
+        body: Callable[[CombinedCall, Any], Any] | None,
         *,
         domain: Callable[[Params], Domain],
         theorem: Callable[[Params], Sequence[BaseClaim | None]],
@@ -173,15 +151,20 @@ class Whole:
         claim: Any,
         **changes: Any,
     ) -> Callable[..., Any]:
-        """Without a `body`, the first part's function is the whole's."""
+        """Return the decorated function. Without a `body`, it is the first part's function."""
         first = self.parts[0].mechanism
         if claim is None and all(part.mechanism.claim is not None for part in self.parts):
-            claim = self._of_parameters(lambda params: self._proven(theorem(params), advice))
+            claim = self._taking_keywords(
+                lambda params: self._required_claims(theorem(params), advice)
+            )
         owner = next((part for part in self.parts if part.mechanism.public is not None), None)
-        public = None if owner is None else self._of_parameters(owner.public)
+        public = None if owner is None else self._taking_keywords(owner.public)
         if body is not None:
             is_black_box = any(part.mechanism.is_black_box for part in self.parts)
-            function = self._function(body, ["public"] * bool(owner) + ["rng"] * is_black_box)
+            extras = ["public"] if owner else []
+            if is_black_box:
+                extras.append("rng")
+            function = self._function(body, extras)
             changes |= {"function": function, "is_black_box": is_black_box}
             changes |= {"draws": 1, "release": None}
         tables: dict[str, Any] = {
@@ -189,23 +172,23 @@ class Whole:
             for name in ("population", "dataset")
             if isinstance(table := getattr(first, name), Table)
         }
-        domain(self._defaults)  # So that a mistake is reported at the line that made it.
-        whole = replace(
+        domain(self._defaults)  # This reports a mistake at the line that made it.
+        combined = replace(
             first,
             name=self.name,
             file=self._file,
             line=self._line,
-            data=self._of_parameters(domain),
+            data=self._taking_keywords(domain),
             public=public,
             claim=claim,
             sweep=self._sweep,
             **tables | changes,
         )
-        result = marked(whole)
+        result = marked(combined)
         result.__name__, result.__module__ = self.name, self._module
         return result
 
-    def _proven(self, claims: Sequence[BaseClaim | None], advice: str) -> list[BaseClaim]:
+    def _required_claims(self, claims: Sequence[BaseClaim | None], advice: str) -> list[BaseClaim]:
         if not any(claims):
             raise AuditError(
                 f"no theorem gives {self.name} a claim. {advice}Give {self._operation} one with "
@@ -213,10 +196,13 @@ class Whole:
             )
         return list(filter(None, claims))
 
-    def _of_parameters(self, function: Callable[[Params], Any]) -> Callable[..., Any]:
-        return _signed(lambda **params: function(params), [], self._defaults)
+    def _taking_keywords(self, function: Callable[[Params], Any]) -> Callable[..., Any]:
+        """Wrap a function of the parameter dict, so that it asks for each parameter by name."""
+        return _with_signature(lambda **params: function(params), [], self._defaults)
 
-    def _function(self, body: Callable[[Run, Any], Any], extras: list[str]) -> Callable[..., Any]:
+    def _function(
+        self, body: Callable[[CombinedCall, Any], Any], extras: list[str]
+    ) -> Callable[..., Any]:
         defaults, name = self._defaults, self.name
 
         def function(data: Any, /, **given: Any) -> Any:
@@ -224,13 +210,42 @@ class Whole:
                 raise TypeError(f"{name} has no parameter {min(unknown)}")
             rng = np.random.default_rng(given.pop("rng", None)) if "rng" in extras else None
             public = given.pop("public") if "public" in extras else None
-            return body(Run(defaults | given, public, rng), data)
+            return body(CombinedCall(defaults | given, public, rng), data)
 
         function.__module__ = self._module
-        return _signed(function, ["_dataset"], dict.fromkeys(extras) | defaults)
+        return _with_signature(function, ["_dataset"], dict.fromkeys(extras) | defaults)
 
 
-def _signed(function: Any, positional: list[str], defaults: Params) -> Callable[..., Any]:
+def shared_parameters(parts: Sequence[Part]) -> tuple[dict[str, Any], dict[str, list[Any]]]:
+    """Return the combination's defaults and sweep, and set each part's `names`.
+
+    Parts share a parameter if they agree on its name and values. Otherwise the later one is
+    numbered.
+    """
+    defaults: dict[str, Any] = {}
+    sweep: dict[str, list[Any]] = {}
+    for number, part in enumerate(parts, 1):
+        if number > 1:
+            part.names.pop(PREVIOUS, None)
+        for name in part.names:
+            own, outer = (part.defaults[name], part.mechanism.sweep.get(name)), name
+            while outer in defaults and not is_same((defaults[outer], sweep.get(outer)), own):
+                outer += f"_{number}"
+            part.names[name], defaults[outer] = outer, own[0]
+            if own[1] is not None:
+                sweep[outer] = own[1]
+    return defaults, sweep
+
+
+def is_same(first: Any, second: Any) -> bool:
+    """Tell whether two values are known to be equal."""
+    try:
+        return first is second or bool(first == second)
+    except (TypeError, ValueError):  # Arrays have no one truth value.
+        return False
+
+
+def _with_signature(function: Any, positional: list[str], defaults: Params) -> Callable[..., Any]:
     kind = inspect.Parameter
     function.__signature__ = inspect.Signature(
         [kind(name, kind.POSITIONAL_ONLY) for name in positional]

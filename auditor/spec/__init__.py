@@ -1,1 +1,1 @@
-"""What users write: claims, domains and mechanisms. Nothing here imports JAX."""
+"""This package holds what users write: claims, domains and mechanisms. It imports no JAX."""

@@ -1,4 +1,4 @@
-"""Checks on the numbers that users pass."""
+"""Validate the arguments that users pass, with errors that name the argument and its value."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from auditor.errors import AuditError
 
 
 def real_number(name: str, value: Any) -> float:
-    """`value` as a float that is not NaN. NumPy and JAX scalars count as numbers."""
+    """Return `value` as a float that is not NaN. NumPy and JAX scalars count as numbers."""
     is_scalar_array = getattr(value, "shape", None) == () and np.dtype(value.dtype).kind in "iuf"
     if isinstance(value, bool) or not (isinstance(value, int | float) or is_scalar_array):
         raise AuditError(f"{name} must be a number, but is {value!r}.")
@@ -34,6 +34,7 @@ def whole_number(name: str, value: Any, least: int | None = None) -> int:
 
 
 def ordered_bounds(owner: str, low: float, high: float) -> None:
+    """Raise unless some real number lies between `low` and `high`."""
     if low > high:
         raise AuditError(
             f"{owner} has reversed bounds: low={low:g} is above high={high:g}. Swap them."

@@ -1,4 +1,4 @@
-"""Expands mechanisms into settings, one for each choice of parameters, and those into cases."""
+"""Expand mechanisms into settings, one per choice of parameters, and cases, one per claim."""
 
 import itertools
 import numbers
@@ -38,17 +38,17 @@ NEEDS_ONE_PERSON = "is about one person, and these neighbours differ in a group"
 
 @dataclass(frozen=True, eq=False)
 class Setting:
-    """A mechanism with its parameters fixed."""
+    """A setting is a mechanism with its parameters fixed."""
 
     mechanism: Mechanism
     params: dict[str, Any]
     domain: Domain
-    # The arguments that take one column each; empty if the first takes the whole dataset.
+    # These take one column each. If there are none, the first argument takes the whole dataset.
     column_arguments: tuple[str, ...] = ()
     keywords: Mapping[str, Any] | None = None
     takes_rng: bool = False
     draws: int = 1
-    # A table's rows, or a function that gives one record or its distribution.
+    # This is a table's rows, or a function that returns one record or its distribution.
     population: Rows | Callable[[], Any] | None = None
     loss: Callable[[Any, Any], Any] | None = None
     dataset: Rows | None = None
@@ -56,12 +56,12 @@ class Setting:
 
     @property
     def records(self) -> Records | None:
-        """The private domain, if it is one of people's records."""
+        """Return the private domain if it is `Records`, or else None."""
         private = self.domain._private
         return private if isinstance(private, Records) else None
 
     def call(self, dataset: Any, rng: Any = None) -> Any:
-        """One draw."""
+        """Call the mechanism's function once on a dataset, whatever `draws` is."""
         keywords = {**(self.keywords or {}), **({"rng": rng} if self.takes_rng else {})}
         # A dict is copied, so that a model which assigns to a column changes no later run.
         private, public = parted(map_columns(lambda column: column, dataset))
@@ -74,18 +74,18 @@ class Setting:
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """What one result is about."""
+    """A case is one claim about one setting, and gives one result."""
 
     setting: Setting
     claim: BaseClaim
-    # The pairs that the claim speaks of.
+    # A relaxed claim may cover other pairs than the setting's domain does.
     domain: Domain
 
 
 def expand(
     mechanisms: Sequence[Mechanism], overrides: Mapping[str, Any], on_failure: OnFailure = stop
 ) -> list[Case]:
-    """Every case, checked before any is run. `on_failure` gets each one that cannot be made."""
+    """Return every case, validated before any is run. Pass each invalid one to `on_failure`."""
     for mechanism in mechanisms:
         if mechanism.claim is None:
             advice = "Add one, such as claim=PureDP(1.0), or measure it with `dpaudit compare`."
@@ -105,7 +105,7 @@ def expand(
 def settings_of(
     mechanisms: Sequence[Mechanism], overrides: Mapping[str, Any], on_failure: OnFailure = stop
 ) -> list[Setting]:
-    """An override goes to each mechanism that has such a parameter."""
+    """Return every setting. An override applies to each mechanism that has that parameter."""
     settings: list[Setting] = []
     known: set[str] = set()
     for mechanism in mechanisms:
@@ -120,7 +120,70 @@ def settings_of(
     return settings
 
 
+def setting_with(mechanism: Mechanism, values: dict[str, Any]) -> Setting:
+    """Return the setting for these parameter values, or raise if an argument has no value."""
+    domain = evaluated(mechanism, "data", values)
+    if not isinstance(domain, Domain):
+        raise AuditError(
+            f"data must be a domain such as Records(Real(0, 1), n=10), not {domain!r}."
+        )
+    defaults, dataset = arguments_of(mechanism.function), domain._typical()
+    arguments = list(defaults)
+    by_column = tuple(dataset) if isinstance(dataset, dict) else ()
+    if not set(by_column) <= set(arguments):
+        by_column = ()
+    takes_rng = mechanism.is_black_box and "rng" in arguments
+    supplied = set(by_column or arguments[:1])
+    if takes_rng:
+        supplied.add("rng")
+    full_domain = _with_public(mechanism, domain, values, set(arguments) - supplied)
+    if mechanism.public is not None:
+        supplied.add("public")
+    params = {name: value for name, value in values.items() if name not in supplied}
+    advice = _advice_on_columns(defaults, dataset) if arguments and not by_column else ""
+    if advice and isinstance(defaults[arguments[0]], numbers.Number):
+        raise AuditError(
+            f"{mechanism.name}'s first argument has a number as its default, like a parameter."
+            + advice
+        )
+    missing = [name for name in arguments if name not in supplied and name not in params]
+    if "public" in missing:
+        raise AuditError(
+            f"{mechanism.name} takes a public sample. Say what it may be, as in "
+            "public=Records(Real(0, 1), n=5)."
+        )
+    if missing:
+        raise AuditError(
+            f"{mechanism.name}'s argument {missing[0]} has no value. Give it a default.{advice}"
+        )
+    return Setting(
+        mechanism,
+        params,
+        full_domain,
+        by_column,
+        {name: value for name, value in params.items() if name in arguments},
+        takes_rng,
+        whole_number("draws", evaluated(mechanism, "draws", params), 1),
+        _population(mechanism, domain, params),
+        _with_params(mechanism, "loss", params) if mechanism.loss else None,
+        _dataset(mechanism, domain),
+        _with_params(mechanism, "erm", params) if mechanism.erm else None,
+    )
+
+
+def claims_of(setting: Setting) -> list[BaseClaim]:
+    claims = evaluated(setting.mechanism, "claim", setting.params)
+    claims = list(claims) if isinstance(claims, list | tuple) else [claims]
+    if not claims or not all(isinstance(claim, BaseClaim) for claim in claims):
+        raise AuditError(
+            f"claim must be a claim such as PureDP(1.0), or a list of them, not {claims!r}.",
+            setting.mechanism.location,
+        )
+    return claims
+
+
 def case_of(setting: Setting, claim: BaseClaim) -> Case:
+    """Pair a setting with a claim, or raise if the claim does not apply to its domain."""
     name, domain, records = type(claim).__name__, setting.domain, setting.records
     if not isinstance(claim, Relaxation):
         return Case(setting, claim, domain)
@@ -133,17 +196,6 @@ def case_of(setting: Setting, claim: BaseClaim) -> Case:
         elif records._changing > 1:
             raise AuditError(f"{name} {NEEDS_ONE_PERSON}.")
         return Case(setting, claim, domain._around(claim._pairs_among(records)))
-
-
-def claims_of(setting: Setting) -> list[BaseClaim]:
-    claims = evaluated(setting.mechanism, "claim", setting.params)
-    claims = list(claims) if isinstance(claims, list | tuple) else [claims]
-    if not claims or not all(isinstance(claim, BaseClaim) for claim in claims):
-        raise AuditError(
-            f"claim must be a claim such as PureDP(1.0), or a list of them, not {claims!r}.",
-            setting.mechanism.location,
-        )
-    return claims
 
 
 def _settings(
@@ -169,55 +221,8 @@ def _settings(
             yield setting
 
 
-def setting_with(mechanism: Mechanism, values: dict[str, Any]) -> Setting:
-    domain = evaluated(mechanism, "data", values)
-    if not isinstance(domain, Domain):
-        raise AuditError(
-            f"data must be a domain such as Records(Real(0, 1), n=10), not {domain!r}."
-        )
-    defaults, dataset = arguments_of(mechanism.function), domain._typical()
-    arguments = list(defaults)
-    by_column = tuple(dataset) if isinstance(dataset, dict) else ()
-    if not set(by_column) <= set(arguments):
-        by_column = ()
-    takes_rng = mechanism.is_black_box and "rng" in arguments
-    supplied = {*(by_column or arguments[:1]), *["rng"] * takes_rng}
-    whole = _with_public(mechanism, domain, values, set(arguments) - supplied)
-    supplied |= {"public"} if mechanism.public is not None else set()
-    params = {name: value for name, value in values.items() if name not in supplied}
-    advice = _advice_on_columns(defaults, dataset) if arguments and not by_column else ""
-    if advice and isinstance(defaults[arguments[0]], numbers.Number):
-        raise AuditError(
-            f"{mechanism.name}'s first argument has a number as its default, like a parameter."
-            + advice
-        )
-    missing = [name for name in arguments if name not in supplied and name not in params]
-    if "public" in missing:
-        raise AuditError(
-            f"{mechanism.name} takes a public sample. Say what it may be, as in "
-            "public=Records(Real(0, 1), n=5)."
-        )
-    if missing:
-        raise AuditError(
-            f"{mechanism.name}'s argument {missing[0]} has no value. Give it a default.{advice}"
-        )
-    return Setting(
-        mechanism,
-        params,
-        whole,
-        by_column,
-        {name: value for name, value in params.items() if name in arguments},
-        takes_rng,
-        whole_number("draws", evaluated(mechanism, "draws", params), 1),
-        _population(mechanism, domain, params),
-        _bound(mechanism, "loss", params) if mechanism.loss else None,
-        _dataset(mechanism, domain),
-        _bound(mechanism, "erm", params) if mechanism.erm else None,
-    )
-
-
 def _advice_on_columns(defaults: Mapping[str, Any], dataset: Dataset) -> str:
-    """For a model in NumPyro's usual style, whose observed argument defaults to None."""
+    """Explain how to pass the dataset by column, or to an argument that defaults to None."""
     first, *others = defaults
     observed = [name for name in others if defaults[name] is None]
     whole = f" The dataset goes to the first argument, {first}"
@@ -247,7 +252,8 @@ def _with_public(
     return WithPublic(private, public)
 
 
-def _bound(mechanism: Mechanism, field: str, params: Mapping[str, Any]) -> Callable[..., Any]:
+def _with_params(mechanism: Mechanism, field: str, params: Mapping[str, Any]) -> Callable[..., Any]:
+    """Bind the parameters that a function given to the decorator asks for."""
     wanted = wanted_by(mechanism, field)
     require_known(wanted, params, f"{field} asks for", mechanism.location)
     return partial(getattr(mechanism, field), **{name: params[name] for name in wanted})
@@ -262,7 +268,7 @@ def _population(mechanism: Mechanism, domain: Domain, params: Mapping[str, Any])
         return mechanism.population._read(domain._record, Path(mechanism.file).parent)
     if hasattr(mechanism.population, "log_prob"):
         return lambda: mechanism.population
-    return _bound(mechanism, "population", params)
+    return _with_params(mechanism, "population", params)
 
 
 def _dataset(mechanism: Mechanism, domain: Domain) -> Rows | None:

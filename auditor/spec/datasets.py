@@ -1,6 +1,7 @@
-"""Datasets (an array, or a dict of columns) and ordered pairs of them.
+"""Build, compare and print datasets, and ordered pairs of them.
 
-Where two datasets of records differ, and how to take them apart there.
+A dataset is an array or a dict of columns. A stack holds several datasets of one shape along a new
+first axis, so the same functions apply to it.
 """
 
 from collections import Counter
@@ -14,16 +15,16 @@ from auditor.errors import AuditError
 Dataset = np.ndarray | dict[str, np.ndarray]
 
 MAX_DATASET_NUMBERS = 10_000_000
-# What one piece of a search may hold at once: 32 MiB of floats.
+# One step of a search may hold this many numbers at once, which is 32 MiB of floats.
 NUMBERS_IN_MEMORY = 2**22
-# A public sample travels in further columns, whose names start with this and so sort last.
+# A public sample is stored as extra columns, whose names start with this and so sort last.
 _PUBLIC = "\U0010ffff"
-# The name of an array that has to become a column.
+# A plain array takes this column name when it is joined with a public sample.
 _BARE = "\0"
 
 
 class Pair(NamedTuple):
-    """The loss is that of `a` against `b`: a witness's event is likelier on `a`."""
+    """A pair is ordered: the loss is that of `a` against `b`, so a witness is likelier on `a`."""
 
     a: Dataset
     b: Dataset
@@ -36,17 +37,24 @@ class Pair(NamedTuple):
 
     @property
     def private(self) -> "Pair":
-        """Without any public sample."""
+        """Return the pair without any public sample."""
         return Pair(parted(self.a)[0], parted(self.b)[0])
 
     @property
     def key(self) -> Hashable:
-        """Equal for pairs of the same datasets, in the same order."""
+        """Return a key that is equal for pairs of the same datasets in the same order."""
         return fingerprint(self.a), fingerprint(self.b)
 
     @property
     def unordered_key(self) -> Hashable:
         return frozenset(map(fingerprint, self))
+
+
+class SplitDataset(NamedTuple):
+    """One side of a pair is split into the records that both sides share, and its own."""
+
+    shared: Dataset
+    own: Dataset
 
 
 def columns(dataset: Dataset) -> list[np.ndarray]:
@@ -60,12 +68,12 @@ def map_columns(function: Callable[..., Any], *datasets: Any) -> Any:
 
 
 def in_order(dataset: Any, example: Dataset) -> Any:
-    """With its columns in the example's order, since JAX sorts those of an argument."""
+    """Put the columns in the example's order, since JAX sorts the keys of a dict argument."""
     return {name: dataset[name] for name in example} if isinstance(example, dict) else dataset
 
 
 def joined(private: Any, public: Any) -> Any:
-    """One dataset, as the engine passes it round. Its `length` is that of the private part."""
+    """Join private data and a public sample in one dataset, whose `length` is the private one."""
     if public is None:
         return private
     own, shared = (part if isinstance(part, dict) else {_BARE: part} for part in (private, public))
@@ -73,7 +81,7 @@ def joined(private: Any, public: Any) -> Any:
 
 
 def parted(dataset: Any) -> tuple[Any, Any]:
-    """The private part, and the public sample or None."""
+    """Split a dataset into its private part and its public sample, which may be None."""
     if not (isinstance(dataset, dict) and any(name.startswith(_PUBLIC) for name in dataset)):
         return dataset, None
     own = {name: column for name, column in dataset.items() if not name.startswith(_PUBLIC)}
@@ -90,7 +98,7 @@ def concatenate(*datasets: Dataset) -> Dataset:
 
 
 def stacked(datasets: Sequence[Dataset]) -> Dataset:
-    """Datasets of one shape, along a new first axis."""
+    """Stack datasets of one shape along a new first axis."""
     return map_columns(lambda *parts: np.stack(parts), *datasets)
 
 
@@ -108,13 +116,16 @@ def numbers_in(dataset: Dataset) -> int:
 
 
 def magnitude(dataset: Dataset) -> float:
-    """The largest finite absolute value."""
+    """Return the largest finite absolute value in a dataset."""
     numeric = [column for column in columns(dataset) if column.dtype.kind in "iuf"]
     return max((float(np.abs(c[np.isfinite(c)]).max(initial=0)) for c in numeric), default=0.0)
 
 
 def stride(direction: Dataset, gradient: Dataset) -> Dataset:
-    """The step along `direction` that could about halve or double an event's probability."""
+    """Return the step along `direction` that could about halve or double an event's probability.
+
+    `gradient` is that of the event's log probability.
+    """
     change = sum(
         np.abs(d * g).sum() for d, g in zip(columns(direction), columns(gradient), strict=True)
     )
@@ -124,25 +135,13 @@ def stride(direction: Dataset, gradient: Dataset) -> Dataset:
 
 
 def signature(dataset: Dataset) -> tuple[Any, ...]:
-    """Equal for datasets that one compiled program can take."""
+    """Return a key that is equal for datasets with the same columns, shapes and dtypes."""
     names = tuple(sorted(dataset)) if isinstance(dataset, dict) else None
     return names, *((column.shape, column.dtype.str) for column in columns(dataset))
 
 
 def fingerprint(dataset: Dataset) -> tuple[Any, ...]:
     return signature(dataset), *(hash(column.tobytes()) for column in columns(dataset))
-
-
-def as_data(dataset: Dataset) -> Any:
-    return map_columns(lambda column: column.tolist(), dataset)
-
-
-def pair_as_data(pair: Pair) -> dict[str, Any]:
-    """A witness's `a` and `b`, and its `public` if there is one."""
-    (a, public), (b, _) = map(parted, pair)
-    return {"a": as_data(a), "b": as_data(b)} | (
-        {} if public is None else {"public": as_data(public)}
-    )
 
 
 def require_size(owner: str, numbers: int) -> None:
@@ -153,28 +152,8 @@ def require_size(owner: str, numbers: int) -> None:
         )
 
 
-def format_value(value: Any, digits: int = 6, most: int = 10) -> str:
-    """Plain data on one line, with long lists cut short."""
-    if isinstance(value, dict):
-        fields = (f"{name}: {format_value(item, digits, most)}" for name, item in value.items())
-        return "{" + ", ".join(fields) + "}"
-    if isinstance(value, list):
-        items = [format_value(item, digits, most) for item in value[:most]]
-        return (
-            "[" + ", ".join(items) + (f", … {len(value) - most:,} more]" if value[most:] else "]")
-        )
-    return f"{value + 0.0:.{digits}g}" if isinstance(value, float) else repr(value)
-
-
-class Parts(NamedTuple):
-    """A dataset, cut where its pair differs. The shorter side of a pair has no records there."""
-
-    shared: Dataset
-    own: Dataset
-
-
 def differing(first: Dataset, second: Dataset) -> np.ndarray:
-    """The rows in which two datasets of one length differ. NaN equals NaN."""
+    """Return the rows in which two datasets of one length differ. NaN equals NaN."""
     unequal: list[Any] = [
         ((x != y) & ((x == x) | (y == y))).any(axis=tuple(range(1, x.ndim)))
         for x, y in zip(columns(first), columns(second), strict=True)
@@ -183,7 +162,7 @@ def differing(first: Dataset, second: Dataset) -> np.ndarray:
 
 
 def changed_rows(pair: Pair) -> slice:
-    """From the first row in which a pair differs, or else its end, through those that change."""
+    """Return the slice of rows that spans a pair's difference, or its last row if there is none."""
     shorter, longer = sorted(map(length, pair))
     rows = differing(*(take(dataset, slice(shorter)) for dataset in pair))
     if shorter == longer:
@@ -192,33 +171,33 @@ def changed_rows(pair: Pair) -> slice:
     return slice(start, start + longer - shorter)
 
 
-def cut(pair: Pair, rows: slice) -> tuple[Parts, Parts]:
-    """Each side's parts, given the `changed_rows` of this pair or of one with its shapes."""
+def cut(pair: Pair, rows: slice) -> tuple[SplitDataset, SplitDataset]:
+    """Split each side at `rows`, the `changed_rows` of this pair or of one with its shapes."""
     longest = max(map(length, pair))
 
-    def parts(dataset: Dataset) -> Parts:
+    def parts(dataset: Dataset) -> SplitDataset:
         if length(dataset) < longest:
-            return Parts(dataset, take(dataset, slice(0)))
-        return Parts(take(dataset, np.delete(np.arange(longest), rows)), take(dataset, rows))
+            return SplitDataset(dataset, take(dataset, slice(0)))
+        return SplitDataset(take(dataset, np.delete(np.arange(longest), rows)), take(dataset, rows))
 
     return parts(pair.a), parts(pair.b)
 
 
 def inserted(shared: Dataset, position: int, *owns: Dataset) -> Pair:
-    """The shared records, with those of a and those of b put in at one position."""
+    """Build a pair by inserting each side's own records into the shared ones at one position."""
     before, after = take(shared, slice(position)), take(shared, slice(position, None))
     return Pair(*(concatenate(before, own, after) for own in owns))
 
 
 def with_row(dataset: Dataset, position: int, record: Dataset) -> Dataset:
-    """A copy, in which a stack of one record takes this row's place."""
+    """Return a copy in which one row is replaced by `record`, a dataset of length 1."""
     return concatenate(
         take(dataset, slice(position)), record, take(dataset, slice(position + 1, None))
     )
 
 
 def missing_rows(longer: Dataset, shorter: Dataset) -> list[int] | None:
-    """The rows to drop from one dataset to get the other, or None if no rows will do."""
+    """Return the rows to drop from `longer` to get `shorter`, or None if there are no such rows."""
     dropped: list[int] = []
     start, spare = 0, length(longer) - length(shorter)
     while True:
@@ -233,7 +212,7 @@ def missing_rows(longer: Dataset, shorter: Dataset) -> list[int] | None:
 
 
 def shared_first(pair: Pair) -> Pair:
-    """Both datasets in an order in which they begin with all the records that they share."""
+    """Reorder both datasets so that they begin with all the records that they share."""
     keys = [
         [tuple(column[row].tobytes() for column in columns(each)) for row in range(length(each))]
         for each in pair
@@ -245,3 +224,28 @@ def shared_first(pair: Pair) -> Pair:
         return take(dataset, np.array(sorted(range(len(own)), key=ranks.__getitem__), int))
 
     return Pair(*map(reordered, pair, keys))
+
+
+def as_data(dataset: Dataset) -> Any:
+    return map_columns(lambda column: column.tolist(), dataset)
+
+
+def pair_as_data(pair: Pair) -> dict[str, Any]:
+    """Return a witness's `a` and `b` as plain data, with its `public` sample if it has one."""
+    (a, public), (b, _) = map(parted, pair)
+    return {"a": as_data(a), "b": as_data(b)} | (
+        {} if public is None else {"public": as_data(public)}
+    )
+
+
+def format_value(value: Any, digits: int = 6, most: int = 10) -> str:
+    """Format plain data on one line, with long lists cut short."""
+    if isinstance(value, dict):
+        fields = (f"{name}: {format_value(item, digits, most)}" for name, item in value.items())
+        return "{" + ", ".join(fields) + "}"
+    if isinstance(value, list):
+        items = [format_value(item, digits, most) for item in value[:most]]
+        return (
+            "[" + ", ".join(items) + (f", … {len(value) - most:,} more]" if value[most:] else "]")
+        )
+    return f"{value + 0.0:.{digits}g}" if isinstance(value, float) else repr(value)

@@ -1,8 +1,7 @@
-"""Finds the mechanisms that `FILE[::NAME]` names: in a file, a folder or a dotted module.
+"""Load the mechanisms that a target `FILE[::NAME]` names, in a file, a folder or a module.
 
-Runs a file one statement at a time, so that a bad mechanism does not take the others with it.
-
-Names a mechanism so that it can be loaded again, and finds it from a stored report.
+Source is run one statement at a time, so that one bad definition does not stop the others from
+loading. `target_of` gives the target that loads a mechanism again.
 """
 
 import __future__
@@ -36,80 +35,13 @@ from auditor.errors import (
 )
 from auditor.spec.mechanism import Mechanism, mechanism_of
 
-# The globals in which a module keeps its failures, and the names that later statements lacked.
+# A module keeps its failures, and the names that later statements lacked, in these globals.
 _FAILURES, _NEEDED = "__dpaudit_failures__", "__dpaudit_needed__"
-
-
-def run_statements(source: bytes, file: str, namespace: dict[str, Any]) -> None:
-    """Run a module as Python would, but go on past a definition that fails.
-
-    The names that it should have bound are left unbound, so whatever needs them fails in turn, and
-    for the same reason. Any other failure is raised: it may have left something half set up, and a
-    correct mechanism could then look wrong.
-    """
-    # Some syntax errors show only in the whole, and nothing must run if there is one.
-    whole = compile(source, file, "exec", dont_inherit=True)
-    flags = whole.co_flags & __future__.annotations.compiler_flag
-    for statement in _statements(ast.parse(source, file)):
-        code = compile(ast.Module([statement], []), file, "exec", flags, dont_inherit=True)
-        try:
-            exec(code, namespace)
-        except Exception as error:
-            names, is_decorated = _names_defined(statement), isinstance(statement, ast.FunctionDef)
-            cause = cause_of_unbound(error)
-            if not (names and (is_decorated or cause or isinstance(error, AuditError))):
-                raise
-            blamed = blame(error, file, "loading the file")
-            where = location(file, getattr(statement, "decorator_list", [statement])[0].lineno)
-            if cause and isinstance(error, NameError):
-                namespace.setdefault(_NEEDED, set()).add(error.name)
-            for name in names:
-                namespace.pop(name, None)  # An earlier value must not stand in for it.
-                namespace.setdefault(UNBOUND, {})[name] = blamed
-                namespace.setdefault(_FAILURES, []).append(
-                    (Failure(name, blamed, where), is_decorated)
-                )
-
-
-def failures_in(namespace: dict[str, Any], name: str = "") -> list[Failure]:
-    """The definitions that failed, or those of this name.
-
-    A failed assignment, such as that of a shared domain, is left out if a later definition
-    needed it, since that one has its error.
-    """
-    recorded: list[tuple[Failure, bool]] = namespace.get(_FAILURES, [])
-    if name:
-        return [failure for failure, _ in recorded if failure.name == name]
-    needed = namespace.get(_NEEDED, ())
-    return [each for each, is_decorated in recorded if is_decorated or each.name not in needed]
-
-
-def _statements(module: ast.Module) -> Iterator[ast.stmt]:
-    """Leave out bare constants after the first, since each would become the docstring."""
-    for place, statement in enumerate(module.body):
-        is_bare = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
-        if not (place and is_bare):
-            yield statement
-
-
-def _names_defined(statement: ast.stmt) -> list[str]:
-    """The names of a decorated function or of a plain assignment, and none for other statements."""
-    if isinstance(statement, ast.FunctionDef):
-        return [statement.name] if statement.decorator_list else []
-    if not isinstance(statement, ast.Assign | ast.AnnAssign):
-        return []
-    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-    nodes = [node for target in targets for node in ast.walk(target)]
-    if any(isinstance(node, ast.Attribute | ast.Subscript) for node in nodes):
-        return []
-    return [node.id for node in nodes if isinstance(node, ast.Name)]
-
-
 _IMPORTS_AUDITOR = re.compile(rb"^\s*(from|import)\s+auditor\b", re.MULTILINE)
 
 
 def load(target: str, on_failure: OnFailure = stop) -> list[Mechanism]:
-    """The mechanisms that a target names.
+    """Return the mechanisms that a target names.
 
     `on_failure` gets each one whose definition failed, and each file that cannot be loaded. A
     target that names nothing is always an error.
@@ -137,8 +69,58 @@ def load(target: str, on_failure: OnFailure = stop) -> list[Mechanism]:
     return list({(m.file, m.line, m.name): m for m in named}.values())
 
 
+def load_target(target: str, folders: Sequence[Path], file: str = "") -> Mechanism:
+    """Load one mechanism, looking for a relative path in each of the folders.
+
+    `file` is where a dotted module was last seen, which helps to import it.
+    """
+    source, _, name = target.rpartition("::") if "::" in target else (target, "", "")
+    if source.endswith(".py") or not all(part.isidentifier() for part in source.split(".")):
+        path = found_in(folders, source)
+        if path is None:
+            raise AuditError(
+                "no such file. Run this from the folder that the path starts in.", source
+            )
+        source = display_path(os.path.abspath(path))
+    else:
+        _allow_import_of(source, folders, file)
+    found = load(f"{source}::{name}")
+    if len(found) > 1 and not name:
+        raise AuditError(
+            f"this holds {len(found)} mechanisms. Name one, as in {source}::{found[0].name}.",
+            source,
+        )
+    return found[0]
+
+
+def target_of(mechanism: Mechanism) -> str | None:
+    """Return FILE::NAME, or None if no module holds the mechanism, as when it is a local."""
+    modules = [m for m in reversed([*sys.modules.values()]) if isinstance(m, ModuleType)]
+    for module in sorted(modules, key=lambda m: vars(m).get("__file__") != mechanism.file):
+        members, file = vars(module), vars(module).get("__file__")
+        if not isinstance(file, str):
+            continue
+        is_library = file != mechanism.file and file.startswith((sys.prefix, sys.base_prefix))
+        functions = (name for name, member in members.items() if type(member) is FunctionType)
+        for name in [mechanism.name, *([] if is_library else functions)]:
+            found = mechanism_of(members.get(name))
+            if found and all(
+                getattr(found, field) is getattr(mechanism, field)
+                for field in ("function", "data", "claim")
+            ):
+                # A module of a package may need its relative imports.
+                is_dotted = members.get("__package__") and module.__name__ != "__main__"
+                return f"{module.__name__ if is_dotted else display_path(file)}::{name}"
+    return None
+
+
+def found_in(folders: Sequence[Path], file: str) -> Path | None:
+    """Return the file's path in the first of the folders that has it, or else None."""
+    return next((folder / file for folder in folders if os.path.isfile(folder / file)), None)
+
+
 def _mechanisms(module: ModuleType, *, imported: bool = False) -> Iterator[Mechanism]:
-    """Those that a module defines, or else those that it imports, by their names in it."""
+    """Yield the mechanisms that a module defines, or that it imports, under their names in it."""
     for name, value in vars(module).items():
         if mechanism := mechanism_of(value):
             home = sys.modules.get(value.__module__, module)
@@ -190,11 +172,11 @@ def _run_file(path: Path) -> ModuleType:
     source = _read(path)
     if b"\0" in source:
         raise AuditError("this is not UTF-8 text. Save it as UTF-8.", display_path(path))
-    # A name of its own, so that a file called numpy.py does not replace the library.
+    # The module gets a unique name, so that a file called numpy.py does not replace the library.
     module = ModuleType(f"_dpaudit_{len(sys.modules)}_{path.stem}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
-    allow_imports_from(path.parent)
+    _allow_imports_from(path.parent)
     try:
         run_statements(source, str(path), vars(module))
     except KeyboardInterrupt:
@@ -205,9 +187,9 @@ def _run_file(path: Path) -> ModuleType:
 
 
 def _import(name: str) -> ModuleType:
-    allow_imports_from(Path.cwd())
+    _allow_imports_from(Path.cwd())
     try:
-        return _imported(name)
+        return _import_by_statements(name)
     except KeyboardInterrupt:
         raise
     except BaseException as error:
@@ -216,10 +198,10 @@ def _import(name: str) -> ModuleType:
         raise blame(error, name, "importing the module") from error
 
 
-def _imported(name: str) -> ModuleType:
+def _import_by_statements(name: str) -> ModuleType:
     """Import a module, and run its source by statements unless Python has imported it already."""
     spec = None if name in sys.modules else importlib.util.find_spec(name)
-    # Finding it imports its package, which may import it.
+    # find_spec imports the parent package, which may itself import this module.
     if name in sys.modules or not (spec and isinstance(spec.loader, SourceFileLoader)):
         return importlib.import_module(name)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -234,10 +216,19 @@ def _imported(name: str) -> ModuleType:
     return sys.modules[name]
 
 
-def allow_imports_from(folder: Path | str) -> None:
-    # Last, so that a neighbouring file cannot stand in for a library.
+def _allow_imports_from(folder: Path | str) -> None:
+    # The folder goes last, so that a neighbouring file cannot shadow a library.
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
+
+
+def _allow_import_of(module: str, folders: Sequence[Path], file: str) -> None:
+    """Put the module's root folder last on the path, so that an installed copy comes first."""
+    relative, seen = module.replace(".", os.sep) + ".py", found_in(folders, file)
+    for path in filter(None, (seen, found_in(folders, relative))):
+        if str(path).endswith(os.sep + relative):
+            root = os.path.abspath(str(path).removesuffix(relative))
+            _allow_imports_from(root)
 
 
 def _not_found(source: str) -> AuditError:
@@ -248,56 +239,66 @@ def _not_found(source: str) -> AuditError:
     return AuditError(f"no such file, folder or module.{advice}", source)
 
 
-def target_of(mechanism: Mechanism) -> str | None:
-    """FILE::NAME, or None if no module holds it, as when it was defined inside a function."""
-    modules = [m for m in reversed([*sys.modules.values()]) if isinstance(m, ModuleType)]
-    for module in sorted(modules, key=lambda m: vars(m).get("__file__") != mechanism.file):
-        members, file = vars(module), vars(module).get("__file__")
-        if not isinstance(file, str):
-            continue
-        is_library = file != mechanism.file and file.startswith((sys.prefix, sys.base_prefix))
-        functions = (name for name, member in members.items() if type(member) is FunctionType)
-        for name in [mechanism.name, *([] if is_library else functions)]:
-            found = mechanism_of(members.get(name))
-            if found and all(
-                getattr(found, field) is getattr(mechanism, field)
-                for field in ("function", "data", "claim")
-            ):
-                # A module of a package may need its relative imports.
-                is_dotted = members.get("__package__") and module.__name__ != "__main__"
-                return f"{module.__name__ if is_dotted else display_path(file)}::{name}"
-    return None
+def run_statements(source: bytes, file: str, namespace: dict[str, Any]) -> None:
+    """Run a module as Python would, but continue past a definition that fails.
+
+    The names that it should have bound are left unbound, so whatever needs them fails in turn, and
+    for the same reason. Any other failure is raised: it may have left something half set up, and a
+    correct mechanism could then look wrong.
+    """
+    # Some syntax errors show only when the whole file is compiled, and then nothing must run.
+    whole = compile(source, file, "exec", dont_inherit=True)
+    flags = whole.co_flags & __future__.annotations.compiler_flag
+    for statement in _statements(ast.parse(source, file)):
+        code = compile(ast.Module([statement], []), file, "exec", flags, dont_inherit=True)
+        try:
+            exec(code, namespace)
+        except Exception as error:
+            names, is_decorated = _names_defined(statement), isinstance(statement, ast.FunctionDef)
+            cause = cause_of_unbound(error)
+            if not (names and (is_decorated or cause or isinstance(error, AuditError))):
+                raise
+            blamed = blame(error, file, "loading the file")
+            where = location(file, getattr(statement, "decorator_list", [statement])[0].lineno)
+            if cause and isinstance(error, NameError):
+                namespace.setdefault(_NEEDED, set()).add(error.name)
+            for name in names:
+                namespace.pop(name, None)  # An earlier value must not stand in for it.
+                namespace.setdefault(UNBOUND, {})[name] = blamed
+                namespace.setdefault(_FAILURES, []).append(
+                    (Failure(name, blamed, where), is_decorated)
+                )
 
 
-def found_in(folders: Sequence[Path], file: str) -> Path | None:
-    return next((folder / file for folder in folders if os.path.isfile(folder / file)), None)
+def failures_in(namespace: dict[str, Any], name: str = "") -> list[Failure]:
+    """Return the definitions that failed, or only those of this name.
+
+    A failed assignment, such as that of a shared domain, is left out if a later definition needed
+    it, since that definition reports the same error.
+    """
+    recorded: list[tuple[Failure, bool]] = namespace.get(_FAILURES, [])
+    if name:
+        return [failure for failure, _ in recorded if failure.name == name]
+    needed = namespace.get(_NEEDED, ())
+    return [each for each, is_decorated in recorded if is_decorated or each.name not in needed]
 
 
-def load_target(target: str, folders: Sequence[Path], file: str = "") -> Mechanism:
-    """A relative path is looked for in each folder. `file` is where the module was last seen."""
-    source, _, name = target.rpartition("::") if "::" in target else (target, "", "")
-    if source.endswith(".py") or not all(part.isidentifier() for part in source.split(".")):
-        path = found_in(folders, source)
-        if path is None:
-            raise AuditError(
-                "no such file. Run this from the folder that the path starts in.", source
-            )
-        source = display_path(os.path.abspath(path))
-    else:
-        _allow_import(source, folders, file)
-    found = load(f"{source}::{name}")
-    if len(found) > 1 and not name:
-        raise AuditError(
-            f"this holds {len(found)} mechanisms. Name one, as in {source}::{found[0].name}.",
-            source,
-        )
-    return found[0]
+def _statements(module: ast.Module) -> Iterator[ast.stmt]:
+    """Yield the statements, except later bare constants, which would each become the docstring."""
+    for place, statement in enumerate(module.body):
+        is_bare = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+        if not (place and is_bare):
+            yield statement
 
 
-def _allow_import(module: str, folders: Sequence[Path], file: str) -> None:
-    """Last on the path, so that an installed copy wins, as it does in the user's own programs."""
-    relative, seen = module.replace(".", os.sep) + ".py", found_in(folders, file)
-    for path in filter(None, (seen, found_in(folders, relative))):
-        if str(path).endswith(os.sep + relative):
-            root = os.path.abspath(str(path).removesuffix(relative))
-            allow_imports_from(root)
+def _names_defined(statement: ast.stmt) -> list[str]:
+    """Return the names that a decorated function or a plain assignment binds, or else none."""
+    if isinstance(statement, ast.FunctionDef):
+        return [statement.name] if statement.decorator_list else []
+    if not isinstance(statement, ast.Assign | ast.AnnAssign):
+        return []
+    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+    nodes = [node for target in targets for node in ast.walk(target)]
+    if any(isinstance(node, ast.Attribute | ast.Subscript) for node in nodes):
+        return []
+    return [node.id for node in nodes if isinstance(node, ast.Name)]

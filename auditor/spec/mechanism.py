@@ -1,6 +1,7 @@
-"""The decorators that attach a claim and a domain to a function.
+"""Define the decorators that mark a function as a mechanism, and evaluate their arguments.
 
-Passes a mechanism's parameters, by name, to the functions in its decorator.
+An argument such as `claim` or `data` may be a function, which gets the mechanism's parameters by
+name.
 """
 
 import functools
@@ -19,11 +20,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Claims = BaseClaim | Sequence[BaseClaim]
 
 _ATTRIBUTE = "_dpaudit_mechanism"
+# This stands in for the default of an argument that has none.
+REQUIRED = inspect.Parameter.empty
+# This counts the leading arguments of each function that are not parameters.
+_GIVEN_BY_POSITION = {"loss": 2, "erm": 1}
 
 
 @dataclass(frozen=True, eq=False)
 class Mechanism:
-    """A function with all that its decorator said about it."""
+    """A mechanism is a function together with the arguments of its decorator."""
 
     function: Callable[..., Any]
     name: str
@@ -47,7 +52,7 @@ class Mechanism:
 
     @property
     def description(self) -> str | None:
-        """Not a class's docstring, which a callable object such as a partial would give."""
+        """Return the function's docstring, but not the class docstring of a callable object."""
         return inspect.getdoc(self.function) if inspect.isroutine(self.function) else None
 
 
@@ -113,7 +118,7 @@ def black_box(
 
 
 def marked(found: Mechanism) -> Callable[..., Any]:
-    """A wrapper, so that one function can be decorated twice with different claims."""
+    """Return a marked wrapper, so that one function can be decorated with different claims."""
     function = found.function
 
     @functools.wraps(function)
@@ -125,6 +130,7 @@ def marked(found: Mechanism) -> Callable[..., Any]:
 
 
 def mechanism_of(candidate: Any) -> Mechanism | None:
+    """Return the mechanism of a decorated function, or None for anything else."""
     found = vars(candidate).get(_ATTRIBUTE) if inspect.isfunction(candidate) else None
     return found if isinstance(found, Mechanism) else None
 
@@ -183,12 +189,8 @@ def _sweep_values(sweep: Any) -> dict[str, list[Any]]:
     )
 
 
-REQUIRED = inspect.Parameter.empty
-_GIVEN_BY_POSITION = {"loss": 2, "erm": 1}
-
-
 def arguments_of(function: Any) -> dict[str, Any]:
-    """Named arguments, with their defaults."""
+    """Return a function's named arguments, with their defaults."""
     if not callable(function):
         return {}
     return {
@@ -199,14 +201,14 @@ def arguments_of(function: Any) -> dict[str, Any]:
 
 
 def wanted_by(mechanism: Mechanism, field: str) -> dict[str, Any]:
-    """The parameters that an argument of the decorator asks for."""
+    """Return the parameters that an argument of the decorator asks for, with their defaults."""
     value = getattr(mechanism, field)
     arguments = {} if hasattr(value, "log_prob") else arguments_of(value)
     return dict(list(arguments.items())[_GIVEN_BY_POSITION.get(field, 0) :])
 
 
 def defaults_of(mechanism: Mechanism) -> dict[str, Any]:
-    """The function's own defaults win over those of the decorator's arguments."""
+    """Return all defaults. The function's own take precedence over those in the decorator."""
     defaults = arguments_of(mechanism.function)
     for argument in ("claim", "data", "public", "draws", "population", "loss", "erm"):
         for name, default in wanted_by(mechanism, argument).items():
@@ -216,6 +218,7 @@ def defaults_of(mechanism: Mechanism) -> dict[str, Any]:
 
 
 def evaluated(mechanism: Mechanism, field: str, params: Mapping[str, Any]) -> Any:
+    """Return an argument of the decorator, calling it with its parameters if it is a function."""
     value = getattr(mechanism, field)
     if not callable(value):
         return value
@@ -229,7 +232,7 @@ def evaluated(mechanism: Mechanism, field: str, params: Mapping[str, Any]) -> An
 
 @contextmanager
 def located(mechanism: Mechanism) -> Iterator[None]:
-    """An error with no place of its own is placed at the decorator."""
+    """Give the decorator's location to any AuditError that has none."""
     try:
         yield
     except AuditError as error:
@@ -240,6 +243,7 @@ def located(mechanism: Mechanism) -> Iterator[None]:
 def require_known(
     names: Iterable[str], known: Iterable[str], action: str, where: str | None
 ) -> None:
+    """Raise if a name is not a known parameter, and suggest the nearest one."""
     choices = sorted(known)
     for name in names:
         if name not in choices:

@@ -1,4 +1,4 @@
-"""A domain of pairs that the user lists."""
+"""Define the domain whose pairs the user lists."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -19,7 +19,10 @@ from auditor.spec.domain import Domain, Listing
 
 
 class Pairs(Domain):
-    """Just these pairs of datasets, in both directions."""
+    """This domain holds just the given pairs of datasets, each in both directions.
+
+    A dataset is an array or a dict of columns, as in `Pairs(([0, 1], [1, 1]))`.
+    """
 
     _wordings: ClassVar = {"pairs": "the listed pairs"}
 
@@ -79,7 +82,7 @@ def _pair(a: Any, b: Any) -> Pair:
 
 
 def _column(values: Any, partner: Any) -> np.ndarray:
-    """An array in the type that it shares with its partner, so that spelling alone cannot leak."""
+    """Convert a column to the dtype it shares with its partner, so that 1 and 1.0 cannot leak."""
     try:
         own, other = np.array(values), np.array(partner)
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""A private domain beside a public sample, which is the same on both sides of a pair."""
+"""Add a public sample to a private domain. It is the same on both sides of a pair."""
 
 import itertools
 import math
@@ -31,11 +31,11 @@ from auditor.spec.record_types import Columns
 from auditor.spec.records import Records
 
 _MOST_SAMPLES = 48
-_SPREAD_FROM = 32
+_DRAWS_PER_QUANTILE = 32
 
 
 class WithPublic(Domain):
-    """Privacy is owed for every public sample, so it is part of what the search chooses."""
+    """Privacy must hold for every public sample, so this domain searches over the sample too."""
 
     def __init__(self, private: Domain, public: Records) -> None:
         self._inner, self.public = private, public
@@ -55,7 +55,7 @@ class WithPublic(Domain):
         return WithPublic(private, self.public)
 
     def part_of(self, records: Dataset) -> Dataset:
-        """What a public sample holds of whole records, as a population gives them."""
+        """Return the columns of a population's records that a public sample holds."""
         assert isinstance(self._inner, Records)
         whole, wanted = self._inner._record, self.public._record
         if isinstance(whole, Columns) and isinstance(wanted, Columns):
@@ -73,7 +73,7 @@ class WithPublic(Domain):
         return cast
 
     def _are_neighbours(self, pair: Pair) -> bool:
-        (private, (sample, other)), public = _apart(pair), self.public
+        (private, (sample, other)), public = _split(pair), self.public
         if not all(map(public._record._contains, (sample, other))):
             return False
         size = length(sample)
@@ -84,42 +84,44 @@ class WithPublic(Domain):
 
     @cached_property
     def _spread(self) -> Dataset:
-        """Records from all over their range, which give a learner the most to choose from."""
+        """Return records at even quantiles of their range, which give a learner most choice."""
         n = self.public.n
-        each = max(1, min(_SPREAD_FROM, NUMBERS_IN_MEMORY // (n * self.public._record._numbers)))
+        each = max(
+            1, min(_DRAWS_PER_QUANTILE, NUMBERS_IN_MEMORY // (n * self.public._record._numbers))
+        )
         drawn = self.public._record._random(np.random.default_rng(0), n * each)
         order = np.argsort(columns(drawn)[0].reshape(n * each, -1)[:, 0], kind="stable")
         return take(drawn, order[each // 2 :: each])
 
     def _samples(self, hints: Sequence[float]) -> list[Dataset]:
-        """Spread out, then by turns from the edges of the domain, scattered, and bunched."""
+        """Return samples to try: `_spread`, then constant, extreme, random and clustered ones."""
         record, n, rng = self.public._record, self.public.n, np.random.default_rng(1)
         marks = record._landmarks(hints)
-        alike = (take(marks, np.full(n, mark)) for mark in range(length(marks)))
+        constant = (take(marks, np.full(n, mark)) for mark in range(length(marks)))
         edges = itertools.chain.from_iterable(self.public._seeds(hints))
         scattered = (record._random(rng, n) for _ in itertools.count())
-        bunched = (
+        clustered = (
             record._nudged(rng, take(record._random(rng, 1), np.zeros(n, int)))
             for _ in itertools.count()
         )
         turns = itertools.chain.from_iterable(
-            itertools.zip_longest(alike, edges, scattered, bunched)
+            itertools.zip_longest(constant, edges, scattered, clustered)
         )
         most = int(np.clip(NUMBERS_IN_MEMORY // numbers_in(self._spread), 4, _MOST_SAMPLES))
         found = [self._spread, *(x for x in itertools.islice(turns, 2 * most) if x is not None)]
         return list({fingerprint(sample): sample for sample in found}.values())[:most]
 
     def _crossed(self, pairs: Iterator[Pair], hints: Sequence[float]) -> Iterator[Pair]:
-        """The i-th pair meets the j-th sample in round i·j, so the best of each meet the most."""
+        """Combine pair i with sample j in round i·j, so that the best of each are tried most."""
         samples, kept = self._samples(hints), list[Pair]()
         for turn, pair in enumerate(itertools.chain(pairs, [None] * len(samples)), 1):
             if pair is not None:
-                yield _beside(pair, samples[0])
+                yield _with_sample(pair, samples[0])
                 if len(kept) < len(samples) // 2:
                     kept.append(pair)
             for place, earlier in enumerate(kept, 1):
                 if turn % place == 0 and 1 < turn // place <= len(samples) // place:
-                    yield _beside(earlier, samples[turn // place - 1])
+                    yield _with_sample(earlier, samples[turn // place - 1])
 
     def _seeds(self, hints: Sequence[float]) -> Iterator[Pair]:
         return self._crossed(self._inner._seeds(hints), hints)
@@ -131,32 +133,34 @@ class WithPublic(Domain):
         return joined(self._inner._typical(), self._spread)
 
     def _mutated(self, rng: np.random.Generator, pair: Pair, hints: Sequence[float]) -> Pair:
-        (private, (sample, _)), move = _apart(pair), rng.random()
+        (private, (sample, _)), move = _split(pair), rng.random()
         if move < 0.5 and (moved := self._inner._mutated(rng, private, hints)):
-            return _beside(moved, sample)
+            return _with_sample(moved, sample)
         if length(sample) == 0:
-            return _beside(private, self._spread)
+            return _with_sample(private, self._spread)
         if move > 0.85 and isinstance(self._inner, Records):
-            return _beside(private, _echoing(rng, sample, private))
-        return _beside(private, self.public._varied(rng, sample, hints))
+            return _with_sample(private, _with_private_record(rng, sample, private))
+        return _with_sample(private, self.public._varied(rng, sample, hints))
 
     def _ascended(self, pair: Pair, gradients: Pair) -> Pair | None:
-        private, samples = _apart(pair)
+        private, samples = _split(pair)
         moved = self._inner._ascended(private, gradients.private)
-        return moved and _beside(moved, samples.a)
+        return moved and _with_sample(moved, samples.a)
 
     def _tied(self, pair: Pair, gradients: Pair) -> Pair | None:
-        own, public = _apart(gradients)
+        own, public = _split(gradients)
         tied = self._inner._tied(pair.private, own)
-        return tied and _beside(tied, map_columns(np.add, *public))
+        return tied and _with_sample(tied, map_columns(np.add, *public))
 
     def _stepped(self, pair: Pair, steps: Pair) -> Pair:
-        (private, samples), (own, public) = _apart(pair), _apart(steps)
-        return _beside(self._inner._stepped(private, own), self.public._stepped(samples, public).a)
+        (private, samples), (own, public) = _split(pair), _split(steps)
+        return _with_sample(
+            self._inner._stepped(private, own), self.public._stepped(samples, public).a
+        )
 
     def _regrouped(self, rng: np.random.Generator, pair: Pair) -> list[Pair]:
-        private, samples = _apart(pair)
-        return [_beside(each, samples.a) for each in self._inner._regrouped(rng, private)]
+        private, samples = _split(pair)
+        return [_with_sample(each, samples.a) for each in self._inner._regrouped(rng, private)]
 
     def _count_pairs(self, *, unordered: bool = False) -> float:
         kinds, n = self.public._record._count, self.public.n
@@ -166,7 +170,7 @@ class WithPublic(Domain):
         return samples * self._inner._count_pairs(unordered=unordered)
 
     def _listing(self, *, unordered: bool = False) -> Listing:
-        """Each public sample is listed in every order."""
+        """List every private pair with every public sample, in every order of its records."""
         private, stacks, pairs, start = self._inner._listing(unordered=unordered), [], [], 0
         sizes = np.array([length(stack) for stack in private.stacks])
         owners = np.repeat(np.arange(sizes.size), sizes)
@@ -175,7 +179,7 @@ class WithPublic(Domain):
             for stack in private.stacks:
                 which, own = np.divmod(np.arange(count * length(stack)), length(stack))
                 stacks.append(joined(take(stack, own), take(samples, which)))
-            # By public sample and private dataset, the number of the two together.
+            # This is the index of each joined dataset, by public sample and private dataset.
             numbers = start + np.arange(owners.size) + np.arange(count)[:, None] * sizes[owners]
             numbers += (count - 1) * (sizes.cumsum() - sizes)[owners]
             pairs.append(numbers[:, private.pairs].reshape(-1, 2))
@@ -183,8 +187,8 @@ class WithPublic(Domain):
         return Listing(stacks, np.concatenate(pairs))
 
     def _in_order(self, pair: Pair) -> Pair:
-        private, samples = _apart(pair)
-        return _beside(self._inner._in_order(private), samples.a)
+        private, samples = _split(pair)
+        return _with_sample(self._inner._in_order(private), samples.a)
 
     def _canaries(
         self, rng: np.random.Generator, room: Room, others: Dataset | None = None
@@ -196,28 +200,28 @@ class WithPublic(Domain):
         return replace(canaries, public=self._spread, caveat="; ".join(caveats))
 
     def _difference(self, pair: Pair) -> str:
-        private, samples = _apart(pair)
+        private, samples = _split(pair)
         shown = format_value(as_data(samples.a))
         return f"{self._inner._difference(private)}; the public sample is {shown}"
 
 
-def _apart(pair: Pair) -> tuple[Pair, Pair]:
-    """Its private datasets, and its public samples."""
+def _split(pair: Pair) -> tuple[Pair, Pair]:
+    """Split a pair into its private datasets and its public samples."""
     private, public = zip(*map(parted, pair), strict=True)
     return Pair(*private), Pair(*public)
 
 
-def _beside(pair: Pair, sample: Dataset) -> Pair:
+def _with_sample(pair: Pair, sample: Dataset) -> Pair:
     return Pair(joined(pair.a, sample), joined(pair.b, sample))
 
 
-def _echoing(rng: np.random.Generator, sample: Dataset, private: Pair) -> Dataset:
-    """With one public record like a private one that changes, as far as their columns agree."""
+def _with_private_record(rng: np.random.Generator, sample: Dataset, private: Pair) -> Dataset:
+    """Copy a private record that changes into the sample, in the columns of like shape and kind."""
     sides = [side for side in private if length(side) == max(map(length, private))]
     record = take(sides[rng.integers(len(sides))], changed_rows(private).start)
     row = rng.integers(length(sample))
 
-    def echoed(column: np.ndarray) -> np.ndarray:
+    def copied(column: np.ndarray) -> np.ndarray:
         kind = column.shape[1:], column.dtype.kind
         alike = [value for value in columns(record) if (value.shape, value.dtype.kind) == kind]
         column = column.copy()
@@ -225,4 +229,4 @@ def _echoing(rng: np.random.Generator, sample: Dataset, private: Pair) -> Datase
             column[row] = alike[rng.integers(len(alike))]
         return column
 
-    return map_columns(echoed, sample)
+    return map_columns(copied, sample)

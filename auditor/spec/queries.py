@@ -1,4 +1,4 @@
-"""Vectors of query answers, which move by a bounded amount."""
+"""Define the domain of vectors of query answers with a bounded sensitivity."""
 
 import itertools
 import math
@@ -23,7 +23,16 @@ _MOST_POSITIONS = 16
 
 
 class Queries(Domain):
-    """A vector of `length` answers. Neighbours differ by at most `sensitivity` in `norm`."""
+    """A dataset is a vector of query answers, and neighbours are at most `sensitivity` apart.
+
+    Args:
+        length: the number of answers.
+        sensitivity: the largest distance between neighbours.
+        norm: the norm of that distance: "linf", "l1" or "l2".
+        low: the least value of an answer; by default there is none.
+        high: the greatest value of an answer; by default there is none.
+        integer: whether the answers are whole numbers.
+    """
 
     _wordings: ClassVar = {norm: f"answers move within the {norm} bound" for norm in _NORM_ORDERS}
 
@@ -81,9 +90,9 @@ class Queries(Domain):
             inside.all() and whole and self._distance(both[0] - both[1]) <= self.sensitivity
         )
 
-    def _pair(self, base: Any, direction: np.ndarray, reach: float = 1.0) -> Pair:
-        """A pair near `base`, with a − b along `direction` and `reach` of the most allowed."""
-        step = direction * (reach * self.sensitivity / (self._distance(direction) or 1.0))
+    def _pair(self, base: Any, direction: np.ndarray, fraction: float = 1.0) -> Pair:
+        """Return a pair near `base`, a `fraction` of the sensitivity apart along `direction`."""
+        step = direction * (fraction * self.sensitivity / (self._distance(direction) or 1.0))
         if self.integer:
             step, base = self._whole_step(step), np.round(base)
         width = self._high - self._low
@@ -97,16 +106,18 @@ class Queries(Domain):
         return Pair(a.astype(int), b.astype(int)) if self.integer else Pair(a, b)
 
     def _whole_step(self, step: np.ndarray) -> np.ndarray:
+        """Round a step towards zero, then round entries away from zero while the norm allows."""
         whole = np.trunc(step * (1 + 1e-12))
         for index in np.argsort(-np.abs(step - whole), kind="stable")[:64]:
             longer = whole.copy()
-            longer[index] += np.sign(step[index]) * (abs(step[index] - whole[index]) > 1e-9)
+            if abs(step[index] - whole[index]) > 1e-9:
+                longer[index] += np.sign(step[index])
             if self._distance(longer) <= self.sensitivity:
                 whole = longer
         return whole
 
     def _levels(self, hints: Sequence[float]) -> list[float]:
-        """Values for the answers to sit at. Far larger ones would round the noise away."""
+        """Return base values for the answers. Much larger ones would round the noise away."""
         far = 1000 * self.sensitivity
         modest = (hint for hint in hints if abs(hint) < 1e9)
         levels = [0.0, self._low, self._high, *modest, far, -far]
@@ -117,16 +128,19 @@ class Queries(Domain):
         index, levels = np.arange(self.length), self._levels(hints)
         last = self.length - 1
 
+        def alone(chosen: np.ndarray) -> np.ndarray:
+            return np.where(chosen, 1.0, 0.0)
+
         def against_rest(chosen: np.ndarray) -> np.ndarray:
             return np.where(chosen, 1.0, -1.0)
 
         patterns = [
             np.ones(self.length),
-            1.0 * (index == 0),
+            alone(index == 0),
             against_rest(index == last),
             against_rest(index == 0),
-            1.0 * (index == last),
-            1.0 * (index == 0) - (index == last),
+            alone(index == last),
+            alone(index == 0) - alone(index == last),
             against_rest(index < self.length // 2),
             against_rest(index % 2 == 0),
         ]
@@ -138,21 +152,21 @@ class Queries(Domain):
         # Selection leaks most about an answer that is well behind the others.
         for behind, position in itertools.product((3, 10), (0, last)):
             chosen = index == position
-            base = levels[0] + behind * self.sensitivity * ~chosen
+            base = levels[0] + np.where(chosen, 0.0, behind * self.sensitivity)
             yield self._pair(base, against_rest(chosen))
-            yield self._pair(base, 1.0 * chosen)
+            yield self._pair(base, alone(chosen))
         for position in np.linspace(0, last, min(self.length, _MOST_POSITIONS)).round():
-            for pattern in (against_rest(index == position), 1.0 * (index == position)):
+            for pattern in (against_rest(index == position), alone(index == position)):
                 yield self._pair(np.full(self.length, levels[0]), pattern)
         for position in range(self.length):
-            yield self._pair(np.full(self.length, levels[0]), 1.0 * (index == position))
+            yield self._pair(np.full(self.length, levels[0]), alone(index == position))
 
     def _mutated(self, rng: np.random.Generator, pair: Pair, hints: Sequence[float]) -> Pair:
         a, base = np.array(pair, dtype=float)
         direction = (a - base) / (np.abs(a - base).max() or 1.0)
         count = min(self.length, int((2 * self.length) ** rng.random()))
         chosen = rng.choice(self.length, count, replace=False)
-        move, reach = rng.integers(6), 1.0
+        move, fraction = rng.integers(6), 1.0
         if move <= 1:
             direction[chosen] = rng.choice([-1.0, 0.0, 1.0], count)
         elif move == 2:
@@ -162,8 +176,8 @@ class Queries(Domain):
         else:
             base[chosen] += rng.normal(size=count) * self.sensitivity * 10 ** rng.uniform(-1, 1.5)
         if rng.random() < 0.1:
-            reach = rng.random()
-        return self._pair(base, np.clip(direction, -1, 1), reach)
+            fraction = rng.random()
+        return self._pair(base, np.clip(direction, -1, 1), fraction)
 
     @property
     def _follows_gradients(self) -> bool:
@@ -201,7 +215,7 @@ class Queries(Domain):
         kinds = self._high - self._low + 1
         if not self.integer or self.length * math.log(kinds) > 20:
             return math.inf
-        return kinds ** (2 * self.length) / 16  # Listing compares all vectors, but in bulk.
+        return kinds ** (2 * self.length) / 16  # Comparing all vectors is cheap in bulk.
 
     def _listing(self, *, unordered: bool = False) -> Listing:
         kinds = range(int(self._low), int(self._high) + 1)

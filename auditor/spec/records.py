@@ -1,4 +1,4 @@
-"""Datasets of records, one of which is replaced, added or removed."""
+"""Define the domain of datasets in which one record is replaced, added or removed."""
 
 import itertools
 import math
@@ -31,18 +31,21 @@ from auditor.spec.domain import Canaries, Domain, Listing, Room, in_turns
 from auditor.spec.record_types import FAR, RecordType, record_type
 
 _MOST_POSITIONS = 32
-# As a share of the range.
+# This is a share of the record's range.
 _NARROW_GAP = 0.02
 
 
 class Records(Domain):
-    """`n` records, as an array of shape `(n, ...)` or a dict of such columns.
+    """A dataset holds `n` records, as an array of shape `(n, ...)` or a dict of such columns.
 
-    With `neighbours="replace"`, neighbours differ in one record. With `"add_remove"`, datasets
-    hold from 0 to `n` records, and neighbours differ by one record's presence.
+    Args:
+        record: the type of one record, such as `Real(0, 1)`, or a dict of types by column name.
+        n: the number of records, or the largest number under "add_remove".
+        neighbours: with "replace", neighbours differ in one record. With "add_remove", datasets
+            hold from 0 to `n` records, and neighbours differ by one record's presence.
     """
 
-    # The most records in which neighbours differ.
+    # Neighbours differ in at most this many records.
     _changing = 1
     _wordings: ClassVar = {
         "replace": "one record is replaced",
@@ -70,7 +73,7 @@ class Records(Domain):
         return self.neighbours == "replace"
 
     def _replacing(self) -> "Records":
-        """The same records, with neighbours of one size."""
+        """Return the same domain under the replace relation."""
         return Records(self._record, self.n)
 
     def _are_neighbours(self, pair: Pair) -> bool:
@@ -89,14 +92,14 @@ class Records(Domain):
         return inserted(shared, position, in_a, in_b if self._replaces else take(in_b, slice(0)))
 
     def _shared_sizes(self) -> list[int]:
-        # Each size is compiled apart, so add/remove visits only the sizes 0, 1, 2, n - 1 and n.
+        # Each size is compiled separately, so add/remove visits only 0, 1, 2, n - 1 and n records.
         most = self.n - self._changing
         return [most] if self._replaces else list(dict.fromkeys([most, 0, min(1, most)]))
 
     def _seeds(self, hints: Sequence[float]) -> Iterator[Pair]:
         marks = self._record._landmarks(hints)
         seen = set()
-        plans = (self._plans(size, length(marks), hints) for size in self._shared_sizes())
+        plans = (self._seed_plans(size, length(marks), hints) for size in self._shared_sizes())
         for plan in in_turns(*plans):
             size, fill, highs, position, in_a, in_b = plan
             distinct = (*plan[:-1], self._replaces and in_b)
@@ -110,7 +113,7 @@ class Records(Domain):
                     yield from self._with_narrow_gap(pair, size - 1, take(marks, slice(2)))
 
     def _with_narrow_gap(self, pair: Pair, row: int, ends: Dataset) -> Iterator[Pair]:
-        """With one of the low records raised a little, between the halves of a split dataset.
+        """Yield the pair with one low record raised a little, if records are real numbers.
 
         A release that is placed by rank loses most there: the gap is too narrow to move the
         normalising constant, while the whole change of rank shows in it.
@@ -132,8 +135,8 @@ class Records(Domain):
             yield self._pair(shared, size, take(marks, rows + mark), take(blank, rows))
 
     @staticmethod
-    def _plans(size: int, marks: int, hints: Sequence[float]) -> Iterator[tuple[int, ...]]:
-        """Seeds as (size, fill, highs, position, in_a, in_b), with records by landmark number.
+    def _seed_plans(size: int, marks: int, hints: Sequence[float]) -> Iterator[tuple[int, ...]]:
+        """Yield seeds as (size, fill, highs, position, in_a, in_b), with landmarks by index.
 
         Of the `size` shared records, the first `highs` are landmark 1 and the rest are `fill`.
         """
@@ -184,7 +187,7 @@ class Records(Domain):
         return self._pair(shared, position, in_a, in_b)
 
     def _varied(self, rng: np.random.Generator, records: Any, hints: Sequence[float]) -> Dataset:
-        """With a run of the records changed: to one landmark, to random ones, or a little."""
+        """Change a random run of records to one landmark, to random values, or by a small step."""
         size = length(records)
         count = min(size, int((2 * size) ** rng.random()))
         start, kind = rng.integers(size - count + 1), rng.integers(4)

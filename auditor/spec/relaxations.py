@@ -1,7 +1,4 @@
-"""Claims about some pairs of datasets only: typical ones, or those of one person.
-
-The pairs of a `Records` domain in which one given record is the one that changes.
-"""
+"""Define the claims that cover only some pairs: typical ones, or those of one person."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,98 +24,36 @@ from auditor.spec.domain import Listing
 from auditor.spec.records import Records
 
 
-class Personal(Records):
-    def __init__(self, everyone: Records, record: Any) -> None:
-        super().__init__(everyone._record, everyone.n, everyone.neighbours)
-        try:
-            person = self._record._cast(map_columns(lambda x: np.asarray(x)[None], record))
-        except (TypeError, ValueError):
-            person = None
-        if person is None:
-            raise AuditError(
-                f"PersonalDP's record {record!r} is not in the domain. "
-                f"Give one record of {self._record!r}."
-            )
-        self._person = person
-
-    def _is_person(self, records: Dataset) -> np.ndarray:
-        rows = np.arange(length(records))
-        return ~np.isin(rows, differing(records, take(self._person, np.zeros_like(rows))))
-
-    def _holds_person(self, pair: Pair) -> bool:
-        """Whether a is the side with the person's record, where the pair differs."""
-        row = changed_rows(pair).start
-        return length(pair.a) >= length(pair.b) and bool(self._is_person(take(pair.a, [row]))[0])
-
-    def _are_neighbours(self, pair: Pair) -> bool:
-        return super()._are_neighbours(pair) and (
-            self._holds_person(pair) or self._holds_person(pair.reversed())
-        )
-
-    def _pair(self, shared: Dataset, position: int, in_a: Dataset, in_b: Dataset) -> Pair:
-        other = in_a if self._replaces and self._is_person(in_b)[0] else in_b
-        return super()._pair(shared, position, self._person, other)
-
-    def _seeds(self, hints: Sequence[float]) -> Iterator[Pair]:
-        return (pair for pair in super()._seeds(hints) if self._are_neighbours(pair))
-
-    def _typical(self) -> Dataset:
-        return next(super()._seeds(())).a
-
-    def _mutated(self, rng: np.random.Generator, pair: Pair, hints: Sequence[float]) -> Pair:
-        return super()._mutated(rng, pair if self._holds_person(pair) else pair.reversed(), hints)
-
-    def _ascended(self, pair: Pair, gradients: Pair) -> Pair:
-        return self._restored(pair, super()._ascended(pair, gradients))
-
-    def _stepped(self, pair: Pair, steps: Pair) -> Pair:
-        return self._restored(pair, super()._stepped(pair, steps))
-
-    def _restored(self, pair: Pair, moved: Pair) -> Pair:
-        """The moved pair, with the person's record put back."""
-        row = changed_rows(pair).start
-        if self._holds_person(pair):
-            return Pair(with_row(moved.a, row, self._person), moved.b)
-        return Pair(moved.a, with_row(moved.b, row, self._person))
-
-    def _listing(self, *, unordered: bool = False) -> Listing:
-        """The person's record changes where two datasets hold it unequally often."""
-        everyone = super()._listing(unordered=unordered)
-        counts = []
-        for stack in everyone.stacks:
-            rows = map_columns(lambda column: column.reshape(-1, *column.shape[2:]), stack)
-            counts.append(self._is_person(rows).reshape(length(stack), -1).sum(axis=1))
-        held = np.concatenate(counts)[everyone.pairs]
-        theirs = everyone.pairs[held[:, 0] != held[:, 1]]
-        return everyone._replace(pairs=theirs) if theirs.size else everyone
-
-
 @dataclass(frozen=True)
 class Relaxation(BaseClaim):
-    """About the records of a population or else of one person, so its domain is `Records`."""
+    """A relaxation is about a population's records or one person's, so it needs `Records`."""
 
     @abstractmethod
     def _pairs_among(self, records: Records) -> Records:
-        """The pairs that it speaks of."""
+        """Return the domain of the pairs that the claim covers."""
 
 
 @dataclass(frozen=True)
 class PopulationClaim(Relaxation):
-    """Datasets, and the record that replaces one of theirs, are drawn from the population."""
+    """The dataset, and the record that replaces one of its own, are drawn from a population."""
 
     def _pairs_among(self, records: Records) -> Records:
-        """These notions are defined by replacing a record, whatever the domain's neighbours are."""
+        """Use the replace relation, which defines these notions whatever the domain's is."""
         return records._replacing()
 
     @property
     def _exempt(self) -> float | None:
-        """The share of pairs that may exceed it either way. None if it bounds their mean."""
+        """Return the share of pairs that may exceed the bound, or None if it bounds their mean."""
         return None
 
 
 @dataclass(frozen=True)
 class OnAverageKL(PopulationClaim):
-    """The mean of KL(P‖Q) over such pairs is at most epsilon (Wang, Lei and Fienberg 2016)."""
+    """On-average KL privacy bounds the mean of KL(P‖Q) over random pairs by `epsilon`.
+
+    P and Q are the output distributions on a dataset drawn from `population=`, and on that dataset
+    with one record redrawn. The notion is that of Wang, Lei and Fienberg (2016).
+    """
 
     epsilon: float
 
@@ -144,7 +79,11 @@ class OnAverageKL(PopulationClaim):
 
 @dataclass(frozen=True)
 class RandomDP(PopulationClaim):
-    """Such a pair is (epsilon, delta)-private both ways, except with `failure_probability`."""
+    """Random DP requires (epsilon, delta)-DP of a random pair, except with `failure_probability`.
+
+    The pair is a dataset drawn from `population=`, and that dataset with one record redrawn. The
+    bound must hold in both directions.
+    """
 
     epsilon: float
     failure_probability: float
@@ -183,7 +122,7 @@ class RandomDP(PopulationClaim):
 
 @dataclass(frozen=True)
 class PersonalDP(Relaxation):
-    """(epsilon, delta)-privacy for whoever holds `record`, whatever the other records are."""
+    """Personal DP is (epsilon, delta)-DP for whoever holds `record`, whatever the others hold."""
 
     epsilon: float
     record: Any
@@ -206,14 +145,14 @@ class PersonalDP(Relaxation):
         return ApproxDP(self.epsilon, self.delta)._distance
 
     def _pairs_among(self, records: Records) -> Records:
-        return Personal(records, self.record)
+        return PersonalRecords(records, self.record)
 
     def _as_data(self) -> dict[str, Any]:
         record = map_columns(lambda value: np.asarray(value).tolist(), self.record)
         return super()._as_data() | {"record": record}
 
     def _subsampled(self, q: float) -> BaseClaim:
-        """No amplification is claimed."""
+        """Claim no amplification."""
         return self
 
     def _implied_by(self, other: BaseClaim) -> BaseClaim | None:
@@ -225,3 +164,71 @@ class PersonalDP(Relaxation):
 
     def _composed(self, terms: Sequence[Self]) -> BaseClaim | None:
         return self._summed(terms, "delta")
+
+
+class PersonalRecords(Records):
+    """This domain holds the pairs of `Records` in which the given person's record changes."""
+
+    def __init__(self, everyone: Records, record: Any) -> None:
+        super().__init__(everyone._record, everyone.n, everyone.neighbours)
+        try:
+            person = self._record._cast(map_columns(lambda x: np.asarray(x)[None], record))
+        except (TypeError, ValueError):
+            person = None
+        if person is None:
+            raise AuditError(
+                f"PersonalDP's record {record!r} is not in the domain. "
+                f"Give one record of {self._record!r}."
+            )
+        self._person = person
+
+    def _is_person(self, records: Dataset) -> np.ndarray:
+        rows = np.arange(length(records))
+        return ~np.isin(rows, differing(records, take(self._person, np.zeros_like(rows))))
+
+    def _holds_person(self, pair: Pair) -> bool:
+        """Tell whether a holds the person's record in the row where the pair differs."""
+        row = changed_rows(pair).start
+        return length(pair.a) >= length(pair.b) and bool(self._is_person(take(pair.a, [row]))[0])
+
+    def _are_neighbours(self, pair: Pair) -> bool:
+        return super()._are_neighbours(pair) and (
+            self._holds_person(pair) or self._holds_person(pair.reversed())
+        )
+
+    def _pair(self, shared: Dataset, position: int, in_a: Dataset, in_b: Dataset) -> Pair:
+        other = in_a if self._replaces and self._is_person(in_b)[0] else in_b
+        return super()._pair(shared, position, self._person, other)
+
+    def _seeds(self, hints: Sequence[float]) -> Iterator[Pair]:
+        return (pair for pair in super()._seeds(hints) if self._are_neighbours(pair))
+
+    def _typical(self) -> Dataset:
+        return next(super()._seeds(())).a
+
+    def _mutated(self, rng: np.random.Generator, pair: Pair, hints: Sequence[float]) -> Pair:
+        return super()._mutated(rng, pair if self._holds_person(pair) else pair.reversed(), hints)
+
+    def _ascended(self, pair: Pair, gradients: Pair) -> Pair:
+        return self._restored(pair, super()._ascended(pair, gradients))
+
+    def _stepped(self, pair: Pair, steps: Pair) -> Pair:
+        return self._restored(pair, super()._stepped(pair, steps))
+
+    def _restored(self, pair: Pair, moved: Pair) -> Pair:
+        """Return the moved pair with the person's record put back."""
+        row = changed_rows(pair).start
+        if self._holds_person(pair):
+            return Pair(with_row(moved.a, row, self._person), moved.b)
+        return Pair(moved.a, with_row(moved.b, row, self._person))
+
+    def _listing(self, *, unordered: bool = False) -> Listing:
+        """List the pairs whose two datasets hold the person's record unequally often."""
+        everyone = super()._listing(unordered=unordered)
+        counts = []
+        for stack in everyone.stacks:
+            rows = map_columns(lambda column: column.reshape(-1, *column.shape[2:]), stack)
+            counts.append(self._is_person(rows).reshape(length(stack), -1).sum(axis=1))
+        held = np.concatenate(counts)[everyone.pairs]
+        theirs = everyone.pairs[held[:, 0] != held[:, 1]]
+        return everyone._replace(pairs=theirs) if theirs.size else everyone

@@ -1,7 +1,4 @@
-"""Datasets in which each user holds several records, all of which come or go together.
-
-Datasets of records, several of which change at once.
-"""
+"""Define the domains whose neighbours differ in several records: a user's, or any group's."""
 
 import itertools
 import math
@@ -32,10 +29,11 @@ USER = "user"
 
 
 class Users(Domain):
-    """Up to `n` users, each with up to `max_records` records. One user is added or removed.
+    """A dataset holds up to `n` users, and neighbours differ by all the records of one user.
 
-    A dataset is a dict of the record's columns, or of "value" if it has none, and of "user", which
-    holds numbers from 0 to n − 1. A user's rows need not be next to each other.
+    Each user has up to `max_records` records. A dataset is a dict of the record's columns, or of
+    "value" if it has none, and of "user", which holds numbers from 0 to n − 1. A user's rows need
+    not be next to each other.
     """
 
     _wordings: ClassVar = {USER: "all of one user's records are added or removed"}
@@ -73,13 +71,13 @@ class Users(Domain):
     def _are_neighbours(self, pair: Pair) -> bool:
         if not all(map(self._contains, pair)):
             return False
-        longer, is_own = _changed(pair)
+        longer, is_own = _added_rows(pair)
         rest, shorter = take(longer, ~is_own), min(pair, key=length)
         is_one_user = np.unique(longer[USER][is_own]).size == 1
         return is_one_user and length(rest) == length(shorter) and not differing(rest, shorter).size
 
     def _seeds(self, hints: Sequence[float]) -> Iterator[Pair]:
-        # Each number of rows is compiled apart, so only these are visited.
+        # Each number of rows is compiled separately, so only these are visited.
         most, others = self.max_records, self.n - 1
         layouts = [
             (others, most, most),
@@ -89,10 +87,10 @@ class Users(Domain):
             (others, most, 1),
         ]
         marks = self._record._landmarks(hints)
-        return in_turns(*(self._filled(marks, *layout) for layout in dict.fromkeys(layouts)))
+        return in_turns(*(self._seeds_of_size(marks, *layout) for layout in dict.fromkeys(layouts)))
 
-    def _filled(self, marks: Any, others: int, each: int, own: int) -> Iterator[Pair]:
-        """A user with `own` records, among `others` who have `each`."""
+    def _seeds_of_size(self, marks: Any, others: int, each: int, own: int) -> Iterator[Pair]:
+        """Yield pairs that add a user with `own` records to `others` users with `each`."""
         kinds, users = length(marks), np.repeat(np.arange(others), each)
         owns = [take(marks, np.full(own, mark)) for mark in (1, 0, *range(2, kinds))]
         if own > 1:
@@ -102,21 +100,21 @@ class Users(Domain):
             owns += [take(marks, (np.arange(own) + first) % 2) for first in (0, 1)]
         fills = [np.zeros_like(users), np.ones_like(users), users % 2] if others else [users]
         for is_first, fill, records in itertools.product((False, True), fills, owns):
-            shared = _owned(take(marks, fill), users + is_first)
-            added = _owned(records, np.full(own, 0 if is_first else others))
+            shared = _with_users(take(marks, fill), users + 1 if is_first else users)
+            added = _with_users(records, np.full(own, 0 if is_first else others))
             if not is_first:
                 yield Pair(concatenate(shared, added), shared)
             elif others:
                 yield Pair(concatenate(added, shared), shared)
 
     def _mutated(self, rng: np.random.Generator, pair: Pair, hints: Sequence[float]) -> Pair:
-        longer, is_own = _changed(pair)
+        longer, is_own = _added_rows(pair)
         move = rng.choice(["own", "shared", "order", "names"], p=[0.45, 0.35, 0.1, 0.1])
         if move == "order":
             order = rng.permutation(is_own.size)
             longer, is_own = take(longer, order), is_own[order]
         elif move == "names":
-            longer = _owned(longer, rng.permutation(self.n)[longer[USER]])
+            longer = _with_users(longer, rng.permutation(self.n)[longer[USER]])
         else:
             rows = is_own if move == "own" or is_own.all() else ~is_own
             longer = map_columns(np.copy, longer)
@@ -126,7 +124,7 @@ class Users(Domain):
         return Pair(longer, take(longer, ~is_own))
 
     def _difference(self, pair: Pair) -> str:
-        longer, is_own = _changed(pair)
+        longer, is_own = _added_rows(pair)
         has, lacks = "ab" if longer is pair.a else "ba"
         others = format_value(as_data(take(longer, ~is_own)))
         own = format_value(as_data(_values(take(longer, is_own))))
@@ -134,24 +132,8 @@ class Users(Domain):
         return f"{change}, which is empty" if is_own.all() else f"{change}; the others are {others}"
 
 
-def _owned(values: Any, users: np.ndarray) -> Any:
-    return values | {USER: users}
-
-
-def _values(dataset: Any) -> Any:
-    return {name: column for name, column in dataset.items() if name != USER}
-
-
-def _changed(pair: Pair) -> tuple[Any, np.ndarray]:
-    """The longer dataset, and which of its rows have a user whom the other lacks."""
-    shorter: Any
-    longer: Any
-    shorter, longer = sorted(pair, key=length)
-    return longer, ~np.isin(longer[USER], shorter[USER])
-
-
 class Group(Records):
-    """Up to `size` records are replaced; or up to `size` are added, or removed."""
+    """Neighbours differ in up to `size` records, which are all replaced, added or removed."""
 
     _wordings: ClassVar = {
         "replace:": "up to {} records are replaced",
@@ -174,16 +156,21 @@ class Group(Records):
         return Group(super()._replacing(), self._changing)
 
     def _seeds(self, hints: Sequence[float]) -> Iterator[Pair]:
-        """A whole group usually shows most. But its changes can cancel, and its rows can matter."""
-        lone = self._single._seeds(hints)
+        """Yield mostly pairs in which a whole group changes, since those usually leak most.
+
+        A group's changes can cancel and its positions can matter, so single changes and scattered
+        groups are mixed in.
+        """
+        singles = self._single._seeds(hints)
         for number, pair in enumerate(super()._seeds(hints)):
             yield pair
             if number % 3 == 0:
-                yield from itertools.islice(lone, 1)
+                yield from itertools.islice(singles, 1)
                 if self._replaces:
                     yield self._scattered(pair)
 
     def _scattered(self, pair: Pair) -> Pair:
+        """Reorder a pair so that the rows that change are evenly spaced."""
         rows = np.arange(self.n)
         changed, order = rows[changed_rows(pair)], np.full(self.n, -1)
         order[np.linspace(0, self.n - 1, changed.size).round().astype(int)] = changed
@@ -207,9 +194,26 @@ class Group(Records):
         # Datasets are numbered by size, so under add/remove these are the steps that remove.
         steps = listing.pairs[self._replaces | (listing.pairs[:, 0] > listing.pairs[:, 1])]
         count = listing.pairs.max() + 1
-        step = reach = sparse.csr_array((np.ones(len(steps), bool), steps.T), (count, count))
+        step = sparse.csr_array((np.ones(len(steps), bool), steps.T), (count, count))
+        reachable = step
         for _ in range(self._changing - 1):
-            reach = reach + reach @ step
-        pairs = np.column_stack((reach + reach.T).nonzero())
+            reachable = reachable + reachable @ step
+        pairs = np.column_stack((reachable + reachable.T).nonzero())
         different = pairs[pairs[:, 0] != pairs[:, 1]]
         return listing._replace(pairs=different if different.size else pairs)
+
+
+def _with_users(values: Any, users: np.ndarray) -> Any:
+    return values | {USER: users}
+
+
+def _values(dataset: Any) -> Any:
+    return {name: column for name, column in dataset.items() if name != USER}
+
+
+def _added_rows(pair: Pair) -> tuple[Any, np.ndarray]:
+    """Return the longer dataset, and a mask of its rows whose user the other dataset lacks."""
+    shorter: Any
+    longer: Any
+    shorter, longer = sorted(pair, key=length)
+    return longer, ~np.isin(longer[USER], shorter[USER])

@@ -1,6 +1,6 @@
-"""Privacy claims. Each class holds all that the auditor knows about its notion.
+"""A privacy claim is a class that holds all that the auditor knows about its notion.
 
-P and Q are the laws of the release on two neighbouring datasets. A new notion subclasses `Claim`,
+P and Q are the output distributions on two neighbouring datasets. A new notion subclasses `Claim`,
 and needs no entry here: these are the ones that some method has a special way to measure.
 """
 

@@ -1,8 +1,6 @@
-"""What the report, the combinators and the methods ask of a claim.
+"""Define the interface of a claim, and rebuild claims from their fields in a report.
 
-Every default is sound for any notion, so an override only adds power or a theorem.
-
-From a claim's fields in a report, back to its class and to words.
+Every default method is sound for any notion, so an override only adds power or a theorem.
 """
 
 import math
@@ -23,15 +21,15 @@ from auditor.stats.one_run import Curve, Tally, breaks_curve, implied_curve
 RELATIVE_SLACK = 1e-6
 ABSOLUTE_SLACK = 1e-9
 
-# By name, whether a tally of guesses shows that the loss is above some value.
+# Each named test tells whether a one-run audit's guesses show a loss above some value.
 GuessTests = dict[str, Callable[[Tally], bool]]
 
-# By its name in a report, each class that states a `_notion`.
+# This maps each `_notion`, as a report names it, to its class.
 NOTIONS: dict[str, type["BaseClaim"]] = {}
 
 
 class Scale(Enum):
-    """What a loss is like, which says how the error of a sampled one grows with it."""
+    """The scale of a loss determines how its sampling error grows with it."""
 
     LOG_ODDS = auto()
     SQUARE = auto()
@@ -40,14 +38,14 @@ class Scale(Enum):
 
 @dataclass(frozen=True)
 class BaseClaim(ABC):
-    """What a user may claim: that a distance, over some pairs of datasets, is at most a number."""
+    """A claim states that a divergence, over some pairs of datasets, is at most a number."""
 
-    # Its name in a report, and that of its number in a sentence.
+    # These name the notion in a JSON report, and the claimed number in text.
     _notion: ClassVar[str]
     _symbol: ClassVar[str]
-    # The field that holds the number.
+    # This field holds the claimed number.
     _measured: ClassVar[str] = "epsilon"
-    # Without one, a pass does not say how large a leak it would have caught.
+    # Without a scale, a pass does not say how large a leak it would have caught.
     _scale: ClassVar[Scale | None] = None
 
     def __init_subclass__(cls) -> None:
@@ -78,7 +76,7 @@ class BaseClaim(ABC):
     @property
     @abstractmethod
     def _distance(self) -> "Claim":
-        """What is measured on each pair."""
+        """Return the claim whose divergence is measured on each pair."""
 
     def _is_refuted_by(self, loss: float) -> bool:
         return loss > self._claimed * (1 + RELATIVE_SLACK) + ABSOLUTE_SLACK
@@ -88,35 +86,35 @@ class BaseClaim(ABC):
 
     @classmethod
     def _conditions(cls, data: Mapping[str, Any]) -> str:
-        """Its other fields in words, to follow "ε ≤ 1"."""
+        """Put the claim's other fields into words, to follow a text such as "ε ≤ 1"."""
         held = (f.name for f in fields(cls) if f.name != cls._measured and f.name in data)
         return "".join(f" at {name} = {format_value(data[name])}" for name in held)
 
-    # The theorems behind `auditor.combinators`. Each gives None where there is none.
+    # `auditor.combinators` uses the theorems below. Each returns None where no theorem applies.
 
     def _subsampled(self, q: float) -> "BaseClaim | None":
-        """If each record is in the subsample with probability q.
+        """Return the claim that holds if each record is in the subsample with probability q.
 
-        The two laws are then mixtures that share a part of 1 − q. So a jointly convex distance,
-        such as any f-divergence, shrinks q-fold.
+        The two distributions are then mixtures that share a component of weight 1 − q. So a jointly
+        convex divergence, such as any f-divergence, is multiplied by at most q.
         """
         return None
 
     def _grouped(self, k: int) -> "BaseClaim | None":
-        """For datasets that are k > 1 steps apart."""
+        """Return the group privacy claim, for datasets that are k > 1 steps apart."""
         return None
 
     def _implied_by(self, other: "BaseClaim") -> "BaseClaim | None":
-        """What another claim implies in this notion, at this one's order or for its record."""
+        """Return what `other` implies in this notion, at this claim's order or for its record."""
         return other if type(other) is type(self) else None
 
     def _composed(self, terms: Sequence[Self]) -> "BaseClaim | None":
-        """For mechanisms that run in turn. `terms` are what `_implied_by` gave for them."""
+        """Return the claim of a sequential composition, from each part's `_implied_by`."""
         return None
 
-    def _summed(self, terms: Sequence[Self], *chances: str) -> Self | None:
-        """For a notion whose numbers add, as do these fields, which are probabilities."""
-        totals = {name: sum(getattr(term, name) for term in terms) for name in chances}
+    def _summed(self, terms: Sequence[Self], *probabilities: str) -> Self | None:
+        """Add the claimed numbers and the named probabilities, unless a probability reaches 1."""
+        totals = {name: sum(getattr(term, name) for term in terms) for name in probabilities}
         if any(total >= 1 for total in totals.values()):
             return None
         return replace(self, **{self._measured: sum(term._claimed for term in terms)}, **totals)
@@ -124,13 +122,16 @@ class BaseClaim(ABC):
 
 @dataclass(frozen=True)
 class Claim(BaseClaim):
-    """A promise about all neighbours. A subclass needs `_notion`, `_symbol` and `_loss`."""
+    """This claim bounds a divergence on every pair of neighbours.
 
-    # Whether k independent draws have exactly k times the distance of one.
+    A subclass needs `_notion`, `_symbol` and `_loss`.
+    """
+
+    # This is true if k independent draws have exactly k times the divergence of one.
     _adds_over_draws: ClassVar[bool] = False
-    # Whether it is a mean over the outputs that their far tails do not move. And whether it is
-    # smooth in their masses too, so that a jackknife removes the bias of its estimate.
+    # This is true if the divergence is a mean over outputs, which their far tails hardly move.
     _is_mean: ClassVar[bool] = False
+    # This is true if it is also smooth in the masses, so that a jackknife removes its bias.
     _is_smooth: ClassVar[bool] = False
 
     @property
@@ -139,102 +140,103 @@ class Claim(BaseClaim):
 
     @property
     def _order(self) -> float:
-        """That of the Rényi divergence which it is most like. No bound rests on it."""
+        """Return the order of the most similar Rényi divergence. No bound depends on it."""
         return 1.0
 
     @property
     def _delta(self) -> float:
-        """The probability of a leak that it does not count. No bound rests on it."""
+        """Return the probability of a leak that the claim allows. No bound depends on it."""
         return 0.0
 
     @abstractmethod
     def _loss(self, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
-        """The distance between two laws on one partition, whose cells lie along the last axis.
+        """Return the divergence between two distributions, whose cells lie along the last axis.
 
-        Merging cells must not raise it. Nor may raising `log_q`: callers round Q up against the
-        accusation, so its masses can add up to more than 1.
+        Merging cells must not raise it. Nor may raising `log_q`: callers round Q up to keep lower
+        bounds valid, so its masses can add up to more than 1.
         """
 
     def _loss_ceiling(self, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
-        """At least that distance, where `_loss` is a search that may fall short of it."""
+        """Return an upper bound on the divergence, where `_loss` may fall short of it."""
         return self._loss(log_p, log_q)
 
     def _loss_floor(self, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
-        """At most the distance, where `_loss` is a search that is slow."""
+        """Return a quick lower bound on the divergence, where `_loss` is slow."""
         return self._loss(log_p, log_q)
 
     def _loss_of_draws(self, log_p: np.ndarray, log_q: np.ndarray, draws: int) -> np.ndarray:
-        """The distance for several independent draws: exact if it adds, or else from below."""
+        """Return the divergence of independent draws if it is additive, or else a lower bound."""
         if draws == 1 or self._adds_over_draws:
             return draws * self._loss(log_p, log_q)
         rows = zip(*(side.reshape(-1, side.shape[-1]) for side in (log_p, log_q)), strict=True)
         return np.reshape([self._loss(*repeated(p, q, draws)) for p, q in rows], log_p.shape[:-1])
 
     def _loss_of_event(self, p: np.ndarray | float, q: np.ndarray | float) -> np.ndarray:
-        """What events of these probabilities show. It rises with p and falls with q."""
+        """Return the loss shown by an event's probabilities. It rises with p and falls with q."""
         p, q = np.clip(p, 0, 1), np.clip(q, 0, 1)
         with np.errstate(all="ignore"):
             laws = (np.stack([np.log(x), np.log1p(-x)], axis=-1) for x in (p, q))
             return np.where(p > q, self._loss(*laws), 0.0)
 
     def _of_gaussian(self, mu: float) -> float:
-        """The distance between N(mu, 1) and N(0, 1). It only plans and estimates."""
+        """Return the divergence of N(mu, 1) from N(0, 1), for planning and estimates only."""
         from auditor.stats.standard_laws import log_cell_masses  # SciPy is slow to import.
 
         edges = np.linspace(-10, mu + 10, 2000)
         (log_p, _), (_, log_q) = (log_cell_masses("normal", x, 1, edges) for x in (mu, 0))
         return float(self._loss(log_p, log_q))
 
-    # How runs bound it. Each cell of a frozen partition has a score, which is about its log ratio.
+    # Sampling bounds the divergence through the methods below. Each cell of a fixed partition has
+    # a score, which estimates its log likelihood ratio.
 
     def _measures(self) -> tuple["Claim", ...]:
-        """Distances that sampling can bound, each of which is at most this one."""
+        """Return divergences that sampling can bound, each of which is at most this one."""
         return (self,)
 
     def _payoffs(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """f ≥ 0 and g > 0, by cell, whose means under P and Q bound the distance.
+        """Return f ≥ 0 and g > 0 by cell, whose means under P and Q bound the divergence.
 
-        By default they mark one event. `trace` leaves out the runs where g is 0, and allows for
-        that only under an `EventClaim`.
+        By default they are the indicator of one event. The `trace` method leaves out the runs where
+        g is 0, and allows for that only under an `EventClaim`.
         """
         inside = (scores > 0).astype(float)
         return inside, np.maximum(inside, 1e-100)
 
     def _loss_from_means(self, mean_f: float, mean_g: float, scores: np.ndarray) -> float:
-        """That lower bound. It rises with the mean of f and falls with the mean of g."""
+        """Return the bound from the `_payoffs`. It rises with mean_f and falls with mean_g."""
         return float(self._loss_of_event(mean_f, mean_g))
 
-    # How the guesses of a one-run audit bound it.
+    # A one-run audit bounds the divergence through the methods below.
 
     def _trade_off(self, loss: float) -> Curve:
-        """The curve that every mechanism meets whose distance is at most `loss`."""
+        """Return a trade-off curve that holds whenever the divergence is at most `loss`."""
         return implied_curve(lambda log_p, log_q: self._loss_floor(log_p, log_q) > loss)
 
     def _guess_tests(self, loss: float) -> GuessTests:
-        """The same names at every loss. An audit is planned for the first."""
+        """Return tests of `loss`, named alike at every loss. An audit is planned for the first."""
         curve = self._trade_off(loss)
         return {"trade_off": lambda tally: breaks_curve(tally, curve)}
 
 
 @dataclass(frozen=True)
 class EventClaim(Claim):
-    """A claim that one event can refute. Cells score 1 inside the event and 0 outside.
+    """One event can refute this kind of claim. Cells score 1 inside the event and 0 outside.
 
     A subclass gives `_event_loss` in place of `_loss`.
     """
 
     @abstractmethod
     def _event_loss(self, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
-        """The loss shown by events of these log probabilities; NaN or negative if none.
+        """Return the loss shown by events of these log probabilities, or NaN or < 0 for none.
 
-        It rises with p and falls with q. At a fixed ratio p / q it is least at one end of any
-        range of q, which is where `trace` looks.
+        It rises with p and falls with q. At a fixed ratio p / q it is least at one end of any range
+        of q, which is where the `trace` method looks.
         """
 
     def _nested_losses(self, log_p: np.ndarray, log_q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Cells by falling likelihood ratio, and the loss of each leading set of them.
+        """Sort cells by falling likelihood ratio, and return that order and each prefix's loss.
 
-        The best event is one of these sets (Neyman and Pearson 1933).
+        The best event is one of these prefixes (Neyman and Pearson 1933).
         """
         with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
             order = np.argsort(log_q - log_p, axis=-1, kind="stable")
@@ -256,7 +258,7 @@ class EventClaim(Claim):
 
 
 def notion_named(notion: str, report: str | None = None) -> type[BaseClaim]:
-    """`report` is the file to blame, if it came from one."""
+    """Return the class of a notion. An error names `report`, the file that the notion came from."""
     if notion not in NOTIONS:
         raise AuditError(
             f"this release of dpaudit does not know the notion {notion!r}. Upgrade dpaudit. "
@@ -267,7 +269,7 @@ def notion_named(notion: str, report: str | None = None) -> type[BaseClaim]:
 
 
 def claim_of(data: Mapping[str, Any]) -> BaseClaim:
-    """Keys that are not the notion's own are ignored."""
+    """Build a claim from its fields in a report, ignoring keys that the notion does not have."""
     notion = notion_named(data["notion"])
     for field in fields(notion):
         if field.name not in data and field.default is MISSING:

@@ -1,15 +1,8 @@
-"""Pure and approximate differential privacy.
+"""Define the standard notions of privacy, each with its divergence and its theorems.
 
-The theorems are those of Balle, Barthe and Gaboardi (2018) for subsampling, which is tight, and of
-Vadhan (2017) for groups and composition.
-
-Gaussian differential privacy, and its theorems (Dong, Roth and Su 2022).
-
-Privacy in KL divergence. It has no triangle inequality, and so no claim for groups.
-
-Rényi DP (Mironov 2017) and zero-concentrated DP (Bun and Steinke 2016), with their theorems.
-
-Privacy in total variation.
+For pure and approximate DP, the subsampling theorem is that of Balle, Barthe and Gaboardi (2018),
+which is tight, and those for groups and composition are from Vadhan (2017). The theorems for
+Gaussian DP, Rényi DP and zCDP are from the papers that their classes cite.
 """
 
 import math
@@ -27,15 +20,15 @@ from auditor.spec.datasets import format_value
 from auditor.stats.divergences import log_moment, rho_limits
 from auditor.stats.one_run import Curve, Tally, binomial_p_value, highest
 
-
-def log_mixture(loss: float, q: float) -> float:
-    """log(1 − q + q·e^loss)."""
-    return math.log1p(q * math.expm1(loss)) if loss < 700 else loss + math.log(q)
+_normal_quantile = NormalDist().inv_cdf
 
 
 @dataclass(frozen=True)
 class PureDP(EventClaim):
-    """P(S) ≤ exp(epsilon) · Q(S) for every event S."""
+    """Pure DP requires P(S) ≤ exp(epsilon) · Q(S) for every event S.
+
+    P and Q are the output distributions on any two neighbouring datasets.
+    """
 
     epsilon: float
 
@@ -59,7 +52,7 @@ class PureDP(EventClaim):
         return math.inf if mu else 0.0
 
     def _subsampled(self, q: float) -> BaseClaim:
-        return PureDP(log_mixture(self.epsilon, q))
+        return PureDP(_log_mixture(self.epsilon, q))
 
     def _grouped(self, k: int) -> BaseClaim:
         return PureDP(k * self.epsilon)
@@ -70,7 +63,10 @@ class PureDP(EventClaim):
 
 @dataclass(frozen=True)
 class ApproxDP(EventClaim):
-    """P(S) ≤ exp(epsilon) · Q(S) + delta for every event S."""
+    """Approximate DP requires P(S) ≤ exp(epsilon) · Q(S) + delta for every event S.
+
+    P and Q are the output distributions on any two neighbouring datasets.
+    """
 
     epsilon: float
     delta: float
@@ -119,17 +115,20 @@ class ApproxDP(EventClaim):
         return {"binomial": binomial, **super()._guess_tests(loss)}
 
     def _of_gaussian(self, mu: float) -> float:
-        """dp-accounting's takes a second to import, and warns at the small mu of a search."""
+        """Return the epsilon of the Gaussian mechanism at this delta (Balle and Wang 2018).
+
+        dp-accounting is not used, since it takes a second to import and warns at a small mu.
+        """
         from scipy.special import log_ndtr, ndtr
 
-        def exceeds(epsilon: float) -> bool:  # Balle and Wang (2018).
+        def exceeds(epsilon: float) -> bool:
             on_b = math.exp(epsilon + log_ndtr(-mu / 2 - epsilon / mu))
             return bool(ndtr(mu / 2 - epsilon / mu) - on_b > self.delta)
 
         return highest(exceeds) if mu else 0.0
 
     def _subsampled(self, q: float) -> BaseClaim:
-        return ApproxDP(log_mixture(self.epsilon, q), q * self.delta)
+        return ApproxDP(_log_mixture(self.epsilon, q), q * self.delta)
 
     def _grouped(self, k: int) -> BaseClaim | None:
         delta = self.delta * sum(math.exp(min(step * self.epsilon, 700)) for step in range(k))
@@ -144,12 +143,12 @@ class ApproxDP(EventClaim):
         return self._summed(terms, "delta")
 
 
-_quantile = NormalDist().inv_cdf
-
-
 @dataclass(frozen=True)
 class GaussianDP(EventClaim):
-    """No easier to tell apart than N(0, 1) and N(mu, 1) (Dong, Roth and Su 2022)."""
+    """Gaussian DP requires that neighbours be as hard to tell apart as N(0, 1) and N(mu, 1).
+
+    The notion is that of Dong, Roth and Su (2022).
+    """
 
     mu: float
 
@@ -159,21 +158,21 @@ class GaussianDP(EventClaim):
     _scale = Scale.LINEAR
 
     def _event_loss(self, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
-        from scipy.special import ndtri_exp  # Here, so that --help is quick.
+        from scipy.special import ndtri_exp  # SciPy is slow to import.
 
         # A sum that rounds to 1 would read as infinite, and the quantile of a log probability
-        # loses digits far out. Both are rounded against the accusation.
+        # loses digits far out. Lowering p guards against both.
         lowered = np.minimum(log_p, 0) * (1 + 1e-11) - 1e-11
         return ndtri_exp(lowered) - ndtri_exp(np.minimum(log_q, 0))
 
     def _trade_off(self, loss: float) -> Curve:
-        return lambda p: math.erfc((loss - _quantile(p)) / math.sqrt(2)) / 2
+        return lambda p: math.erfc((loss - _normal_quantile(p)) / math.sqrt(2)) / 2
 
     def _of_gaussian(self, mu: float) -> float:
         return mu
 
     def _subsampled(self, q: float) -> BaseClaim:
-        """Its worst outputs are not amplified."""
+        """Claim no amplification, since the worst outputs gain none."""
         return self
 
     def _grouped(self, k: int) -> BaseClaim:
@@ -181,7 +180,7 @@ class GaussianDP(EventClaim):
 
     def _implied_by(self, other: BaseClaim) -> BaseClaim | None:
         if isinstance(other, PureDP) and other.epsilon < 700:
-            return GaussianDP(abs(2 * _quantile(1 / (1 + math.exp(other.epsilon)))))
+            return GaussianDP(abs(2 * _normal_quantile(1 / (1 + math.exp(other.epsilon)))))
         return super()._implied_by(other)
 
     def _composed(self, terms: Sequence[Self]) -> BaseClaim:
@@ -190,7 +189,11 @@ class GaussianDP(EventClaim):
 
 @dataclass(frozen=True)
 class KLPrivacy(Claim):
-    """KL(P‖Q) ≤ epsilon. Cells score their log likelihood ratio (Donsker and Varadhan 1975)."""
+    """KL privacy requires KL(P‖Q) ≤ epsilon.
+
+    P and Q are the output distributions on any two neighbouring datasets. KL has no triangle
+    inequality, so this claim gives none for groups.
+    """
 
     epsilon: float
 
@@ -205,6 +208,7 @@ class KLPrivacy(Claim):
         return np.maximum(np.where(log_p == -np.inf, 0.0, terms).sum(axis=-1), 0.0)
 
     def _payoffs(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Use the variational bound E_P s − log E_Q exp(s) (Donsker and Varadhan 1975)."""
         return scores - scores.min(), np.exp(scores)
 
     def _loss_from_means(self, mean_f: float, mean_g: float, scores: np.ndarray) -> float:
@@ -217,21 +221,21 @@ class KLPrivacy(Claim):
         return KLPrivacy(q * self.epsilon)
 
     def _implied_by(self, other: BaseClaim) -> BaseClaim | None:
-        if isinstance(other, PureDP):  # Randomized response is the worst.
+        if isinstance(other, PureDP):  # Randomized response is the worst case.
             return KLPrivacy(other.epsilon * math.tanh(other.epsilon / 2))
         return super()._implied_by(other)
 
     def _composed(self, terms: Sequence[Self]) -> BaseClaim | None:
-        """By the chain rule."""
+        """Add the claims, by the chain rule."""
         return self._summed(terms)
 
 
 @dataclass(frozen=True)
 class RenyiDP(Claim):
-    """The Rényi divergence of order alpha is at most epsilon (Mironov 2017).
+    """Rényi DP requires that the Rényi divergence of order `alpha` be at most `epsilon`.
 
-    Cells score their log likelihood ratio s. By Hölder's inequality the divergence is at least
-    alpha / (alpha − 1) · log E_P exp((alpha − 1)·s) − log E_Q exp(alpha·s), for any s.
+    The divergence is between the output distributions on any two neighbouring datasets. The notion
+    is that of Mironov (2017).
     """
 
     alpha: float
@@ -264,6 +268,11 @@ class RenyiDP(Claim):
         return np.maximum(log_moment(log_p, log_q, self.alpha - 1) / (self.alpha - 1), 0.0)
 
     def _payoffs(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Use the variational bound that Hölder's inequality gives.
+
+        For any scores s, the divergence is at least
+        alpha / (alpha − 1) · log E_P exp((alpha − 1)·s) − log E_Q exp(alpha·s).
+        """
         lowered = scores - scores.max()
         return np.exp((self.alpha - 1) * lowered), np.exp(np.maximum(self.alpha * lowered, -600))
 
@@ -276,12 +285,12 @@ class RenyiDP(Claim):
         return self.alpha * mu**2 / 2
 
     def _subsampled(self, q: float) -> BaseClaim:
-        """The moment E_P (P/Q)^(alpha − 1) is jointly convex."""
+        """Amplify by the joint convexity of the moment E_P (P/Q)^(alpha − 1)."""
         power = self.alpha - 1
-        return RenyiDP(self.alpha, log_mixture(power * self.epsilon, q) / power)
+        return RenyiDP(self.alpha, _log_mixture(power * self.epsilon, q) / power)
 
     def _grouped(self, k: int) -> BaseClaim | None:
-        """Each doubling of the group halves the order."""
+        """Halve the order and triple epsilon for each doubling of the group."""
         doublings = (k - 1).bit_length()
         if self.alpha < 2 ** (1 + doublings):
             return None
@@ -299,7 +308,7 @@ class RenyiDP(Claim):
 
 @dataclass(frozen=True)
 class _RenyiPerOrder(RenyiDP):
-    """The divergence divided by its order."""
+    """This is the Rényi divergence divided by its order, which bounds zCDP's rho from below."""
 
     def _loss(self, log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
         return super()._loss(log_p, log_q) / self.alpha
@@ -310,7 +319,11 @@ class _RenyiPerOrder(RenyiDP):
 
 @dataclass(frozen=True)
 class ZCDP(Claim):
-    """Every Rényi divergence is at most rho times its order (Bun and Steinke 2016)."""
+    """Zero-concentrated DP requires every Rényi divergence to be at most `rho` times its order.
+
+    The divergences are between the output distributions on any two neighbouring datasets. The
+    notion is that of Bun and Steinke (2016).
+    """
 
     rho: float
 
@@ -338,7 +351,7 @@ class ZCDP(Claim):
         return mu**2 / 2
 
     def _subsampled(self, q: float) -> BaseClaim:
-        """Its worst outputs are not amplified."""
+        """Claim no amplification, since the worst outputs gain none."""
         return self
 
     def _grouped(self, k: int) -> BaseClaim:
@@ -355,7 +368,10 @@ class ZCDP(Claim):
 
 @dataclass(frozen=True)
 class TVPrivacy(EventClaim):
-    """P(S) − Q(S) ≤ epsilon for every event S."""
+    """Total variation privacy requires P(S) − Q(S) ≤ epsilon for every event S.
+
+    P and Q are the output distributions on any two neighbouring datasets.
+    """
 
     epsilon: float
 
@@ -388,13 +404,18 @@ class TVPrivacy(EventClaim):
         return _unless_vacuous(k * self.epsilon)
 
     def _implied_by(self, other: BaseClaim) -> BaseClaim | None:
-        if isinstance(other, PureDP):  # Randomized response is the worst.
+        if isinstance(other, PureDP):  # Randomized response is the worst case.
             return _unless_vacuous(math.tanh(other.epsilon / 2))
         return super()._implied_by(other)
 
     def _composed(self, terms: Sequence[Self]) -> BaseClaim | None:
-        """Each part can be coupled so that it agrees, except with probability epsilon."""
+        """Compose by coupling: each part's two runs agree, except with probability epsilon."""
         return _unless_vacuous(1 - math.prod(1 - term.epsilon for term in terms))
+
+
+def _log_mixture(loss: float, q: float) -> float:
+    """Return log(1 − q + q·exp(loss)) without overflow."""
+    return math.log1p(q * math.expm1(loss)) if loss < 700 else loss + math.log(q)
 
 
 def _unless_vacuous(epsilon: float) -> TVPrivacy | None:

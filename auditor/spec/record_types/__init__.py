@@ -1,4 +1,4 @@
-"""What one record may be. A new type subclasses `RecordType`, and needs no entry here."""
+"""A record type says what one record may be. A new one subclasses `RecordType`."""
 
 from auditor.spec.record_types.base import FAR, RecordType
 from auditor.spec.record_types.standard import Ball, Columns, Integer, OneOf, Real, record_type

@@ -1,4 +1,4 @@
-"""What a domain asks of a record type. Methods take and give stacks, along the first axis."""
+"""Define the interface of a record type. Its methods stack records along the first axis."""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,24 +9,28 @@ import numpy as np
 
 from auditor.spec.datasets import Dataset, Pair, length, map_columns, take
 
-# How far past its other values an unbounded range is tried. Much larger values would round the
+# An unbounded range is tried this far past its other values. Much larger values would round the
 # noise away, and the audit is of the real-number mechanism.
 FAR = 1e6
 MOST_LISTED_VALUES = 12
-_MOST_SPREAD_VALUES = 1_000_000
+_MOST_CATEGORIES = 1_000_000
 
 
 class RecordType(ABC):
-    """A set of records. `_count` with `_all` makes it finite, so that a claim can be verified."""
+    """A record type is a set of records.
+
+    A subclass needs `_numbers`, `_landmarks`, `_random` and `_contains`. With `_count` and `_all`
+    it is finite, so that a claim can be verified.
+    """
 
     @property
     @abstractmethod
     def _numbers(self) -> int:
-        """How many numbers one record holds."""
+        """Return how many numbers one record holds."""
 
     @property
     def _count(self) -> float:
-        """How many different records there are."""
+        """Return how many different records there are."""
         return math.inf
 
     def _all(self) -> Dataset:
@@ -34,10 +38,10 @@ class RecordType(ABC):
 
     @abstractmethod
     def _landmarks(self, hints: Sequence[float]) -> Dataset:
-        """Records worth trying, the two most extreme first. `hints` are the model's constants."""
+        """Return records to try, the two extremes first. `hints` are the model's constants."""
 
     def _blank(self) -> Dataset:
-        """A stack of one record, the nearest to zero. It tends to leave a release as it was."""
+        """Return a stack of the one landmark nearest to zero, which affects most releases least."""
         marks = np.asarray(self._landmarks(()))
         if marks.dtype.kind == "U":
             return marks[:1]
@@ -46,11 +50,12 @@ class RecordType(ABC):
         ]
 
     def _rivals(self, rng: np.random.Generator, count: int, *, are_pooled: bool) -> Pair:
-        """Two stacks, whose records are row by row as easy to tell apart as can be.
+        """Return two candidates for each of `count` canaries, as easy to tell apart as can be.
 
-        If they `are_pooled` into one release, each row should also mark it in a way of its own.
+        If the records `are_pooled` into one release, each canary should also affect that release in
+        a way of its own.
         """
-        if not (are_pooled and 2 < self._count <= _MOST_SPREAD_VALUES):
+        if not (are_pooled and 2 < self._count <= _MOST_CATEGORIES):
             return Pair(*(take(self._landmarks(()), np.full(count, end)) for end in (1, 0)))
         kinds = int(self._count)
         rounds = np.tile(np.arange(kinds), (-(-count // (kinds // 2)), 1))
@@ -58,27 +63,29 @@ class RecordType(ABC):
         return Pair(take(self._all(), drawn.max(axis=1)), take(self._all(), drawn.min(axis=1)))
 
     def _places(self, records: Any) -> np.ndarray | None:
-        """Each record's place among all of them, if they are categories."""
-        if self._numbers > 1 or self._count > _MOST_SPREAD_VALUES:
+        """Return each record's index among all records if they are categories, or else None."""
+        if self._numbers > 1 or self._count > _MOST_CATEGORIES:
             return None
         return np.searchsorted(np.ravel(np.asarray(self._all())), np.ravel(records))
 
     @abstractmethod
-    def _random(self, rng: np.random.Generator, count: int) -> Dataset: ...
+    def _random(self, rng: np.random.Generator, count: int) -> Dataset:
+        """Draw `count` random records."""
 
     def _nudged(self, rng: np.random.Generator, records: Any) -> Dataset:
-        """Records near the given ones."""
+        """Return random records near the given ones."""
         return self._random(rng, length(records))
 
     def _moved(self, records: Any, step: Any) -> Dataset:
-        """The records nearest to these plus a step. Discrete ones stay."""
+        """Add a step, and project back onto the set. Discrete records do not move."""
         return records
 
     @abstractmethod
-    def _contains(self, records: Any) -> bool: ...
+    def _contains(self, records: Any) -> bool:
+        """Tell whether this is a stack of records that all belong to the set."""
 
     def _cast(self, records: Any) -> Dataset | None:
-        """Records from elsewhere in this type's own dtypes, or None if one is not of this type."""
+        """Convert records to this type's dtypes, or return None if one is not of this type."""
         own = take(self._landmarks(()), slice(0))
         if isinstance(own, dict) != isinstance(records, dict):
             return None
@@ -95,7 +102,7 @@ class RecordType(ABC):
 
 
 def first_two_and_distinct(values: Sequence[float]) -> list[float]:
-    """For `_landmarks`, whose first two stay even if they are equal."""
+    """Drop repeated landmarks, but keep the two extremes even if they are equal."""
     return [*values[:2], *(value for value in dict.fromkeys(values) if value not in values[:2])]
 
 
@@ -104,5 +111,5 @@ def is_stack(records: Any, shape: tuple[int, ...]) -> bool:
 
 
 def random_step(rng: np.random.Generator, shape: tuple[int, ...], width: float) -> np.ndarray:
-    """For `_nudged`: from a thousandth of `width` to a third of it."""
+    """Draw a Gaussian step whose scale lies between a thousandth of `width` and a third of it."""
     return rng.normal(size=shape) * width * 10 ** rng.uniform(-3, -0.5)

@@ -1,13 +1,4 @@
-"""Records that are real numbers, or arrays of them.
-
-Records that are whole numbers.
-
-Records that take listed values.
-
-Records that are vectors of bounded length.
-
-Records with named fields.
-"""
+"""Define the standard record types: reals, integers, listed values, vectors and named fields."""
 
 import itertools
 import math
@@ -32,9 +23,9 @@ from auditor.spec.record_types.base import (
 
 @dataclass(frozen=True)
 class Real(RecordType):
-    """A real number, or an array of them, between bounds that may be infinite.
+    """A record is a real number, or an array of them, between bounds that may be infinite.
 
-    With `nan`, any of the numbers may also be NaN.
+    `shape` is the shape of one record. With `nan=True`, any of its numbers may also be NaN.
     """
 
     low: float
@@ -43,8 +34,9 @@ class Real(RecordType):
     nan: bool = False
 
     def __repr__(self) -> str:
-        shape = f", shape={self.shape}" * bool(self.shape)
-        return f"Real({self.low!r}, {self.high!r}{shape}{', nan=True' * self.nan})"
+        shape = f", shape={self.shape}" if self.shape else ""
+        nan = ", nan=True" if self.nan else ""
+        return f"Real({self.low!r}, {self.high!r}{shape}{nan})"
 
     def __post_init__(self) -> None:
         if not isinstance(self.nan, bool):
@@ -60,15 +52,15 @@ class Real(RecordType):
     def _numbers(self) -> int:
         return math.prod(self.shape)
 
-    def _window(self, reach: float) -> tuple[float, float]:
-        """The bounds, with an infinite one drawn in to `reach` past zero and the other bound."""
-        low = self.low if self.low > -math.inf else min(self.high, 0.0) - reach
-        high = self.high if self.high < math.inf else max(self.low, 0.0) + reach
+    def _finite_bounds(self, margin: float) -> tuple[float, float]:
+        """Return the bounds, with an infinite one moved to `margin` past 0 and the other bound."""
+        low = self.low if self.low > -math.inf else min(self.high, 0.0) - margin
+        high = self.high if self.high < math.inf else max(self.low, 0.0) + margin
         return low, high
 
     def _landmarks(self, hints: Sequence[float]) -> np.ndarray:
-        low, high = self._window(max([FAR, *(10 * abs(hint) for hint in hints)]))
-        near = [*self._window(1.0), *self._window(100.0), *self._window(FAR)]
+        low, high = self._finite_bounds(max([FAR, *(10 * abs(hint) for hint in hints)]))
+        near = [bound for margin in (1.0, 100.0, FAR) for bound in self._finite_bounds(margin)]
         inner = [0.0, low / 2 + high / 2, *hints, *near, 1.0, -1.0]
         levels = first_two_and_distinct([low, high, *(x for x in inner if low <= x <= high)])
         records = [np.full(self._numbers, level) for level in levels]
@@ -77,35 +69,36 @@ class Real(RecordType):
             for chosen in (index % 2 == 0, index == 0, index == index[-1]):
                 records += [np.where(chosen, high, low), np.where(chosen, low, high)]
         if self.nan:
-            lone = np.append(np.nan, np.full(self._numbers - 1, high))
-            records[2:2] = [np.full(self._numbers, np.nan), lone][: 1 + (self._numbers > 1)]
+            records.insert(2, np.full(self._numbers, np.nan))
+            if self._numbers > 1:
+                records.insert(3, np.append(np.nan, np.full(self._numbers - 1, high)))
         return np.reshape(records, (-1, *self.shape))
 
     def _rivals(self, rng: np.random.Generator, count: int, *, are_pooled: bool) -> Pair:
-        """Opposite corners. Their diagonals are about orthogonal, if there is room for that."""
+        """Choose opposite corners, on nearly orthogonal diagonals if the dimension allows."""
         if self._numbers == 1:
             return super()._rivals(rng, count, are_pooled=are_pooled)
         if count <= self._numbers:
             is_high = _orthogonal_signs(count, self._numbers)
         else:
             is_high = rng.random((count, self._numbers)) < 0.5
-        low, high = self._window(FAR)
+        low, high = self._finite_bounds(FAR)
         is_high = is_high.reshape(count, *self.shape)
         return Pair(np.where(is_high, high, low), np.where(is_high, low, high))
 
     def _random(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        low, high = self._window(10 ** rng.uniform(0, 3))
+        low, high = self._finite_bounds(10 ** rng.uniform(0, 3))
         share = rng.random((count, *self.shape))
         if self._numbers > 1 and rng.random() < 0.5:
             share = share.round()
         return np.clip(low * (1 - share) + high * share, low, high)
 
     def _nudged(self, rng: np.random.Generator, records: Any) -> np.ndarray:
-        low, high = self._window(max(1.0, magnitude(records)))
+        low, high = self._finite_bounds(max(1.0, magnitude(records)))
         return self._moved(records, random_step(rng, records.shape, high - low))
 
     def _moved(self, records: Any, step: Any) -> np.ndarray:
-        return np.clip(records + step, *self._window(max(FAR, magnitude(records))))
+        return np.clip(records + step, *self._finite_bounds(max(FAR, magnitude(records))))
 
     def _contains(self, records: Any) -> bool:
         if not is_stack(records, self.shape):
@@ -114,18 +107,9 @@ class Real(RecordType):
         return bool(np.all(is_inside | (self.nan & np.isnan(records))))
 
 
-def _orthogonal_signs(rows: int, width: int) -> np.ndarray:
-    """Shifts of the squares modulo a prime of the form 4k + 3, cut to `width` (Paley 1933)."""
-    candidates = itertools.count(width + (3 - width) % 4, 4)
-    prime = next(p for p in candidates if all(p % k for k in range(3, math.isqrt(p) + 1, 2)))
-    is_square = np.zeros(prime, bool)
-    is_square[np.arange(prime) ** 2 % prime] = True
-    return is_square[(np.arange(rows)[:, None] + np.arange(width)) % prime]
-
-
 @dataclass(frozen=True)
 class Integer(RecordType):
-    """A whole number from `low` to `high`, both included."""
+    """A record is a whole number from `low` to `high`, both included."""
 
     low: int
     high: int
@@ -172,7 +156,10 @@ class Integer(RecordType):
 
 @dataclass(frozen=True, init=False, repr=False)
 class OneOf(RecordType):
-    """One of the listed values."""
+    """A record is one of the listed values, as in `OneOf(-1, 1)`.
+
+    The values are numbers or vectors of one length. For a black box, they may be strings.
+    """
 
     values: tuple[Any, ...]
 
@@ -217,7 +204,7 @@ class OneOf(RecordType):
 
 @dataclass(frozen=True)
 class Ball(RecordType):
-    """A vector of `dim` numbers whose Euclidean norm is at most `radius`."""
+    """A record is a vector of `dim` numbers whose Euclidean norm is at most `radius`."""
 
     radius: float
     dim: int
@@ -230,7 +217,7 @@ class Ball(RecordType):
     def _numbers(self) -> int:
         return self.dim
 
-    def _pulled_inside(self, records: np.ndarray) -> np.ndarray:
+    def _project(self, records: np.ndarray) -> np.ndarray:
         norms = np.linalg.norm(records, axis=1, keepdims=True)
         shrunk = records * (self.radius * (1 - 1e-13) / np.maximum(norms, self.radius))
         return np.where(norms > self.radius, shrunk, records)
@@ -238,25 +225,25 @@ class Ball(RecordType):
     def _landmarks(self, hints: Sequence[float]) -> np.ndarray:
         index = np.arange(self.dim)
         directions = [index == 0, np.full(self.dim, self.dim**-0.5), index == index[-1]]
-        rim = [sign * self.radius * direction for direction in directions for sign in (-1, 1)]
-        return self._pulled_inside(np.array([*rim, np.zeros(self.dim)]) + 0.0)
+        surface = [sign * self.radius * direction for direction in directions for sign in (-1, 1)]
+        return self._project(np.array([*surface, np.zeros(self.dim)]) + 0.0)
 
     def _rivals(self, rng: np.random.Generator, count: int, *, are_pooled: bool) -> Pair:
-        """Opposite points of the rim, on the axes if there are enough of those."""
+        """Choose antipodal points of the sphere, on the axes if there are enough axes."""
         lines = np.eye(count, self.dim) if count <= self.dim else rng.normal(size=(count, self.dim))
-        rim = self._pulled_inside(2 * self.radius * lines / np.linalg.norm(lines, axis=1)[:, None])
-        return Pair(rim, -rim)
+        surface = self._project(2 * self.radius * lines / np.linalg.norm(lines, axis=1)[:, None])
+        return Pair(surface, -surface)
 
     def _random(self, rng: np.random.Generator, count: int) -> np.ndarray:
         directions = rng.normal(size=(count, self.dim))
         norms = self.radius * np.minimum(2 * rng.random((count, 1)), 1.0)
-        return self._pulled_inside(directions * norms / np.linalg.norm(directions, axis=1)[:, None])
+        return self._project(directions * norms / np.linalg.norm(directions, axis=1)[:, None])
 
     def _nudged(self, rng: np.random.Generator, records: Any) -> np.ndarray:
         return self._moved(records, random_step(rng, records.shape, 2 * self.radius))
 
     def _moved(self, records: Any, step: Any) -> np.ndarray:
-        return self._pulled_inside(records + step)
+        return self._project(records + step)
 
     def _contains(self, records: Any) -> bool:
         return is_stack(records, (self.dim,)) and bool(
@@ -265,7 +252,7 @@ class Ball(RecordType):
 
 
 class Columns(RecordType):
-    """A record with named fields, which users write as a dict."""
+    """A record has named fields. Users write this type as a dict."""
 
     def __init__(self, fields: Mapping[str, RecordType]) -> None:
         self.fields = dict(fields)
@@ -302,7 +289,7 @@ class Columns(RecordType):
         return blanks
 
     def _rivals(self, rng: np.random.Generator, count: int, *, are_pooled: bool) -> Pair:
-        """Where there are vectors and labels, the same vectors under two labels."""
+        """Choose each field's candidates, but vary only the labels if there are vectors too."""
         is_labelled = any(field._numbers == 1 < field._count for field in self.fields.values())
         a: Any = {}
         b: Any = {}
@@ -312,7 +299,7 @@ class Columns(RecordType):
         return Pair(a, b)
 
     def _places(self, records: Any) -> np.ndarray | None:
-        """Those of the last field that has categories."""
+        """Return the indices of the last field that has categories."""
         found = (field._places(records[name]) for name, field in reversed(self.fields.items()))
         return next((places for places in found if places is not None), None)
 
@@ -339,6 +326,7 @@ class Columns(RecordType):
 
 
 def record_type(record: Any) -> RecordType:
+    """Return the record type that the user wrote, with a dict turned into `Columns`."""
     if isinstance(record, RecordType):
         return record
     if (
@@ -351,3 +339,15 @@ def record_type(record: Any) -> RecordType:
         "a record must be Real(low, high), Integer(low, high), Ball(radius, dim), OneOf(*values) "
         f"or a dict of these by column name, but is {record!r}."
     )
+
+
+def _orthogonal_signs(rows: int, width: int) -> np.ndarray:
+    """Return nearly orthogonal rows of signs, as booleans.
+
+    They are shifts of the squares modulo a prime of the form 4k + 3, cut to `width` (Paley 1933).
+    """
+    candidates = itertools.count(width + (3 - width) % 4, 4)
+    prime = next(p for p in candidates if all(p % k for k in range(3, math.isqrt(p) + 1, 2)))
+    is_square = np.zeros(prime, bool)
+    is_square[np.arange(prime) ** 2 % prime] = True
+    return is_square[(np.arange(rows)[:, None] + np.arange(width)) % prime]
