@@ -11,7 +11,7 @@ from auditor.backends.budget import Budget
 from auditor.backends.runner import Runner
 from auditor.core.error_budget import ErrorBudget
 from auditor.population import Population
-from auditor.program.enumeration import Stated
+from auditor.program.enumeration import StatedLaw
 from auditor.report.model import Fields
 from auditor.report.power import Resolution
 from auditor.spec.claims import BaseClaim, Claim
@@ -45,7 +45,7 @@ class Finding:
     # The bound by the runs that had tested this witness, rising. Empty if it rests on no runs.
     progress: Callable[[], dict[int, float]] = dict
     # Further probabilities that the bound rests on, for the cross-check. Some are chosen at random.
-    stated: Callable[[np.random.Generator], list[Stated]] = lambda _: []
+    stated: Callable[[np.random.Generator], list[StatedLaw]] = lambda _: []
     # False if the witness's two probabilities are of a release that was blurred to hide rounding.
     states_probabilities: bool = True
     # What the runs could see, if a search and its confirmation sampled the mechanism.

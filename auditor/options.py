@@ -16,7 +16,7 @@ METHODS = ("auto", "exact", "trace", "posterior", "counts", ONE_RUN)
 # Each thread holds its own batches, and they all share the GIL between them.
 _MOST_DEFAULT_JOBS, _MOST_JOBS = 8, 64
 # These apply where neither the user nor the project gives an option.
-USUAL: dict[str, Any] = {
+DEFAULTS: dict[str, Any] = {
     "seed": 0,
     "confidence": DEFAULT_CONFIDENCE,
     "samples": None,
@@ -112,14 +112,14 @@ def _checked_table(table: Any) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise AuditError("this must be a table, with lines such as samples = 100000.")
     values = {key.replace("-", "_"): value for key, value in table.items()}
-    keys = [*USUAL, *_COMPARE_KEYS]
+    keys = [*DEFAULTS, *_COMPARE_KEYS]
     if unknown := values.keys() - keys:
         key = min(unknown)
         advice = did_you_mean(key, keys)
         raise AuditError(f"{key} is not a key.{advice} The keys are: {', '.join(keys)}.")
     if not isinstance(values.get("scheduler", ""), str):
         raise AuditError(f"scheduler must be an address in quotes, but is {values['scheduler']!r}.")
-    Options.checked(**{key: values.get(key, usual) for key, usual in USUAL.items()})
+    Options.checked(**{key: values.get(key, usual) for key, usual in DEFAULTS.items()})
     for key in values.keys() & _COMPARE_KEYS:
         probability(key, values[key])
     return values

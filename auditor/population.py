@@ -27,10 +27,10 @@ from auditor.spec.datasets import (
     columns,
     concatenate,
     format_value,
-    joined,
     length,
     map_columns,
     take,
+    with_public,
 )
 from auditor.spec.mechanism import located
 from auditor.spec.public import WithPublic
@@ -84,7 +84,7 @@ class Population:
     def datasets(self, rng: np.random.Generator, count: int) -> Dataset:
         """Draw datasets, each with a public sample of its own if the mechanism takes one."""
         private = _in_groups(self.records(rng, count * self.n), self.n)
-        return joined(private, self.public_samples(rng, count))
+        return with_public(private, self.public_samples(rng, count))
 
     def public_samples(self, rng: np.random.Generator, count: int) -> Dataset | None:
         if self._public is None:
@@ -126,7 +126,7 @@ class Population:
             return None
         which, own = np.divmod(np.arange(count * public.chances.size), count)
         return Weighted(
-            joined(take(private.items, own), take(public.items, which)),
+            with_public(take(private.items, own), take(public.items, which)),
             private.log_chances[own] + public.log_chances[which],
         )
 

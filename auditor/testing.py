@@ -10,10 +10,10 @@ from typing import Any
 
 from auditor.api import required_mechanism
 from auditor.errors import AuditError, display_path
-from auditor.options import USUAL, Options, project_defaults
-from auditor.regression.stored import Stored, Task, closest_cases
-from auditor.report.files import OutputFile, flaw_in
-from auditor.report.model import PASSED, VIOLATED, Fields, Report, Result, plain, status_of
+from auditor.options import DEFAULTS, Options, project_defaults
+from auditor.regression.stored import ReplayTask, Stored, closest_cases
+from auditor.report.files import OutputFile, schema_error
+from auditor.report.model import PASSED, VIOLATED, Fields, Report, Result, status_of, to_jsonable
 from auditor.report.results import as_text
 from auditor.spec.cases import Case, expand
 from auditor.spec.loading import load_target
@@ -62,7 +62,7 @@ def assert_private(
     # The plugin is present only if pytest has loaded it.
     suites = getattr(sys.modules.get("pytest_dpaudit"), "suites", None)
     suite = suites[-1] if suites else None
-    project = USUAL | project_defaults(suite.root if suite else Path.cwd())
+    project = DEFAULTS | project_defaults(suite.root if suite else Path.cwd())
     given: dict[str, Any] = {
         "seed": seed,
         "confidence": confidence,
@@ -111,13 +111,15 @@ def assert_private(
     raise ClaimViolated(f"{found.name} violates its claim\n{text}{how}")
 
 
-def _tasks(cases: list[Case], witness: Any) -> list[Task]:
+def _tasks(cases: list[Case], witness: Any) -> list[ReplayTask]:
     """Return a replay of the witness for each case that matches its claim, or else for all."""
-    data = plain(witness)
-    if flaw := flaw_in(data, "witness"):
+    data = to_jsonable(witness)
+    if flaw := schema_error(data, "witness"):
         raise AuditError(f"witness must be as a violation prints it, but {flaw}.")
     stored = Stored(Fields(data), data.get("method", "auto"), was_violated=True)
-    return [Task(case, stored) for case in closest_cases(cases, data.get("claim", {})) or cases]
+    return [
+        ReplayTask(case, stored) for case in closest_cases(cases, data.get("claim", {})) or cases
+    ]
 
 
 def _how_to_replay(report: Report[Result], suite: Any) -> str:

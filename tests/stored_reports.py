@@ -12,7 +12,7 @@ from auditor.options import Options
 from auditor.regression.baseline import AgainstBaseline
 from auditor.regression.replay import ReportReplay
 from auditor.regression.stored import StoredReport
-from auditor.report.files import flaw_in
+from auditor.report.files import schema_error
 from auditor.spec.cases import expand, settings_of
 from auditor.spec.loading import load
 
@@ -35,7 +35,7 @@ def finished(make, overrides=None, seed=0, confidence=0.999999, samples=None, me
         series = make(overrides or {}, replace(options, overridden=tuple(overrides or ())))
     series.run(keep_going=True)
     report = series.report()
-    assert flaw_in(json.loads(report.to_json())) is None
+    assert schema_error(json.loads(report.to_json())) is None
     return report
 
 

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from auditor.backends.compiled import CompiledRunner
 from auditor.backends.runner import rounding_of
-from auditor.backends.threads import in_order
+from auditor.backends.threads import parallel_map_after_first
 from auditor.core.error_budget import ErrorBudget
 from auditor.errors import NotApplicable
 from auditor.job import Job
-from auditor.methods.enumeration import Listed
+from auditor.methods.enumeration import EnumeratedTraces
 from auditor.methods.enumerators import enumerator_for
 from auditor.methods.exact import rounded_down
 from auditor.methods.integration import known_law, loss_of_pair
@@ -133,7 +132,9 @@ class Estimator(ABC):
                 job.spend(runs)
                 yield batch, query.part(batch.owners.size), job.fresh_seed()
 
-        found = list(in_order(self.measure, tasks(), job.jobs if self.is_thread_safe else 1))
+        found = list(
+            parallel_map_after_first(self.measure, tasks(), job.jobs if self.is_thread_safe else 1)
+        )
         return Bounds(*(np.concatenate([[], *(each[side] for each in found)]) for side in range(3)))
 
 
@@ -156,7 +157,7 @@ class EnumerationEstimator(Estimator):
         return (bases + pairs) * self._traces
 
     def measure(self, batch: PairBatch, query: LossQuery, seed: int) -> Bounds:
-        listed = Listed.of(self.job.apart(), self.enumerator, [batch.bases, batch.others])
+        listed = EnumeratedTraces.of(self.job.apart(), self.enumerator, [batch.bases, batch.others])
         pairs = np.column_stack([batch.owners, length(batch.bases) + np.arange(batch.owners.size)])
         directions = [pairs, pairs[:, ::-1]] if query.both_ways else [pairs]
         laws = listed.laws()
@@ -177,7 +178,7 @@ class ShiftEstimator(Estimator):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        program = job.runner.typical if isinstance(job.runner, CompiledRunner) else None
+        program = job.runner.typical_program
         if not (isinstance(program, Program) and is_affine(program)):
             raise NotApplicable
         self._program, laws = program, laws_by_draw(program)
@@ -246,7 +247,7 @@ class IntegralEstimator(Estimator):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        if not (isinstance(job.runner, CompiledRunner) and known_law(job.runner)):
+        if not known_law(job.runner):
             raise NotApplicable("its release has no known density")
 
     def runs(self, bases: int, pairs: int) -> int:

@@ -12,14 +12,22 @@ import numpy as np
 from auditor.average.sources import BLOCK, ReleaseSampler, release_sampler_for
 from auditor.average.typical import PRECISION
 from auditor.backends.single import flattened
-from auditor.backends.threads import in_order
+from auditor.backends.threads import parallel_map_after_first
 from auditor.core import releases
 from auditor.errors import AuditError, Inconclusive, NotApplicable, blame
 from auditor.job import Finding, Job
 from auditor.methods.enumerators import enumerator_for
 from auditor.population import Loss, Population, Weighted, finite
 from auditor.spec.cases import Setting
-from auditor.spec.datasets import Dataset, concatenate, length, map_columns, parted, take, unstacked
+from auditor.spec.datasets import (
+    Dataset,
+    concatenate,
+    length,
+    map_columns,
+    split_public,
+    take,
+    unstacked,
+)
 from auditor.stats.intervals import mean_interval
 
 NAMES = ("risk", "empirical_risk", "gap")
@@ -50,7 +58,7 @@ class EnumeratedReleases(NamedTuple):
 
     @property
     def empirical_risk(self) -> float:
-        return self.mean_of(self.loss.on_own(self.entries, parted(self.datasets.items)[0]))
+        return self.mean_of(self.loss.on_own(self.entries, split_public(self.datasets.items)[0]))
 
 
 def measure_generalization(job: Job, population: Population) -> list[Finding]:
@@ -145,7 +153,9 @@ class _BlockRisks:
                 job.spend(step * sampler.runs)
                 yield step, job.fresh_seed()
 
-        found = in_order(self._batch, tasks(), job.jobs if sampler.method == "posterior" else 1)
+        found = parallel_map_after_first(
+            self._batch, tasks(), job.jobs if sampler.method == "posterior" else 1
+        )
         return np.concatenate([np.zeros((len(NAMES), 0)), *found], axis=1)
 
     def _batch(self, count: int, seed: int) -> np.ndarray:
@@ -157,7 +167,7 @@ class _BlockRisks:
             entries = entries[:, [rng.integers(entries.shape[1])]]
         blocks = length(stack) // BLOCK
         by_block = map_columns(
-            lambda column: column.reshape(blocks, BLOCK, *column.shape[1:]), parted(stack)[0]
+            lambda column: column.reshape(blocks, BLOCK, *column.shape[1:]), split_public(stack)[0]
         )
         means = self._loss.means(entries.reshape(blocks, BLOCK * entries.shape[1], -1), by_block)
         table = finite(means).reshape(blocks, BLOCK, -1, BLOCK).mean(axis=2)
@@ -180,7 +190,7 @@ def measure_excess(job: Job, population: Population) -> Finding:
 
 
 def _exact_excess(job: Job, listed: EnumeratedReleases) -> Finding:
-    setting, loss, private = job.runner.setting, listed.loss, parted(listed.datasets.items)[0]
+    setting, loss, private = job.runner.setting, listed.loss, split_public(listed.datasets.items)[0]
     count = listed.datasets.chances.size
     if setting.erm:
         if count > _MOST_LISTED_FITS:
@@ -208,7 +218,7 @@ def _sampled_excess(job: Job, population: Population, sampler: ReleaseSampler) -
         job.spend(step * sampler.runs)
         stack = population.datasets(job.rng, step)
         drawn.append(sampler.draw(stack, job.rng))
-        stacks.append(parted(stack)[0])
+        stacks.append(split_public(stack)[0])
         loss = loss or Loss(setting, sampler.template)
         most = min(most, max(2 * _LEAST_DATASETS, loss.affordable // (64 * population.n)))
     count = len(drawn) * step

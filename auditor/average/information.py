@@ -7,10 +7,10 @@ from scipy.special import logsumexp
 
 from auditor.errors import NotApplicable
 from auditor.job import Job
-from auditor.methods.enumeration import Listed
+from auditor.methods.enumeration import EnumeratedTraces
 from auditor.methods.enumerators import MOST_NUMBERS, enumerator_for
 from auditor.population import Population, distinct
-from auditor.spec.datasets import parted
+from auditor.spec.datasets import split_public
 
 NAMES = ("mutual_information", "max_information")
 _MOST_DATASETS = 200_000
@@ -46,8 +46,8 @@ def measure_information(job: Job, population: Population) -> Information:
         raise NotApplicable("there are too many datasets to list")
     if every.chances.size * traces > job.budget.left:
         raise NotApplicable(f"listing takes {every.chances.size * traces:,} runs: raise --samples")
-    log_mass = Listed.of(job, enumerator, [every.items]).laws().log_mass
-    public = parted(every.items)[1]
+    log_mass = EnumeratedTraces.of(job, enumerator, [every.items]).laws().log_mass
+    public = split_public(every.items)[1]
     samples = np.zeros(len(log_mass), int) if public is None else distinct(public)[1]
     order = np.argsort(samples, kind="stable")
     mutual = most = 0.0

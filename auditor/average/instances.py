@@ -12,7 +12,7 @@ from auditor.core.error_budget import ErrorBudget
 from auditor.errors import Inconclusive
 from auditor.job import Job
 from auditor.methods.integration import growth_notes
-from auditor.spec.datasets import Dataset, joined, length, map_columns, parted, take
+from auditor.spec.datasets import Dataset, length, map_columns, split_public, take, with_public
 from auditor.spec.records import Records
 from auditor.stats.intervals import Bounds
 
@@ -98,8 +98,8 @@ def measure_instances(job: Job, datasets: Dataset) -> Instances:
 
 def _removed(base: Dataset, positions: np.ndarray) -> Dataset:
     """Return a copy of a stack's one dataset for each position, without the record there."""
-    private, public = parted(base)
+    private, public = split_public(base)
     rows = np.arange(length(take(private, (0, ...))) - 1)
     kept = rows + (rows >= positions[:, None])
     repeated = None if public is None else take(public, np.zeros(positions.size, int))
-    return joined(map_columns(lambda column: column[0][kept], private), repeated)
+    return with_public(map_columns(lambda column: column[0][kept], private), repeated)

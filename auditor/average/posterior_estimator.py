@@ -19,7 +19,7 @@ from auditor.posterior.extremes import GROWING
 from auditor.posterior.gaussians import Gaussians
 from auditor.posterior.nodes import (
     UNSEEN_MODES,
-    Account,
+    IntegrationReport,
     Nodes,
     effective_size,
     log_ratios,
@@ -49,7 +49,7 @@ class Posteriors:
         self._job, self._runner = job, job.runner
         self.integrator = job.runner.integrator(job.domain._typical())
         self._like: Gaussians | None = None
-        self._accounts: list[Account] = []
+        self._accounts: list[IntegrationReport] = []
 
     def affordable(self, evaluations: float) -> int:
         """Return how many posteriors the default budget allows, at `evaluations` more apiece."""
@@ -70,9 +70,9 @@ class Posteriors:
         if self._like is None and is_usual:
             self._like = fit
             self._job.posteriors[id(example)] = example, nodes.take(np.array([0]))
-        self._accounts.append(Account(diagnostics=worst_diagnostics(nodes.accounts)))
-        if trouble := next(filter(None, (account.trouble for account in nodes.accounts)), None):
-            raise Inconclusive(f"on one of the datasets, {trouble}")
+        self._accounts.append(IntegrationReport(diagnostics=worst_diagnostics(nodes.reports)))
+        if failure := next(filter(None, (account.failure for account in nodes.reports)), None):
+            raise Inconclusive(f"on one of the datasets, {failure}")
         return nodes
 
 
@@ -91,7 +91,7 @@ class PosteriorEstimator(Estimator):
         self._rounding: float | None = None
         self.neighbours = 16 if integrator.name == "nuts" else 4
         self.affordable = self._posteriors.affordable(1.5 * self.neighbours * self._nodes)
-        if not integrator.density.is_whole:
+        if not integrator.density.is_one_to_one:
             self.affordable = min(self.affordable, 400)
             self.notes[
                 "the release does not determine every latent, or it reads the data, so each pair's "
@@ -104,7 +104,7 @@ class PosteriorEstimator(Estimator):
 
     @property
     def detectable_loss(self) -> float:
-        if self._posteriors.integrator.density.is_whole:
+        if self._posteriors.integrator.density.is_one_to_one:
             return math.inf
         return divergences.detectable_loss_of_cells(
             self.job.claim, self._runner.setting.draws, LEAST_NODES / 2 / self._nodes
@@ -124,7 +124,7 @@ class PosteriorEstimator(Estimator):
         if runner.model(example.a).structure != runner.model(example.b).structure:
             return Bounds(*np.full((3, batch.owners.size), np.inf))
         peaks = None
-        is_whole = runner.shares_values(example) and runner.density(example.a).is_whole
+        is_whole = runner.shares_values(example) and runner.density(example.a).is_one_to_one
         if isinstance(query.claim, PureDP) and is_whole:
             peaks, is_unbounded = self._peaks(batch, rng)
             if is_unbounded:  # Normalisers would add nothing to half the range.
@@ -165,7 +165,7 @@ class PosteriorEstimator(Estimator):
         integrator = self._runner.integrator(example.a)
         _, fit = integrator.sketch(integrator.density.targets(batch.bases), rng)
         peaks = [
-            self._runner.climber(pair).highest(*stack, fit.take(batch.owners), rng)
+            self._runner.ratio_maximiser(pair).highest(*stack, fit.take(batch.owners), rng)
             for pair, stack in ((example, stacks), (example.reversed(), stacks.reversed()))
         ]
         ratios = np.array([peak.ratio for peak in peaks])
@@ -201,7 +201,7 @@ class PosteriorEstimator(Estimator):
         self, both: Paired, peaks: np.ndarray | None, claim: Claim, error_rate: float | None
     ) -> Bounds:
         draws = self._runner.setting.draws
-        if not (both.laws and both.is_whole):
+        if not (both.laws and both.is_one_to_one):
             return both.on_cells(claim, error_rate)
         if peaks is None:
             bounds = divergences.on_nodes(both.laws, claim, draws, error_rate)

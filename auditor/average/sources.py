@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from auditor.average.posterior_estimator import Posteriors
-from auditor.backends.compiled import CompiledRunner
 from auditor.backends.single import flattened, plain_call
 from auditor.core import releases
 from auditor.errors import Inconclusive, NotApplicable
@@ -78,8 +77,8 @@ def release_sampler_for(job: Job) -> ReleaseSampler:
     runner = job.runner
     if isinstance(runner, PosteriorRunner):
         return _EnumeratedSampler(job, runner) if runner.is_finite else _PosteriorSampler(job)
-    if isinstance(runner, CompiledRunner) and isinstance(runner.typical, Program):
-        return _CompiledSampler(job, runner.typical)
+    if runner.typical_program:
+        return _CompiledSampler(job, runner.typical_program)
     return _PlainSampler(job)
 
 

@@ -22,13 +22,21 @@ from auditor.core.error_budget import ErrorBudget
 from auditor.errors import Inconclusive, NotApplicable
 from auditor.job import Finding, Job
 from auditor.methods.base import Method, refusal
-from auditor.methods.enumeration import Listed, shuffled
+from auditor.methods.enumeration import EnumeratedTraces, shuffled
 from auditor.methods.posterior import OBSERVES_NOTHING
 from auditor.population import Population
 from auditor.posterior.runner import PosteriorRunner
-from auditor.program.enumeration import Stated
+from auditor.program.enumeration import StatedLaw
 from auditor.spec.claims import RELATIVE_SLACK
-from auditor.spec.datasets import Dataset, joined, length, map_columns, parted, take, unstacked
+from auditor.spec.datasets import (
+    Dataset,
+    length,
+    map_columns,
+    split_public,
+    take,
+    unstacked,
+    with_public,
+)
 from auditor.spec.records import Records
 from auditor.spec.relaxations import PopulationClaim
 from auditor.stats.betting import mean_lower_bound
@@ -130,8 +138,8 @@ def replaced(
         column[rows, positions] = new.reshape(*positions.shape, *new.shape[1:])
         return column
 
-    private, public = parted(take(bases, owners))
-    return PairBatch(bases, joined(map_columns(changed, private, records), public), owners)
+    private, public = split_public(take(bases, owners))
+    return PairBatch(bases, with_public(map_columns(changed, private, records), public), owners)
 
 
 def _records_changed(job: Job) -> int:
@@ -205,9 +213,9 @@ def _on_every_pair(
     else:
         limits = [math.inf if np.isinf(side).any() else float(side @ chances) for side in bounds]
 
-    def stated(rng: np.random.Generator) -> list[Stated]:
+    def stated(rng: np.random.Generator) -> list[StatedLaw]:
         stack = take(every.items, rng.integers(every.chances.size, size=_SPOT_CHECKS))
-        laws = Listed.of(job.apart(), estimator.enumerator, [stack]).laws()
+        laws = EnumeratedTraces.of(job.apart(), estimator.enumerator, [stack]).laws()
         # Where order matters, every order was listed, and so none stands for another.
         is_unordered = estimator.enumerator.order_obstacle(every.items) is None
         datasets = (shuffled(each, rng) if is_unordered else each for each in unstacked(stack))

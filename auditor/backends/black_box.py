@@ -29,10 +29,10 @@ import numpy as np
 from auditor.backends.runner import Runner
 from auditor.core import releases
 from auditor.core.releases import (
+    LARGE_INTEGER,
     LOW_BITS,
     LOW_BITS_NAME,
     MAX_RELEASE_NUMBERS,
-    VAST,
     Structure,
     as_text,
     has_vast_integer,
@@ -40,7 +40,7 @@ from auditor.core.releases import (
 )
 from auditor.errors import AuditError, blame, summary
 from auditor.spec.cases import Setting
-from auditor.spec.datasets import Dataset, format_value, map_columns, parted, signature
+from auditor.spec.datasets import Dataset, format_value, map_columns, signature, split_public
 
 # An outline describes an output without its numbers. It is a kind and that kind's details.
 Outline = tuple[str, Any]
@@ -85,7 +85,7 @@ class Caller(Runner):
             reader.entries[ends[-1]] = structure.code
             ends.append(len(reader.entries))
             if structure.code not in self.structures:
-                self._note_structure(releases.listed(structure))
+                self._note_structure(releases.register(structure))
             if is_new:  # This follows the first call, which may build generators or constants.
                 reseed_generators(spared=rng)
                 self._shapes.add(signature(dataset))
@@ -116,7 +116,7 @@ class Caller(Runner):
 
     def _report_dataset(self, dataset: Dataset) -> None:
         if self._report and dataset is not self._last[0]:
-            self._last = dataset, format_value(map_columns(_shown, parted(dataset)[0]))
+            self._last = dataset, format_value(map_columns(_shown, split_public(dataset)[0]))
             self._report(self._last[1])
 
     def _note_time(self, started: float) -> None:
@@ -235,7 +235,7 @@ class OutputReader:
             self.entries.append(float(value))
         except OverflowError:
             self.entries.append(np.inf if value > 0 else -np.inf)
-        if isinstance(value, int | np.integer) and not -VAST < value < VAST:
+        if isinstance(value, int | np.integer) and not -LARGE_INTEGER < value < LARGE_INTEGER:
             return self._with_low_bits(_NUMBER, value)
         return _NUMBER
 

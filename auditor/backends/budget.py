@@ -26,7 +26,7 @@ class Budget:
         self._part = part
         # A budget that the user chose is spent in full.
         self.is_given = samples is not None or seconds is not None
-        self.fills_time = seconds is not None
+        self.has_time_limit = seconds is not None
         self._most_runs = math.inf if samples is None else samples
         self._seconds = (
             seconds if seconds is not None else math.inf if self.is_given else _MOST_SECONDS
@@ -54,12 +54,16 @@ class Budget:
 
     def is_overdue(self) -> bool:
         """Return whether the user's time limit has passed."""
-        return self.fills_time and self.elapsed > self._seconds
+        return self.has_time_limit and self.elapsed > self._seconds
 
     @property
     def seconds_to_cutoff(self) -> float:
         """Return the time to the hard stop: twice the user's limit, or enough to compile."""
-        return max(2 * self._seconds, _LEAST_CUTOFF) - self.elapsed if self.fills_time else math.inf
+        return (
+            max(2 * self._seconds, _LEAST_CUTOFF) - self.elapsed
+            if self.has_time_limit
+            else math.inf
+        )
 
     @property
     def share_spent(self) -> float:
@@ -106,7 +110,7 @@ class Budget:
         if self._is_timed:
             return
         affordable, self._is_timed = math.inf, True
-        if self.fills_time:
+        if self.has_time_limit:
             affordable = self._runs_per_second(runner) * (self._seconds - self.elapsed) / 2
         elif not self.is_given:
             # Replaying a training run takes several times as long as the plain runs timed here.

@@ -13,12 +13,12 @@ import numpy as np
 from jax import Array
 
 from auditor.backends.runner import CoupledRuns, Runner
-from auditor.core.releases import Structure, written
+from auditor.core.releases import Structure, write_runs
 from auditor.cutoff import require_time
 from auditor.errors import AuditError
-from auditor.program.affine import flows_of
 from auditor.program.coupling import carried_sites, common_shifter, coupler, mean_scorer, scorer
 from auditor.program.families import Finite
+from auditor.program.flow import flows_of
 from auditor.program.interpreter import compiled, interpret
 from auditor.program.ir import Program, Site
 from auditor.program.noise import draw_noise, expanded, noise_rows, unpack
@@ -66,16 +66,17 @@ class CompiledRunner(Runner):
         # their values.
         self.shares_hidden = False
         self.batch_size, self.default_runs = 1024, MOST_DEFAULT_RUNS
-        self.typical = self.traced(setting.domain._typical())
-        if isinstance(self.typical, Program):
-            cost = cost_of(self.typical)
+        typical = self.traced(setting.domain._typical())
+        if isinstance(typical, Program):
+            self.typical_program = typical
+            cost = cost_of(typical)
             worthwhile = max(_WORK_PER_BATCH, cost.per_dataset) // cost.per_run
             fitting = _NUMBERS_IN_MEMORY // cost.held
             self.batch_size = max(1, min(max(worthwhile, 16), fitting, 16384))
-            self.default_runs = worthwhile_runs(self.typical)
-            self.is_slow_to_compile = is_slow_to_compile(self.typical)
+            self.default_runs = worthwhile_runs(typical)
+            self.is_slow_to_compile = is_slow_to_compile(typical)
             self.dataset_work = cost.per_dataset
-            self.hints = constants_of(self.typical)
+            self.hints = constants_of(typical)
 
     def program(self, dataset: Dataset) -> Program | Structure | None:
         """Return the dataset's program, or the structure of what a plain call raises on it.
@@ -109,7 +110,7 @@ class CompiledRunner(Runner):
                 self._note_empty_plate()
         return self._programs[key]
 
-    def programs_alike(self, pair: Pair) -> tuple[Program, Program] | None:
+    def matching_programs(self, pair: Pair) -> tuple[Program, Program] | None:
         """Return the programs of a and b, if both run and their releases have one structure."""
         on_a, on_b = map(self.program, pair)
         if (
@@ -150,10 +151,10 @@ class CompiledRunner(Runner):
         return traced
 
     def in_long_batches(self, most_runs: int) -> Runner:
-        if not isinstance(self.typical, Program):
+        if self.typical_program is None:
             return self
         longer = copy.copy(self)  # The copy shares our programs, structures and notes.
-        fitting = min(most_runs, _NUMBERS_IN_MEMORY // 4 // cost_of(self.typical).held)
+        fitting = min(most_runs, _NUMBERS_IN_MEMORY // 4 // cost_of(self.typical_program).held)
         longer.batch_size *= max(1, min(_LONG_BATCH, fitting // self.batch_size))
         longer._last_noise, longer._kept_noise = None, {}
         return longer
@@ -278,7 +279,7 @@ class CompiledRunner(Runner):
                 f"site {draw.site.label!r} gets an invalid {' or '.join(family.parameters)} for "
                 f"{family.distribution.__name__}"
             )
-            if program is self.typical and not any(map(flows_of(program).get, draw.params)):
+            if program is self.typical_program and not any(map(flows_of(program).get, draw.params)):
                 raise AuditError(
                     f"{cause}. A scale must be positive, and a probability between 0 and 1.",
                     draw.site.location,
@@ -312,7 +313,7 @@ class _ReleaseMatrix:
 
     def fill(self, runs: slice, leaves: list[Array]) -> None:
         arrays = [np.asarray(leaf)[:, : runs.stop - runs.start] for leaf in leaves]
-        self.matrix = written(self.matrix, runs, self._structure, arrays)
+        self.matrix = write_runs(self.matrix, runs, self._structure, arrays)
 
 
 def _on_device(dataset: Dataset) -> Any:
@@ -342,7 +343,7 @@ def _sampler(program: Program) -> Callable[..., Any]:
         releases, valid = jax.vmap(one, (1, None), 1)(expanded(program, noise), data)
         return releases, valid.all(axis=1)
 
-    return compiled(batch, in_haste=is_slow_to_compile(program))
+    return compiled(batch, quick_compile=is_slow_to_compile(program))
 
 
 @lru_cache(maxsize=32)
@@ -364,4 +365,4 @@ def _error_sampler(program: Program, runs: int) -> Callable[..., Any]:
     def batch(noise: Array, data: list[Array]) -> Array:
         return jax.vmap(one, (1, None), 2)(expanded(program, noise), data)
 
-    return partial(compiled(batch, in_haste=True), draw_noise(program, 0, 0, runs))
+    return partial(compiled(batch, quick_compile=True), draw_noise(program, 0, 0, runs))

@@ -101,7 +101,7 @@ class Placement:
             usual = math.inf
         elif not slowest_call:
             usual = _FIRST_CALL_SECONDS
-        if not self.budget.fills_time:
+        if not self.budget.has_time_limit:
             return usual
         return min(usual, self.budget.seconds_left + max(_GRACE_SECONDS, 3 * slowest_call))
 

@@ -18,7 +18,7 @@ from auditor.backends.compiled import CompiledRunner
 from auditor.backends.messages import Died, Hung, NotPortable, Reply, WorkRequest
 from auditor.backends.placement import TIMEOUT_VARIABLE, Executor, InlineExecutor, Placement
 from auditor.backends.runner import Runner, Summary
-from auditor.backends.threads import side_by_side
+from auditor.backends.threads import parallel_map
 from auditor.core import releases
 from auditor.core.releases import Structure
 from auditor.errors import AuditError, Inconclusive
@@ -93,7 +93,7 @@ class Dispatcher:
         while self.seconds <= self.executor.seconds_alone and (group := next(groups, None)):
             yield from self._accept(*ask(group))
         width = 1 if self._is_pinned else self.executor.width
-        for answered in side_by_side(ask, zip(groups), width, stop.set):
+        for answered in parallel_map(ask, zip(groups), width, stop.set):
             yield from self._accept(*answered)
 
     def _groups(self, calls: Iterable[Call]) -> Iterator[list[Call]]:
@@ -203,7 +203,7 @@ class BlackBoxRunner(Runner):
         try:
             self._dispatcher = self._connect(stays_local=False)
         except NotPortable as reason:
-            self.retreat(str(reason))
+            self.fall_back_in_process(str(reason))
 
     def _connect(self, *, stays_local: bool) -> Dispatcher:
         executor = self._placement.executor_for(self.setting, stays_local=stays_local)
@@ -212,11 +212,11 @@ class BlackBoxRunner(Runner):
         return dispatcher
 
     @property
-    def can_retreat(self) -> bool:
+    def can_fall_back(self) -> bool:
         is_inline = isinstance(self._dispatcher.executor, InlineExecutor)
         return not (self._placement.cluster or is_inline)
 
-    def retreat(self, reason: str) -> None:
+    def fall_back_in_process(self, reason: str) -> None:
         """Call the black box in the auditor's own process from now on, and note the reason."""
         mechanism = self.setting.mechanism
         advice = "Build what it needs at the top level of a module, or inside the call"
@@ -248,7 +248,7 @@ class BlackBoxRunner(Runner):
             self.structures = dict(itertools.islice(self.structures.items(), _MOST_STRUCTURES // 2))
         # An event reads the structures of both datasets' runs, so the last two sets are kept alive.
         self._recent_structures.append(
-            [releases.listed(structure) for _, structures in drawn for structure in structures]
+            [releases.register(structure) for _, structures in drawn for structure in structures]
         )
         for structure in self._recent_structures[-1]:
             self._note_structure(structure)

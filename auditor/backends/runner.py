@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from auditor.backends.threads import side_by_side
+from auditor.backends.threads import parallel_map
 from auditor.core.releases import Structure
-from auditor.core.rounding import Guessed, Measured, Rounding
+from auditor.core.rounding import GuessedRounding, MeasuredRounding, Rounding
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, Pair, magnitude
 
@@ -48,7 +48,9 @@ class Runner(ABC):
     # Whether one seed gives every dataset the same noise. A black box may bring its own.
     shares_noise = True
     # The model observes data, so its law is computed from densities and not from runs.
-    is_posterior = property(lambda self: hasattr(self, "is_finite"))  # SHIM
+    is_posterior = False
+    # The program for a typical dataset, if the model compiles and runs on one.
+    typical_program: "Program | None" = None
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
@@ -57,15 +59,9 @@ class Runner(ABC):
         # The spacing of the coarsest floats that the mechanism is known to use.
         self.float_spacing = float(np.finfo(np.float64).eps)
 
-    @property
-    def typical_program(self) -> "Program | None":
-        """Return the program for a typical dataset, if the model compiles and runs on one."""
-        typical: Any = getattr(self, "typical", None)  # SHIM
-        return typical if hasattr(typical, "steps") else None
-
     @abstractmethod
     def run(self, dataset: Dataset, seed: int, runs: int) -> np.ndarray:
-        """Return independent releases, one per column. A seed gives every dataset the same noise."""
+        """Return independent releases, one per column. A seed gives all datasets the same noise."""
 
     def run_each(self, orders: Sequence[tuple[Dataset, int, int]]) -> Iterator[np.ndarray]:
         """Yield `run(*order)` for each order. Other processes can work on all at once."""
@@ -78,7 +74,7 @@ class Runner(ABC):
         jobs: int,
     ) -> Iterator[Summary]:
         """Yield `summarise(runner, seed, units)` for each chunk in order, wherever it is run."""
-        return side_by_side(summarise, ((self, *chunk) for chunk in chunks), jobs)
+        return parallel_map(summarise, ((self, *chunk) for chunk in chunks), jobs)
 
     def seconds_for(self, dataset: Dataset, seed: int, runs: int) -> float:
         started = time.perf_counter()
@@ -143,7 +139,9 @@ def rounding_of(runner: Runner, *datasets: Dataset) -> Rounding:
     """Measure the rounding errors from the mechanism's arithmetic, or else guess them widely."""
     measured = [runner.rounding_errors(dataset) for dataset in datasets]
     if all(each is not None for each in measured):
-        return Measured([each for each in measured if each], runner.float_spacing)
+        return MeasuredRounding([each for each in measured if each], runner.float_spacing)
     cancelled = min(max(map(magnitude, datasets)), 1000.0) / 10
     is_black_box = runner.setting.mechanism.is_black_box
-    return Guessed(runner.float_spacing, cancelled, runner.notes, knows_only_outputs=is_black_box)
+    return GuessedRounding(
+        runner.float_spacing, cancelled, runner.notes, knows_only_outputs=is_black_box
+    )

@@ -99,9 +99,9 @@ def _template(setting: Setting, dataset: Dataset) -> Any:
 
 
 def can_differentiate(runner: Runner) -> bool:
-    if not (isinstance(runner, CompiledRunner) and isinstance(runner.typical, Program)):
+    if runner.typical_program is None:
         return False
-    cost = cost_of(runner.typical)
+    cost = cost_of(runner.typical_program)
     return cost.per_dataset + cost.per_run <= _MOST_DIFFERENTIATED
 
 

@@ -25,14 +25,16 @@ def _native_pools() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def in_order(function: Callable[..., Value], tasks: Iterable[Any], jobs: int) -> Iterator[Value]:
-    """Map as `side_by_side` does, but run the first task alone to prepare what the rest need."""
+def parallel_map_after_first(
+    function: Callable[..., Value], tasks: Iterable[Any], jobs: int
+) -> Iterator[Value]:
+    """Map as `parallel_map` does, but run the first task alone to prepare what the rest need."""
     tasks = iter(tasks)
     yield from itertools.starmap(function, itertools.islice(tasks, 1))
-    yield from side_by_side(function, tasks, jobs)
+    yield from parallel_map(function, tasks, jobs)
 
 
-def side_by_side(
+def parallel_map(
     function: Callable[..., Value],
     tasks: Iterable[Any],
     jobs: int,
@@ -69,7 +71,7 @@ def side_by_side(
         pool.shutdown(wait=not is_interrupted, cancel_futures=True)
 
 
-def within(seconds: float, function: Callable[[], Value]) -> Value:
+def call_with_timeout(seconds: float, function: Callable[[], Value]) -> Value:
     """Call a function on a thread of its own, and raise TimeoutError after `seconds`.
 
     The call then goes on, but unlike one in a pool it does not keep the process alive.

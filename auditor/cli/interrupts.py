@@ -19,7 +19,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from auditor.backends.processes import POOL
-from auditor.backends.threads import within
+from auditor.backends.threads import call_with_timeout
 from auditor.report.model import INTERRUPTED
 
 # These add up to under three seconds, which leaves the system time to end the process.
@@ -91,7 +91,7 @@ class _Interrupt:
                     return
         self.happened = True
         try:
-            within(_SECONDS_TO_REPORT, self.report)
+            call_with_timeout(_SECONDS_TO_REPORT, self.report)
         except Exception:
             if os.environ.get("DPAUDIT_DEBUG"):
                 traceback.print_exc()

@@ -149,7 +149,7 @@ def _draw_enumerated(setting: Setting, dataset: Any, latents: list[model.Latent]
     shapes, choices = {latent.name: latent.shape for latent in latents}, model.every_choice(latents)
 
     def run(choice: jax.Array) -> tuple[Any, dict[str, model.Site]]:
-        values = model.cut(choice, shapes)
+        values = model.split_by_site(choice, shapes)
         with handlers.block():
             return model.run_with(setting, dataset, lambda site: values[site["name"]])
 

@@ -11,7 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from auditor.combinators.whole import PREVIOUS, Combination, CombinedCall, Params, Part, is_same
+from auditor.combinators.combination import (
+    PREVIOUS,
+    Combination,
+    CombinedCall,
+    Params,
+    Part,
+    is_same,
+)
 from auditor.errors import AuditError
 from auditor.spec.arguments import real_number, whole_number
 from auditor.spec.claims import BaseClaim

@@ -78,17 +78,19 @@ class Counts:
         mean_on_a = self.f @ self.on_a / max(self.on_a.sum(), 1)
         return float(mean_on_a), float(self.g @ self.on_b / self.on_b.sum())
 
-    def least_on_b(self) -> float:
+    def lower_on_b(self) -> float:
         return mean_lower_bound(self.g, self.on_b, error_rate=self.error_rate)
 
-    def most_on_b(self) -> float:
+    def upper_on_b(self) -> float:
         return mean_upper_bound(self.g, self.on_b, error_rate=self.error_rate)
 
     def limits(self) -> Limits:
         """Return the corners of a confidence region for the mean of f on a and of g on b."""
         if self._is_joint:
             return self._joint_limits()
-        return [(mean_lower_bound(self.f, self.on_a, error_rate=self.error_rate), self.most_on_b())]
+        return [
+            (mean_lower_bound(self.f, self.on_a, error_rate=self.error_rate), self.upper_on_b())
+        ]
 
     def _joint_limits(self) -> Limits:
         """Return the corners of a joint region, which saves about a quarter of the runs.
@@ -141,7 +143,7 @@ class Counts:
         if not self.is_of_event:
             return None
         most_on_a = mean_upper_bound(self.f, self.on_a, error_rate=self.error_rate)
-        return self.claim._loss_from_means(most_on_a, self.least_on_b(), self.scores)
+        return self.claim._loss_from_means(most_on_a, self.lower_on_b(), self.scores)
 
     def detectable_loss(self) -> float:
         """Return the bound that this many runs would give if a and b shared no output."""

@@ -7,7 +7,7 @@ import numpy as np
 from auditor.core.error_budget import ErrorBudget
 from auditor.spec.claims import ABSOLUTE_SLACK, RELATIVE_SLACK, Claim
 from auditor.spec.datasets import MAX_DATASET_NUMBERS
-from auditor.stats.one_run import Tally, gaussian_accuracy, highest
+from auditor.stats.one_run import Tally, gaussian_accuracy, largest_loss_where
 
 # The number of guesses that is forecast to be best gets this share of the error rate. The rest goes
 # to other numbers, in case the mechanism is unlike the forecast.
@@ -77,7 +77,7 @@ def _forecast(claim: Claim, tallies: list[Tally]) -> Tally:
     if math.isinf(claim._of_gaussian(1.0)):
         # Under Laplace noise, half of the guesses are as sure as any can be.
         return min(tallies, key=lambda tally: abs(2 * tally.guesses - tally.canaries))
-    mu = highest(lambda mu: claim._of_gaussian(mu) <= claim._claimed)
+    mu = largest_loss_where(lambda mu: claim._of_gaussian(mu) <= claim._claimed)
     likely = [
         t._replace(correct=round(t.guesses * gaussian_accuracy(mu, t.guesses / t.canaries)))
         for t in tallies
@@ -87,5 +87,5 @@ def _forecast(claim: Claim, tallies: list[Tally]) -> Tally:
         test = next(iter(claim._guess_tests(loss).values()))
         return next((t for t, typical in zip(tallies, likely, strict=True) if test(typical)), None)
 
-    bound = highest(lambda loss: first_above(loss) is not None, 1e-4)
+    bound = largest_loss_where(lambda loss: first_above(loss) is not None, 1e-4)
     return (first_above(bound) if bound else None) or tallies[0]

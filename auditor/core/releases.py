@@ -24,7 +24,7 @@ from auditor.errors import AuditError, summary
 MAX_RELEASE_NUMBERS = 1_000_000
 STRUCTURE_ROW = 0
 # From this size on, floats that differ by rounding error can be whole numbers apart.
-VAST = 2**50
+LARGE_INTEGER = 2**50
 LOW_BITS, LOW_BITS_NAME = 2**32, "mod 2³²"
 _LEAST_VARIED = 16
 # These exceptions say nothing about the data, so they do not count as outputs of a mechanism.
@@ -91,7 +91,7 @@ STRUCTURES_BY_CODE: WeakValueDictionary[float, Structure] = WeakValueDictionary(
 _RAISED: dict[float, Structure] = {}
 
 
-def listed(structure: Structure) -> Structure:
+def register(structure: Structure) -> Structure:
     """Register a structure in `STRUCTURES_BY_CODE`, and return an equal one for the caller to hold.
 
     The table's references are weak, so the code stays in it for as long as the result is held.
@@ -169,10 +169,10 @@ def as_matrix(
     structure: Structure, leaves: Sequence[np.ndarray], runs: tuple[int, ...]
 ) -> np.ndarray:
     """Encode runs of one structure. Each leaf has an axis of entries, and then the axes `runs`."""
-    return written(np.empty((structure.rows, *runs)), slice(None), structure, leaves)
+    return write_runs(np.empty((structure.rows, *runs)), slice(None), structure, leaves)
 
 
-def written(
+def write_runs(
     matrix: np.ndarray, runs: slice, structure: Structure, leaves: Sequence[np.ndarray]
 ) -> np.ndarray:
     """Write these runs into the matrix and return it, or a taller copy if low bits need rows."""
@@ -183,7 +183,9 @@ def written(
         if has_vast_integer(leaf):
             if len(matrix) == structure.rows:
                 matrix = np.concatenate([matrix, np.full((width, *matrix.shape[1:]), np.nan)])
-            low_bits = np.where((leaf >= VAST) | (leaf <= -VAST), leaf % LOW_BITS, np.nan)
+            low_bits = np.where(
+                (leaf >= LARGE_INTEGER) | (leaf <= -LARGE_INTEGER), leaf % LOW_BITS, np.nan
+            )
             matrix[width + start : width + stop, runs] = low_bits
     return matrix
 
@@ -202,7 +204,7 @@ def padded(batches: Sequence[np.ndarray]) -> list[np.ndarray]:
 def has_vast_integer(array: np.ndarray) -> bool:
     """Return whether the array holds an integer so large that its low bits need their own row."""
     is_wide = array.dtype.kind in "iu" and array.itemsize == 8 and array.size > 0
-    return is_wide and max(int(array.max()), -int(array.min())) >= VAST
+    return is_wide and max(int(array.max()), -int(array.min())) >= LARGE_INTEGER
 
 
 def is_finely_varied(values: np.ndarray) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from auditor.core.releases import VAST, is_finely_varied
+from auditor.core.releases import LARGE_INTEGER, is_finely_varied
 
 # An edge must lie at least this far from a value, to be sure of being a different float.
 LEAST_RELATIVE, LEAST_ABSOLUTE = 4 * float(np.finfo(float).eps), 1e-300
@@ -42,7 +42,7 @@ class Tolerance(NamedTuple):
 
 def capped(errors: Any, sizes: Any, most: float) -> Any:
     """Cap the errors at `most`, except for values so large that rounding can exceed 1."""
-    return np.where(sizes < VAST, np.minimum(errors, most), errors)
+    return np.where(sizes < LARGE_INTEGER, np.minimum(errors, most), errors)
 
 
 def cap_for(values: np.ndarray) -> float:
@@ -51,7 +51,7 @@ def cap_for(values: np.ndarray) -> float:
     return 0.25 if np.all(finite == finite.round()) else np.inf
 
 
-def generous(float_spacing: float) -> float:
+def relative_tolerance(float_spacing: float) -> float:
     """Return a relative error that covers long sums: about 1e-11 in float64, 1e-5 in float32."""
     return float_spacing**0.7
 
@@ -68,7 +68,7 @@ class Rounding(ABC):
         """Return the tolerance of a row with these values, or of any statistic if `row` is None."""
 
 
-class Measured(Rounding):
+class MeasuredRounding(Rounding):
     """These errors are fitted to runs whose own rounding errors are known.
 
     `runs` holds pairs of matrices: some releases, and the error of each of their entries.
@@ -102,11 +102,11 @@ def _fitted(values: np.ndarray, errors: np.ndarray, float_spacing: float) -> np.
     is_large = (sizes > 0) & (sizes >= sizes.max(axis=1, keepdims=True) / 2)
     with np.errstate(over="ignore"):
         shares = np.divide(errors, sizes, out=np.zeros(sizes.shape), where=is_large)
-    relative = np.minimum(shares.max(axis=1), generous(float_spacing)) * _MARGIN
+    relative = np.minimum(shares.max(axis=1), relative_tolerance(float_spacing)) * _MARGIN
     return np.array([relative, _MARGIN * (errors - relative[:, None] * sizes).max(axis=1)])
 
 
-class Guessed(Rounding):
+class GuessedRounding(Rounding):
     """These errors are guessed from the sizes of the values, where they cannot be measured.
 
     The guess allows that numbers as large as `cancelled`, or as an entry's usual values, have
@@ -126,7 +126,7 @@ class Guessed(Rounding):
         self._knows_only_outputs = knows_only_outputs
 
     def errors(self, sizes: np.ndarray) -> np.ndarray:
-        return generous(self._spacing) * (sizes + self._cancelled) + LEAST_ABSOLUTE
+        return relative_tolerance(self._spacing) * (sizes + self._cancelled) + LEAST_ABSOLUTE
 
     def of(self, values: np.ndarray, row: int | None = None) -> Tolerance:
         finite = values[np.isfinite(values)]
@@ -138,10 +138,13 @@ class Guessed(Rounding):
         cancelled = self._cancelled
         if typical < _TINY * cancelled and is_finely_varied(few):  # The entry is in small units.
             cancelled = 0.0
-        absolute = generous(spacing) * (typical + cancelled) + LEAST_ABSOLUTE
-        if sizes.size and 3 * generous(spacing) * typical < np.ptp(few / 2) * 2 < 3 * absolute:
+        absolute = relative_tolerance(spacing) * (typical + cancelled) + LEAST_ABSOLUTE
+        if (
+            sizes.size
+            and 3 * relative_tolerance(spacing) * typical < np.ptp(few / 2) * 2 < 3 * absolute
+        ):
             self._notes[_ALL_MERGED] = None
-        return Tolerance(generous(spacing), absolute, cap_for(finite))
+        return Tolerance(relative_tolerance(spacing), absolute, cap_for(finite))
 
 
 def _spacing_of(values: np.ndarray) -> float:

@@ -49,7 +49,7 @@ class Trace:
         """Return a corner at each limit on P_b(S), in which a loss is monotone at a fixed ratio."""
         counts, payoffs = self._counts, self._payoffs
         mean = mean_lower_bound(payoffs.values, payoffs.counts, error_rate=self._error_rate)
-        return [self._means(mean, end) for end in (counts.least_on_b(), counts.most_on_b())]
+        return [self._means(mean, end) for end in (counts.lower_on_b(), counts.upper_on_b())]
 
     def lower(self) -> float:
         return min(self._loss(*corner) for corner in self.limits())

@@ -23,7 +23,7 @@ from auditor.backends.plain import BatchedRunner, LoopedRunner
 from auditor.backends.runner import Runner
 from auditor.core.releases import Structure, as_matrix, split
 from auditor.job import Job
-from auditor.posterior.model import cut
+from auditor.posterior.model import split_by_site
 from auditor.posterior.runner import PosteriorRunner
 from auditor.program.calling import release_of, run_model
 from auditor.program.interpreter import compiled
@@ -106,7 +106,7 @@ def _batched(setting: Setting, example: Dataset) -> tuple[Structure, Callable[..
         return list(map(jnp.ravel, arrays))
 
     traced = traced_once(one, np.zeros(2, np.uint32), example)
-    return structures[-1], compiled(jax.vmap(traced, (0, None), 1), in_haste=True)
+    return structures[-1], compiled(jax.vmap(traced, (0, None), 1), quick_compile=True)
 
 
 def one_by_one(
@@ -129,7 +129,7 @@ class PlainPosterior:
     def __init__(self, runner: PosteriorRunner) -> None:
         self._runner, self._setting = runner, runner.setting
         self._structures: dict[Any, Structure] = {}
-        self._batch = compiled(jax.vmap(self._one, (0, None)), in_haste=True)
+        self._batch = compiled(jax.vmap(self._one, (0, None)), quick_compile=True)
 
     def law(self, dataset: Dataset, *, one_by_one: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """Return the release and the posterior probability of each choice of the latents."""
@@ -188,7 +188,7 @@ def _every_choice(setting: Setting, dataset: Dataset) -> tuple[Any, int]:
     values: dict[str, range] = {}
     jax.eval_shape(read_sites, dataset)
     rows = np.array(list(itertools.product(*ranges)))
-    return cut(rows, shapes), len(rows)
+    return split_by_site(rows, shapes), len(rows)
 
 
 def flaw_in_density(runner: PosteriorRunner, pair: Pair, rng: np.random.Generator) -> str | None:
@@ -197,7 +197,7 @@ def flaw_in_density(runner: PosteriorRunner, pair: Pair, rng: np.random.Generato
     A model that has discrete latents beside continuous ones is not checked.
     """
     released: list[Any] = []
-    at_points = compiled(jax.vmap(partial(_at, runner.setting), (0, None)), in_haste=True)
+    at_points = compiled(jax.vmap(partial(_at, runner.setting), (0, None)), quick_compile=True)
     for dataset in pair:
         density = runner.density(dataset)
         if density.model.discrete:
@@ -205,7 +205,7 @@ def flaw_in_density(runner: PosteriorRunner, pair: Pair, rng: np.random.Generato
         if not (released and runner.shares_values(pair)):
             free = rng.normal(size=(_POINTS, density.dimension)) / 2
         shapes = {each.name: each.free_shape for each in density.model.continuous}
-        points = cut(free, shapes)
+        points = split_by_site(free, shapes)
         with warnings.catch_warnings(action="ignore"):
             energies, values, arrays = at_points(points, dataset)
         ours = density.at_free(free[None], density.targets(stacked([dataset])))[0]
@@ -215,7 +215,9 @@ def flaw_in_density(runner: PosteriorRunner, pair: Pair, rng: np.random.Generato
             return f"its log densities {ours.round(4)} are not NumPyro's, {theirs.round(4)}"
         released.append(jax.device_get((values, arrays)))
     (values_a, on_a), (values_b, on_b) = released
-    if not (runner.shares_values(pair) and density.is_whole and _are_close(values_a, values_b)):
+    if not (
+        runner.shares_values(pair) and density.is_one_to_one and _are_close(values_a, values_b)
+    ):
         return None
     return None if _are_close(on_a, on_b) else "the same latents give two different releases"
 

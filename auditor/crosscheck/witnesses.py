@@ -27,10 +27,10 @@ from auditor.crosscheck.reference import (
 from auditor.errors import AuditError
 from auditor.job import Finding, Job
 from auditor.posterior.runner import PosteriorRunner
-from auditor.program.enumeration import Stated
+from auditor.program.enumeration import StatedLaw
 from auditor.program.validation import allowing_infinite_logits
 from auditor.search.event_data import event_of
-from auditor.spec.datasets import as_data, format_value, parted
+from auditor.spec.datasets import as_data, format_value, split_public
 
 # Each side of each comparison has this error rate. It is not taken from the error budget, since a
 # failure gives no verdict.
@@ -75,7 +75,7 @@ class _Limits(NamedTuple):
 class _NestedSets:
     """Each set holds the cells at or above some score, and the audit has stated its probability."""
 
-    def __init__(self, stated: Stated) -> None:
+    def __init__(self, stated: StatedLaw) -> None:
         self._stated, self.dataset = stated, stated.dataset
         order = np.argsort(-stated.scores, kind="stable")
         ends = np.flatnonzero(np.diff(stated.scores[order], append=-np.inf))
@@ -97,7 +97,7 @@ class _NestedSets:
     def worst_mismatch(self, seen: _Limits) -> str:
         worst = seen.gaps(self.expected).argmax()
         return (
-            f"on {format_value(as_data(parted(self.dataset)[0]))}, an event has probability "
+            f"on {format_value(as_data(split_public(self.dataset)[0]))}, an event has probability "
             f"{self.expected.middle[worst]:.3g} by the audit and {seen.middle[worst]:.3g} in "
             "plain runs"
         )
@@ -150,7 +150,7 @@ def crosscheck(job: Job) -> None:
                 raise _mismatch(job, sets.worst_mismatch(seen))
 
 
-def _of_witness(finding: Finding) -> Iterator[Stated]:
+def _of_witness(finding: Finding) -> Iterator[StatedLaw]:
     """Yield the witness's stated law on each dataset.
 
     It is read back from the report's own data, so that a fault in writing them shows too.
@@ -169,7 +169,7 @@ def _of_witness(finding: Finding) -> Iterator[Stated]:
     ):
         masses = np.zeros(event.all_scores.size)
         masses[[0, -1]] = chance, 1 - chance
-        yield Stated(dataset, event.cell_of, event.all_scores, masses, runs)
+        yield StatedLaw(dataset, event.cell_of, event.all_scores, masses, runs)
 
 
 def _by_calls(job: Job, calls: int, sets: _NestedSets, seed: int) -> _Limits | None:

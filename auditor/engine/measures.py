@@ -28,7 +28,7 @@ from auditor.spec.cases import (
     case_of,
 )
 from auditor.spec.claims import ApproxDP, BaseClaim, KLPrivacy, PureDP, TVPrivacy
-from auditor.spec.datasets import as_data, joined, pair_as_data, stacked, take, unstacked
+from auditor.spec.datasets import as_data, pair_as_data, stacked, take, unstacked, with_public
 from auditor.spec.domain import Domain
 from auditor.spec.public import WithPublic
 from auditor.spec.relaxations import OnAverageKL, PersonalDP, PopulationClaim, RandomDP
@@ -265,7 +265,7 @@ class Planner:
             datasets = stacked([setting.dataset.records])
             if isinstance(setting.domain, WithPublic):
                 public = job.population().public_samples(job.rng, 1)
-                datasets = joined(datasets, public)
+                datasets = with_public(datasets, public)
         else:
             population = job.population()
             if population.n > _MOST_PEOPLE:

@@ -67,10 +67,10 @@ def require_output(runner: Runner, most_runs: float) -> int:
     try:
         return _probed(runner, most_runs)
     except AuditError as error:
-        if not (isinstance(runner, BlackBoxRunner) and runner.can_retreat):
+        if not (isinstance(runner, BlackBoxRunner) and runner.can_fall_back):
             raise
         # A notebook or a fixture may have set up a library, which a new process knows nothing of.
-        runner.retreat(f"there {error.message.partition('. ')[0]}")
+        runner.fall_back_in_process(f"there {error.message.partition('. ')[0]}")
         return _probed(runner, most_runs)
 
 

@@ -12,7 +12,7 @@ from typing import Generic
 import jax
 
 from auditor.backends.budget import Budget
-from auditor.backends.threads import within
+from auditor.backends.threads import call_with_timeout
 from auditor.core.counts import DELTAS
 from auditor.core.error_budget import ErrorBudget
 from auditor.crosscheck.witnesses import crosscheck, keeping_calls_back
@@ -196,7 +196,7 @@ def _unfinished(case: Case, job: Job | None) -> Result:
         return result(job and replace(job, best=None))
     best = job.best
     try:
-        return within(_SECONDS_FOR_FIGURES, partial(result, replace(job, best=best)))
+        return call_with_timeout(_SECONDS_FOR_FIGURES, partial(result, replace(job, best=best)))
     except TimeoutError:
         bare = replace(best, curve=lambda: (0.0,) * len(DELTAS), distributions=lambda: None)
         return replace(result(replace(job, best=bare)), curve=[])

@@ -138,7 +138,7 @@ def _replayer(on_a: Program, on_b: Program) -> Callable[..., Any]:
         noise = expanded(on_a, noise_a), expanded(on_b, noise_b)
         return jax.vmap(one, (1, 1, None, None, None))(*noise, *others)
 
-    return compiled(batch, in_haste=True)
+    return compiled(batch, quick_compile=True)
 
 
 def _displacement(draw: Carried) -> Displacement:
@@ -288,8 +288,8 @@ def shares_of(sites: Sequence[Draws], loss: float) -> np.ndarray:
     """
     means = np.array([sum(n * _tilted_means(kind) for kind, n in x.items()) for x in sites])
     unbounded = np.isinf(means[:, 0])
-    reaching = np.flatnonzero(means.sum(axis=0) >= loss)
-    parts = unbounded if unbounded.any() else means[:, reaching.min(initial=_TILTS.size - 1)]
+    with_lattice = np.flatnonzero(means.sum(axis=0) >= loss)
+    parts = unbounded if unbounded.any() else means[:, with_lattice.min(initial=_TILTS.size - 1)]
     return np.maximum(parts, 1e-300) / np.maximum(parts, 1e-300).sum()
 
 

@@ -26,8 +26,9 @@ from auditor.explanation.remedies import Remedy, culprit, described, stated
 from auditor.job import Finding, Job
 from auditor.methods.enumerators import enumerator_for
 from auditor.methods.obstacles import trace_obstacle
-from auditor.program.affine import Flow, analyse, flows_of, is_affine, standard_law
+from auditor.program.affine import is_affine, standard_law
 from auditor.program.enumeration import laws_of, outcomes_of
+from auditor.program.flow import Flow, analyse, flows_of
 from auditor.program.ir import Program, Site
 from auditor.program.survey import cost_of
 from auditor.report.model import Fields
@@ -63,7 +64,7 @@ def sites_of(job: Job, claim: BaseClaim) -> list[Fields]:
     if not (finding and finding.pair and job.is_refuted and isinstance(runner, CompiledRunner)):
         return []
     pair, sites = finding.pair, []
-    programs = runner.programs_alike(pair)
+    programs = runner.matching_programs(pair)
     if programs is None or trace_obstacle(job):
         return []
     replays = int(min(_MOST_REPLAYS, job.budget.left // 2 if job.budget.is_given else math.inf))

@@ -17,10 +17,19 @@ from auditor.methods.obstacles import exact_obstacle, why_not_every_order
 from auditor.methods.plot_data import of_listing
 from auditor.methods.retrial import Retrial
 from auditor.posterior.runner import PosteriorRunner
-from auditor.program.enumeration import Laws, Stated, Traces, laws_of
+from auditor.program.enumeration import EnumeratedLaws, StatedLaw, Traces, laws_of
 from auditor.report.model import Fields
 from auditor.spec.claims import Claim, EventClaim
-from auditor.spec.datasets import Dataset, Pair, joined, length, parted, signature, stacked, take
+from auditor.spec.datasets import (
+    Dataset,
+    Pair,
+    length,
+    signature,
+    split_public,
+    stacked,
+    take,
+    with_public,
+)
 from auditor.spec.domain import Listing
 
 MAX_LISTED_PAIRS = 300_000
@@ -33,7 +42,7 @@ _TIE = 1e-12
 _LOG_NEGLIGIBLE = np.log(1e-12)
 
 
-class Listed(NamedTuple):
+class EnumeratedTraces(NamedTuple):
     """These are the traces of some stacks of datasets, which are numbered across the stacks."""
 
     job: Job
@@ -44,24 +53,24 @@ class Listed(NamedTuple):
     rounds_by_order: bool = False
 
     @classmethod
-    def of(cls, job: Job, enumerator: Enumerator, stacks: Sequence[Dataset]) -> "Listed":
+    def of(cls, job: Job, enumerator: Enumerator, stacks: Sequence[Dataset]) -> "EnumeratedTraces":
         traces = []
         for stack in stacks:
             traces.append(enumerator.listed(stack))
             job.spend(traces[-1].log_mass.size)
         return cls(job, enumerator, stacks, traces)
 
-    def laws(self) -> Laws:
+    def laws(self) -> EnumeratedLaws:
         return laws_of(self.traces)
 
-    def floors(self, claim: Claim, laws: Laws, pairs: np.ndarray) -> np.ndarray:
+    def floors(self, claim: Claim, laws: EnumeratedLaws, pairs: np.ndarray) -> np.ndarray:
         """Return each pair's loss, with probabilities rounded against the accusation."""
         return self._each(self._loss(claim), laws.log_mass, laws.log_mass_high, pairs)
 
-    def estimates(self, claim: Claim, laws: Laws, pairs: np.ndarray) -> np.ndarray:
+    def estimates(self, claim: Claim, laws: EnumeratedLaws, pairs: np.ndarray) -> np.ndarray:
         return self._each(self._loss(claim), laws.log_mass, laws.log_mass, pairs)
 
-    def ceilings(self, claim: Claim, laws: Laws, pairs: np.ndarray) -> np.ndarray:
+    def ceilings(self, claim: Claim, laws: EnumeratedLaws, pairs: np.ndarray) -> np.ndarray:
         """Return each pair's loss, with every two different outputs told apart."""
         # A zero that may be an underflow could hide any ratio.
         is_lost = any(np.any((t.log_mass == -np.inf) & (t.log_mass_high == 0)) for t in self.traces)
@@ -91,7 +100,7 @@ class Listed(NamedTuple):
         return np.concatenate(losses)
 
 
-def _rounding_note(job: Job, laws: Laws) -> str:
+def _rounding_note(job: Job, laws: EnumeratedLaws) -> str:
     entry = f" (as {job.runner.widest_structure.label(laws.merged[0])} does)" if laws.merged else ""
     return (
         "the claim fails only through outputs or probabilities that differ by less than rounding "
@@ -99,7 +108,7 @@ def _rounding_note(job: Job, laws: Laws) -> str:
     )
 
 
-def _widened(laws: Laws) -> tuple[np.ndarray, np.ndarray]:
+def _widened(laws: EnumeratedLaws) -> tuple[np.ndarray, np.ndarray]:
     """Round the log masses up and down. A zero stays zero, unless it may be an underflow."""
     is_zero = (laws.log_mass == -np.inf) & (laws.log_mass_high < _LOG_NEGLIGIBLE)
     with np.errstate(all="ignore"):
@@ -161,8 +170,8 @@ def _worst(job: Job) -> Finding:
         notes = tuple(f"not every pair was computed, because {cause}" for cause in reason.args)
     both_ways = np.array([[0, 1], [1, 0]])
 
-    def listed(pair: Pair) -> Listed:
-        return Listed.of(job, enumerator, [stacked([dataset]) for dataset in pair])
+    def listed(pair: Pair) -> EnumeratedTraces:
+        return EnumeratedTraces.of(job, enumerator, [stacked([dataset]) for dataset in pair])
 
     def loss(pair: Pair) -> float | None:
         if job.budget.left < 2 * sum(map(enumerator.count, pair)) + 2 * traces:
@@ -221,7 +230,7 @@ def _on_every_pair(job: Job, enumerator: Enumerator) -> Finding:
     domain, (listing, unordered) = job.domain, whole_listing(job, enumerator)
     examples = [take(stack, (0, ...)) for stack in listing.stacks]
     rounds = unordered and any(enumerator.symmetry(example).rounds for example in examples)
-    listed = Listed.of(job, enumerator, listing.stacks)._replace(rounds_by_order=rounds)
+    listed = EnumeratedTraces.of(job, enumerator, listing.stacks)._replace(rounds_by_order=rounds)
     finding = _finding(job, listed, listing.pairs, spot_checks=_SPOT_CHECKS, shuffles=unordered)
     job.pairs_tried += (len(listing.pairs) + 1) // 2
     job.sizes_tried.update(map(length, examples))
@@ -232,12 +241,17 @@ def _on_every_pair(job: Job, enumerator: Enumerator) -> Finding:
 
 def shuffled(dataset: Dataset, rng: np.random.Generator) -> Dataset:
     """Return the dataset with its private records in a random order."""
-    private, public = parted(dataset)
-    return joined(take(private, rng.permutation(length(private))), public)
+    private, public = split_public(dataset)
+    return with_public(take(private, rng.permutation(length(private))), public)
 
 
 def _finding(
-    job: Job, listed: Listed, pairs: np.ndarray, *, spot_checks: int = 0, shuffles: bool = False
+    job: Job,
+    listed: EnumeratedTraces,
+    pairs: np.ndarray,
+    *,
+    spot_checks: int = 0,
+    shuffles: bool = False,
 ) -> Finding:
     """Find the worst of these pairs. A pass also gives the cross-check some random pairs' laws."""
     claim, laws = job.claim, listed.laws()
@@ -261,7 +275,7 @@ def _finding(
 
     witness = job.domain._in_order(Pair(listing.dataset(a), listing.dataset(b)))
 
-    def stated(rng: np.random.Generator) -> list[Stated]:
+    def stated(rng: np.random.Generator) -> list[StatedLaw]:
         with np.errstate(invalid="ignore"):
             ratios = np.nan_to_num(log_p - log_q)
         found = [laws.stated(*side, ratios) for side in zip((a, b), witness, strict=True)]

@@ -35,7 +35,7 @@ def curve(log_p: np.ndarray, log_q: np.ndarray) -> Callable[[], tuple[float, ...
 
 def worst_pair(job: Job, loss: Callable[[Pair], float | None], most: int) -> Pair | None:
     """Search for the worst pair, for as long as there is time: only its choice is inexact."""
-    limit = math.inf if job.budget.fills_time else affordable_pairs(job, most)
+    limit = math.inf if job.budget.has_time_limit else affordable_pairs(job, most)
     found = climb(job, loss, limit, time_share=0.95, resolution=1e-9)
     return found.best[0].pair if found.best else None
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from auditor.backends.compiled import CompiledRunner
-from auditor.backends.threads import side_by_side
+from auditor.backends.threads import parallel_map
 from auditor.core.counts import curve_of
 from auditor.core.error_budget import ErrorBudget
 from auditor.job import Finding, Job
@@ -130,7 +130,7 @@ class GaussianNull(Method[NullEvent]):
         job, runner, budget = self.job, self.job.runner, self.job.budget
         assert isinstance(runner, CompiledRunner)
         pairs = isolated_pairs(job, runner)
-        programs = runner.programs_alike(pairs[0]) if pairs else None
+        programs = runner.matching_programs(pairs[0]) if pairs else None
         if programs is None:
             return []
         runs = budget.set_aside(_SHARE_OF_RUNS, min(worthwhile_runs(programs[0]), _MOST_RUNS))
@@ -201,7 +201,7 @@ class _TiltedSteps(Trial):
         self._error_rate = errors.take(errors.share_left, "tilted runs").spend()
 
     def advance(self, chunks: Iterable[tuple[int, int]]) -> None:
-        self._payoffs.counts += sum(side_by_side(self._tallied, chunks, self._job.jobs))
+        self._payoffs.counts += sum(parallel_map(self._tallied, chunks, self._job.jobs))
 
     def _tallied(self, seed: int, _: int) -> np.ndarray:
         event = self._event
@@ -240,7 +240,7 @@ def _propose(job: Job, null: NullLaw, runs: int, error_rate: float) -> NullEvent
     """Choose the threshold, and the tilt that confirms it best, from pilot runs at a few tilts."""
     claim = job.claim
     rarity = -math.log(claim._delta) if claim._delta else _USUAL_RARITY
-    scores = null.statistic.scores.reaching(rarity + 2)
+    scores = null.statistic.scores.with_lattice(rarity + 2)
     null = null._replace(statistic=replace(null.statistic, scores=scores))
     thresholds = (np.arange(*scores.window) - 0.5) * scores.unit
     log_tails = scores.log_tails()

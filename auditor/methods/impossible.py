@@ -20,7 +20,13 @@ from auditor.job import Finding, Job
 from auditor.methods.base import Method
 from auditor.methods.confirming import Doubling, Trial, confirm
 from auditor.methods.sampling import sampled_bounds
-from auditor.program.gaussian_part import Shift, fixed_entries, has_gate, movable_sites, mover
+from auditor.program.gaussian_part import (
+    Shift,
+    fixed_entries,
+    has_gate,
+    movable_sites,
+    shifted_sampler,
+)
 from auditor.program.ir import Program, Site
 from auditor.search.event_data import event_as_data
 from auditor.spec.claims import ApproxDP, PureDP
@@ -120,7 +126,7 @@ def _leads(job: Job) -> Iterator[_Lead | None]:
     last_run = job.budget.used + _SHARE_OF_RUNS * job.budget.planned
     for seed in itertools.islice(job.domain._seeds(runner.hints), _MOST_SEEDS):
         for pair in (seed, seed.reversed()):
-            programs = runner.programs_alike(pair) if job.domain._are_neighbours(pair) else None
+            programs = runner.matching_programs(pair) if job.domain._are_neighbours(pair) else None
             if job.budget.is_late(0.2) or job.budget.used > last_run:
                 return
             if programs is None or movable_sites(programs[0]) != movable_sites(programs[1]):
@@ -145,7 +151,7 @@ def _weigher(job: Job, dataset: Dataset, event: Event) -> Callable[..., np.ndarr
     assert isinstance(job.runner, CompiledRunner)
     program = job.runner.program(dataset)
     assert isinstance(program, Program)
-    moved = mover(program, dataset, _BATCH)
+    moved = shifted_sampler(program, dataset, _BATCH)
 
     def weigh(shift: Shift, seed: int) -> np.ndarray:
         job.spend(2 * _BATCH)

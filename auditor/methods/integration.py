@@ -15,7 +15,7 @@ import numpy as np
 from auditor.backends.runner import Runner
 from auditor.core.error_budget import ErrorBudget
 from auditor.core.events import Axis, Statistic
-from auditor.core.rounding import generous
+from auditor.core.rounding import relative_tolerance
 from auditor.errors import NotApplicable
 from auditor.job import Finding, Job
 from auditor.methods import exact
@@ -24,7 +24,7 @@ from auditor.methods.histograms import of_cells
 from auditor.methods.obstacles import why_only_a_bound
 from auditor.methods.retrial import Retrial
 from auditor.program.affine import standard_law
-from auditor.program.enumeration import Stated
+from auditor.program.enumeration import StatedLaw
 from auditor.report.losses import is_growing
 from auditor.report.model import Fields
 from auditor.search.event_data import name_of
@@ -143,7 +143,7 @@ def _worst(job: Job) -> tuple[Finding, bool]:
         masses = exact.masses(job.claim, log_p, log_q)
         return Fields(source="computed", **of_cells(name, axis.edges, masses))
 
-    def stated(_: np.random.Generator) -> list[Stated]:
+    def stated(_: np.random.Generator) -> list[StatedLaw]:
         """Give the statistic's law, or if it is blurred, only its side of the gap."""
         scores: np.ndarray = np.arange(axis.bin_count)
         if line.is_blurred:
@@ -151,7 +151,9 @@ def _worst(job: Job) -> tuple[Finding, bool]:
                 return []
             scores = scores > 1 + np.searchsorted(axis.edges, sum(line.centres) / 2)
         laws = (np.pad(np.exp(side), (1, 2)) for side in (log_p, log_q))
-        return [Stated(x, axis.bins, 1.0 * scores, law) for x, law in zip(pair, laws, strict=True)]
+        return [
+            StatedLaw(x, axis.bins, 1.0 * scores, law) for x, law in zip(pair, laws, strict=True)
+        ]
 
     found = Finding(
         "exact",
@@ -208,7 +210,7 @@ def _line(job: Job, pair: Pair) -> _Line | None:
         scales = [float(slopes[0]) for slopes in projected.slopes]
     if not all(0 < abs(scale) < math.inf for scale in scales):
         return None
-    if math.isclose(*scales, rel_tol=generous(job.runner.float_spacing)):
+    if math.isclose(*scales, rel_tol=relative_tolerance(job.runner.float_spacing)):
         scales[0] = scales[1]
     centres = projected.centre + projected.gap, projected.centre
     is_blurred = projected.blur > _UNNOTICED * min(map(abs, scales))

@@ -8,10 +8,11 @@ import math
 import jax
 
 from auditor.job import Job
-from auditor.program.affine import Flow, affine_flows, linear_operands
+from auditor.program.affine import affine_flows
 from auditor.program.enumeration import MAX_TRACES, count_traces
 from auditor.program.families import Finite, LocationScale, is_gaussian
-from auditor.program.ir import Draw, Op, Program, Site, Step, walk
+from auditor.program.flow import Flow, linear_operands
+from auditor.program.ir import Draw, Op, Program, Site, Step, all_steps
 from auditor.program.jaxprs import described, location_of
 from auditor.program.survey import cost_of
 
@@ -54,7 +55,7 @@ def trace_obstacle(job: Job) -> str | None:
         largest = max(program.sites, key=lambda site: site.size)
         return f"one run is too large to replay, with {largest.size:,} draws at {_named(largest)}"
     seconds = _SECONDS_FOR_EACH_SITE * len(program.sites)
-    if job.budget.fills_time and seconds > max(job.budget.seconds_left, _UNNOTICED_SECONDS):
+    if job.budget.has_time_limit and seconds > max(job.budget.seconds_left, _UNNOTICED_SECONDS):
         return (
             f"compiling it for {len(program.sites):,} sites, such as {_named(program.sites[-1])}, "
             "would take longer than --time. Draw them in a plate or a scan"
@@ -94,7 +95,7 @@ def _on_untrusted_noise(program: Program, own_file: str, fallback: str) -> str:
 
     spending = (
         op
-        for op, _ in walk(program.steps)
+        for op, _ in all_steps(program.steps)
         if isinstance(op, Op) and any(map(is_key, op.inputs)) and not all(map(is_key, op.outputs))
     )
     where = next(filter(None, (location_of(op.origin, own_file) for op in spending)), fallback)
@@ -144,7 +145,7 @@ def _first_nonlinear_step(program: Program) -> Op | Draw | None:
     """Find the first step that is not linear in the noise, preferring one after a draw."""
     flows, nonlinear = affine_flows(program), list[Op | Draw]()
     fresh = set[int]()
-    for step, _ in walk(program.steps):
+    for step, _ in all_steps(program.steps):
         if isinstance(step, Draw):
             others = step.params[1:]
         else:

@@ -22,8 +22,8 @@ from auditor.report.model import Fields
 from auditor.search.membership import Guesses, guess, room_of, uses_loss
 from auditor.spec.claims import ApproxDP, Claim, GaussianDP
 from auditor.spec.datasets import Pair, as_data, length
-from auditor.spec.domain import Canaries, Room
-from auditor.stats.one_run import Tally, highest
+from auditor.spec.domain import Canaries, ReleaseSize
+from auditor.stats.one_run import Tally, largest_loss_where
 
 _NO_SIGNAL = "the guesses were no better than chance, so this run says little about the claim"
 
@@ -89,14 +89,14 @@ def _guessed(job: Job, canaries: Canaries, errors: ErrorBudget) -> Finding:
     return replace(finding, could_refute=not why_not, notes=tuple(filter(None, notes)))
 
 
-def _room(job: Job) -> Room:
+def _room(job: Job) -> ReleaseSize:
     """Find the room for canaries, from a trace or a run that does not depend on the coins."""
     runner, typical = job.runner, job.domain._typical()
     rows, has_loss = length(typical), runner.setting.loss is not None
     if program := runner.typical_program:
         release = Release(program.structure, np.zeros(program.structure.rows - 1), None)
     elif has_loss or job.budget.left < 3:
-        return Room(rows, has_rows=not has_loss)
+        return ReleaseSize(rows, has_rows=not has_loss)
     else:
         release = run_once(runner, typical, job.fresh_seed())
         job.spend(1)
@@ -125,7 +125,7 @@ def _lower(claim: Claim, tallies: Sequence[Tally], name: str | None = None) -> f
         tests = claim._guess_tests(loss)
         return any(tests[each](t) for each in ([name] if name else tests) for t in tallies)
 
-    return highest(is_above)
+    return largest_loss_where(is_above)
 
 
 def _finding(claim: Claim, tallies: list[Tally], canaries: Canaries, basis: str) -> Finding:

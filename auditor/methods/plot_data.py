@@ -9,13 +9,13 @@ import numpy as np
 from auditor.backends.runner import Runner
 from auditor.core.events import Axis, Entry, Event, Feature, cell_codes
 from auditor.core.releases import STRUCTURE_ROW
-from auditor.core.rounding import Guessed, Tolerance
+from auditor.core.rounding import GuessedRounding, Tolerance
 from auditor.methods.histograms import Masses, of_numbers, of_outcomes
 from auditor.posterior.density import Density
-from auditor.posterior.nodes import normalised
 from auditor.posterior.pairing import Paired
 from auditor.report.model import Fields
 from auditor.search.event_data import atom_in, describe_cell, name_of
+from auditor.stats.divergences import normalised
 
 _MOST_RUNS, _MOST_NUMBERS = 20_000, 2**18
 # With more outcomes than this, a score function's values say more than the likeliest outcomes do.
@@ -160,7 +160,7 @@ def _along(
     is_listed: bool = False,
 ) -> Fields:
     name = name_of(axis.statistic, runner.widest_structure)
-    tolerance = Guessed(runner.float_spacing, 0.0).of(values)
+    tolerance = GuessedRounding(runner.float_spacing, 0.0).of(values)
     return of_numbers(name, values, masses, tolerance, cuts=cuts, is_listed=is_listed)
 
 

@@ -14,7 +14,7 @@ from auditor.posterior.nodes import (
     UNDEFINED,
 )
 from auditor.posterior.runner import PosteriorRunner
-from auditor.posterior.search import Guess, Search
+from auditor.posterior.search import CandidatePair, Search
 from auditor.spec.claims import Claim, KLPrivacy, PureDP
 
 OBSERVES_NOTHING = "it observes nothing (it has no obs= or factor site)"
@@ -24,7 +24,7 @@ _SHARE_FOR_SEARCH = 0.25
 _SUSPECT, _NOISE = 1.5, 0.5
 
 
-class Posterior(Method[Guess]):
+class Posterior(Method[CandidatePair]):
     """This method searches on rough posteriors, and integrates the worst few pairs with care.
 
     Guarantee: exact where the bound is half the range of the log density ratio. Otherwise
@@ -41,7 +41,7 @@ class Posterior(Method[Guess]):
             raise NotApplicable(OBSERVES_NOTHING)
         return False
 
-    def search(self, error_rate: float) -> Sequence[Guess]:
+    def search(self, error_rate: float) -> Sequence[CandidatePair]:
         """Find the worst pair for each aim, which a pass needs, and then any close runners-up."""
         job, runner = self.job, self.job.runner
         assert isinstance(runner, PosteriorRunner)
@@ -59,7 +59,7 @@ class Posterior(Method[Guess]):
         self._needed = len(leaders)
         return [*leaders, *runners_up][:_MOST_WITNESSES]
 
-    def confirm(self, witnesses: Sequence[Guess], errors: ErrorBudget) -> Iterator[Finding]:
+    def confirm(self, witnesses: Sequence[CandidatePair], errors: ErrorBudget) -> Iterator[Finding]:
         job, best = self.job, None
         shares = errors.split(_MOST_WITNESSES, "a pair")
         for number, (guess, own) in enumerate(zip(witnesses, shares, strict=False)):
@@ -106,4 +106,4 @@ def _aims(claim: Claim, density: Density) -> list[Claim | None]:
     # In more dimensions, the search's few nodes do not reach into the tails.
     joint = claim if is_pure or density.dimension <= 2 else KLPrivacy(0)
     is_telling = density.revealed.all() or (is_pure and density.revealed.any())
-    return [*[joint] * bool(is_telling), *[None] * (not density.is_whole)]
+    return [*[joint] * bool(is_telling), *[None] * (not density.is_one_to_one)]

@@ -24,7 +24,7 @@ from auditor.posterior.nodes import (
 from auditor.posterior.pairing import Paired, paired
 from auditor.posterior.recoverable import why_hidden
 from auditor.posterior.runner import PosteriorRunner
-from auditor.posterior.search import Guess, Surrogate
+from auditor.posterior.search import CandidatePair, Surrogate
 from auditor.posterior.witnesses import highest_marginal_ratio
 from auditor.report.model import Fields
 from auditor.spec.claims import ApproxDP, PureDP
@@ -55,7 +55,13 @@ class Confirmation:
     """A confirmation raises `best` to what one pair shows. If a needed one fails, none passes."""
 
     def __init__(
-        self, job: Job, guess: Guess, errors: ErrorBudget, best: Finding | None, *, is_needed: bool
+        self,
+        job: Job,
+        guess: CandidatePair,
+        errors: ErrorBudget,
+        best: Finding | None,
+        *,
+        is_needed: bool,
     ) -> None:
         assert isinstance(job.runner, PosteriorRunner)
         self._job, self._runner, self._guess, self._is_needed = job, job.runner, guess, is_needed
@@ -113,7 +119,7 @@ class Confirmation:
                 self._by_nodes(way)
         elif isinstance(self._job.claim, PureDP) and both.laws:
             self._by_marginals(both)
-        if not both.is_whole:
+        if not both.is_one_to_one:
             self._by_cells(both)
 
     def _keep(
@@ -160,7 +166,9 @@ class Confirmation:
         pairs, stacks = (self._pair, self._pair.reversed()), (self._stacks, self._stacks.reversed())
         starts = None if self._guess.point is None else self._guess.point[None], None
         peaks = [
-            self._runner.climber(pair).highest(*stack, fit, self._job.rng, steps=80, earlier=start)
+            self._runner.ratio_maximiser(pair).highest(
+                *stack, fit, self._job.rng, steps=80, earlier=start
+            )
             for pair, stack, fit, start in zip(pairs, stacks, self._guess.fits, starts, strict=True)
         ]
         ratios = [float(peak.ratio[0]) for peak in peaks]
@@ -188,7 +196,7 @@ class Confirmation:
     def _integrated(self) -> Paired | None:
         job, nodes = self._job, list[Nodes]()
         integrators = [self._runner.integrator(dataset) for dataset in self._pair]
-        most_runs = job.budget.left / (2 if self._density.is_whole else 4)
+        most_runs = job.budget.left / (2 if self._density.is_one_to_one else 4)
         needed = max(integrator.least_careful_runs for integrator in integrators)
         if job.budget.left < 2 * needed:
             self._give_up(f"integrating a pair takes {2 * needed:,} runs: raise --samples")
@@ -197,12 +205,12 @@ class Confirmation:
             targets = integrator.density.targets(stack)
             nodes.append(integrator.careful(targets, job.rng, most_runs, job.budget.is_overdue))
             job.spend(nodes[-1].runs)
-        self._diagnostics = worst_diagnostics([each.accounts[0] for each in nodes])
+        self._diagnostics = worst_diagnostics([each.reports[0] for each in nodes])
         job.posteriors |= {
             id(dataset): (dataset, each) for dataset, each in zip(self._pair, nodes, strict=True)
         }
-        if trouble := next(filter(None, (each.accounts[0].trouble for each in nodes)), None):
-            self._give_up(f"on the worst pair found, {trouble}", diagnostics=self._diagnostics)
+        if failure := next(filter(None, (each.reports[0].failure for each in nodes)), None):
+            self._give_up(f"on the worst pair found, {failure}", diagnostics=self._diagnostics)
             return None
         both = self._both = paired(self._runner, self._stacks, nodes[0], nodes[1], job.rng)
         if both.laws is None:
@@ -247,7 +255,7 @@ class Confirmation:
             return max(float(lowers[0]), lower if is_pure else 0.0), *map(float, lowers[1:])
 
         pair = self._pair if both.stacks.a is self._stacks.a else self._pair.reversed()
-        known = upper if both.is_whole and math.isfinite(upper) else None
+        known = upper if both.is_one_to_one and math.isfinite(upper) else None
         more = {"upper": known, "curve": curve, "notes": notes, "diagnostics": self._diagnostics}
         return self._keep("asymptotic", lower, estimate, pair, evidence, **more)
 
@@ -332,14 +340,16 @@ class Recheck(Confirmation):
 
     def __init__(self, job: Job, pair: Pair, errors: ErrorBudget) -> None:
         nowhere = Gaussians.standard(1, 0)
-        super().__init__(job, Guess(0.0, pair, (nowhere, nowhere)), errors, None, is_needed=True)
+        super().__init__(
+            job, CandidatePair(0.0, pair, (nowhere, nowhere)), errors, None, is_needed=True
+        )
 
     def measure(self, event: Mapping[str, Any]) -> Finding | None:
         """Give None if the event is a fitted one, or means nothing for this model."""
         runner, (a, b) = self._runner, self._pair
         if runner.model(a).structure != runner.model(b).structure:
             return None
-        if not (runner.shares_values(self._pair) and self._density.is_whole):
+        if not (runner.shares_values(self._pair) and self._density.is_one_to_one):
             return None
         if "near" in event and isinstance(self._job.claim, PureDP):
             self._at_points(event)

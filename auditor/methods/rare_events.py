@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import solve_banded
 
-from auditor.backends.threads import side_by_side
+from auditor.backends.threads import parallel_map
 from auditor.core.counts import curve_of
 from auditor.core.error_budget import ErrorBudget
 from auditor.job import Finding, Job
@@ -139,7 +139,7 @@ class TiltedTrial(Trial):
         self._comparable = beside_rare_event(job, event.pair, midway, control, runs, for_common)
 
     def advance(self, chunks: Iterable[tuple[int, int]]) -> None:
-        for tally, kept in side_by_side(self._tallied, chunks, self._job.jobs):
+        for tally, kept in parallel_map(self._tallied, chunks, self._job.jobs):
             self._weights.counts += tally
             self._kept += kept
             if self._kept.sum() >= 2 * max(self._looks, default=0):

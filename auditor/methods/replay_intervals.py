@@ -90,7 +90,7 @@ def for_replay(counts: Counts, lower: float, claim: Claim, runner: Runner) -> di
     Guarantee: the top of `interval` fails only if one of the bounds of `counts` does.
     """
     most_on_a = mean_upper_bound(counts.f, counts.on_a, error_rate=counts.error_rate)
-    top = counts.claim._loss_from_means(most_on_a, counts.least_on_b(), counts.scores)
+    top = counts.claim._loss_from_means(most_on_a, counts.lower_on_b(), counts.scores)
     held: dict[str, Any] = {"interval": [lower, max(lower, top)]}
     if len(claim._measures()) > 1:
         held["order"] = counts.claim._order

@@ -20,7 +20,7 @@ from auditor.methods.rare_events import RareEvent, TiltedTrial, propose_rare_eve
 from auditor.methods.retrial import CANNOT_BE_MEASURED, Kind, Resampling, Retrial, Shown
 from auditor.methods.trial import BOUNDS, SampledTrial, SharedRunsTrial
 from auditor.report.power import Resolution
-from auditor.search.black_box import find_with_few_runs
+from auditor.search.black_box import find_black_box_witnesses
 from auditor.search.proposals import Proposal
 from auditor.search.successive_halving import find_witnesses
 from auditor.spec.claims import EventClaim
@@ -75,7 +75,7 @@ class Sampling(Method[_Witness]):
         """Find a safe witness, and bolder ones if there are any."""
         job, self._margin = self.job, margin_in_nats(error_rate / (_MOST_WITNESSES * BOUNDS))
         if job.runner.setting.mechanism.is_black_box:
-            by_pair, self._search_runs = find_with_few_runs(job, self._margin)
+            by_pair, self._search_runs = find_black_box_witnesses(job, self._margin)
             return by_pair[:_MOST_WITNESSES]
         proposals, self._search_runs = find_witnesses(job, self._bounds, self._margin)
         witnesses: list[_Witness] = [*proposals]

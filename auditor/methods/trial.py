@@ -17,7 +17,7 @@ from auditor.job import Finding, Job
 from auditor.methods.confirming import Trial, chunk_size
 from auditor.methods.plot_data import Opening, SampleOutputs
 from auditor.methods.replay_intervals import Control, for_replay
-from auditor.program.enumeration import Stated
+from auditor.program.enumeration import StatedLaw
 from auditor.search.event_data import event_as_data
 from auditor.search.proposals import Proposal
 from auditor.spec.datasets import Pair, fingerprint
@@ -46,7 +46,7 @@ class Tallies(NamedTuple):
 
     # On a and on b.
     cells: tuple[np.ndarray, np.ndarray]
-    nested: list[np.ndarray]
+    nested_cells: list[np.ndarray]
     control: np.ndarray
     samples: list[np.ndarray]
     opening: list[np.ndarray]
@@ -149,7 +149,7 @@ class SampledTrial(Trial):
 
     def add(self, tallies: Tallies) -> None:
         self._counts.add(*tallies.cells)
-        self._nested_events.add(tallies.nested)
+        self._nested_events.add(tallies.nested_cells)
         if self._control:
             self._control.add(tallies.control)
         self._samples.add(tallies.samples)
@@ -192,10 +192,10 @@ class SampledTrial(Trial):
             stated=lambda _: [] if counts.is_of_event else self._stated(tallies),
         )
 
-    def _stated(self, tallies: tuple[np.ndarray, np.ndarray]) -> list[Stated]:
+    def _stated(self, tallies: tuple[np.ndarray, np.ndarray]) -> list[StatedLaw]:
         """Give the cross-check the frequencies of a score's cells, which the witness omits."""
         return [
-            Stated(dataset, self._event.cell_of, self._event.all_scores, tally / runs, runs)
+            StatedLaw(dataset, self._event.cell_of, self._event.all_scores, tally / runs, runs)
             for dataset, tally in zip(self._pair, tallies, strict=True)
             if (runs := tally.sum())
         ]

@@ -128,7 +128,7 @@ class ChainDiagnostics(NamedTuple):
     divergences: int
 
     @property
-    def trouble(self) -> str | None:
+    def failure(self) -> str | None:
         """Return why the chains cannot be trusted, or None if they pass."""
         if self.divergences:
             return (

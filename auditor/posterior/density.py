@@ -25,7 +25,7 @@ from auditor.posterior.discrete import DiscreteLatents
 from auditor.posterior.model import Model
 from auditor.posterior.recoverable import revealed_by_release
 from auditor.program.interpreter import NO_DERIVATIVE, compiled, results_of
-from auditor.program.ir import Draw, Op, Program, Step, rewritten, walk
+from auditor.program.ir import Draw, Op, Program, Step, all_steps, rewritten
 from auditor.spec.datasets import Dataset, length, map_columns, stacked, take
 
 # One compiled call computes about this many numbers, in a small job and in a large one.
@@ -129,7 +129,7 @@ class Density:
             self.discrete.require_independence(values, example)
 
     @property
-    def is_whole(self) -> bool:
+    def is_one_to_one(self) -> bool:
         """Return whether the release is a one-to-one function of the values, and reads no data."""
         return bool(self.revealed.all()) and not self.model.release.reads_data
 
@@ -262,12 +262,12 @@ def rounding_error(program: Program, vector: Array, inputs: Sequence[Array]) -> 
     """
     sizes = {
         (op, place): program.types[var]
-        for op, _ in walk(program.steps)
+        for op, _ in all_steps(program.steps)
         if isinstance(op, Op)
         for place, var in enumerate(_rounded_variables(op))
         if _is_float(program.types[var])
     }
-    passes = dict(walk(program.steps))
+    passes = dict(all_steps(program.steps))
 
     def total(errors: list[Array]) -> tuple[Array, Array]:
         by_place = dict(zip(sizes, errors, strict=True))
@@ -319,7 +319,9 @@ def is_excluded(program: Program, vector: Array, inputs: Sequence[Array]) -> Arr
 
 def coarsest_spacing(program: Program) -> float:
     """Return the machine epsilon of the least precise float type that the results depend on."""
-    kinds = (program.types[var] for op, _ in walk(program.pruned().steps) for var in op.outputs)
+    kinds = (
+        program.types[var] for op, _ in all_steps(program.pruned().steps) for var in op.outputs
+    )
     dtypes = {kind.dtype for kind in kinds if _is_float(kind)} | {jnp.dtype(float)}
     return max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
 

@@ -31,7 +31,7 @@ class Peak(NamedTuple):
     is_growing: np.ndarray
 
 
-class Climber:
+class RatioMaximiser:
     """This maximises the log ratio of two densities by gradient ascent from several starts."""
 
     def __init__(self, on_a: Density, on_b: Density) -> None:

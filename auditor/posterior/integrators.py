@@ -21,7 +21,7 @@ from auditor.posterior.chains import (
 )
 from auditor.posterior.density import Density, Targets
 from auditor.posterior.gaussians import Gaussians, laplace_fit, overdispersed_starts
-from auditor.posterior.nodes import UNDEFINED, Account, Nodes, effective_size, nodes_at
+from auditor.posterior.nodes import UNDEFINED, IntegrationReport, Nodes, effective_size, nodes_at
 from auditor.spec.datasets import Dataset, length
 
 _SKETCH_DRAWS = 256
@@ -118,7 +118,7 @@ class Quadrature(Integrator):
     def __init__(self, density: Density) -> None:
         super().__init__(density)
         # A release that hides something is cut into cells, which takes more nodes.
-        self._shifts = 2 if density.is_whole else 8 if density.dimension == 3 else 32
+        self._shifts = 2 if density.is_one_to_one else 8 if density.dimension == 3 else 32
         size = grids.COARSE[density.dimension].per_axis ** density.dimension
         self.quick_runs, self.quick_work = self._shifts * size, (self._shifts + 2) * size
         self.least_careful_runs = _CAREFUL_SHIFTS * size
@@ -131,7 +131,7 @@ class Quadrature(Integrator):
         fit, modes = self._fitted(targets, rng, like)
         nodes = self._on_lattice(targets, fit, modes, grids.COARSE[dimension], self._shifts, rng)
         is_rough = _normaliser_error(nodes.log_mass, nodes.replicates).max() > _WORTH_REFINING
-        if is_rough or any(account.trouble for account in nodes.accounts):
+        if is_rough or any(account.failure for account in nodes.reports):
             fit, modes = self._fitted(targets, rng, None)
             nodes = self._on_lattice(
                 targets, fit, modes, grids.MEDIUM[dimension], self._shifts, rng
@@ -200,14 +200,14 @@ class Quadrature(Integrator):
             "the posterior's tails are too heavy to integrate, or it is improper": is_heavy,
             "the posterior is too rough for quadrature": ~(spread < _MOST_ERROR),
         }
-        accounts = [
-            Account(
+        reports = [
+            IntegrationReport(
                 next((text for text, holds in troubles.items() if holds[row]), None),
                 {"integrator": self.name, "normaliser_error": float(spread[row])},
             )
             for row in range(count)
         ]
-        return nodes._replace(replicates=replicates, accounts=accounts, unseen=beyond)
+        return nodes._replace(replicates=replicates, reports=reports, unseen=beyond)
 
 
 def _normaliser_error(log_mass: np.ndarray, replicates: int) -> np.ndarray:
@@ -248,7 +248,7 @@ class Nuts(Integrator):
         self, targets: Targets, nodes: Nodes, rng: np.random.Generator
     ) -> tuple[float, float]:
         """Bridge half of the draws to a Gaussian that is fitted to the other half."""
-        drawn = nodes.accounts[0].chains
+        drawn = nodes.reports[0].chains
         assert drawn is not None
         fitted, kept = np.split(drawn.free, 2, axis=1)
         fit, dimension = moment_fit(fitted[None]), self.density.dimension
@@ -270,19 +270,19 @@ class Nuts(Integrator):
         is_overdue: Callable[[], bool] = lambda: False,
     ) -> tuple[Nodes, Gaussians]:
         count, room = length(targets.data), CHAINS_PER_CALL // each
-        accounts: list[Account] = []
+        reports: list[IntegrationReport] = []
         for start in range(0, count, room):
             own = targets.take(np.minimum(np.arange(start, start + room), count - 1))
             wanted = min(room, count - start)
             found, like = self._sampled_together(own, wanted, draws, rng, like, is_overdue)
-            accounts += found
+            reports += found
         assert like is not None
-        drawn = [account.chains for account in accounts if account.chains]
+        drawn = [account.chains for account in reports if account.chains]
         free = np.array([chain.free.reshape(each * draws, -1) for chain in drawn])
         log_density = np.array([chain.log_density.ravel() for chain in drawn])
         nodes = nodes_at(self.density, targets, free, np.zeros(log_density.shape), log_density, rng)
         unknown = np.full(count, np.nan)
-        return nodes._replace(log_normaliser=unknown, replicates=2 * each, accounts=accounts), like
+        return nodes._replace(log_normaliser=unknown, replicates=2 * each, reports=reports), like
 
     def _sampled_together(
         self,
@@ -292,11 +292,11 @@ class Nuts(Integrator):
         rng: np.random.Generator,
         like: Gaussians | None,
         is_overdue: Callable[[], bool],
-    ) -> tuple[list[Account], Gaussians]:
+    ) -> tuple[list[IntegrationReport], Gaussians]:
         """Sample one full batch of chains, and extend and thin those that may yet converge."""
         count = len(targets.held)
         run, parts, fit = self._warmed_up(targets, rng, like, is_overdue)
-        accounts: dict[int, Account] = {}
+        reports: dict[int, IntegrationReport] = {}
         for thinning in _THINNINGS:
             missing = thinning * draws - sum(part.free.shape[1] for part in parts)
             parts.append(run.draw(missing))
@@ -304,13 +304,13 @@ class Nuts(Integrator):
                 np.split(np.concatenate(part, axis=1), count) for part in zip(*parts, strict=True)
             ]
             for row in range(wanted):
-                if row not in accounts or accounts[row].trouble:
-                    accounts[row] = _account(Chains(*(part[row] for part in whole)), thinning)
-            found = [account.diagnostics for account in accounts.values() if account.trouble]
+                if row not in reports or reports[row].failure:
+                    reports[row] = _account(Chains(*(part[row] for part in whole)), thinning)
+            found = [account.diagnostics for account in reports.values() if account.failure]
             may_settle = any(x and not x["divergences"] and x["r_hat"] < 1.5 for x in found)
             if is_overdue() or not may_settle:
                 break
-        return list(accounts.values()), fit
+        return list(reports.values()), fit
 
     def _warmed_up(
         self,
@@ -346,9 +346,9 @@ class Nuts(Integrator):
         return run, [first], fit
 
 
-def _account(drawn: Chains, thinning: int) -> Account:
+def _account(drawn: Chains, thinning: int) -> IntegrationReport:
     """Thin the chains and diagnose them, counting the divergences of all the draws."""
     kept = Chains(*(part[:, ::thinning] for part in drawn))
     health = diagnose(kept)._replace(divergences=int(drawn.is_divergent.sum()))
-    trouble = health.trouble if np.isfinite(kept.log_density).any() else UNDEFINED
-    return Account(trouble, {"integrator": "nuts", **health._asdict()}, kept)
+    failure = health.failure if np.isfinite(kept.log_density).any() else UNDEFINED
+    return IntegrationReport(failure, {"integrator": "nuts", **health._asdict()}, kept)

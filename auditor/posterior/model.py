@@ -28,7 +28,7 @@ from auditor.errors import AuditError, blame
 from auditor.program.calling import refusal, refusing_host_randomness, release_of
 from auditor.program.enumeration import MAX_TRACES
 from auditor.program.families import Finite, Shape, recognise, unwrapped
-from auditor.program.ir import Program, walk
+from auditor.program.ir import Program, all_steps
 from auditor.program.jaxprs import calls_out, digest, digest_of_program, evaluate, read_program
 from auditor.program.tracing import as_output
 from auditor.spec.cases import Setting
@@ -137,7 +137,7 @@ def every_choice(latents: Sequence[Latent]) -> np.ndarray:
     return np.stack(np.meshgrid(*ranges, indexing="ij"), -1).reshape(-1, len(ranges))
 
 
-def cut(vector: Any, shapes: dict[str, Shape]) -> dict[str, Any]:
+def split_by_site(vector: Any, shapes: dict[str, Shape]) -> dict[str, Any]:
     """Split the last axis of a flat vector into named arrays of the given shapes."""
     ends = itertools.accumulate(map(math.prod, shapes.values()), initial=0)
     return {
@@ -275,7 +275,9 @@ class TracedFunction:
     def cost(self) -> int:
         """Estimate the work of one evaluation by its largest array, times that array's passes."""
         program = self.program
-        steps = ((passes, (*step.inputs, *step.outputs)) for step, passes in walk(program.steps))
+        steps = (
+            (passes, (*step.inputs, *step.outputs)) for step, passes in all_steps(program.steps)
+        )
         return 8 + max((n * max(map(program.size_of, used)) for n, used in steps), default=0)
 
     @cached_property
@@ -358,9 +360,9 @@ class Model:
 
     def named(self, continuous: Any, discrete: Any) -> dict[str, Any]:
         """Split the two flat vectors into values by site name, keeping any leading axes."""
-        return cut(continuous, {each.name: each.shape for each in self.continuous}) | cut(
-            discrete.astype(int), {each.name: each.shape for each in self.discrete}
-        )
+        return split_by_site(
+            continuous, {each.name: each.shape for each in self.continuous}
+        ) | split_by_site(discrete.astype(int), {each.name: each.shape for each in self.discrete})
 
     def _traced(self, function: Callable[..., Any], size: int) -> TracedFunction:
         return TracedFunction(function, np.zeros(size), self.first_outcomes, self.example)
@@ -399,7 +401,7 @@ class Model:
         )
 
     def _constrain(self, free: Array, discrete: Array, data: Any) -> tuple[Array, Array]:
-        parts = cut(free, {each.name: each.free_shape for each in self.continuous})
+        parts = split_by_site(free, {each.name: each.free_shape for each in self.continuous})
         given = self.named(jnp.zeros(self.width), discrete)
 
         def value_of(site: Site) -> Array:

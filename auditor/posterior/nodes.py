@@ -21,11 +21,11 @@ UNSEEN_MODES = (
 )
 
 
-class Account(NamedTuple):
+class IntegrationReport(NamedTuple):
     """An account records how one posterior was computed, and whether it passed its checks."""
 
     # This says why the posterior cannot be trusted, in words that follow "because".
-    trouble: str | None = None
+    failure: str | None = None
     diagnostics: dict[str, Any] | None = None
     chains: Chains | None = None
 
@@ -42,7 +42,7 @@ class Nodes(NamedTuple):
     # This share of the mass lies beyond the edge of a grid.
     unseen: np.ndarray
     replicates: int
-    accounts: Sequence[Account]
+    reports: Sequence[IntegrationReport]
     # Each target's density was evaluated at this many points.
     runs: int
 
@@ -53,12 +53,12 @@ class Nodes(NamedTuple):
             log_density=self.log_density[rows],
             log_normaliser=self.log_normaliser[rows],
             unseen=self.unseen[rows],
-            accounts=[self.accounts[row] for row in rows],
+            reports=[self.reports[row] for row in rows],
         )
 
     @property
     def are_draws(self) -> bool:
-        return self.accounts[0].chains is not None
+        return self.reports[0].chains is not None
 
 
 class NodeMasses(NamedTuple):
@@ -101,9 +101,9 @@ class NodeMasses(NamedTuple):
         return whole, jackknife(whole, np.array(left_out))[1]
 
 
-def worst_diagnostics(accounts: Sequence[Account]) -> dict[str, Any]:
+def worst_diagnostics(reports: Sequence[IntegrationReport]) -> dict[str, Any]:
     """Combine the diagnostics of several posteriors that one integrator computed."""
-    found = [account.diagnostics for account in accounts if account.diagnostics]
+    found = [account.diagnostics for account in reports if account.diagnostics]
     worst: dict[str, Any] = {"integrator": min, "ess": min, "divergences": sum}
     return {name: worst.get(name, max)(each[name] for each in found) for name in found[0]}
 
@@ -134,7 +134,14 @@ def nodes_at(
     # Far out, values round to their bounds and densities lose their digits.
     log_mass = np.where((log_mass > -70) & np.isfinite(log_density), log_mass, -np.inf)
     return Nodes(
-        values, log_mass, log_density, log_normaliser, np.zeros(count), 1, [Account()] * count, size
+        values,
+        log_mass,
+        log_density,
+        log_normaliser,
+        np.zeros(count),
+        1,
+        [IntegrationReport()] * count,
+        size,
     )
 
 

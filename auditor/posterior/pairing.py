@@ -38,8 +38,8 @@ class Paired(NamedTuple):
         return self.laws is not None and bool(self.runner.density(self.example.a).revealed.all())
 
     @property
-    def is_whole(self) -> bool:
-        return self.laws is not None and self.runner.density(self.example.a).is_whole
+    def is_one_to_one(self) -> bool:
+        return self.laws is not None and self.runner.density(self.example.a).is_one_to_one
 
     def reversed(self) -> "Paired":
         laws = self.laws and self.laws.reversed()
@@ -70,7 +70,7 @@ class Paired(NamedTuple):
         self, claim: Claim, error_rate: float | None, fitted: Sequence[Partition] = ()
     ) -> Bounds:
         """Bound each pair's loss through its `partition`, which the caller may give as `fitted`."""
-        draws, rows = self.runner.setting.draws, range(len(next(filter(None, self.nodes)).accounts))
+        draws, rows = self.runner.setting.draws, range(len(next(filter(None, self.nodes)).reports))
         partitions = fitted or map(self.partition, rows)
         bounds = Bounds.of_each(
             divergences.on_cells(x, claim, draws, error_rate) for x in partitions

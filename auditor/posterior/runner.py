@@ -7,7 +7,7 @@ import numpy as np
 
 from auditor.backends.runner import Runner
 from auditor.posterior.density import Density
-from auditor.posterior.extremes import Climber
+from auditor.posterior.extremes import RatioMaximiser
 from auditor.posterior.finite import FinitePosterior
 from auditor.posterior.grids import MAX_DIMENSION
 from auditor.posterior.integrators import Integrator, Nuts, Quadrature
@@ -18,7 +18,7 @@ from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, Pair, signature
 from auditor.spec.mechanism import located
 
-_cached_climber = lru_cache(maxsize=16)(Climber)
+_cached_climber = lru_cache(maxsize=16)(RatioMaximiser)
 
 
 class PosteriorRunner(Runner):
@@ -26,7 +26,7 @@ class PosteriorRunner(Runner):
 
     batch_size = 1
     default_runs = 2**40
-    is_thread_safe = True
+    is_thread_safe = is_posterior = True
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
@@ -89,7 +89,7 @@ class PosteriorRunner(Runner):
         is_one_map = a.model == b.model or (len(maps) == 1 and None not in maps)
         return is_alike and (is_one_map or not (a.revealed.any() or b.revealed.any()))
 
-    def climber(self, pair: Pair) -> Climber:
+    def ratio_maximiser(self, pair: Pair) -> RatioMaximiser:
         return _cached_climber(self.density(pair.a), self.density(pair.b))
 
     def _solver(self, dataset: Dataset) -> Integrator | FinitePosterior:

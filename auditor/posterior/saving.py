@@ -54,7 +54,7 @@ def _drawn(
     nodes: Nodes = job.posteriors.get(id(dataset), (None, None))[1] or integrator.careful(
         density.targets(stack), job.rng, np.inf
     )
-    chains = nodes.accounts[0].chains
+    chains = nodes.reports[0].chains
     if chains is None:
         values, statistics = nodes.values[0, _resampled(job, nodes.log_mass[0])], {}
     else:

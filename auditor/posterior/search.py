@@ -35,7 +35,7 @@ _LARGE_LOSS = 300.0
 _SKIPPED = "datasets on which the model has no posterior were not checked"
 
 
-class Guess(NamedTuple):
+class CandidatePair(NamedTuple):
     """A guess is the surrogate loss of one ordered pair, with what is needed to refine it."""
 
     loss: float
@@ -60,11 +60,11 @@ class Surrogate:
     ) -> None:
         self._runner, self._claim, self._rng = runner, claim, rng
 
-    def both_ways(self, pairs: list[Pair]) -> list[Guess]:
+    def both_ways(self, pairs: list[Pair]) -> list[CandidatePair]:
         """Guess the loss of pairs of one shape, first as given and then reversed."""
         if len({self._runner.model(dataset).structure for dataset in pairs[0]}) > 1:
             nowhere = Gaussians.standard(1, 0)
-            return [Guess(np.inf, pairs[0], (nowhere, nowhere))]
+            return [CandidatePair(np.inf, pairs[0], (nowhere, nowhere))]
         sketched, fits = self._sketched(pairs, (None, None))
         backwards = [pair.reversed() for pair in pairs]
         return [
@@ -72,7 +72,7 @@ class Surrogate:
             *self._guesses(backwards, sketched.reversed(), fits[::-1], None),
         ]
 
-    def near(self, pairs: list[Pair], earlier: list[Guess]) -> list[Guess]:
+    def near(self, pairs: list[Pair], earlier: list[CandidatePair]) -> list[CandidatePair]:
         """Guess the loss of pairs that are one step from earlier ones, starting from their fits."""
         a, b = (
             Gaussians(
@@ -83,7 +83,7 @@ class Surrogate:
         points = None if earlier[0].point is None else np.array([guess.point for guess in earlier])
         return self._guesses(pairs, *self._sketched(pairs, (a, b)), points)
 
-    def gradients(self, guess: Guess) -> Pair | None:
+    def gradients(self, guess: CandidatePair) -> Pair | None:
         """Return the loss's gradient in each dataset, or None if the guess has no weights."""
         if guess.weights is None:
             return None
@@ -111,10 +111,12 @@ class Surrogate:
         sketched: Paired,
         fits: tuple[Gaussians, Gaussians],
         earlier: np.ndarray | None,
-    ) -> list[Guess]:
+    ) -> list[CandidatePair]:
         is_defined = np.all([np.isfinite(n.log_normaliser) for n in sketched.nodes if n], axis=0)
         guesses = [
-            Guess(np.nan, pair, (fits[0].take(np.array([row])), fits[1].take(np.array([row]))))
+            CandidatePair(
+                np.nan, pair, (fits[0].take(np.array([row])), fits[1].take(np.array([row])))
+            )
             for row, pair in enumerate(pairs)
         ]
         with np.errstate(all="ignore"):
@@ -131,8 +133,12 @@ class Surrogate:
         ]
 
     def _on_nodes(
-        self, guesses: list[Guess], sketched: Paired, fit: Gaussians, earlier: np.ndarray | None
-    ) -> list[Guess]:
+        self,
+        guesses: list[CandidatePair],
+        sketched: Paired,
+        fit: Gaussians,
+        earlier: np.ndarray | None,
+    ) -> list[CandidatePair]:
         laws, claim = sketched.laws, self._claim
         assert laws is not None
         assert claim is not None
@@ -147,7 +153,7 @@ class Surrogate:
                 )
                 for k, guess in enumerate(guesses)
             ]
-        peak = self._runner.climber(guesses[0].pair).highest(
+        peak = self._runner.ratio_maximiser(guesses[0].pair).highest(
             *sketched.stacks,
             fit,
             self._rng,
@@ -169,7 +175,7 @@ class Surrogate:
         ]
 
 
-def _with_separation(guess: Guess, sketched: Paired, row: int) -> Guess:
+def _with_separation(guess: CandidatePair, sketched: Paired, row: int) -> CandidatePair:
     """Take as the loss how well a fitted score separates the two releases."""
     a, b = sketched.sides(row)
     score = fitted_score(a, b)
@@ -221,9 +227,9 @@ class Search:
         self._effort = max(0.1, effort * min(1.0, math.sqrt(_FULL_EFFORT_COST / cost)))
         self._last_run = job.budget.used + most_runs
         self._seen: set[Any] = set()
-        self._best: list[Guess] = []
+        self._best: list[CandidatePair] = []
 
-    def worst(self) -> list[Guess]:
+    def worst(self) -> list[CandidatePair]:
         """Run the search, and return the best guesses in order of falling loss."""
         job = self._job
         seeds = itertools.islice(job.domain._seeds(job.runner.hints), self._scaled(_SEEDS))
@@ -234,7 +240,7 @@ class Search:
         if any(column.dtype.kind == "f" for column in columns(job.domain._typical())):
             self._ascend_all()
         self._mutate()
-        while job.budget.fills_time and self._mutate():
+        while job.budget.has_time_limit and self._mutate():
             pass
         return self._best
 
@@ -275,7 +281,7 @@ class Search:
             job.domain._mutated(job.rng, pair, job.runner.hints) for pair in parents
         )
 
-    def _keep(self, guesses: list[Guess], tried: list[Pair]) -> None:
+    def _keep(self, guesses: list[CandidatePair], tried: list[Pair]) -> None:
         """Charge the budget for the pairs tried, and merge the guesses into the best."""
         job = self._job
         job.spend(2 * len(tried))
@@ -320,7 +326,7 @@ class Search:
         self._keep(self._ascended(candidates, np.geomspace(*_AFTER_REGROUPING)), [])
         return self._best[0].loss > 1.0003 * leader.loss
 
-    def _stepped(self, candidates: list[Guess], sizes: list[float]) -> list[Guess]:
+    def _stepped(self, candidates: list[CandidatePair], sizes: list[float]) -> list[CandidatePair]:
         """Move each pair by a random step of the given size."""
         domain, rng, pairs = self._job.domain, self._job.rng, []
         for guess, size in zip(candidates, sizes, strict=True):
@@ -330,7 +336,7 @@ class Search:
             pairs.append(domain._stepped(guess.pair, domain._tied(guess.pair, noise) or noise))
         return self._moved_to(pairs, candidates)
 
-    def _moved_to(self, pairs: list[Pair], candidates: list[Guess]) -> list[Guess]:
+    def _moved_to(self, pairs: list[Pair], candidates: list[CandidatePair]) -> list[CandidatePair]:
         if len(pairs) > self._pairs_left():
             return candidates
         self._keep([], pairs)
@@ -339,7 +345,7 @@ class Search:
             old if math.isnan(new.loss) else new for old, new in zip(candidates, moved, strict=True)
         ]
 
-    def _ascended(self, candidates: list[Guess], rates: np.ndarray) -> list[Guess]:
+    def _ascended(self, candidates: list[CandidatePair], rates: np.ndarray) -> list[CandidatePair]:
         """Return each pair's best guess along a path of projected Adam (Kingma and Ba 2015)."""
         domain, best = self._job.domain, list(candidates)
         zeros = jax.tree.map(lambda column: np.zeros(column.shape), candidates[0].pair)

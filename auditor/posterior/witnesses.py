@@ -59,7 +59,11 @@ def highest_marginal_ratio(
     move = (a.centre - b.centre)[0] * held
     move /= math.sqrt(abs(move[held] @ np.linalg.solve(covariance, move[held]))) + 1e-300
     stacks = stacked([pair.a]), stacked([pair.b])
-    peak = runner.climber(pair).highest(*stacks, a, job.rng, certifies=False).point[0, : held.size]
+    peak = (
+        runner.ratio_maximiser(pair)
+        .highest(*stacks, a, job.rng, certifies=False)
+        .point[0, : held.size]
+    )
     rays = [a.centre + sign * _RAY_DISTANCES[:, None] * move for sign in (1, -1)]
     towards = a.centre + np.array([[1.0], [0.1], [1e-3]]) * (peak - a.centre)
     points = np.concatenate([*rays, towards]).clip(*density.limits)
@@ -111,7 +115,7 @@ def _normaliser(
         return None
     nodes = integrator.careful(target, job.rng, min(job.budget.left / 4, 2**17))
     job.spend(nodes.runs)
-    if nodes.accounts[0].trouble:
+    if nodes.reports[0].failure:
         return None
     value, error = integrator.normaliser(target, nodes, job.rng)
     likeliest = nodes.values[:, [nodes.log_mass.argmax()]]

@@ -11,8 +11,6 @@ from jax import Array
 
 from auditor.program.families import LocationScale
 from auditor.program.flow import Flow, Flows, analyse
-from auditor.program.flow import flows_of as flows_of
-from auditor.program.flow import linear_operands as linear_operands
 from auditor.program.interpreter import interpret
 from auditor.program.ir import Draw, Program, Site
 from auditor.spec.datasets import Dataset, columns

@@ -92,7 +92,7 @@ def coupler(on_a: Program, on_b: Program, shares_hidden: bool) -> Callable[..., 
         weights = jnp.where(jnp.isfinite(log_weight), jnp.exp(jnp.minimum(log_weight, 40.0)), 0.0)
         return *releases, weights, {label: shift[0] for label, shift in shifts.items()}
 
-    return compiled(batch, in_haste=is_slow_to_compile(on_b))
+    return compiled(batch, quick_compile=is_slow_to_compile(on_b))
 
 
 @lru_cache(maxsize=32)

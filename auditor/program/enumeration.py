@@ -15,7 +15,7 @@ from auditor.core.releases import Structure, as_matrix, padded
 from auditor.core.rounding import LEAST_ABSOLUTE, LEAST_RELATIVE, cap_for, capped
 from auditor.errors import NotApplicable
 from auditor.program.families import Finite
-from auditor.program.interpreter import Run, compiled, interpret
+from auditor.program.interpreter import Execution, compiled, interpret
 from auditor.program.ir import Program, Site
 from auditor.program.rounding_errors import OVERHEAD, rounding_errors
 from auditor.program.survey import cost_of
@@ -59,7 +59,7 @@ class Traces(NamedTuple):
         return self.errors[row] if row < len(self.errors) else np.zeros(self.log_mass.shape)
 
 
-class Stated(NamedTuple):
+class StatedLaw(NamedTuple):
     """This is the law that a method finds for the release on a dataset, for plain runs to check."""
 
     dataset: Dataset
@@ -71,7 +71,7 @@ class Stated(NamedTuple):
     runs: float | None = math.inf
 
 
-class Laws(NamedTuple):
+class EnumeratedLaws(NamedTuple):
     """These are the release's laws on several datasets, over one list of outcomes."""
 
     axes: tuple[Axis, ...]
@@ -83,12 +83,14 @@ class Laws(NamedTuple):
     # In these rows of the release, some different numbers were merged.
     merged: tuple[int, ...]
 
-    def stated(self, number: int, dataset: Dataset, ranked_by: np.ndarray | None = None) -> Stated:
+    def stated(
+        self, number: int, dataset: Dataset, ranked_by: np.ndarray | None = None
+    ) -> StatedLaw:
         """State one dataset's law, with its outcomes ranked by `ranked_by` or else by value."""
         order = np.lexsort(self.cells.T[::-1] if ranked_by is None else [ranked_by])
         event = Event(self.axes, self.cells[order], np.arange(1.0, order.size + 1))
         masses = np.append(np.exp(self.log_mass[number][order]), 0.0)
-        return Stated(dataset, event.cell_of, event.all_scores, masses)
+        return StatedLaw(dataset, event.cell_of, event.all_scores, masses)
 
 
 def count_traces(program: Program) -> float:
@@ -128,7 +130,7 @@ def outcomes_of(program: Program, number: Any) -> dict[str, Any]:
     return values
 
 
-def laws_of(listed: Sequence[Traces], *, merges: bool = True) -> Laws:
+def laws_of(listed: Sequence[Traces], *, merges: bool = True) -> EnumeratedLaws:
     """Sum traces into laws. With `merges`, outputs within rounding error become one outcome.
 
     Merging can only lower a loss, so lower bounds come with it, and upper bounds without.
@@ -166,7 +168,9 @@ def laws_of(listed: Sequence[Traces], *, merges: bool = True) -> Laws:
         return (largest + total).reshape(shape)
 
     cells = np.column_stack([along_axis[first] for along_axis in bins])
-    return Laws(tuple(axes), cells, summed(log_mass), summed(log_mass_high), tuple(merged))
+    return EnumeratedLaws(
+        tuple(axes), cells, summed(log_mass), summed(log_mass_high), tuple(merged)
+    )
 
 
 def _in_chunks(program: Program, stack: Dataset, function: Callable[..., Any]) -> Any:
@@ -183,10 +187,14 @@ def _in_chunks(program: Program, stack: Dataset, function: Callable[..., Any]) -
 
 def _on_every_trace(program: Program, one: Callable[..., Any]) -> Callable[..., Any]:
     each = jax.vmap(jax.vmap(one, (0, None), -1), (None, 0), -2)
-    return compiled(lambda stack: each(jnp.arange(count_traces(program)), stack), in_haste=True)
+    return compiled(
+        lambda stack: each(jnp.arange(count_traces(program)), stack), quick_compile=True
+    )
 
 
-def _weighed(program: Program, number: Array, data: list[Array]) -> tuple[Run, Array, Array, Array]:
+def _weighed(
+    program: Program, number: Array, data: list[Array]
+) -> tuple[Execution, Array, Array, Array]:
     """Run one trace, and give its log mass as computed and rounded up, and whether it is valid."""
     kinds = {d.site.label: jnp.result_type(program.types[d.params[0]], 1.0) for d in program.draws}
 

@@ -17,7 +17,7 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import erfinv, gammaln, logit, xlogy
 
-from auditor.core.releases import VAST
+from auditor.core.releases import LARGE_INTEGER
 
 Params = Sequence[Array]
 Shape = tuple[int, ...]
@@ -70,7 +70,7 @@ class Family(ABC):
     def is_discrete(self) -> bool:
         return bool(self.distribution.support.is_discrete)
 
-    def doubt(self, params: Sequence[Any]) -> str | None:
+    def distrust_reason(self, params: Sequence[Any]) -> str | None:
         """Say why this family may not describe NumPyro's draws, to follow a site's name."""
         kinds = map(jnp.result_type, params)
         if any(jnp.issubdtype(kind, jnp.floating) and kind.itemsize < 4 for kind in kinds):
@@ -299,14 +299,14 @@ class _DiscreteUniform(Finite):
     def outcomes(self, params: Sequence[Any]) -> range | None:
         return _known_range(*params)
 
-    def doubt(self, params: Sequence[Any]) -> str | None:
+    def distrust_reason(self, params: Sequence[Any]) -> str | None:
         """Doubt a wide range too, where one float would not give each value the same chance."""
         outcomes = self.outcomes(params)
         if outcomes is None:
             return "whose range is not known before the model runs"
-        if max(-outcomes.start, outcomes.stop) > VAST or len(outcomes) > _WIDEST_RANGE:
+        if max(-outcomes.start, outcomes.stop) > LARGE_INTEGER or len(outcomes) > _WIDEST_RANGE:
             return "whose range is too wide to draw through a float"
-        return super().doubt(params)
+        return super().distrust_reason(params)
 
     def sample(self, params: Params, noise: Array, shape: Shape) -> Array:
         low, high = map(jnp.trunc, params)

@@ -20,7 +20,7 @@ from auditor.program.dependence import AFFINE, FIXED, preserves_affine, with_dep
 from auditor.program.families import Shiftable, is_gaussian
 from auditor.program.flow import Flow, Flows, analyse, flows_of
 from auditor.program.interpreter import compiled, interpret
-from auditor.program.ir import Draw, Op, Program, Site, Step, rewritten, walk
+from auditor.program.ir import Draw, Op, Program, Site, Step, all_steps, rewritten
 from auditor.program.noise import by_site, draw_noise, from_standard, gaussian_sites, rows_of
 from auditor.program.survey import is_slow_to_compile
 from auditor.program.walk import Analysis
@@ -68,11 +68,11 @@ def linear_law(
         centre, pulled, pushed = map(np.asarray, _linearised(program)(columns(dataset), weights))
         means.append(chunk @ centre)
         covariances.append(directions[:, 1:] @ pushed[:count].T)
-        slopes.append(thinned(pulled[:count]))
+        slopes.append(sparsified(pulled[:count]))
     return np.concatenate(means), np.hstack(covariances), sparse.vstack(slopes, format="csr")
 
 
-def thinned(rows: np.ndarray) -> sparse.csr_array:
+def sparsified(rows: np.ndarray) -> sparse.csr_array:
     """Make a sparse matrix, without the weights that only rounding keeps from zero."""
     is_negligible = np.abs(rows) <= _NEGLIGIBLE * np.abs(rows).max(axis=1, keepdims=True)
     return sparse.csr_array(np.where(is_negligible, 0.0, rows))
@@ -91,12 +91,12 @@ def has_gate(program: Program) -> bool:
         and step.name in ("and", "or", "select_n", "mul")
         and any(conditions[var] for var in step.inputs)
         and any(flows[var] & Flow.RANDOM for var in step.inputs)
-        for step, _ in walk(program.steps)
+        for step, _ in all_steps(program.steps)
     )
     return is_gated and bool(movable_sites(program)) and not is_slow_to_compile(program)
 
 
-def mover(program: Program, dataset: Dataset, runs: int) -> Callable[[Shift, int], Any]:
+def shifted_sampler(program: Program, dataset: Dataset, runs: int) -> Callable[[Shift, int], Any]:
     """Make a function of (shift, seed) that gives shifted runs' entries and importance weights.
 
     Guarantee: an event's weighted frequency is, in expectation, at most its probability.
@@ -137,7 +137,7 @@ def _dependence_of(program: Program, dataset: Dataset) -> np.ndarray:
 def _classifier(program: Program) -> Callable[..., Any]:
     return compiled(
         lambda data: _entries_at(with_dependence(program), data, _generic_normals(program)),
-        in_haste=True,
+        quick_compile=True,
     )
 
 
@@ -174,4 +174,4 @@ def _linearised(program: Program) -> Callable[..., Any]:
         (pulled,) = jax.vmap(jax.linear_transpose(forward, start))(directions)
         return entries - forward(start), pulled, jax.vmap(forward)(pulled)
 
-    return compiled(law, in_haste=True)
+    return compiled(law, quick_compile=True)

@@ -35,7 +35,7 @@ Visit = Callable[[Site, list[Array], Array, Any], tuple[Array, Any]]
 OnPass = Callable[[int, Mapping[Var, Any], dict[str, Any]], tuple[dict[str, Any], Any]]
 
 
-class Run(NamedTuple):
+class Execution(NamedTuple):
     """This holds what one run computed. Records and watched values are stacked over their loops."""
 
     # The release's arrays are flattened, and keep their dtypes.
@@ -60,7 +60,7 @@ def interpret(
     visit: Visit,
     watch: Collection[Var] = (),
     on_pass: OnPass = lambda place, known, inputs: (inputs, None),
-) -> Run:
+) -> Execution:
     """Run the program once, and call `visit` for the value of each draw.
 
     `inputs` has an entry for each site's label, stacked over the loops around the site. The values
@@ -117,10 +117,12 @@ def interpret(
     known = {**program.constants, program.key: key, **dict(zip(program.data, data, strict=True))}
     records, watched = block(program.steps, known, inputs)
     leaves = [jnp.ravel(known[var]) for var in program.release]
-    return Run(leaves, records, watched, passes, known)
+    return Execution(leaves, records, watched, passes, known)
 
 
-def run_without_draws(program: Program, data: Sequence[Array], key: Array | None = None) -> Run:
+def run_without_draws(
+    program: Program, data: Sequence[Array], key: Array | None = None
+) -> Execution:
     def visit(site: Site, *_: Any) -> Any:
         raise AssertionError(f"the program draws {site.label}")
 
@@ -144,20 +146,20 @@ def _rounded(value: Array) -> Array:
     return jnp.where(jnp.isnan(value), jnp.nan, value)
 
 
-def compiled(function: Callable[..., Any], *, in_haste: bool = False) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], *, quick_compile: bool = False) -> Callable[..., Any]:
     """Compile a function for our threads to call side by side.
 
-    `in_haste` optimises less, which pays where compiling takes longer than all the calls.
+    `quick_compile` optimises less, which pays where compiling takes longer than all the calls.
     """
-    return jax.jit(function, compiler_options=_known_options(in_haste))
+    return jax.jit(function, compiler_options=_known_options(quick_compile))
 
 
 @cache
-def _known_options(in_haste: bool) -> dict[str, Any]:
+def _known_options(quick_compile: bool) -> dict[str, Any]:
     """Give the options that this version of XLA accepts. They only save time, so any may go."""
-    options = _ON_THE_CALLING_THREAD | (_LESS_OPTIMISED if in_haste else {})
+    options = _ON_THE_CALLING_THREAD | (_LESS_OPTIMISED if quick_compile else {})
     try:
         jax.jit(lambda: (), compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:
-        return _known_options(False) if in_haste else {}
+        return _known_options(False) if quick_compile else {}
     return options

@@ -139,7 +139,7 @@ class Loop:
 
     @property
     def labels(self) -> list[str]:
-        return [step.site.label for step, _ in walk(self.body) if isinstance(step, Draw)]
+        return [step.site.label for step, _ in all_steps(self.body) if isinstance(step, Draw)]
 
 
 Step = Op | Draw | Loop
@@ -192,7 +192,7 @@ class Program:
 
     @cached_property
     def draws(self) -> list[Draw]:
-        return [step for step, _ in walk(self.steps) if isinstance(step, Draw)]
+        return [step for step, _ in all_steps(self.steps) if isinstance(step, Draw)]
 
     @cached_property
     def sites(self) -> list[Site]:
@@ -222,11 +222,11 @@ class Program:
         return replace(self, release=tuple(results), digest=digest).pruned()
 
 
-def walk(steps: Sequence[Step], passes: int = 1) -> Iterator[tuple[Op | Draw, int]]:
+def all_steps(steps: Sequence[Step], passes: int = 1) -> Iterator[tuple[Op | Draw, int]]:
     """Yield every operation and draw, inside loops too, with how often it runs."""
     for step in steps:
         if isinstance(step, Loop):
-            yield from walk(step.body, passes * step.length)
+            yield from all_steps(step.body, passes * step.length)
         else:
             yield step, passes
 

@@ -148,7 +148,7 @@ def _runner_on_standard_noise(program: Program) -> Callable[..., Any]:
         noise = by_site(gaussian_sites(program), normals) | by_site(_other_sites(program), others)
         return interpret(program, data, key_from(others[-_KEY_ROWS:]), noise, from_standard).entries
 
-    return compiled(jax.vmap(one, (1, 1, None), 1), in_haste=True)
+    return compiled(jax.vmap(one, (1, 1, None), 1), quick_compile=True)
 
 
 def _other_sites(program: Program) -> list[Site]:

@@ -11,7 +11,7 @@ import numpy as np
 _LEAST_HITS, _MOST_HITS = 5, 200
 
 
-class Coins(NamedTuple):
+class Indicators(NamedTuple):
     """Step `steps[i]` moves when the uniform in `rows[i]` lies from `lows[i]` to `highs[i]`."""
 
     steps: np.ndarray
@@ -36,7 +36,7 @@ class Coins(NamedTuple):
         uniforms[self.rows] = new.clip(max=np.nextafter(1.0, 0.0))
 
 
-def find_coins(moved: np.ndarray, uniforms: np.ndarray) -> Coins:
+def find_indicators(moved: np.ndarray, uniforms: np.ndarray) -> Indicators:
     """Find the uniform and the interval behind each step's moves, using no uniform twice.
 
     Both arguments have a column for each run. `moved` has a row for each step.
@@ -58,4 +58,4 @@ def find_coins(moved: np.ndarray, uniforms: np.ndarray) -> Coins:
         lows, highs = np.full_like(lows, lows.min()), np.full_like(highs, highs.max())
     else:
         lows, highs = (lows - widths / counts).clip(0), (highs + widths / counts).clip(max=1)
-    return Coins(steps.astype(int), rows.astype(int), lows, highs)
+    return Indicators(steps.astype(int), rows.astype(int), lows, highs)

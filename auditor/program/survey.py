@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from auditor.program.families import Shiftable
 from auditor.program.flow import Flow, flows_of
-from auditor.program.ir import Draw, Loop, Op, Program, Step, Var, rewritten, walk
+from auditor.program.ir import Draw, Loop, Op, Program, Step, Var, all_steps, rewritten
 from auditor.program.noise import noise_rows
 from auditor.program.primitives import is_linear
 from auditor.program.walk import Analysis
@@ -74,7 +74,7 @@ def one_pass(program: Program, place: int) -> Program:
 def cost_of(program: Program) -> Cost:
     flows = flows_of(program)
     per_dataset, per_run, largest = sum(map(program.size_of, program.data)), 0, 0
-    for step, passes in walk(program.steps):
+    for step, passes in all_steps(program.steps):
         random = [var for var in (*step.inputs, *step.outputs) if flows[var] & Flow.RANDOM]
         size = max(map(program.size_of, random or (*step.inputs, *step.outputs)))
         if random:
@@ -106,7 +106,7 @@ def constants_of(program: Program) -> list[float]:
     sources = _Constants({var: var for var in program.constants}, None).walk(program.steps)
     tested: list[float] = []
     offsets: list[float] = []
-    for op in (step for step, _ in walk(program.steps) if isinstance(step, Op)):
+    for op in (step for step, _ in all_steps(program.steps) if isinstance(step, Op)):
         if op.name in (*_TESTS, "add", "sub") and any(flows[var] for var in op.inputs):
             known = [program.constants[c] for var in op.inputs if (c := sources[var]) is not None]
             scalars = [x for x in known if x.size == 1 and jnp.isdtype(x.dtype, _REAL_KINDS)]
@@ -120,7 +120,7 @@ def _trains(program: Program, loop: Loop) -> bool:
     def reached(sources: Iterable[Var]) -> dict[Var, bool]:
         return _Reached(dict.fromkeys(sources, True), False).walk(loop.body)
 
-    flows, steps = flows_of(program), [step for step, _ in walk(loop.body)]
+    flows, steps = flows_of(program), [step for step, _ in all_steps(loop.body)]
     noisy = reached(
         s.output for s in steps if isinstance(s, Draw) and isinstance(s.site.family, Shiftable)
     )

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from auditor.program.ir import Draw, Op, Program, Step, Var
 from auditor.program.primitives import Trait, has
 from auditor.program.walk import Analysis
-from auditor.spec.datasets import Dataset, columns, parted
+from auditor.spec.datasets import Dataset, columns, split_public
 
 _COMMUTING_SCATTERS = {"scatter-add", "scatter-min", "scatter-max"}
 # Over floats, these round differently in each order. Each lists the operands that it adds up, or
@@ -67,7 +67,7 @@ def symmetry_of(program: Program, dataset: Dataset) -> Symmetry:
     Guarantee: with no obstacle it does, but for the rounding that `rounds` and `exactness` report.
     Assumes: the table of primitives is right.
     """
-    axis = _RecordAxis(program, program.data[: len(columns(parted(dataset)[0]))])
+    axis = _RecordAxis(program, program.data[: len(columns(split_public(dataset)[0]))])
     try:
         layouts = axis.walk(program.steps)
     except _OrderMayMatter as error:

@@ -192,7 +192,7 @@ def _marked(
     stack = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
     stack.reverse()
     known, where = recognise(site["fn"]), user_location(stack, setting.mechanism.file)
-    if doubt := known[0].doubt(known[1]) if known else _no_density(site["fn"]):
+    if doubt := known[0].distrust_reason(known[1]) if known else _no_density(site["fn"]):
         untrusted[where] = f"is site {site['name']!r}, {doubt}"
         return None
     assert known is not None

@@ -128,9 +128,9 @@ def _passes(checks: Program, data: Sequence[Array]) -> Array:
 
 @lru_cache(maxsize=64)
 def _checker(checks: Program) -> Callable[..., Any]:
-    return compiled(lambda data: _passes(checks, data), in_haste=True)
+    return compiled(lambda data: _passes(checks, data), quick_compile=True)
 
 
 @lru_cache(maxsize=64)
 def _checker_of_each(checks: Program) -> Callable[..., Any]:
-    return compiled(jax.vmap(lambda data: _passes(checks, data)), in_haste=True)
+    return compiled(jax.vmap(lambda data: _passes(checks, data)), quick_compile=True)

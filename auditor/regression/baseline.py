@@ -18,8 +18,8 @@ from auditor.errors import AuditError, display_path
 from auditor.methods.retrial import Shown
 from auditor.options import Options
 from auditor.regression.replay import Replay, why_no_replay
-from auditor.regression.stored import Stored, StoredReport, Task, matches, tasks_of_column
-from auditor.report.model import Fields, Report, Result, plain
+from auditor.regression.stored import ReplayTask, Stored, StoredReport, matches, tasks_of_column
+from auditor.report.model import Fields, Report, Result, to_jsonable
 from auditor.report.text import format_parameter
 from auditor.stats.changes import (
     FALL,
@@ -212,7 +212,7 @@ class AgainstBaseline(Series[Any]):
         self._claims = [case.claim._as_data() for case in self._cases] or [{}] * len(self.settings)
         self._matches = matches([*zip(self.settings, self._claims, strict=True)], stored)
         # The witnesses that can be replayed, and by result their places in this list.
-        self._tasks: list[Task] = []
+        self._tasks: list[ReplayTask] = []
         self._places: dict[int, range] = {}
         self._judged: dict[int, Change] = {}
         for number in self._matches:
@@ -227,11 +227,11 @@ class AgainstBaseline(Series[Any]):
     def _old(self, number: int) -> Fields:
         return self._stored.data.results[self._matches[number]]
 
-    def _tasks_of(self, number: int, only: Sequence[str] = ()) -> list[Task]:
+    def _tasks_of(self, number: int, only: Sequence[str] = ()) -> list[ReplayTask]:
         old = self._old(number)
         if self._cases:
             stored = Stored.of(old, old.samples)._replace(leaks_in_floats=False)
-            return [Task(self._cases[number], stored)]
+            return [ReplayTask(self._cases[number], stored)]
         tasks = tasks_of_column(old, self.settings[number])
         return [t for t in tasks if not only or {t.case.claim._notion, "variants"} & {*only}]
 
@@ -299,7 +299,7 @@ class AgainstBaseline(Series[Any]):
         notes = [
             f"{name} was {format_parameter(value)}"
             for name, value in self._old(number).params.items()
-            if plain(params.get(name)) != value
+            if to_jsonable(params.get(name)) != value
         ]
         if confidence < self._options.confidence:
             notes.append(f"the baseline's confidence is only {confidence}")

@@ -18,12 +18,18 @@ from auditor.job import Job
 from auditor.methods.retrial import Retrial, Shown, StoredWitness
 from auditor.options import ONE_RUN, Options
 from auditor.regression.damage import require_known_entries
-from auditor.regression.stored import StoredReport, Task, kind_of, tasks_of_column, tasks_of_result
+from auditor.regression.stored import (
+    ReplayTask,
+    StoredReport,
+    kind_of,
+    tasks_of_column,
+    tasks_of_result,
+)
 from auditor.report.columns import NOT_ASKED_FOR
 from auditor.report.losses import at_least
-from auditor.report.model import Column, Fields, Report, Result, plain
+from auditor.report.model import Column, Fields, Report, Result, to_jsonable
 from auditor.spec.cases import Case, Setting
-from auditor.spec.datasets import Dataset, Pair, as_data, joined, parted
+from auditor.spec.datasets import Dataset, Pair, as_data, split_public, with_public
 from auditor.spec.domain import Domain
 from auditor.spec.loading import target_of
 from auditor.spec.mechanism import require_known
@@ -61,11 +67,11 @@ class OnePair(Domain):
 
 def pair_of(witness: Mapping[str, Any], domain: Domain) -> Pair | None:
     """Rebuild a witness's pair, or return None if its datasets are no neighbours in this domain."""
-    private, public = parted(domain._typical())
+    private, public = split_public(domain._typical())
     try:
         sample = None if public is None else _dataset(witness.get("public"), public)
         sides = _stated(witness, domain) or [_dataset(witness[side], private) for side in "ab"]
-        pair = Pair(*(joined(side, sample) for side in sides))
+        pair = Pair(*(with_public(side, sample) for side in sides))
         return pair if domain._are_neighbours(pair) else None
     except (IndexError, OverflowError, TypeError, ValueError):
         return None
@@ -77,7 +83,7 @@ def _stated(witness: Mapping[str, Any], domain: Domain) -> Pair | None:
     wanted = json.dumps([witness["a"], witness["b"]], sort_keys=True)
     for pair in stated:
         for ordered in (pair, pair.reversed()):
-            if json.dumps(plain([*map(as_data, ordered)]), sort_keys=True) == wanted:
+            if json.dumps(to_jsonable([*map(as_data, ordered)]), sort_keys=True) == wanted:
                 return ordered
     return None
 
@@ -100,7 +106,7 @@ def _dataset(values: Any, like: Dataset) -> Any:
     return cast
 
 
-def why_no_replay(task: Task) -> str | None:
+def why_no_replay(task: ReplayTask) -> str | None:
     witness = task.stored.witness
     if task.stored.method == ONE_RUN:
         return "a one-run audit holds no pair"
@@ -113,7 +119,7 @@ def why_no_replay(task: Task) -> str | None:
     return None
 
 
-def _on_stored_pair(task: Task) -> Case:
+def _on_stored_pair(task: ReplayTask) -> Case:
     pair = None if why_no_replay(task) else pair_of(task.stored.witness or {}, task.case.domain)
     return replace(task.case, domain=OnePair(task.case.domain, pair)) if pair else task.case
 
@@ -146,7 +152,7 @@ def _retried(retrial: Retrial) -> Shown:
 class Replay(Audit):
     """A replay audits stored witnesses. What holds no pair is audited again in full."""
 
-    def __init__(self, tasks: Sequence[Task], options: Options, *, is_compared: bool) -> None:
+    def __init__(self, tasks: Sequence[ReplayTask], options: Options, *, is_compared: bool) -> None:
         """If they are to be compared, measure the witnesses even after their verdicts are known."""
         # Only a new audit repeats the search of the low bits.
         cases = [t.case if t.stored.leaks_in_floats else _on_stored_pair(t) for t in tasks]
@@ -204,7 +210,7 @@ class ReportReplay(Replay):
     def __init__(
         self, stored: StoredReport, overrides: Mapping[str, Any], options: Options
     ) -> None:
-        self._stored, tasks = stored, list[Task]()
+        self._stored, tasks = stored, list[ReplayTask]()
         self._failures = [
             Fields(
                 error, message=f"the report holds no witness for {error.mechanism}: {error.message}"
@@ -231,7 +237,7 @@ class ReportReplay(Replay):
             require_known(overrides, known, "cannot set", None)
         super().__init__(tasks, options, is_compared=stored.is_comparison)
 
-    def _tasks_of(self, result: Fields, setting: Setting) -> list[Task]:
+    def _tasks_of(self, result: Fields, setting: Setting) -> list[ReplayTask]:
         if not self._stored.is_comparison:
             return tasks_of_result(result, setting)
         return [task for task in tasks_of_column(result, setting) if not why_no_replay(task)]

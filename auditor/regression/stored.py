@@ -12,7 +12,7 @@ import numpy as np
 
 from auditor.errors import AuditError
 from auditor.report.files import read_report
-from auditor.report.model import Fields, plain
+from auditor.report.model import Fields, to_jsonable
 from auditor.spec.cases import Case, Setting, case_of, expand, settings_of
 from auditor.spec.claims.base import NOTIONS, claim_of, describe_claim, notion_named
 from auditor.spec.loading import found_in, load_target
@@ -52,7 +52,7 @@ class Stored(NamedTuple):
         return ends and [float(end) for end in ends]
 
 
-class Task(NamedTuple):
+class ReplayTask(NamedTuple):
     case: Case
     stored: Stored
 
@@ -96,7 +96,7 @@ def _restored(mechanism: Mechanism, name: str, value: Any) -> Any:
     """Restore a parameter. JSON holds a tuple as a list, and other objects by name alone."""
     default = defaults_of(mechanism).get(name)
     for known in (*mechanism.sweep.get(name, ()), default):
-        if plain(known) == value:
+        if to_jsonable(known) == value:
             return known
     if default is None or isinstance(default, str):
         return value
@@ -128,12 +128,14 @@ def kind_of(claim: Mapping[str, Any]) -> dict[str, Any]:
 def closest_cases(cases: Sequence[Case], claim: Mapping[str, Any]) -> list[Case]:
     """Return the cases with this claim, or else of its kind, or else of its notion."""
     for key in (dict, kind_of, lambda data: data.get("notion")):
-        if same := [case for case in cases if key(plain(case.claim._as_data())) == key(claim)]:
+        if same := [
+            case for case in cases if key(to_jsonable(case.claim._as_data())) == key(claim)
+        ]:
             return same
     return []
 
 
-def tasks_of_result(result: Fields, setting: Setting) -> list[Task]:
+def tasks_of_result(result: Fields, setting: Setting) -> list[ReplayTask]:
     cases = [case_of(setting, case.claim) for case in expand([setting.mechanism], setting.params)]
     same = closest_cases(cases, result.claim)
     if not same:
@@ -142,17 +144,17 @@ def tasks_of_result(result: Fields, setting: Setting) -> list[Task]:
             "Write a new report with `dpaudit check --json`.",
             setting.mechanism.location,
         )
-    return [Task(case, Stored.of(result, result.samples)) for case in same]
+    return [ReplayTask(case, Stored.of(result, result.samples)) for case in same]
 
 
-def tasks_of_column(column: Fields, setting: Setting) -> Iterator[Task]:
+def tasks_of_column(column: Fields, setting: Setting) -> Iterator[ReplayTask]:
     """Make a task for each variant with a witness, against a claim of 0 as `compare` does."""
     for name, entry in column.variants.items():
         if name in NOTIONS and entry.get("witness"):
             stored = Stored.of(entry, column.samples // _TASKS_OF_COMPARE)
             with suppress(AuditError):  # The person's record has left the domain.
                 claim = claim_of(revived(entry) | {"notion": name, NOTIONS[name]._measured: 0})
-                yield Task(case_of(setting, claim), stored)
+                yield ReplayTask(case_of(setting, claim), stored)
 
 
 class Identity(NamedTuple):
@@ -182,7 +184,10 @@ def matches(
     """Map the number of each of today's settings and claims to that of its stored result."""
     news = [
         Identity(
-            s.mechanism.name, os.path.realpath(s.mechanism.file), plain(s.params), plain(claim)
+            s.mechanism.name,
+            os.path.realpath(s.mechanism.file),
+            to_jsonable(s.params),
+            to_jsonable(claim),
         )
         for s, claim in today
     ]

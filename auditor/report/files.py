@@ -111,12 +111,12 @@ def read_report(name: str) -> Fields:
             f"format {FORMAT}. Upgrade dpaudit.",
             name,
         )
-    if flaw := flaw_in(data) or _flaw_in_kinds(data) or _flaw_in_claims(data, name):
+    if flaw := schema_error(data) or _flaw_in_kinds(data) or _flaw_in_claims(data, name):
         raise AuditError(f"this report is damaged: {flaw}. {_WRITE_AGAIN}", name)
     return Fields(data)
 
 
-def flaw_in(data: Any, definition: str | None = None) -> str | None:
+def schema_error(data: Any, definition: str | None = None) -> str | None:
     """Describe where data departs from the schema or from one of its definitions, if it does."""
     import jsonschema  # Importing it here keeps --help quick.
 

@@ -119,23 +119,23 @@ class Report(Generic[Outcome]):
 
     def to_json(self) -> str:
         """Strict JSON, in which numbers that are not finite are "inf", "-inf" and "nan"."""
-        return json.dumps(plain(self), allow_nan=False) + "\n"
+        return json.dumps(to_jsonable(self), allow_nan=False) + "\n"
 
 
-def plain(value: Any) -> Any:
+def to_jsonable(value: Any) -> Any:
     """Convert a value to the types that strict JSON can hold."""
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(float(value))
     if value is None or isinstance(value, int | str):
         return value
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [to_jsonable(item) for item in value]
     if isinstance(value, Mapping):
-        return {str(name): plain(item) for name, item in value.items()}
+        return {str(name): to_jsonable(item) for name, item in value.items()}
     if isinstance(value, Report | Subject):
-        return {f.name: plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        return {f.name: to_jsonable(getattr(value, f.name)) for f in dataclasses.fields(value)}
     if hasattr(value, "shape") and hasattr(value, "tolist"):
-        return plain(value.tolist())
+        return to_jsonable(value.tolist())
     return getattr(value, "__name__", None) or repr(value)  # A parameter may be any object.
 
 

@@ -17,7 +17,7 @@ from rich.text import Text
 
 from auditor.errors import display_path
 from auditor.options import ONE_RUN
-from auditor.report.model import Report, Result, plain
+from auditor.report.model import Report, Result, to_jsonable
 from auditor.report.text import describe_setting, details_of, print_trimmed
 from auditor.spec.cases import expand
 from auditor.spec.claims.base import describe_claim
@@ -117,8 +117,8 @@ def pasteable_test(result: Result) -> str:
 
 def _literal(value: Any) -> str | None:
     value = value.item() if getattr(value, "shape", None) == () else value
-    if isinstance(value, float) and isinstance(plain(value), str):
-        return f"float({plain(value)!r})"
+    if isinstance(value, float) and isinstance(to_jsonable(value), str):
+        return f"float({to_jsonable(value)!r})"
     try:
         return ascii(ast.literal_eval(repr(value)))
     except (SyntaxError, ValueError):
@@ -126,10 +126,10 @@ def _literal(value: Any) -> str | None:
 
 
 def _witness(result: Result) -> dict[str, Any] | None:
-    whole = plain(result.witness)
+    whole = to_jsonable(result.witness)
     if whole is None or whole["a"] is None:
         return None
-    witness = {"claim": plain(result.claim)} | _pick(whole, "a", "b", "public")
+    witness = {"claim": to_jsonable(result.claim)} | _pick(whole, "a", "b", "public")
     if len(str(witness)) > _LONGEST_PAIR:
         return None
     # An exact method, a tilt and a posterior's search each work out their own event from the pair.

@@ -29,7 +29,7 @@ from auditor.search.proposals import (
 )
 from auditor.search.successive_halving import most_runs, refine_threshold
 from auditor.spec.datasets import Pair, fingerprint
-from auditor.spec.domain import in_turns
+from auditor.spec.domain import interleave
 
 _SCREEN_SHARE = 0.05
 # Each round has a number of pairs, a number of further pairs that stay for their novelty, and a
@@ -97,7 +97,7 @@ class _RunCache:
         return Sample(*padded([np.concatenate(padded(own), axis=1) for own in drawn]))
 
 
-def find_with_few_runs(job: Job, margin_in_nats: float) -> tuple[list[list[Proposal]], int]:
+def find_black_box_witnesses(job: Job, margin_in_nats: float) -> tuple[list[list[Proposal]], int]:
     """Return proposals grouped by pair, the safest first, and the search's runs on each side."""
     budget, runs = job.budget, _RunCache(job)
     plan = ConfirmationPlan(job.claim, budget.planned * 0.35, margin_in_nats, ("counts",))
@@ -203,7 +203,7 @@ def _survivors(contenders: list[Pair], results: list[list[Proposal]], size: int)
     """
     if not results:
         return contenders[:size]
-    ranked = in_turns(*rankings_by_caution(results))
+    ranked = interleave(*rankings_by_caution(results))
     return _distinct([each.pair for each in ranked])[: max(size, len(_by_pair(results, [])))]
 
 

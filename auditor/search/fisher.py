@@ -36,7 +36,7 @@ def project_pair(job: Job, pair: Pair) -> Projected | None:
     """Project a pair's releases, or return None unless both are affine in valid noise."""
     if not isinstance(job.runner, CompiledRunner) or job.budget.left < 8:
         return None
-    programs = job.runner.programs_alike(pair)
+    programs = job.runner.matching_programs(pair)
     if programs is None or not all(map(is_affine, programs)):
         return None
     on_a, on_b = programs

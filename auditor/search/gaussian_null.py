@@ -17,7 +17,7 @@ from auditor.job import Job
 from auditor.program.gaussian_part import gaussian_rows, linear_law
 from auditor.program.ir import Program
 from auditor.program.noise import gaussian_sites, run_on, standard_noise
-from auditor.program.subsampling import Coins, find_coins
+from auditor.program.subsampling import Indicators, find_indicators
 from auditor.program.survey import cost_of
 from auditor.search.pairs import Scored, ascended_canary, precisions
 from auditor.search.wide import groupings, innovations, rates_and_shifts, step_directions
@@ -46,7 +46,7 @@ class NullLaw(NamedTuple):
     on_a: Program
     statistic: Stepwise
     slopes: sparse.csr_array
-    coins: Coins
+    coins: Indicators
     # This is the largest gap that was seen between that formula and a run in floating point.
     rounding: float
     runs_per_batch: int
@@ -75,7 +75,7 @@ def isolated_pairs(job: Job, runner: CompiledRunner) -> list[Pair]:
     pairs = [first] if best is first else [first, best]
     if budget.is_late(0.25):
         return pairs
-    programs = runner.programs_alike(best)
+    programs = runner.matching_programs(best)
     assert programs is not None
     ascended = ascended_canary(job, best, only_rows=gaussian_rows(programs[1], best.b))
     return [*pairs, ascended] if ascended else pairs
@@ -89,7 +89,7 @@ def _candidates(job: Job, runner: CompiledRunner) -> Iterator[tuple[Pair, np.nda
     for pair in itertools.chain(isolated, *((pair, pair.reversed()) for pair in others)):
         if job.budget.is_late(0.5):
             return
-        programs = runner.programs_alike(pair) if job.domain._are_neighbours(pair) else None
+        programs = runner.matching_programs(pair) if job.domain._are_neighbours(pair) else None
         if programs is None or gaussian_sites(programs[0]) != gaussian_sites(programs[1]):
             continue
         key = fingerprint(pair.b)
@@ -105,7 +105,7 @@ def fit_null(job: Job, runner: CompiledRunner, pairs: list[Pair], runs: int) -> 
     pilot = min(runs // (4 * len(pairs)), _PILOT_RUNS)  # The pilot runs twice on each side.
     best: NullLaw | None = None
     for pair in pairs:
-        programs = runner.programs_alike(pair)
+        programs = runner.matching_programs(pair)
         assert programs is not None
         if pilot < _LEAST_PILOT_RUNS or job.budget.is_late(0.4 if best else 0.8):
             break
@@ -188,7 +188,7 @@ def _fitted(
     signed = sparse.diags_array(np.sign(shifts), format="csr")[kept]
     directions, centres, slopes = (signed @ part for part in law)
     sizes = np.abs(shifts[kept])
-    coins = find_coins(signed @ moves > 0.2 * sizes[:, None], uniforms)
+    coins = find_indicators(signed @ moves > 0.2 * sizes[:, None], uniforms)
     scores = StepScores(coins.rates(otherwise=rates[kept]), sizes)
     return NullLaw(pair, on_a, Stepwise(directions, centres, scores), slopes, coins, rounding, size)
 

@@ -14,8 +14,8 @@ from auditor.errors import Inconclusive
 from auditor.job import Job
 from auditor.population import Loss
 from auditor.spec.cases import Setting
-from auditor.spec.datasets import columns, concatenate, joined, map_columns
-from auditor.spec.domain import Canaries, Room
+from auditor.spec.datasets import columns, concatenate, map_columns, with_public
+from auditor.spec.domain import Canaries, ReleaseSize
 
 _MOST_PER_ARRAY, _MOST_COMBINED = 64, 32
 
@@ -56,13 +56,15 @@ def guess(job: Job, canaries: Canaries, release: Release, rng: np.random.Generat
         return Guesses(*_ranked(scores, rng), "a score that was fitted on a rehearsal")
 
 
-def room_of(release: Release, rows: int) -> Room:
+def room_of(release: Release, rows: int) -> ReleaseSize:
     """Return the size of the release's largest array, and whether any has an axis of records."""
     arrays = release.arrays
-    return Room(max((x.size for x in arrays), default=0), any(rows in x.shape for x in arrays))
+    return ReleaseSize(
+        max((x.size for x in arrays), default=0), any(rows in x.shape for x in arrays)
+    )
 
 
-def uses_loss(setting: Setting, room: Room) -> bool:
+def uses_loss(setting: Setting, room: ReleaseSize) -> bool:
     """Return whether to guess by the user's loss.
 
     A loss is not told a record's row, so it cannot find a number that stays in that row.
@@ -122,7 +124,9 @@ def _by_gradient(
     tails = map_columns(absent, canaries.heads) if canaries.drops_tails else canaries.tails
     # A norm has no gradient at zero, where blank records and the middle of a ball lie.
     rest = map_columns(lambda x: x + 1e-6 if x.dtype.kind == "f" else x, canaries.rest)
-    low, high = (joined(concatenate(x, rest), canaries.public) for x in (tails, canaries.heads))
+    low, high = (
+        with_public(concatenate(x, rest), canaries.public) for x in (tails, canaries.heads)
+    )
     step = map_columns(lambda a, b: np.subtract(a, b, dtype=float), high, low)
     slopes = pull_back(job.runner.setting, low, step, 0.501, entries, int(rng.integers(2**62)))
     return None if slopes is None else slopes[:, : canaries.count]

@@ -31,9 +31,9 @@ from auditor.spec.datasets import (
     length,
     map_columns,
     numbers_in,
-    parted,
+    split_public,
 )
-from auditor.spec.domain import in_turns
+from auditor.spec.domain import interleave
 from auditor.spec.records import Records
 
 _SHARE_FOR_SEEDS = 0.7
@@ -66,7 +66,7 @@ class Found(NamedTuple):
     @property
     def pairs(self) -> list[Pair]:
         """The distinct pairs are taken from the two lists in turn."""
-        return list({id(scored.pair): scored.pair for scored in in_turns(*self)}.values())
+        return list({id(scored.pair): scored.pair for scored in interleave(*self)}.values())
 
 
 def affordable_pairs(job: Job, wanted: int) -> int:
@@ -137,7 +137,7 @@ def ascended_canary(job: Job, pair: Pair, *, only_rows: np.ndarray | None = None
     runner = job.runner
     if not (isinstance(runner, CompiledRunner) and isinstance(job.domain._private, Records)):
         return None
-    programs = runner.programs_alike(pair)
+    programs = runner.matching_programs(pair)
     if programs is None:
         return None
     on_a, on_b = programs
@@ -197,7 +197,7 @@ def precisions(releases: np.ndarray) -> np.ndarray:
 def _uphill(dataset: Dataset, slopes: list[np.ndarray], rows: slice) -> Dataset:
     """Return a step of length 1 in each real, private column of these rows, and 0 elsewhere."""
     steps = [np.zeros(column.shape) for column in columns(dataset)]
-    for step, slope, _ in zip(steps, slopes, columns(parted(dataset)[0]), strict=False):
+    for step, slope, _ in zip(steps, slopes, columns(split_public(dataset)[0]), strict=False):
         if slope.dtype.kind == "f":
             own = np.nan_to_num(np.asarray(slope)[rows], posinf=0.0, neginf=0.0)
             step[rows] = own / (np.linalg.norm(own) or 1.0)
@@ -226,7 +226,7 @@ def _separation_with_gradients(on_a: Program, on_b: Program) -> Callable[..., An
         gaps = jnp.where(jnp.isfinite(gaps), gaps, 0.0)
         return gaps.mean(axis=0) ** 2 @ weights[0] + gaps.var(axis=0) @ weights[1]
 
-    return compiled(jax.value_and_grad(separation, (0, 1), allow_int=True), in_haste=True)
+    return compiled(jax.value_and_grad(separation, (0, 1), allow_int=True), quick_compile=True)
 
 
 def _sample(site: Site, params: list[Array], _: Array, noise: Array) -> Any:

@@ -12,9 +12,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from auditor.backends.compiled import CompiledRunner
 from auditor.backends.runner import rounding_of
-from auditor.backends.threads import side_by_side
+from auditor.backends.threads import parallel_map
 from auditor.core.events import Entry, Event, Statistic
 from auditor.core.releases import padded
 from auditor.job import Job
@@ -34,7 +33,7 @@ from auditor.search.proposals import (
 )
 from auditor.search.wide import WIDE_ROWS, diagonal_projection, step_scores
 from auditor.spec.datasets import NUMBERS_IN_MEMORY, Dataset, Pair, columns, fingerprint
-from auditor.spec.domain import in_turns
+from auditor.spec.domain import interleave
 
 # The stages get these shares of the planned runs.
 _SCREEN_SHARE, _HALVING_SHARE, _GRADIENT_SHARE, _REFINING_SHARE = 0.07, 0.25, 0.08, 0.15
@@ -158,7 +157,7 @@ def _round(
         return propose(pair, sample, rounding_of(runner, *pair), runner.widest_structure, plan)
 
     with runner.repeating(seed):
-        return list(side_by_side(judge, affordable(), job.jobs))
+        return list(parallel_map(judge, affordable(), job.jobs))
 
 
 def _leader(results: list[list[Proposal]]) -> Proposal:
@@ -168,7 +167,7 @@ def _leader(results: list[list[Proposal]]) -> Proposal:
 
 def _survivors(results: list[list[Proposal]]) -> list[Pair]:
     """Rank the pairs for the next round, in turn from the ranking at each level of caution."""
-    ranked = in_turns(*reversed(rankings_by_caution(results)))
+    ranked = interleave(*reversed(rankings_by_caution(results)))
     return list({id(proposal.pair): proposal.pair for proposal in ranked}.values())
 
 
@@ -199,7 +198,7 @@ def _steepest_pairs(job: Job, leaders: Sequence[Pair], margin_in_nats: float) ->
                 job.spend(runs)
                 yield job, b, job.fresh_seed(), runs, margin_in_nats
 
-    found = itertools.chain.from_iterable(side_by_side(_steepest_neighbours, tasks(), job.jobs))
+    found = itertools.chain.from_iterable(parallel_map(_steepest_neighbours, tasks(), job.jobs))
     ranked = sorted(found, key=lambda entry: -entry[0])
     distinct = {pair.key: pair for _, pair in ranked}
     chosen = [pair for pair in distinct.values() if job.domain._are_neighbours(pair)][:_MOST_PAIRS]
@@ -246,7 +245,7 @@ def _ascended_pair(job: Job, proposal: Proposal, runs: int) -> Pair | None:
     if not (is_real and proposal.event.is_set and runner.can_couple(pair)):
         return None
     # The screen ranks the pairs of an affine release exactly.
-    typical = runner.typical if isinstance(runner, CompiledRunner) else None
+    typical = runner.typical_program
     if (isinstance(typical, Program) and is_affine(typical)) or job.budget.left < 20 * runs:
         return None
     seed = job.fresh_seed()
@@ -258,7 +257,7 @@ def _ascended_pair(job: Job, proposal: Proposal, runs: int) -> Pair | None:
     job.spend(4 * runs)
     try:
         with runner.repeating(seed):
-            gradients = list(side_by_side(gradient, zip(pair), job.jobs))
+            gradients = list(parallel_map(gradient, zip(pair), job.jobs))
     except NO_DERIVATIVE:
         return None
     moved = job.domain._ascended(pair, Pair(*gradients))
@@ -303,7 +302,7 @@ def refine_threshold(job: Job, leader: Proposal, plan: ConfirmationPlan) -> list
 
     chunks = min(runs, _MOST_REFINING_RUNS) // size - 1
     job.spend(chunks * size * cost)
-    drawn = side_by_side(reduced, [(job.fresh_seed(),) for _ in range(chunks)], job.jobs)
+    drawn = parallel_map(reduced, [(job.fresh_seed(),) for _ in range(chunks)], job.jobs)
     sample = Sample(*(np.concatenate(parts, axis=-1) for parts in zip(*drawn, strict=True)))
     learned = [side[:, : chunks * size // 2] for side in (sample.on_a, sample.on_b)]
     axes = [(fine_axis(Entry(row), fit[1], *learned),) for row, fit in enumerate(fits)]

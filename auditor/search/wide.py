@@ -14,7 +14,7 @@ from scipy import linalg, sparse
 from auditor.core.events import Linear, Statistic, Stepwise
 from auditor.core.releases import STRUCTURE_ROW, Structure
 from auditor.core.rounding import LEAST_RELATIVE, Rounding, Tolerance
-from auditor.program.gaussian_part import thinned
+from auditor.program.gaussian_part import sparsified
 from auditor.stats.tilting import HIGHEST, StepScores
 
 _MOST_STEPS = 2000
@@ -202,7 +202,7 @@ def innovations(directions: sparse.csr_array, covariance: np.ndarray) -> sparse.
         factor = linalg.cholesky(correlations[np.ix_(kept, kept)], lower=True)
     except linalg.LinAlgError:
         return None
-    mixing = thinned(linalg.solve_triangular(factor, np.diag(1 / spreads[kept]), lower=True))
+    mixing = sparsified(linalg.solve_triangular(factor, np.diag(1 / spreads[kept]), lower=True))
     if mixing.nnz * directions.nnz / spreads.size > _MOST_WEIGHTS:
         return None
     return mixing @ directions[kept]

@@ -11,7 +11,7 @@ from typing import Any
 from auditor.errors import AuditError, Failure, OnFailure, contained, stop
 from auditor.spec.arguments import whole_number
 from auditor.spec.claims import BaseClaim
-from auditor.spec.datasets import Dataset, length, map_columns, parted
+from auditor.spec.datasets import Dataset, length, map_columns, split_public
 from auditor.spec.domain import Domain
 from auditor.spec.mechanism import (
     REQUIRED,
@@ -64,7 +64,7 @@ class Setting:
         """Call the mechanism's function once on a dataset, whatever `draws` is."""
         keywords = {**(self.keywords or {}), **({"rng": rng} if self.takes_rng else {})}
         # A dict is copied, so that a model which assigns to a column changes no later run.
-        private, public = parted(map_columns(lambda column: column, dataset))
+        private, public = split_public(map_columns(lambda column: column, dataset))
         if public is not None:
             keywords["public"] = public
         if self.column_arguments:

@@ -38,7 +38,7 @@ class Pair(NamedTuple):
     @property
     def private(self) -> "Pair":
         """Return the pair without any public sample."""
-        return Pair(parted(self.a)[0], parted(self.b)[0])
+        return Pair(split_public(self.a)[0], split_public(self.b)[0])
 
     @property
     def key(self) -> Hashable:
@@ -72,7 +72,7 @@ def in_order(dataset: Any, example: Dataset) -> Any:
     return {name: dataset[name] for name in example} if isinstance(example, dict) else dataset
 
 
-def joined(private: Any, public: Any) -> Any:
+def with_public(private: Any, public: Any) -> Any:
     """Join private data and a public sample in one dataset, whose `length` is the private one."""
     if public is None:
         return private
@@ -80,7 +80,7 @@ def joined(private: Any, public: Any) -> Any:
     return own | {_PUBLIC + name: column for name, column in shared.items()}
 
 
-def parted(dataset: Any) -> tuple[Any, Any]:
+def split_public(dataset: Any) -> tuple[Any, Any]:
     """Split a dataset into its private part and its public sample, which may be None."""
     if not (isinstance(dataset, dict) and any(name.startswith(_PUBLIC) for name in dataset)):
         return dataset, None
@@ -121,7 +121,7 @@ def magnitude(dataset: Dataset) -> float:
     return max((float(np.abs(c[np.isfinite(c)]).max(initial=0)) for c in numeric), default=0.0)
 
 
-def stride(direction: Dataset, gradient: Dataset) -> Dataset:
+def ascent_step(direction: Dataset, gradient: Dataset) -> Dataset:
     """Return the step along `direction` that could about halve or double an event's probability.
 
     `gradient` is that of the event's log probability.
@@ -232,7 +232,7 @@ def as_data(dataset: Dataset) -> Any:
 
 def pair_as_data(pair: Pair) -> dict[str, Any]:
     """Return a witness's `a` and `b` as plain data, with its `public` sample if it has one."""
-    (a, public), (b, _) = map(parted, pair)
+    (a, public), (b, _) = map(split_public, pair)
     return {"a": as_data(a), "b": as_data(b)} | (
         {} if public is None else {"public": as_data(public)}
     )

@@ -15,9 +15,9 @@ from auditor.spec.datasets import (
     as_data,
     concatenate,
     format_value,
-    joined,
     length,
     take,
+    with_public,
 )
 
 # This collects the `_wordings` of all domains, as their classes are defined.
@@ -42,7 +42,7 @@ class Listing(NamedTuple):
         raise IndexError(number)
 
 
-class Room(NamedTuple):
+class ReleaseSize(NamedTuple):
     """The size of a release limits the number of canaries, since more would mask each other."""
 
     numbers: int
@@ -83,7 +83,7 @@ class Canaries:
         chosen = take(
             concatenate(self.tails, self.heads), rows[coins] if self.drops_tails else rows
         )
-        return joined(concatenate(chosen, self.rest), self.public)
+        return with_public(concatenate(chosen, self.rest), self.public)
 
 
 class Domain(ABC):
@@ -170,7 +170,7 @@ class Domain(ABC):
         return pair
 
     def _canaries(
-        self, rng: np.random.Generator, room: Room, others: Dataset | None = None
+        self, rng: np.random.Generator, room: ReleaseSize, others: Dataset | None = None
     ) -> Canaries | None:
         """Return as many canaries as fit, or None if the domain has none.
 
@@ -207,7 +207,7 @@ def describe_neighbours(relation: str) -> str:
     return _WORDINGS[name + colon].format(detail) if name + colon in _WORDINGS else relation
 
 
-def in_turns(*rankings: Iterable[Item]) -> Iterator[Item]:
+def interleave(*rankings: Iterable[Item]) -> Iterator[Item]:
     """Interleave rankings, so that a search cut short has seen the best of each.
 
     No item may be None.

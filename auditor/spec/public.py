@@ -19,14 +19,14 @@ from auditor.spec.datasets import (
     differing,
     fingerprint,
     format_value,
-    joined,
     length,
     map_columns,
     numbers_in,
-    parted,
+    split_public,
     take,
+    with_public,
 )
-from auditor.spec.domain import Canaries, Domain, Listing, Room
+from auditor.spec.domain import Canaries, Domain, Listing, ReleaseSize
 from auditor.spec.record_types import Columns
 from auditor.spec.records import Records
 
@@ -130,7 +130,7 @@ class WithPublic(Domain):
         return self._crossed(self._inner._isolated_seeds(hints), hints)
 
     def _typical(self) -> Dataset:
-        return joined(self._inner._typical(), self._spread)
+        return with_public(self._inner._typical(), self._spread)
 
     def _mutated(self, rng: np.random.Generator, pair: Pair, hints: Sequence[float]) -> Pair:
         (private, (sample, _)), move = _split(pair), rng.random()
@@ -178,7 +178,7 @@ class WithPublic(Domain):
             count = length(samples)
             for stack in private.stacks:
                 which, own = np.divmod(np.arange(count * length(stack)), length(stack))
-                stacks.append(joined(take(stack, own), take(samples, which)))
+                stacks.append(with_public(take(stack, own), take(samples, which)))
             # This is the index of each joined dataset, by public sample and private dataset.
             numbers = start + np.arange(owners.size) + np.arange(count)[:, None] * sizes[owners]
             numbers += (count - 1) * (sizes.cumsum() - sizes)[owners]
@@ -191,7 +191,7 @@ class WithPublic(Domain):
         return _with_sample(self._inner._in_order(private), samples.a)
 
     def _canaries(
-        self, rng: np.random.Generator, room: Room, others: Dataset | None = None
+        self, rng: np.random.Generator, room: ReleaseSize, others: Dataset | None = None
     ) -> Canaries | None:
         canaries = self._inner._canaries(rng, room, others)
         if canaries is None:
@@ -207,12 +207,12 @@ class WithPublic(Domain):
 
 def _split(pair: Pair) -> tuple[Pair, Pair]:
     """Split a pair into its private datasets and its public samples."""
-    private, public = zip(*map(parted, pair), strict=True)
+    private, public = zip(*map(split_public, pair), strict=True)
     return Pair(*private), Pair(*public)
 
 
 def _with_sample(pair: Pair, sample: Dataset) -> Pair:
-    return Pair(joined(pair.a, sample), joined(pair.b, sample))
+    return Pair(with_public(pair.a, sample), with_public(pair.b, sample))
 
 
 def _with_private_record(rng: np.random.Generator, sample: Dataset, private: Pair) -> Dataset:

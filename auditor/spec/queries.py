@@ -15,8 +15,8 @@ from auditor.spec.arguments import (
     real_number,
     whole_number,
 )
-from auditor.spec.datasets import Dataset, Pair, format_value, require_size, stride
-from auditor.spec.domain import Canaries, Domain, Listing, Room
+from auditor.spec.datasets import Dataset, Pair, ascent_step, format_value, require_size
+from auditor.spec.domain import Canaries, Domain, Listing, ReleaseSize
 
 _NORM_ORDERS = {"linf": np.inf, "l1": 1, "l2": 2}
 _MOST_POSITIONS = 16
@@ -190,13 +190,13 @@ class Queries(Domain):
 
     def _ascended(self, pair: Pair, gradients: Pair) -> Pair:
         (a, b), (on_a, on_b) = np.array(pair), np.array(gradients)
-        step = np.asarray(stride(on_a - on_b, on_b))
+        step = np.asarray(ascent_step(on_a - on_b, on_b))
         return self._pair(
             b + np.clip(step, -1000 * self.sensitivity, 1000 * self.sensitivity), a - b
         )
 
     def _canaries(
-        self, rng: np.random.Generator, room: Room, others: Dataset | None = None
+        self, rng: np.random.Generator, room: ReleaseSize, others: Dataset | None = None
     ) -> Canaries:
         count = max(1, min(room.numbers, self.length))
         base = np.full(self.length, self._levels(())[0])

@@ -12,6 +12,7 @@ from auditor.spec.datasets import (
     Dataset,
     Pair,
     as_data,
+    ascent_step,
     changed_rows,
     columns,
     concatenate,
@@ -24,10 +25,9 @@ from auditor.spec.datasets import (
     missing_rows,
     require_size,
     shared_first,
-    stride,
     take,
 )
-from auditor.spec.domain import Canaries, Domain, Listing, Room, in_turns
+from auditor.spec.domain import Canaries, Domain, Listing, ReleaseSize, interleave
 from auditor.spec.record_types import FAR, RecordType, record_type
 
 _MOST_POSITIONS = 32
@@ -100,7 +100,7 @@ class Records(Domain):
         marks = self._record._landmarks(hints)
         seen = set()
         plans = (self._seed_plans(size, length(marks), hints) for size in self._shared_sizes())
-        for plan in in_turns(*plans):
+        for plan in interleave(*plans):
             size, fill, highs, position, in_a, in_b = plan
             distinct = (*plan[:-1], self._replaces and in_b)
             if distinct not in seen and not (self._replaces and in_a == in_b):
@@ -206,10 +206,10 @@ class Records(Domain):
         (shared, in_a), (_, in_b) = cut(pair, rows)
         (rest_a, up_a), (rest_b, up_b) = cut(gradients, rows)
         shared = self._record._moved(
-            shared, stride(map_columns(np.subtract, rest_a, rest_b), rest_b)
+            shared, ascent_step(map_columns(np.subtract, rest_a, rest_b), rest_b)
         )
-        in_a = self._record._moved(in_a, stride(up_a, up_a))
-        in_b = self._record._moved(in_b, stride(map_columns(np.negative, up_b), up_b))
+        in_a = self._record._moved(in_a, ascent_step(up_a, up_a))
+        in_b = self._record._moved(in_b, ascent_step(map_columns(np.negative, up_b), up_b))
         return inserted(shared, rows.start, in_a, in_b)
 
     def _tied(self, pair: Pair, gradients: Pair) -> Pair:
@@ -257,7 +257,7 @@ class Records(Domain):
         return pairs
 
     def _canaries(
-        self, rng: np.random.Generator, room: Room, others: Dataset | None = None
+        self, rng: np.random.Generator, room: ReleaseSize, others: Dataset | None = None
     ) -> Canaries:
         record = self._record
         # A histogram has a number for each category, and a canary takes two of those.

@@ -21,7 +21,7 @@ from auditor.spec.datasets import (
     require_size,
     take,
 )
-from auditor.spec.domain import Domain, Listing, in_turns
+from auditor.spec.domain import Domain, Listing, interleave
 from auditor.spec.record_types import Columns, RecordType, record_type
 from auditor.spec.records import Records
 
@@ -87,7 +87,9 @@ class Users(Domain):
             (others, most, 1),
         ]
         marks = self._record._landmarks(hints)
-        return in_turns(*(self._seeds_of_size(marks, *layout) for layout in dict.fromkeys(layouts)))
+        return interleave(
+            *(self._seeds_of_size(marks, *layout) for layout in dict.fromkeys(layouts))
+        )
 
     def _seeds_of_size(self, marks: Any, others: int, each: int, own: int) -> Iterator[Pair]:
         """Yield pairs that add a user with `own` records to `others` users with `each`."""

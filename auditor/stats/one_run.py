@@ -110,7 +110,7 @@ def implied_curve(is_excluded: Callable[[np.ndarray, np.ndarray], np.ndarray]) -
     return lambda p: p * slopes[bisect_right(points, p)]
 
 
-def highest(holds: Callable[[float], bool], precision: float = 1e-6) -> float:
+def largest_loss_where(holds: Callable[[float], bool], precision: float = 1e-6) -> float:
     """Bisect for the largest loss at which `holds` is true. It held at any result but 0."""
     low, high = _LEAST_LOSS, _MOST_LOSS
     if not holds(low):

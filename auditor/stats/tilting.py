@@ -143,7 +143,7 @@ class StepScores:
         capped = np.minimum(scores, cap)
         return np.array([logsumexp(log_masses + t * capped, (1, 2)) @ counts for t in TILTS])
 
-    def reaching(self, rarity: float) -> "StepScores":
+    def with_lattice(self, rarity: float) -> "StepScores":
         """Return a copy whose lattice covers the totals that a reaches with chance exp(−rarity)."""
         limits = (self.cumulants() + rarity) / TILTS
         top = min(limits.min(), _HIGHEST_SCORE)

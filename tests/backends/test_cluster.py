@@ -48,7 +48,7 @@ def test_a_cluster_gives_the_local_numbers(tmp_path, monkeypatch):
         _check_a_black_box(cluster, tmp_path)
         local = numbers(noisy_max, samples=40_000)
         # With this, no confirming run can be made here.
-        monkeypatch.setattr("auditor.backends.runner.side_by_side", None)
+        monkeypatch.setattr("auditor.backends.runner.parallel_map", None)
         assert numbers(noisy_max, samples=40_000, scheduler=address) == local
         assert local["method"] == "trace"
 

@@ -16,7 +16,7 @@ from support import audit, laplace
 
 from auditor import PureDP, Real, Records, check, mechanism, subsample
 from auditor.backends.budget import Budget
-from auditor.backends.threads import side_by_side
+from auditor.backends.threads import parallel_map
 from auditor.cli.reporting import ProgressDisplay
 from auditor.core.error_budget import ErrorBudget
 from auditor.engine.runners import RunnerCache
@@ -162,7 +162,7 @@ def test_ctrl_c_in_python_does_not_wait_for_the_worker_threads():
         returned.append(released.wait(60))
 
     with pytest.raises(KeyboardInterrupt):
-        list(side_by_side(work, tasks(), 2))
+        list(parallel_map(work, tasks(), 2))
     assert not returned
     released.set()
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from auditor.core.events import Additive, Axis, Entry, Event, Feature, Linear
-from auditor.core.releases import Structure, listed
+from auditor.core.releases import Structure, register
 from auditor.core.rounding import Tolerance
 
 
@@ -47,8 +47,8 @@ def test_an_entry_that_the_release_lacks_reads_as_nan(statistic):
 
 
 def test_a_feature_finds_a_named_entry_wherever_it_is():
-    both = listed(Structure("has x and y", (("x", ()), ("y", ())), facts=("has x",)))
-    only_y = listed(Structure("has y", (("y", ()),)))
+    both = register(Structure("has x and y", (("x", ()), ("y", ())), facts=("has x",)))
+    only_y = register(Structure("has y", (("y", ()),)))
     runs = np.array([[both.code, only_y.code], [1, 7], [2, np.nan]])
     np.testing.assert_array_equal(Feature("named", "y")(runs), [2, 7])
     np.testing.assert_array_equal(Feature("named", "x")(runs), [1, np.nan])

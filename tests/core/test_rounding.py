@@ -7,14 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from auditor.core.rounding import Guessed, Measured, Tolerance, clusters
+from auditor.core.rounding import GuessedRounding, MeasuredRounding, Tolerance, clusters
 
 SPACING = 2.0**-52
 
 
 def cluster_sizes(values):
     values = np.array(values, float)
-    return clusters(values, Guessed(SPACING, 1.0).of(values)).counts.tolist()
+    return clusters(values, GuessedRounding(SPACING, 1.0).of(values)).counts.tolist()
 
 
 @given(st.lists(st.floats(0.01, 1), min_size=2, max_size=200))
@@ -45,4 +45,4 @@ def test_measured_errors_cover_the_runs_that_they_were_fitted_to(seed):
     rng = np.random.default_rng(seed)
     values = rng.lognormal(0, 5, (3, 100))
     errors = SPACING * (values * rng.uniform(0, 10, values.shape) + rng.random(values.shape))
-    assert np.all(Measured([(values, errors)], SPACING).errors(values) >= errors)
+    assert np.all(MeasuredRounding([(values, errors)], SPACING).errors(values) >= errors)

@@ -39,7 +39,7 @@ from auditor import (
 from auditor.models.normal_mean import normal_mean
 from auditor.report.results import print_report
 from auditor.spec.datasets import Pair
-from auditor.spec.domain import Room
+from auditor.spec.domain import ReleaseSize
 
 GAUSSIAN = ApproxDP(GAUSSIAN_EPSILON_AT[1e-5], 1e-5)
 BITS = Records(Integer(0, 1), n=5000)
@@ -257,7 +257,7 @@ DOMAINS = st.builds(
 
 
 @settings(max_examples=150)
-@given(DOMAINS, st.builds(Room, st.integers(1, 15), st.booleans()), st.integers(0, 100))
+@given(DOMAINS, st.builds(ReleaseSize, st.integers(1, 15), st.booleans()), st.integers(0, 100))
 def test_flipping_any_coin_gives_a_neighbour(domain, room, seed):
     rng = np.random.default_rng(seed)
     canaries = domain._canaries(rng, room)

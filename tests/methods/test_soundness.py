@@ -46,7 +46,7 @@ def test_lower_exceeds_the_truth_no_more_often_than_allowed(
     monkeypatch.setattr("auditor.search.pairs._MOST_REPEATS", 10)
     # All of a domain's datasets have one shape here, so one trace serves every seed.
     with jax.enable_x64(True):
-        program = runner_of(model, domain).typical
+        program = runner_of(model, domain).typical_program
     monkeypatch.setattr("auditor.backends.compiled.trace", lambda *_: program)
     tight, truth = mechanism(claim=claim, data=domain)(model), claim.epsilon
     lowers = [

@@ -56,11 +56,11 @@ def test_nuts_finds_the_closed_forms_and_both_sides_of_the_theorem():
 def test_diagnostics_name_divergences_and_slow_chains():
     noise = np.random.default_rng(0).normal(size=(4, 200, 3))
     calm = np.zeros((4, 200), bool)
-    assert diagnose(Chains(noise, noise[..., 0], calm)).trouble is None
-    assert "1 divergent" in diagnose(Chains(noise, noise[..., 0], np.eye(4, 200, 199) > 0)).trouble
+    assert diagnose(Chains(noise, noise[..., 0], calm)).failure is None
+    assert "1 divergent" in diagnose(Chains(noise, noise[..., 0], np.eye(4, 200, 199) > 0)).failure
     wandering = noise.copy()
     wandering[..., 2] = noise[..., 2].cumsum(axis=1)
-    assert "R-hat" in diagnose(Chains(wandering, noise[..., 0], calm)).trouble
+    assert "R-hat" in diagnose(Chains(wandering, noise[..., 0], calm)).failure
 
 
 @pytest.mark.parametrize("shift", [0.1, 3.0])

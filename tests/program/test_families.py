@@ -98,7 +98,7 @@ EXTREMES = {
 def test_draws_and_density_match_numpyro_at_extreme_parameters(kind):
     for law in EXTREMES[kind](kind):
         family, params = recognise(law)
-        assert family.doubt(params) is None
+        assert family.distrust_reason(params) is None
         params = [jnp.asarray(param, float) for param in params]
         assert family.is_valid(params)
         ours, theirs = draws(family, params, (RUNS,)), law.sample(jax.random.key(0), (RUNS,))
@@ -120,7 +120,7 @@ def test_draws_and_density_match_numpyro_at_extreme_parameters(kind):
 )
 def test_parameters_that_a_float_draw_would_misread_are_not_trusted(make):
     family, params = recognise(make())
-    assert family.doubt(params)
+    assert family.distrust_reason(params)
 
 
 @pytest.mark.parametrize("units", [1e-100, 1e100])

@@ -110,7 +110,7 @@ def nested_scans(data):
     ],
 )
 def test_only_draws_on_keys_of_their_own_are_trusted(model, trusted):
-    assert [site.label for site in runner_of(model).typical.sites] == trusted
+    assert [site.label for site in runner_of(model).typical_program.sites] == trusted
 
 
 def adaptive(data):

@@ -26,7 +26,7 @@ def one_hot(data, size=3):
 
 
 def ignores_order(statistic):
-    program = runner_of(lambda data: statistic(data), CODES).typical
+    program = runner_of(lambda data: statistic(data), CODES).typical_program
     return symmetry_of(program, CODES._typical()).obstacle is None
 
 

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("float64", "unoptimised")
 
 
 def released_flows(model):
-    program = runner_of(model).typical
+    program = runner_of(model).typical_program
     flows = analyse(program, lambda draw, _: Flow.LINEAR)
     return [flows[var] for var in program.release]
 
@@ -62,7 +62,7 @@ def test_an_analysis_without_rules_concludes_nothing(enters_loops):
     def model(data):
         return laplace(), -data, jax.lax.scan(lambda total, x: (total + x, total), 0.0, data)
 
-    program, analysis = runner_of(model).typical, Analysis({}, "input")
+    program, analysis = runner_of(model).typical_program, Analysis({}, "input")
     analysis.unknown, analysis.enters_loops = "unknown", enters_loops
     values = analysis.walk(program.steps)
     assert [values[var] for var in program.release] == ["unknown"] * 4

@@ -17,7 +17,7 @@ from training import AMONG_BLANKS, CANARY, RATE, STEPS, accounted, logistic_sgd,
 from auditor import ApproxDP, Ball, Pairs, PureDP, Records, mechanism
 from auditor.backends.compiled import CompiledRunner
 from auditor.program.gaussian_part import gaussian_rows
-from auditor.program.subsampling import Coins
+from auditor.program.subsampling import Indicators
 from auditor.spec.cases import expand
 from auditor.spec.mechanism import mechanism_of
 from auditor.stats.tilting import EDGES, MIDDLES, StepScores, StepTilt
@@ -107,7 +107,9 @@ def test_only_entries_that_are_gaussian_in_every_run_are_taken_to_be(model, gaus
     data = np.array([0.0, 1.0])
     stated = mechanism(claim=PureDP(1), data=Pairs((data, data)))(model)
     (case,) = expand([mechanism_of(stated)], {})
-    assert (gaussian_rows(CompiledRunner(case.setting).typical, data) - 1).tolist() == gaussian
+    assert (
+        gaussian_rows(CompiledRunner(case.setting).typical_program, data) - 1
+    ).tolist() == gaussian
 
 
 STEP = st.tuples(st.sampled_from([0.01, 0.3, 1.0]), st.floats(0.05, 6))
@@ -116,7 +118,7 @@ STEP = st.tuples(st.sampled_from([0.01, 0.3, 1.0]), st.floats(0.05, 6))
 @settings(max_examples=15)
 @given(first=STEP, second=STEP, is_repeated=st.booleans())
 def test_tails_are_never_under_those_of_all_cells_listed(first, second, is_repeated):
-    scores = StepScores(*np.transpose([first, first if is_repeated else second])).reaching(14)
+    scores = StepScores(*np.transpose([first, first if is_repeated else second])).with_lattice(14)
     masses = np.maximum(-np.diff(stats.norm.sf(EDGES)), 0)
     masses[0] = stats.norm.cdf(EDGES[1])
     totals = scores.total(np.array(list(itertools.product(MIDDLES, repeat=2))).T)
@@ -130,7 +132,7 @@ def test_tails_are_never_under_those_of_all_cells_listed(first, second, is_repea
 
 def test_a_tilt_weighs_back_to_the_true_probabilities():
     scores = StepScores(np.array([0.1, 0.1, 1.0]), np.array([1.0, 1.0, 0.5]))
-    tilt = StepTilt(scores.reaching(14), np.array([True, False, False]), 2.0)
+    tilt = StepTilt(scores.with_lattice(14), np.array([True, False, False]), 2.0)
     normals, coins, log_weights = tilt.draw(np.random.default_rng(0), 400_000)
     inside = coins[0] & (normals.sum(axis=0) > 5)
     truth = 0.1 * stats.norm.sf(5 / math.sqrt(3))
@@ -140,7 +142,7 @@ def test_a_tilt_weighs_back_to_the_true_probabilities():
 def test_setting_a_coin_at_its_own_rate_leaves_its_uniform_uniform():
     rng = np.random.default_rng(0)
     uniforms, heads = rng.random((1, 50_000)), rng.random((1, 50_000)) < 0.3
-    Coins(np.array([0]), np.array([0]), np.array([0.2]), np.array([0.5])).set(uniforms, heads)
+    Indicators(np.array([0]), np.array([0]), np.array([0.2]), np.array([0.5])).set(uniforms, heads)
     assert np.array_equal((uniforms >= 0.2) & (uniforms < 0.5), heads)
     assert stats.kstest(uniforms[0], "uniform").pvalue > 1e-4
 

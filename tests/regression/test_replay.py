@@ -12,7 +12,7 @@ from stored_reports import against_baseline, comparison_of, replayed, saved, sum
 from auditor import AuditError, Ball, Integer, OneOf, Pairs, Queries, Real, Records, Users
 from auditor.core.events import Additive, Axis, Entry, Event, Linear
 from auditor.regression.replay import pair_of
-from auditor.report.model import plain, status_of
+from auditor.report.model import status_of, to_jsonable
 from auditor.search.event_data import event_of
 from auditor.spec.datasets import fingerprint, pair_as_data
 from auditor.spec.public import WithPublic
@@ -138,7 +138,7 @@ def test_set_and_swept_parameters_are_kept_and_defaults_are_todays(write):
     write(source.format(0.1))
     results = replayed(path).results
     assert [result.lower for result in results] == pytest.approx([math.log(9)] * 2)
-    assert [plain(result.params) for result in results] == [
+    assert [to_jsonable(result.params) for result in results] == [
         {"f": name, "shape": [2, 3], "cap": "inf", "p": 0.1} for name in ("abs", "sign")
     ]
     assert status_of(replayed(path, overrides={"p": 0.3})) == 0
@@ -187,7 +187,7 @@ DOMAINS = [
 @pytest.mark.parametrize("domain", DOMAINS, ids=repr)
 def test_every_pair_comes_back_from_json_bit_for_bit(domain):
     for _, pair in zip(range(150), domain._seeds(()), strict=False):
-        data = json.loads(json.dumps(plain(pair_as_data(pair))))
+        data = json.loads(json.dumps(to_jsonable(pair_as_data(pair))))
         assert [*map(fingerprint, pair_of(data, domain))] == [*map(fingerprint, pair)]
 
 

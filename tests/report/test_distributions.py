@@ -30,8 +30,8 @@ from auditor import (
 from auditor.core.rounding import Tolerance
 from auditor.methods.histograms import Masses, of_numbers
 from auditor.report.bound_charts import implied_epsilons
-from auditor.report.files import flaw_in
-from auditor.report.model import plain
+from auditor.report.files import schema_error
+from auditor.report.model import to_jsonable
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 ZERO_OR_ONE = Pairs(([0.0], [1.0]))
@@ -83,7 +83,7 @@ def test_counted_bins_follow_the_laplace_law_and_the_shade_is_the_witness():
     assert 0 == lowers[0] <= max(lowers) <= 2
     assert lowers[-1] == result.lower
     assert (again.distributions, again.progress) == (found, result.progress)
-    assert flaw_in(plain(result), "result") is None
+    assert schema_error(to_jsonable(result), "result") is None
 
 
 def test_integrated_bins_follow_the_gaussian_law_far_into_the_tail():

@@ -15,7 +15,7 @@ from stored_reports import replayed
 from support import ONE_BIT, audit, coin, normal
 
 from auditor import AuditError, PureDP, Records, Table, check, compose, group, mechanism, subsample
-from auditor.report.files import flaw_in
+from auditor.report.files import schema_error
 from auditor.report.junit import to_junit
 from auditor.report.results import as_text
 from auditor.spec.claims import Claim
@@ -178,7 +178,7 @@ def test_the_text_gives_the_domains_own_words(sampled):
 
 def test_the_json_fits_the_schema_and_replays(sampled, tmp_path):
     data = json.loads(sampled.to_json())
-    assert flaw_in(data) is None
+    assert schema_error(data) is None
     assert data["results"][0]["claim"] == {"notion": "hellinger", "squared": 0.05}
     (tmp_path / "report.json").write_text(sampled.to_json())
     (again,) = replayed(tmp_path / "report.json").results

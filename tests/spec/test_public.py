@@ -21,7 +21,7 @@ from auditor import (
     check,
     mechanism,
 )
-from auditor.spec.datasets import as_data, fingerprint, parted
+from auditor.spec.datasets import as_data, fingerprint, split_public
 from auditor.spec.public import WithPublic
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -37,7 +37,7 @@ def test_every_pair_tried_has_private_neighbours_and_one_public_sample(private, 
     rng, pairs = np.random.default_rng(0), list(itertools.islice(domain._seeds(()), 30))
     mutated = [domain._mutated(rng, pair, ()) for pair in pairs]
     for pair in pairs + list(filter(domain._are_neighbours, mutated)):
-        (a, sample), (b, other) = map(parted, pair)
+        (a, sample), (b, other) = map(split_public, pair)
         assert are_neighbours(as_data(a), as_data(b)), inner
         assert fingerprint(sample) == fingerprint(other)
         assert domain._are_neighbours(pair)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
 from auditor import ZCDP, ApproxDP, GaussianDP, KLPrivacy, PureDP, RenyiDP, TVPrivacy
-from auditor.stats.one_run import Tally, binomial_p_value, breaks_curve, highest
+from auditor.stats.one_run import Tally, binomial_p_value, breaks_curve, largest_loss_where
 
 
 def is_refuted(claim, tally):
@@ -30,7 +30,7 @@ def least_refuting(claim, canaries, guesses, error_rate):
 )
 def test_the_binomial_test_gives_the_published_bounds(canaries, guesses, correct, delta, epsilon):
     tally = Tally(canaries, guesses, correct, 0.05)
-    found = highest(lambda loss: binomial_p_value(tally, loss, delta) <= 0.05, 1e-10)
+    found = largest_loss_where(lambda loss: binomial_p_value(tally, loss, delta) <= 0.05, 1e-10)
     assert found == pytest.approx(epsilon, abs=1e-8)
 
 

@@ -18,7 +18,7 @@ from auditor.spec.arguments import real_number
 from auditor.spec.claims.base import RELATIVE_SLACK, BaseClaim, Claim, EventClaim, GuessTests, Scale
 from auditor.spec.datasets import format_value
 from auditor.stats.divergences import log_moment, rho_limits
-from auditor.stats.one_run import Curve, Tally, binomial_p_value, highest
+from auditor.stats.one_run import Curve, Tally, binomial_p_value, largest_loss_where
 
 _normal_quantile = NormalDist().inv_cdf
 
@@ -125,7 +125,7 @@ class ApproxDP(EventClaim):
             on_b = math.exp(epsilon + log_ndtr(-mu / 2 - epsilon / mu))
             return bool(ndtr(mu / 2 - epsilon / mu) - on_b > self.delta)
 
-        return highest(exceeds) if mu else 0.0
+        return largest_loss_where(exceeds) if mu else 0.0
 
     def _subsampled(self, q: float) -> BaseClaim:
         return ApproxDP(_log_mixture(self.epsilon, q), q * self.delta)

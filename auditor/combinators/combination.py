@@ -11,7 +11,7 @@ import numpy as np
 from auditor.errors import AuditError
 from auditor.spec.cases import Setting, claims_of, setting_with, settings_of
 from auditor.spec.claims import BaseClaim
-from auditor.spec.datasets import joined, map_columns
+from auditor.spec.datasets import map_columns, with_public
 from auditor.spec.domain import Domain
 from auditor.spec.mechanism import (
     REQUIRED,
@@ -99,7 +99,7 @@ class CombinedCall:
         self, part: Part, data: Any, scope: str, exact_reason: str | None = None, **given: Any
     ) -> Any:
         setting = part.setting({**self.params, **given})
-        dataset = data if part.mechanism.public is None else joined(data, self._public)
+        dataset = data if part.mechanism.public is None else with_public(data, self._public)
         if self.rng is None:
             return self.joint.draw(setting, dataset, scope, exact_reason)
         if not part.mechanism.is_black_box:
