@@ -112,7 +112,10 @@ def scorer(program: Program) -> Callable[..., Any]:
         gradient, release = jax.jacfwd(log_weight, has_aux=True)(b)
         return release, finite_or_zero(gradient)
 
-    return compiled(lambda noise, b: jax.vmap(one, (1, None), 1)(expanded(program, noise), b))
+    def batch(noise: Array, b: Array) -> Any:
+        return jax.vmap(one, (1, None), 1)(expanded(program, noise), b)
+
+    return compiled(batch, quick_compile=True)
 
 
 @lru_cache(maxsize=32)

@@ -293,13 +293,10 @@ def _forecast_counts(
 
     The search's runs share their noise, so the ratio is known better than either count.
     """
-    p, trials, only_b = _wilson(hits_a / runs, runs, caution)[0], hits_a + 1e-9, hits_b - hits_both
-    q = (
-        p * _wilson(hits_both / trials, trials, caution)[1]
-        + (only_b + caution * only_b**0.5) / runs
-    )
+    p, trials, only_b = _wilson(hits_a / runs, runs, -caution), hits_a + 1e-9, hits_b - hits_both
+    q = p * _wilson(hits_both / trials, trials, caution) + (only_b + caution * only_b**0.5) / runs
     errors = math.sqrt(2 * plan.margin_in_nats)
-    return _wilson(p, plan.runs, errors)[0], _wilson(np.minimum(q, 1), plan.runs, errors)[1]
+    return _wilson(p, plan.runs, -errors), _wilson(np.minimum(q, 1), plan.runs, errors)
 
 
 def _forecast_trace(
@@ -324,7 +321,7 @@ def _forecast_trace(
         )
         errors = caution / np.sqrt(hits_b) + np.sqrt(2 * plan.margin_in_nats / later)
         unseen = min(1.0, 20 * strays) * caution / hits_b + plan.margin_in_nats / later
-        q = _wilson(hits_b / runs, runs, caution)[0]
+        q = _wilson(hits_b / runs, runs, -caution)
         return q * mean * np.maximum(1 - spread * errors, 0) / (1 + unseen), q
 
 
@@ -338,11 +335,8 @@ def _tie_breakers(hits_a: np.ndarray, hits_b: np.ndarray, runs: int) -> np.ndarr
     return 1e-9 * (np.maximum(hits_a - hits_b, 0) / runs / spread + 1e-3 * spread)
 
 
-def _wilson(
-    share: np.ndarray, runs: float | np.ndarray, errors: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return Wilson's interval for a probability, at this many standard errors."""
+def _wilson(share: np.ndarray, runs: float | np.ndarray, errors: float) -> np.ndarray:
+    """Return Wilson's limit on a probability, this many standard errors above it or below."""
     pull = errors**2 / runs
     width = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
-    low, high = ((share + pull / 2 + sign * width) / (1 + pull) for sign in (-1, 1))
-    return low.clip(0, 1), high.clip(0, 1)
+    return ((share + pull / 2 + math.copysign(1, errors) * width) / (1 + pull)).clip(0, 1)
