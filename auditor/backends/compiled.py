@@ -42,6 +42,8 @@ _LONG_BATCH = 8
 _MOST_KEPT_NOISE = 2**22
 # Rounding errors are measured on this many runs, or on as many as fit in this many numbers.
 _MEASURED_RUNS, _MEASURED_NUMBERS = 128, 2**23
+# The search measures every dataset that it tries, so a costly model gets fewer runs.
+_MEASURED_WORK, _LEAST_MEASURED_RUNS = 2**16, 4
 # NumPyro keeps its handlers in one stack for all threads.
 _CALLING_THE_MODEL = threading.Lock()
 _INFINITE_LOGITS = (
@@ -188,10 +190,16 @@ class CompiledRunner(Runner):
         if not (isinstance(program, Program) and _releases_floats(program)):
             return np.zeros((1, 1)), np.zeros((1, 1))
         cost = cost_of(program)
-        runs = min(_MEASURED_RUNS, (_MEASURED_NUMBERS // OVERHEAD - cost.per_dataset) // cost.held)
+        fitting = (_MEASURED_NUMBERS // OVERHEAD - cost.per_dataset) // cost.held
+        affordable = max(_MEASURED_WORK // cost.per_run, _LEAST_MEASURED_RUNS)
+        runs = min(_MEASURED_RUNS, fitting, affordable)
         if runs < 1 or is_slow_to_compile(program):
             return None
         values, errors = np.asarray(_error_sampler(program, runs)(columns(dataset)))
+        if runs < _MEASURED_RUNS:
+            # Few runs may all miss the values near 0, so those get each entry's usual error.
+            values = np.column_stack([values, np.zeros(len(values))])
+            errors = np.column_stack([errors, np.median(errors, axis=1)])
         return values, errors
 
     def can_couple(self, pair: Pair) -> bool:

@@ -6,12 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.special import logsumexp
-from support import ONE, UNIT, audit, coin, laplace
+from support import ONE, UNIT, audit, coin, laplace, runner_of
 
-from auditor import ZCDP, Integer, OneOf, Records, black_box, check, mechanism
+from auditor import ZCDP, Integer, OneOf, Real, Records, black_box, check, mechanism
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 BITS = Records(Integer(0, 1), n=3)
+ONE_REAL = Records(Real(0, 1), n=1)
 
 
 def told(data):
@@ -132,3 +133,24 @@ def test_a_zcdp_claim_just_under_the_truth_is_not_verified():
     under, over = check(stated(lambda bits: coin(1e-6 + bits[0] * (0.01 - 1e-6)))).results
     assert under.verdict != "verified"
     assert over.verdict == "verified"
+
+
+def costly(leak):
+    """One run in 20 gives only the residue of a cancellation, after a thousand draws."""
+
+    def model(data):
+        residue = (data[0] + 1000.1) - 1000.1 - data[0] * (1 - leak)
+        return residue + (laplace(1.0, (1000,)).sum() > -73.6)
+
+    return model
+
+
+@pytest.mark.usefixtures("float64")
+def test_a_costly_model_has_its_rounding_measured_on_few_runs():
+    values, _ = runner_of(costly(0.0), ONE_REAL).rounding_errors(np.ones(1))
+    assert values.shape[1] < 32
+
+
+@pytest.mark.parametrize(("leak", "verdict"), [(0.0, "not_refuted"), (1e-6, "violated")])
+def test_few_measured_runs_still_tell_a_residue_from_a_leak(leak, verdict):
+    assert audit(costly(leak), data=ONE_REAL, samples=20_000, method="counts").verdict == verdict
