@@ -26,6 +26,7 @@ class Finding:
     method: str
     guarantee: str
     lower: float
+    # None if nothing was measured. The text of a result then shows no bound.
     estimate: float | None
     upper: float | None
     # None for a claim about the population, and for canaries: there no one pair refutes it.

@@ -14,6 +14,7 @@ from auditor.errors import NotApplicable
 from auditor.job import Finding
 from auditor.methods.base import Method
 from auditor.spec.datasets import Pair
+from auditor.testing import ClaimViolated, assert_private
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 RUNS = 20_000
@@ -38,8 +39,11 @@ class CountingOnes(Method):
         job.spend(2 * RUNS)
         p, q = beta.ppf(rate, on_a, RUNS - on_a + 1), beta.isf(rate, on_b + 1, RUNS - on_b)
         evidence = {"event": {"description": "release = 1"}}
-        lower = math.log(p / q)
-        yield Finding("ones", "finite_sample", lower, None, None, pair, evidence, lambda: (0,) * 12)
+        limits = math.log(p / q), math.log(on_a / on_b), None
+        yield Finding("ones", "finite_sample", *limits, pair, evidence, lambda: (0,) * 12)
+
+    def reconfirm(self, retrial):
+        return self.confirm([retrial.witness.pair], retrial.for_event)
 
 
 def told(data):
@@ -63,6 +67,14 @@ def test_a_comparison_uses_it_where_it_applies(listed):
     listed(CountingOnes)
     (column,) = compare(mechanism(data=ONE_BIT)(told), only=["pure_dp", "kl"]).results
     assert (column.variants.pure_dp.method, column.variants.kl.method) == ("ones", "exact")
+
+
+def test_a_replay_uses_it_on_the_stored_pair(listed):
+    listed(CountingOnes)
+    private = mechanism(claim=PureDP(0.9), data=ONE_BIT)(told)
+    stored = {"event": {"description": "release = 1"}}
+    with pytest.raises(ClaimViolated, match=r"\(ones\)"):
+        assert_private(private, witness=stored | {"a": [1], "b": [0]})
 
 
 def test_it_cannot_spend_its_budget_twice(listed):
