@@ -11,6 +11,7 @@ import numpy as np
 from auditor.backends.runner import rounding_of
 from auditor.backends.threads import parallel_map_after_first
 from auditor.core.error_budget import ErrorBudget
+from auditor.core.rounding import relative_tolerance
 from auditor.errors import NotApplicable
 from auditor.job import Job
 from auditor.methods.enumeration import EnumeratedTraces
@@ -179,7 +180,7 @@ class ShiftEstimator(Estimator):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         program = job.runner.typical_program
-        if not (isinstance(program, Program) and is_affine(program)):
+        if program is None or not is_affine(program):
             raise NotApplicable
         self._program, laws = program, laws_by_draw(program)
         self._is_normal = laws == "normal"
@@ -228,7 +229,8 @@ class ShiftEstimator(Estimator):
         inverse = np.linalg.inv(slopes)
         shifts = np.abs(inverse @ (a - b)[..., None])[..., 0]
         size = np.maximum(np.abs(a), np.abs(b)) + min(magnitude(batch.others), 1000.0) / 10
-        rounding = (np.abs(inverse) @ (runner.float_spacing**0.7 * size)[..., None])[..., 0]
+        error = relative_tolerance(runner.float_spacing) * size
+        rounding = (np.abs(inverse) @ error[..., None])[..., 0]
 
         def loss(shift: np.ndarray) -> np.ndarray:
             if isinstance(query.claim, PureDP):

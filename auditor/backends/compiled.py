@@ -187,13 +187,9 @@ class CompiledRunner(Runner):
     def rounding_errors(self, dataset: Dataset) -> tuple[np.ndarray, np.ndarray] | None:
         """Measure rounding errors, or return None if that needs too much time or memory."""
         program = self.program(dataset)
-        if not (isinstance(program, Program) and _releases_floats(program)):
+        if not (isinstance(program, Program) and any(map(program.is_float, program.release))):
             return np.zeros((1, 1)), np.zeros((1, 1))
-        cost = cost_of(program)
-        fitting = (_MEASURED_NUMBERS // OVERHEAD - cost.per_dataset) // cost.held
-        affordable = max(_MEASURED_WORK // cost.per_run, _LEAST_MEASURED_RUNS)
-        runs = min(_MEASURED_RUNS, fitting, affordable)
-        if runs < 1 or is_slow_to_compile(program):
+        if (runs := _measured_runs(program)) < 1:
             return None
         values, errors = np.asarray(_error_sampler(program, runs)(columns(dataset)))
         if runs < _MEASURED_RUNS:
@@ -330,10 +326,6 @@ def _on_device(dataset: Dataset) -> Any:
     return jax.device_put(columns(dataset)) if is_large else columns(dataset)
 
 
-def _releases_floats(program: Program) -> bool:
-    return any(jnp.issubdtype(program.types[var].dtype, jnp.floating) for var in program.release)
-
-
 @lru_cache(maxsize=32)
 def _sampler(program: Program) -> Callable[..., Any]:
     """Compile (noise, dataset) → releases, and whether each site's parameters were always valid."""
@@ -352,6 +344,17 @@ def _sampler(program: Program) -> Callable[..., Any]:
         return releases, valid.all(axis=1)
 
     return compiled(batch, quick_compile=is_slow_to_compile(program))
+
+
+@lru_cache(maxsize=32)
+def _measured_runs(program: Program) -> int:
+    """Choose how many runs to measure rounding errors on. It is below 1 if none is affordable."""
+    if is_slow_to_compile(program):
+        return 0
+    cost = cost_of(program)
+    fitting = (_MEASURED_NUMBERS // OVERHEAD - cost.per_dataset) // cost.held
+    affordable = max(_MEASURED_WORK // cost.per_run, _LEAST_MEASURED_RUNS)
+    return min(_MEASURED_RUNS, fitting, affordable)
 
 
 @lru_cache(maxsize=32)

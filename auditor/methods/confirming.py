@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from auditor.job import Finding, Job
 
-_NUMBERS_IN_MEMORY = 2**20
+NUMBERS_IN_CHUNK = 2**20
 
 
 class Trial(ABC):
@@ -128,5 +128,5 @@ def _advance(job: Job, trial: Trial, allowance: float, time_share: float) -> boo
 
 def chunk_size(job: Job, numbers_per_unit: int) -> int:
     """Choose a chunk of whole batches, which fits in memory and takes little of the budget."""
-    units = min(_NUMBERS_IN_MEMORY // numbers_per_unit, job.budget.planned // 100, 2**17)
+    units = min(NUMBERS_IN_CHUNK // numbers_per_unit, job.budget.planned // 100, 2**17)
     return max(1, units // job.runner.batch_size) * job.runner.batch_size

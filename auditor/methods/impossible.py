@@ -66,7 +66,7 @@ class ImpossibleOutputs(Method[_Lead]):
         program = job.runner.typical_program
         return (
             isinstance(job.claim, PureDP | ApproxDP)
-            and getattr(job.claim, "delta", 0) < _COMMONEST
+            and job.claim._delta < _COMMONEST
             and job.budget.planned >= _LEAST_PLANNED
             and program is not None
             and "trace" in sampled_bounds(job)
@@ -76,7 +76,7 @@ class ImpossibleOutputs(Method[_Lead]):
     def search(self, error_rate: float) -> Sequence[_Lead]:
         leads = itertools.islice(_leads(self.job), _MOST_LEADS)
         best = max(filter(None, leads), key=lambda lead: lead.probability, default=None)
-        harmless = max(_RAREST, getattr(self.job.claim, "delta", 0) / 2)
+        harmless = max(_RAREST, self.job.claim._delta / 2)
         return [best] if best and harmless < best.probability < _COMMONEST else []
 
     def confirm(self, witnesses: Sequence[_Lead], errors: ErrorBudget) -> Iterator[Finding]:

@@ -12,6 +12,7 @@ from auditor.core.counts import Counts
 from auditor.core.error_budget import ErrorBudget
 from auditor.core.events import Axis, Event, Statistic
 from auditor.job import Job
+from auditor.methods.confirming import NUMBERS_IN_CHUNK
 from auditor.search.proposals import Proposal
 from auditor.spec.claims import Claim, PureDP
 from auditor.spec.datasets import Pair
@@ -19,7 +20,6 @@ from auditor.stats.betting import mean_lower_bound, mean_upper_bound
 
 # On each dataset: the runs that are made for a rare event's sake, and those that a control counts.
 _MOST_COMMON_RUNS, _MOST_COUNTED_RUNS = 100_000, 400_000
-_NUMBERS_IN_MEMORY = 2**20
 # A control's cells may add this many numbers to a report, or twice those of its event.
 _MOST_STORED = 5000
 
@@ -113,7 +113,7 @@ def beside_rare_event(
     """
     counts, each = Counts(PureDP(0), event, errors), int(min(runs / 2, _MOST_COMMON_RUNS))
     batch = job.runner.batch_size
-    step = max(1, _NUMBERS_IN_MEMORY // job.runner.widest_structure.rows // batch) * batch
+    step = max(1, NUMBERS_IN_CHUNK // job.runner.widest_structure.rows // batch) * batch
     for start in range(0, each, step):
         if start and job.budget.is_late(0.7):
             break

@@ -14,7 +14,7 @@ from auditor.core.error_budget import ErrorBudget
 from auditor.core.events import Event
 from auditor.core.trace import Trace
 from auditor.job import Finding, Job
-from auditor.methods.confirming import Trial, chunk_size
+from auditor.methods.confirming import NUMBERS_IN_CHUNK, Trial, chunk_size
 from auditor.methods.plot_data import Opening, SampleOutputs
 from auditor.methods.replay_intervals import Control, for_replay
 from auditor.program.enumeration import StatedLaw
@@ -27,7 +27,6 @@ SHARE_ON_A = 0.25
 
 # A trial divides its error budget into this many equal parts.
 BOUNDS = Counts.BOUNDS + Trace.BOUNDS + NestedEvents.BOUNDS
-_NUMBERS_IN_MEMORY = 2**20
 # Runs that repay compiling for longer batches.
 _LONG_AUDIT = 20_000_000
 # The units for which a bound is shown, from before the first look.
@@ -138,7 +137,7 @@ class SampledTrial(Trial):
         self.units_per_chunk = chunk_size(job, rows)
         if job.budget.planned >= _LONG_AUDIT:
             # Each return to Python may wait for the GIL, which cheap runs do not repay.
-            self._runner = job.runner.in_long_batches(_NUMBERS_IN_MEMORY * 3 // 4 // rows)
+            self._runner = job.runner.in_long_batches(NUMBERS_IN_CHUNK * 3 // 4 // rows)
             if self._runner.batch_size > job.runner.batch_size:
                 # So that the runs on a fill a batch too.
                 self.units_per_chunk = int(self._runner.batch_size / SHARE_ON_A)
@@ -238,7 +237,7 @@ class SharedRunsTrial(Trial):
         talliers = list(zip((m.tallier for m in self._members), are_reversed, strict=True))
         self._tally = partial(tally_together, proposals[0].pair, talliers)
         self.units_per_chunk = max(
-            1, min(1024, _NUMBERS_IN_MEMORY // job.runner.widest_structure.rows)
+            1, min(1024, NUMBERS_IN_CHUNK // job.runner.widest_structure.rows)
         )
 
     def chunk_for(self, units: int) -> int:

@@ -25,7 +25,7 @@ from auditor.posterior.discrete import DiscreteLatents
 from auditor.posterior.model import Model
 from auditor.posterior.recoverable import revealed_by_release
 from auditor.program.interpreter import NO_DERIVATIVE, compiled, results_of
-from auditor.program.ir import Draw, Op, Program, Step, all_steps, rewritten
+from auditor.program.ir import Draw, Op, Program, Step, all_steps, holds_floats, rewritten
 from auditor.spec.datasets import Dataset, length, map_columns, stacked, take
 
 # One compiled call computes about this many numbers, in a small job and in a large one.
@@ -265,7 +265,7 @@ def rounding_error(program: Program, vector: Array, inputs: Sequence[Array]) -> 
         for op, _ in all_steps(program.steps)
         if isinstance(op, Op)
         for place, var in enumerate(_rounded_variables(op))
-        if _is_float(program.types[var])
+        if program.is_float(var)
     }
     passes = dict(all_steps(program.steps))
 
@@ -302,14 +302,10 @@ def is_excluded(program: Program, vector: Array, inputs: Sequence[Array]) -> Arr
 
     def overflow_to_nan(op: Op, *operands: Any) -> list[Any]:
         results = list(op.apply(*operands))
-        floats = [
-            x for x, var in zip(operands, op.inputs, strict=True) if _is_float(program.types[var])
-        ]
+        floats = [x for x, var in zip(operands, op.inputs, strict=True) if program.is_float(var)]
         was_infinite = jnp.array([jnp.isinf(x).any() for x in floats], bool).any()
         return [
-            jnp.where(jnp.isinf(x) & ~was_infinite, jnp.nan, x)
-            if _is_float(program.types[var])
-            else x
+            jnp.where(jnp.isinf(x) & ~was_infinite, jnp.nan, x) if program.is_float(var) else x
             for x, var in zip(results, op.outputs, strict=True)
         ]
 
@@ -322,17 +318,13 @@ def coarsest_spacing(program: Program) -> float:
     kinds = (
         program.types[var] for op, _ in all_steps(program.pruned().steps) for var in op.outputs
     )
-    dtypes = {kind.dtype for kind in kinds if _is_float(kind)} | {jnp.dtype(float)}
+    dtypes = {kind.dtype for kind in kinds if holds_floats(kind)} | {jnp.dtype(float)}
     return max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
 
 
 def _rounded_variables(op: Op) -> tuple[int, ...]:
     """Return an operation's results, and also its operands if it sums many of them."""
     return op.outputs + (op.inputs if op.name in ("dot_general", "reduce_sum", "cumsum") else ())
-
-
-def _is_float(kind: Any) -> bool:
-    return bool(jnp.issubdtype(kind.dtype, jnp.floating))
 
 
 def _run_with_ops(

@@ -207,7 +207,7 @@ class Program:
         return var in self.release or any(var in step.inputs for step in self.steps)
 
     def is_float(self, var: Var) -> bool:
-        return bool(jnp.issubdtype(self.types[var].dtype, jnp.floating))
+        return holds_floats(self.types[var])
 
     def size_of(self, var: Var) -> int:
         return math.prod(self.types[var].shape)
@@ -220,6 +220,11 @@ class Program:
         """Make the program that computes just these variables, and releases them."""
         digest = f"{list(results)} of {self.digest}"
         return replace(self, release=tuple(results), digest=digest).pruned()
+
+
+def holds_floats(array: Any) -> bool:
+    """Tell whether an array, or the type of one, has a floating-point dtype."""
+    return bool(jnp.issubdtype(array.dtype, jnp.floating))
 
 
 def all_steps(steps: Sequence[Step], passes: int = 1) -> Iterator[tuple[Op | Draw, int]]:

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from auditor.program.interpreter import NO_DERIVATIVE, finite_or_zero, run_without_draws
-from auditor.program.ir import Draw, Op, Program, Step, Var, rewritten
+from auditor.program.ir import Draw, Op, Program, Step, Var, holds_floats, rewritten
 from auditor.program.jaxprs import through_bodies
 from auditor.program.primitives import PRIMITIVES, Trait, has
 
@@ -50,10 +50,6 @@ def rounding_errors(program: Program, results: Callable[[Program], Sequence[Arra
 
     moves = jax.vmap(along)(jnp.asarray(_DIRECTIONS))
     return [finite_or_zero(jnp.abs(each).sum(axis=0)) for each in moves]
-
-
-def _is_float(kind: Any) -> bool:
-    return bool(jnp.issubdtype(kind.dtype, jnp.floating))
 
 
 def _relative_error(dtype: Any) -> float:
@@ -110,7 +106,7 @@ class _Perturbation:
     def _moved(self, value: Any, times: Any = 1.0) -> Any:
         """Move the value's tangent by so many rounding errors."""
         value = jnp.asarray(value)
-        if not (_is_float(value) and value.size):
+        if not (holds_floats(value) and value.size):
             return value
         return _perturbed(value, self._direction, next(self._starts) % _PERIOD, times)
 
@@ -135,7 +131,7 @@ class _Perturbation:
         times = max(1.0, inputs / max(outputs, 1)) ** 0.25
         if not _has_derivative(program, op):
             return lambda *operands: [
-                self._moved(x, _relative_error(x.dtype) ** -0.3 if _is_float(x) else 0)
+                self._moved(x, _relative_error(x.dtype) ** -0.3 if holds_floats(x) else 0)
                 for x in op.apply(*map(jax.lax.stop_gradient, operands))
             ]
         return lambda *operands: [
@@ -154,7 +150,9 @@ def _has_derivative(program: Program, op: Op) -> bool:
 
     def differentiated(*operands: Any) -> Any:
         def of_floats(scale: Array) -> Sequence[Any]:
-            return op.apply(*(x * scale.astype(x.dtype) if _is_float(x) else x for x in operands))
+            return op.apply(
+                *(x * scale.astype(x.dtype) if holds_floats(x) else x for x in operands)
+            )
 
         return jax.jvp(of_floats, (1.0,), (1.0,))[0]
 

@@ -19,7 +19,6 @@ from auditor.core.releases import padded
 from auditor.job import Job
 from auditor.program.affine import is_affine
 from auditor.program.interpreter import NO_DERIVATIVE
-from auditor.program.ir import Program
 from auditor.search.pairs import affordable_pairs, climb
 from auditor.search.partitions import fine_axis, movement, partitions, tamed
 from auditor.search.proposals import (
@@ -246,7 +245,7 @@ def _ascended_pair(job: Job, proposal: Proposal, runs: int) -> Pair | None:
         return None
     # The screen ranks the pairs of an affine release exactly.
     typical = runner.typical_program
-    if (isinstance(typical, Program) and is_affine(typical)) or job.budget.left < 20 * runs:
+    if (typical and is_affine(typical)) or job.budget.left < 20 * runs:
         return None
     seed = job.fresh_seed()
 
