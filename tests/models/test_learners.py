@@ -19,10 +19,12 @@ from auditor.models.learners.classification import bounded_records, to_unit
 from auditor.models.learners.dp_sgd import dp_sgd
 from auditor.models.learners.halfspace_net import halfspace_net
 from auditor.models.learners.halfspace_sgd import halfspace_sgd
+from auditor.models.learners.langevin import langevin
 from auditor.models.learners.net import margin_net, mistakes
 from auditor.models.learners.noisy_sgd import noise_multiplier, noisy_sgd
 from auditor.models.learners.objective_perturbation import objective_perturbation
 from auditor.models.learners.output_perturbation import output_perturbation
+from auditor.models.learners.private_vi import private_vi
 from auditor.spec.loading import load
 
 BUNDLED = {found.name: found for found in load("auditor.models.learners")}
@@ -38,6 +40,10 @@ def draws(model, *data, count=4000):
     return np.asarray(jax.jit(jax.vmap(lambda s: seeded(model)(s, *data)))(np.arange(count)))
 
 
+def private_vi_mean(x, y):
+    return private_vi(x, y, n=1000)["mean"]
+
+
 def has_law(values, law):
     return stats.kstest(np.ravel(values), law.cdf).pvalue > 1e-4
 
@@ -45,7 +51,7 @@ def has_law(values, law):
 def test_every_learner_has_a_twin_and_can_be_compared():
     homes = {found.function.__module__: found for found in BUNDLED.values()}
     correct = [home for home in homes if ".broken." not in home]
-    assert len(correct) == 6
+    assert len(correct) == 8
     for home in correct:
         assert home.replace(".learners.", ".learners.broken.") in homes
         assert homes[home].population
@@ -61,6 +67,8 @@ def test_every_learner_has_a_twin_and_can_be_compared():
         partial(dp_sgd, n=1000, every_step=False),
         partial(halfspace_sgd, margin=0.9, projected_dimension=30, batch_size=100),
         partial(halfspace_net, margin=0.9, projected_dimension=3),
+        langevin,
+        private_vi_mean,
     ],
     ids=lambda learner: getattr(learner, "func", learner).__name__,
 )
@@ -153,6 +161,41 @@ def test_dp_sgd_spends_its_claim(epsilon, rate, steps):
     assert poisson_epsilon(multiplier, rate, steps) == pytest.approx(epsilon, rel=1e-3)
 
 
+@pytest.mark.usefixtures("float64")
+def test_langevin_dynamics_spends_its_claim_on_opposite_clipped_gradients():
+    model = partial(langevin, epsilon=2.0, steps=30, step_size=0.02, every_step=True)
+    # The first step starts from zero on both datasets, and has the same noise.
+    firsts = [float(seeded(model)(0, [[x]], [1])[0, 0]) for x in (50.0, -50.0)]
+    states = draws(model, [[0.0]], [1], count=200)[..., 0]
+    assert has_law(states[:, 1:] - 0.98 * states[:, :-1], stats.norm(0, 0.2))
+    step = dp_accounting.GaussianDpEvent(0.2 / (firsts[0] - firsts[1]))
+    spent = dp_accounting.pld.PLDAccountant().compose(step, 30).get_epsilon(DELTA)
+    assert spent == pytest.approx(2, rel=1e-3)
+
+
+@pytest.mark.usefixtures("float64")
+def test_private_vi_spends_its_claim_on_the_means_and_scales_together():
+    model = partial(private_vi, epsilon=2.0, steps=200, sampling_rate=0.5, clip=0.01)
+    sites = handlers.trace(seeded(model)).get_trace(0, np.full((1, 3), 0.5), np.ones(1))
+    law, batch = sites["gradient"]["fn"], np.ravel(sites["batch"]["value"])
+    assert np.linalg.norm(law.mean, axis=1) == pytest.approx(0.01 * batch)
+    assert stats.binomtest(int(batch.sum()), 200, 0.5).pvalue > 1e-4
+    noise = np.asarray(sites["gradient"]["value"] - law.mean) / 0.01
+    multiplier = math.sqrt(np.min(law.variance)) / 0.01
+    assert noise.shape == (200, 6)
+    assert has_law(noise, stats.norm(0, multiplier))
+    assert poisson_epsilon(multiplier, 0.5, 200) == pytest.approx(2, rel=1e-3)
+
+
+def test_private_vi_finds_the_posterior_when_its_noise_is_small():
+    y = np.where(np.arange(400) < 280, 1, -1)
+    settings = {"epsilon": 100, "steps": 2000, "sampling_rate": 1, "n": 400, "clip": 2.0}
+    fitted = seeded(partial(private_vi, every_step=True, **settings))(0, np.ones((400, 1)), y)
+    # The Laplace approximation: log odds of 7 to 3, and a precision of 400 · 0.21 + 1.
+    assert fitted["mean"][1000:].mean() == pytest.approx(math.log(7 / 3), rel=0.05)
+    assert fitted["scale"][1000:].mean() == pytest.approx(85**-0.5, rel=0.3)
+
+
 def test_noisy_sgd_lies_between_an_attained_loss_and_the_renyi_bound():
     # In units of the distance between two opposite gradients.
     multiplier = noise_multiplier(10, 1.0, DELTA, 100, 1, "accountant") / 2
@@ -216,6 +259,8 @@ def test_the_net_of_a_line_and_the_count_of_mistakes_on_a_large_net():
         (dp_sgd, {"sampling_rate": 2}, "at most 1"),
         (dp_sgd, {"delta": 0}, "delta must be at least"),
         (dp_sgd, {"steps": 2.5}, "whole number"),
+        (langevin, {"step_size": 2}, "the chain diverges"),
+        (private_vi, {"learning_rate": 0}, "learning_rate must be positive"),
     ],
 )
 def test_bad_parameters_are_refused(learner, params, message):
@@ -249,6 +294,8 @@ AUDITS = {
     "dp_sgd": (ADDED, "counts", {"steps": 40, "sampling_rate": 0.05, "n": 80}),
     "halfspace_sgd": (TURNED, "counts", {}),
     "halfspace_net": (OPPOSED, "exact", {}),
+    "langevin": (FLIPPED, "counts", {"steps": 5}),
+    "private_vi": (ADDED, "counts", {"steps": 2}),
 }
 
 
