@@ -51,6 +51,9 @@ class Finding:
     states_probabilities: bool = True
     # What the runs could see, if a search and its confirmation sampled the mechanism.
     resolution: Resolution | None = None
+    # However many runs were made, `estimate` would stay under the loss, as a sampled event's ratio
+    # or a critic's mean does. It is then never shown. The best pair of a search is low in any case.
+    is_biased_low: bool = False
 
     @classmethod
     def of_nothing(cls, method: str, *notes: str) -> "Finding":

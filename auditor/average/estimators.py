@@ -79,6 +79,8 @@ class Estimator(ABC):
     affordable: int
     neighbours = 1
     is_thread_safe = False
+    # Its estimates see only a part of each pair's loss, so reports show only the lower bound.
+    is_biased_low = False
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -272,6 +274,7 @@ class SamplingEstimator(Estimator):
 
     guarantee = "finite_sample"
     batch = 1
+    is_biased_low = True
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)

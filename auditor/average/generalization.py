@@ -242,7 +242,8 @@ def _sampled_excess(job: Job, population: Population, sampler: ReleaseSampler) -
     lower, estimate, upper = mean_interval(by_block, error_rate=job.errors.spend(2))
     limits = lower if setting.erm else max(lower, 0.0), estimate, upper if setting.erm else None
     notes = sampler.notes + (() if setting.erm else (_WITHOUT_ERM.format("were drawn"),))
-    return Finding(sampler.method, "asymptotic", *limits, None, {}, tuple, notes=notes)
+    about: Any = {"notes": notes, "is_biased_low": not setting.erm}
+    return Finding(sampler.method, "asymptotic", *limits, None, {}, tuple, **about)
 
 
 def _least_loss(loss: Loss, candidates: np.ndarray, private: Dataset) -> np.ndarray:

@@ -30,6 +30,8 @@ class Instances(NamedTuple):
     guarantee: str
     notes: list[str]
     diagnostics: dict[str, Any] | None
+    # The losses are only lower bounds, or some replacements were not tried.
+    is_biased_low: bool
 
 
 def measure_instances(job: Job, datasets: Dataset) -> Instances:
@@ -79,7 +81,8 @@ def measure_instances(job: Job, datasets: Dataset) -> Instances:
             worst = replaced(base, np.zeros(1, int), place, take(candidates, [new])).pair(0)
             notes += growth_notes(job, worst, float(bounds.lower.max()))
         lower, estimate, upper = (side.reshape(people, each).max(axis=1) for side in bounds)
-        upper = upper if is_listed or not domain._replaces else np.full(people, math.inf)
+        are_all_tried = is_listed or not domain._replaces
+        upper = upper if are_all_tried else np.full(people, math.inf)
         bounds = Bounds(lower, estimate, upper)
         return Instances(
             bounds,
@@ -88,6 +91,7 @@ def measure_instances(job: Job, datasets: Dataset) -> Instances:
             estimator.guarantee,
             notes,
             estimator.diagnostics,
+            estimator.is_biased_low or not are_all_tried,
         )
 
     fewer = take(_removed(take(datasets, [0]), np.zeros(1, int)), (0, ...))

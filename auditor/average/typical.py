@@ -164,7 +164,8 @@ def _finding(
     lower = max(lower, 0.0)
     estimate = max(estimate, lower)
     known = max(upper, estimate) if math.isfinite(upper) or lower == math.inf else None
-    return Finding(estimator.method, guarantee, lower, estimate, known, None, {}, tuple)
+    found = Finding(estimator.method, guarantee, lower, estimate, known, None, {}, tuple)
+    return replace(found, is_biased_low=estimator.is_biased_low)
 
 
 def _on_every_pair(

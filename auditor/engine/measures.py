@@ -75,7 +75,7 @@ def of_random_replacement(entry: Fields, typical: Typical) -> Fields:
     """Make the entry for the spread of the losses behind random DP's `entry`."""
     if "unavailable" in entry:
         return inconclusive(entry.unavailable)
-    about = {name: entry[name] for name in ("method", "guarantee", "diagnostics")}
+    about = {name: entry[name] for name in ("biased_low", "method", "guarantee", "diagnostics")}
     spread = _spread(typical.losses, typical.chances)
     return Fields(
         **spread,
@@ -100,6 +100,7 @@ def of_instances(setting: Setting, instances: Instances) -> Fields:
         **_spread(instances.losses, np.ones(estimate.size)),
         people=estimate.size,
         source="population" if setting.dataset is None else "dataset",
+        biased_low=instances.is_biased_low,
         method=instances.method,
         guarantee=instances.guarantee,
         diagnostics=instances.diagnostics and Fields(instances.diagnostics),
@@ -123,6 +124,7 @@ def of_limits(finding: Finding, scope: str) -> Fields:
         lower=finding.lower,
         estimate=finding.estimate,
         upper=finding.upper,
+        biased_low=finding.is_biased_low or scope == "witness",
         method=finding.method,
         guarantee=finding.guarantee,
         scope=scope,

@@ -53,6 +53,7 @@ def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
         notes=notes,
         distributions=finding.distributions() if finding else None,
         progress=_progress(finding) if finding else [],
+        biased_low=scope_of(case, finding) == "witness" or bool(finding and finding.is_biased_low),
     )
     if not (job and finding and verdict == "not_refuted"):
         return result

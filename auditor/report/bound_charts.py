@@ -159,7 +159,8 @@ def range_chart(result: Result) -> Chart | NoChart:
         axes.axvspan(result.claimed, end, color=_FORBIDDEN, linewidth=0)
         axes.axvline(result.claimed, linestyle="--", color=INK, linewidth=1.3, label="the claim")
         axes.plot([lower, upper], [0, 0], "|-", color=BLUE, markersize=9, label="its limits")
-        axes.plot(estimate, 0, "o", color=BLUE, clip_on=False, label="estimate")
+        if not result.biased_low:
+            axes.plot(estimate, 0, "o", color=BLUE, clip_on=False, label="estimate")
         if math.isinf(every[2]):
             text = "∞" if math.isinf(result.lower) else "no upper limit"
             axes.annotate(text, (end, 0), (-3, 9), textcoords="offset points", ha="right")

@@ -97,8 +97,9 @@ def sheet_of(report: Report[Column], width: int = 6) -> ComparisonText:
     starts = range(0, len(columns), width)
     grids = [_grid(columns, columns[start : start + width], footnotes) for start in starts]
     key = (
-        "= is exact, ≥ a lower bound and ≈ an estimate. Bounds and (intervals) hold together with "
-        f"{100 * report.confidence:.12g}% confidence; intervals and integration are asymptotic."
+        "= is exact, ≥ and ≤ are bounds, and ≈ is an estimate that is not biased low. Bounds and "
+        f"(intervals) hold together with {100 * report.confidence:.12g}% confidence; upper limits, "
+        "intervals and integration are asymptotic."
     )
     notes = [(f"[{mark}]", text) for text, mark in footnotes.items()]
     return ComparisonText(grids, list(_rows_of(columns).values()), notes, key)
@@ -154,12 +155,29 @@ def describe_entry(entry: Fields) -> str:
     if is_exact(entry):
         return "= ∞" if entry.lower == math.inf else f"= {round(entry.estimate, 12) + 0.0:.7g}"
     lower = format_figure(entry.lower, math.inf, ROUND_FLOOR)
-    if entry.scope != "population" or is_growing(entry.notes):
-        return f"≥ {lower}"
-    if entry.upper is None:
-        return f"≈ {number(entry.estimate)} (≥ {lower})"
-    upper = format_figure(entry.upper, math.inf, ROUND_CEILING)
-    return f"≈ {number(entry.estimate)} ({lower} to {upper})"
+    is_bounded = upper_limit(entry) < math.inf and not is_growing(entry.notes)
+    upper = format_figure(upper_limit(entry), math.inf, ROUND_CEILING)
+    if is_lower_figure(entry):
+        return f"≥ {lower}, ≤ {upper}" if is_bounded else f"≥ {lower}"
+    limits = f"{lower} to {upper}" if is_bounded else f"≥ {lower}"
+    return f"≈ {number(entry.estimate)} ({limits})"
+
+
+def upper_limit(entry: Fields) -> float:
+    """Return the upper limit on an entry's quantity. One on its witness alone is no such limit."""
+    return math.inf if entry.upper is None or entry.scope == "witness" else entry.upper
+
+
+def is_lower_figure(entry: Fields) -> bool:
+    """Return whether an entry's estimate, or its spread over people, may lie far under the truth.
+
+    Such an entry is shown by its bounds, and never as "about" its estimate.
+    """
+    if is_growing(entry.notes) or entry.get("scope", "population") != "population":
+        return True
+    # An older report does not say. Its sampled spreads, and its means with no upper limit, were.
+    was_low = entry.get("upper") is None and entry.get("method") in ("trace", "counts")
+    return entry.get("biased_low", was_low)
 
 
 def is_exact(entry: Fields) -> bool:
@@ -185,11 +203,6 @@ def words_for_part(spread: Fields, field: str) -> str | None:
     """Return the words that replace a quantile over people, if it is huge or still growing."""
     value, notes = spread[field], spread.notes  # If anyone's loss is growing, the maximum is.
     return in_words(value, notes if field == "maximum" else notes_on_pairs(value, notes))
-
-
-def is_sampled(spread: Fields) -> bool:
-    """Return whether the per-person losses come from runs, and so are lower bounds."""
-    return spread.method in ("trace", "counts")
 
 
 def _rows_of(columns: list[Column]) -> dict[str, tuple[str, str]]:
@@ -267,7 +280,7 @@ def _people_cell(entry: Fields, footnotes: _Footnotes) -> str:
 def _spread_cell(entry: Fields, field: str) -> str:
     if field not in entry:
         return ""
-    sign = "≥" if is_sampled(entry) or is_growing(entry.notes) else "≈"
+    sign = "≥" if is_lower_figure(entry) else "≈"
     return words_for_part(entry, field) or f"{sign} {number(entry[field])}"
 
 

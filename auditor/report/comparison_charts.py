@@ -23,12 +23,12 @@ from auditor.report.charts import (
 from auditor.report.columns import (
     heading_of,
     is_exact,
-    is_sampled,
+    is_lower_figure,
     label_of,
     words_for,
     words_for_part,
 )
-from auditor.report.losses import UNBOUNDED, format_bound, is_growing
+from auditor.report.losses import UNBOUNDED, format_bound
 from auditor.report.model import Column, Fields
 
 if TYPE_CHECKING:
@@ -113,8 +113,7 @@ def _shown(entry: Fields) -> float:
 
 
 def _is_lower_bound(entry: Fields) -> bool:
-    is_sample = entry.scope == "population" and not is_growing(entry.notes)
-    return not (is_sample or is_exact(entry))
+    return is_lower_figure(entry) and not is_exact(entry)
 
 
 def _in_words(entry: Fields) -> str:
@@ -255,7 +254,7 @@ def _spread_chart(boxes: Sequence[tuple[str, Fields]], values: list[float]) -> C
             )
             axes.plot(median, row, "o", color=BLUE, zorder=4, label="median")
             who, _, change = name.rpartition(": ")
-            text = f"{folded(who, 42, 1)}: {change}{', at least' if is_sampled(entry) else ''}"
+            text = f"{folded(who, 42, 1)}: {change}{', at least' if is_lower_figure(entry) else ''}"
             axes.annotate(
                 text,
                 (0.01, row - 0.24),
@@ -284,8 +283,8 @@ def _spread_chart(boxes: Sequence[tuple[str, Fields]], values: list[float]) -> C
         "a random record from the population, or to the worst one that was tried. A long line to "
         "the right means that a few people are far more exposed than most."
     )
-    if any(is_sampled(entry) for _, entry in boxes):
-        caption += " Rows that say “at least” come from runs, and the true values may be higher."
+    if any(is_lower_figure(entry) for _, entry in boxes):
+        caption += " Rows that say “at least” are lower bounds: the true values may be higher."
     summary = " ".join(
         f"{folded(name, 200, 1)}: "
         + ", ".join(f"{x} {_part_in_words(entry, x)}" for x in ("minimum", "median", "maximum"))

@@ -69,6 +69,8 @@ class Result(Subject):
     distributions: Fields | None = None
     # A bound from repeated runs records here how it grew as they accumulated.
     progress: list[Fields] = field(default_factory=list)
+    # The estimate is itself only a lower figure for the loss.
+    biased_low: bool = False
 
     @property
     def _verdicts(self) -> list[str]:

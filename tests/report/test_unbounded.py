@@ -96,3 +96,22 @@ def test_a_posterior_of_clipped_records_does_not_look_unbounded(clip, is_growing
     result = audit(model, KLPrivacy(1.0), Records(Real(0, math.inf), n=1))
     assert ("looks unbounded" in measured(result)) == is_growing
     assert is_growing or result.lower == pytest.approx(225, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("scope", "biased_low", "upper", "shown"),
+    [
+        ("population", False, 3.0, "≈ 2 (1 to 3)"),
+        ("population", False, None, "≈ 2 (≥ 1)"),
+        ("population", True, 3.0, "≥ 1, ≤ 3"),
+        ("population", True, None, "≥ 1"),
+        ("domain", True, 3.0, "≥ 1, ≤ 3"),
+        # This upper limit is of one pair and event, and says nothing of the worst.
+        ("witness", True, 3.0, "≥ 1"),
+    ],
+)
+def test_only_a_figure_that_is_not_biased_low_is_called_an_estimate(
+    scope, biased_low, upper, shown
+):
+    limits = Fields(lower=1.0, estimate=2.0, upper=upper, biased_low=biased_low)
+    assert describe_entry(Fields(limits, guarantee="finite_sample", scope=scope, notes=[])) == shown
