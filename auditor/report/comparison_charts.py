@@ -1,9 +1,8 @@
 """Charts a comparison: the variants, the spread of ε over people, and KL against the gap."""
 
 import math
-from collections.abc import Iterable, Sequence
-from decimal import ROUND_FLOOR
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -11,43 +10,44 @@ from auditor.report.charts import (
     BLUE,
     GREY,
     INK,
-    ORANGE,
     Chart,
     NoChart,
     add_legend,
     folded,
     label_powers,
     number,
-    power_of_ten,
 )
 from auditor.report.columns import (
     heading_of,
-    is_exact,
     is_lower_figure,
     label_of,
     words_for,
     words_for_part,
 )
-from auditor.report.losses import UNBOUNDED, format_bound
+from auditor.report.losses import UNBOUNDED
+from auditor.report.marks import (
+    HOW_TO_READ,
+    MARKS,
+    LogScale,
+    Mark,
+    draw_loss,
+    in_groups,
+    in_words,
+    is_plottable,
+    limits_of,
+    upper_of,
+    value_of,
+    why_not,
+)
 from auditor.report.model import Column, Fields
+from auditor.report.sweep_charts import sweep_charts
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _VARIANTS, _SPREAD, _GAP = "The variants", "ε from person to person", "On-average KL and the gap"
-# A result has the same mark in every chart. The shapes tell results apart without colour.
-_MARKS = (
-    (BLUE, "o"),
-    (ORANGE, "s"),
-    (INK, "^"),
-    ("#00876c", "D"),
-    ("#a23b8c", "v"),
-    ("#4aa3df", "P"),
-)
 _MOST_BOXES = 12
-# A smaller loss is drawn as about 0.
-_LEAST = 1e-9
 # On a linear scale wider than this multiple of the least median, that box would be a dot.
 _WIDEST_LINEAR = 100
 _BOX = "minimum", "percentile_25", "median", "percentile_75", "maximum"
@@ -66,104 +66,54 @@ class _Point(NamedTuple):
     gap: Fields
 
 
-class _LogScale(NamedTuple):
-    """This scale spans some powers of ten, with an extra tick at either end for 0 and for ∞."""
-
-    least: int
-    most: int
-
-    @classmethod
-    def of(cls, values: Iterable[float]) -> "_LogScale":
-        powers = [math.log10(value) for value in values if _LEAST <= value < math.inf] or [0.0]
-        return cls(math.floor(min(powers)), math.floor(max(powers)) + 1)
-
-    @property
-    def step(self) -> float:
-        return (self.most - self.least) / 7
-
-    def place(self, value: float) -> float:
-        if value == math.inf:
-            return self.most + self.step
-        return math.log10(value) if value >= _LEAST else self.least - self.step
-
-    def label(self, axes: "Axes") -> None:
-        powers = range(self.most, self.least - 1, -math.ceil((self.most - self.least) / 4))
-        labels = ["≈0", *(power_of_ten(10.0**power) for power in powers), "∞"]
-        axes.set_xticks([self.place(0), *powers, self.place(math.inf)], labels)
-        axes.set_xlim(self.least - 1.4 * self.step, self.most + 1.4 * self.step)
-        axes.grid(axis="x")
-
-
 def comparison_charts(columns: list[Column]) -> list[Chart | NoChart]:
     named = [_Named(" ".join(heading_of(each, columns).split("\n")), each) for each in columns]
-    return [*_variant_charts(named), *_spread_charts(named), *_gap_charts(named)]
-
-
-def _in_groups(items: Sequence[Any], size: int) -> list[Sequence[Any]]:
-    return [items[start : start + size] for start in range(0, len(items), size)]
-
-
-def _why_not(entries: Iterable[Fields]) -> str:
-    return next(entry.unavailable for entry in entries if "unavailable" in entry)
-
-
-def _shown(entry: Fields) -> float:
-    """Return the value to plot: the lower bound from a search, or else the estimate."""
-    return entry.lower if _is_lower_bound(entry) or entry.estimate is None else entry.estimate
-
-
-def _is_lower_bound(entry: Fields) -> bool:
-    return is_lower_figure(entry) and not is_exact(entry)
-
-
-def _in_words(entry: Fields) -> str:
-    if words := words_for(entry):
-        return words
-    if _is_lower_bound(entry):
-        return f"at least {format_bound(entry.lower, math.inf, ROUND_FLOOR)}"
-    return number(_shown(entry)) if is_exact(entry) else f"about {number(_shown(entry))}"
+    return [
+        *_variant_charts(named),
+        *_spread_charts(named),
+        *_gap_charts(named),
+        *sweep_charts(columns),
+    ]
 
 
 def _variant_charts(named: list[_Named]) -> list[Chart | NoChart]:
     entries = [entry for each in named for entry in each.column.variants.values()]
     if not any("lower" in entry for entry in entries):
-        return [NoChart(_VARIANTS, _why_not(entries))]
-    scale = _LogScale.of(_shown(x) for x in entries if "lower" in x and not words_for(x))
+        return [NoChart(_VARIANTS, why_not(entries))]
+    scale = LogScale.of(entry for entry in entries if "lower" in entry)
     rows = [k for k in named[0].column.variants if any("lower" in c.variants[k] for _, c in named)]
-    return [_variant_chart(group, rows, scale) for group in _in_groups(named, len(_MARKS))]
+    return [_variant_chart(group, rows, scale) for group in in_groups(named)]
 
 
-def _variant_chart(named: Sequence[_Named], rows: list[str], scale: _LogScale) -> Chart:
+def _variant_chart(named: Sequence[_Named], rows: list[str], scale: LogScale) -> Chart:
     def draw(figure: "Figure") -> None:
         axes = figure.add_subplot()
-        for place, ((name, column), (colour, marker)) in enumerate(
-            zip(named, _MARKS, strict=False)
-        ):
+        for place, ((name, column), mark) in enumerate(zip(named, MARKS, strict=False)):
             offset = 0.8 * ((place + 0.5) / len(named) - 0.5)
-            axes.plot([], [], marker, color=colour, label=folded(name, 50, 1))
+            axes.plot([], [], mark.shape, color=mark.colour, label=folded(name, 50, 1))
             for row, key in enumerate(rows):
                 if "lower" in column.variants[key]:
-                    _draw_variant(axes, column.variants[key], scale, row + offset, colour, marker)
+                    _draw_variant(axes, column.variants[key], scale, row + offset, mark)
         for row in range(0, len(rows), 2):
             axes.axhspan(row - 0.5, row + 0.5, color="#f3f3f3", linewidth=0, zorder=0)
         axes.set_yticks(range(len(rows)), list(map(label_of, rows)))
         axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel="privacy loss (log scale)")
         axes.tick_params(axis="y", length=0)
-        scale.label(axes)
+        axes.set_xticks(*scale.ticks())
+        axes.set_xlim(scale.ends)
+        axes.grid(axis="x")
         add_legend(figure, 1)
 
     caption = (
-        "Further right is less private. A mark with an arrow is a lower bound, and the true loss "
-        "may lie anywhere to its right. A hollow mark is an estimate, on a line between its "
-        "limits. Any other mark is exact. Each row measures something else, so compare results "
-        "within a row."
+        f"Further right is less private. {HOW_TO_READ} Each row measures something else, so "
+        "compare results within a row."
     )
     if any(words_for(v) for _, c in named for v in c.variants.values() if "lower" in v):
         caption += " A mark with words beside it is off the scale, and is no measurement."
     summary = " ".join(
         f"{folded(name, 200, 1)}: "
         + ", ".join(
-            f"{label_of(k)} {_in_words(v)}" for k, v in column.variants.items() if "lower" in v
+            f"{label_of(k)} {in_words(v)}" for k, v in column.variants.items() if "lower" in v
         )
         + "."
         for name, column in named
@@ -172,25 +122,11 @@ def _variant_chart(named: Sequence[_Named], rows: list[str], scale: _LogScale) -
     return Chart(_VARIANTS, caption, summary, draw, height)
 
 
-def _draw_variant(
-    axes: "Axes", entry: Fields, scale: _LogScale, row: float, colour: str, marker: str
-) -> None:
+def _draw_variant(axes: "Axes", entry: Fields, scale: LogScale, row: float, mark: Mark) -> None:
+    draw_loss(axes, entry, scale, row, mark, is_upright=False)
     if words := words_for(entry):
-        # It is off the scale, but is not drawn at ∞, since an infinite loss was not shown.
-        place = scale.most + 0.5 * scale.step
-        axes.plot([place, place + 0.5 * scale.step], [row, row], ":", color=colour, linewidth=1)
-        axes.plot(place, row, marker, color=colour)
-        at = (place, row), (-6, 0)
+        at = (scale.place_of(entry), row), (-6, 0)
         axes.annotate(words, *at, textcoords="offset points", ha="right", va="center", fontsize=7)
-        return
-    place, is_estimate = scale.place(_shown(entry)), not (_is_lower_bound(entry) or is_exact(entry))
-    if _is_lower_bound(entry):
-        axes.plot([place, place + 0.8 * scale.step], [row, row], color=colour, linewidth=1)
-        axes.plot(place + 0.8 * scale.step, row, "4", color=colour, markersize=7)
-    elif is_estimate:
-        ends = entry.lower, math.inf if entry.upper is None else entry.upper
-        axes.plot(list(map(scale.place, ends)), [row, row], color=colour, linewidth=1)
-    axes.plot(place, row, marker, color=colour, mfc="white" if is_estimate else colour)
 
 
 def _spread_charts(named: list[_Named]) -> list[Chart | NoChart]:
@@ -202,13 +138,13 @@ def _spread_charts(named: list[_Named]) -> list[Chart | NoChart]:
     ]
     if not boxes:
         entries = (entry for each in named for entry in each.column.per_instance.values())
-        return [NoChart(_SPREAD, _why_not(entries))]
+        return [NoChart(_SPREAD, why_not(entries))]
     if all(words_for_part(entry, "percentile_25") for _, entry in boxes):
         words = words_for_part(boxes[0][1], "percentile_25")
         verb = "" if words == UNBOUNDED else "is "
         return [NoChart(_SPREAD, f"for most people ε {verb}{words}, so there is no spread to draw")]
     values = [_drawn(entry, field) for _, entry in boxes for field in _BOX]
-    return [_spread_chart(group, values) for group in _in_groups(boxes, _MOST_BOXES)]
+    return [_spread_chart(group, values) for group in in_groups(boxes, _MOST_BOXES)]
 
 
 def _drawn(spread: Fields, field: str) -> float:
@@ -301,31 +237,30 @@ def _gap_charts(named: list[_Named]) -> list[Chart | NoChart]:
     ]
     known = [each for each in points if "lower" in each.kl and "lower" in each.gap]
     if not known:
-        return [NoChart(_GAP, _why_not([points[0].kl, points[0].gap]))]
-    finite = [each for each in known if _is_plottable(each.kl) and _is_plottable(each.gap)]
+        return [NoChart(_GAP, why_not([points[0].kl, points[0].gap]))]
+    finite = [each for each in known if is_plottable(each.kl) and is_plottable(each.gap)]
     if not finite:
         return [NoChart(_GAP, "one of the two is infinite or vast")]
     left_out = len(points) - len(finite)
-    return [_gap_chart(group, left_out) for group in _in_groups(finite, 2 * len(_MARKS))]
-
-
-def _is_plottable(entry: Fields) -> bool:
-    return math.isfinite(_shown(entry)) and not words_for(entry)
+    return [_gap_chart(group, left_out) for group in in_groups(finite, 2 * len(MARKS))]
 
 
 def _gap_chart(points: Sequence[_Point], left_out: int) -> Chart:
     def errors(entry: Fields) -> np.ndarray:
-        upper = entry.upper if entry.upper is not None and entry.upper < math.inf else _shown(entry)
-        return np.array([[_shown(entry) - entry.lower], [upper - _shown(entry)]]).clip(0)
+        lower, upper = limits_of(entry)
+        return np.array([[value_of(entry) - lower], [upper - value_of(entry)]]).clip(0)
 
     def draw(figure: "Figure") -> None:
         axes = figure.add_subplot()
         axes.axhline(0, color=GREY, linewidth=0.7)
         axes.axvline(0, color=GREY, linewidth=0.7)
         for place, name, kl, gap in points:
-            colour, marker = _MARKS[place % len(_MARKS)]
-            at = _shown(gap), _shown(kl)
+            colour, marker = MARKS[place % len(MARKS)]
+            at = value_of(gap), value_of(kl)
             axes.errorbar(*at, errors(kl), errors(gap), "none", ecolor=colour, elinewidth=0.9)
+            if upper_of(kl) == math.inf:
+                arrow = {"arrowstyle": "<-", "color": colour, "linewidth": 0.9}
+                axes.annotate("", at, (0, 18), textcoords="offset points", arrowprops=arrow)
             label = f"{place + 1}. {folded(name, 50, 1)}"
             axes.plot(*at, marker, color=colour, markersize=6, label=label, zorder=3)
             axes.annotate(str(place + 1), at, (5, 4), textcoords="offset points", fontsize=8)
@@ -336,12 +271,13 @@ def _gap_chart(points: Sequence[_Point], left_out: int) -> Chart:
 
     caption = (
         "Higher is less private on average, and further right overfits more. Lines reach to each "
-        "figure's limits. For a Gibbs posterior, on-average KL is exactly γ times the gap."
+        "figure's limits, and an arrow marks a KL with no upper limit. For a Gibbs posterior, "
+        "on-average KL is exactly γ times the gap."
     )
     if left_out:
         caption += f" It leaves out {left_out} where one of the two is infinite, vast or missing."
     summary = " ".join(
-        f"{folded(name, 200, 1)}: on-average KL {_in_words(kl)}, gap {_in_words(gap)}."
+        f"{folded(name, 200, 1)}: on-average KL {in_words(kl)}, gap {in_words(gap)}."
         for _, name, kl, gap in points
     )
     return Chart(_GAP, caption, summary, draw, 2.6 + 0.19 * len(points))
