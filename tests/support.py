@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import numpyro
 import numpyro.distributions as dist
 
@@ -36,6 +37,11 @@ def audit_all(model, claims, data=UNIT, **stated):
 def runner_of(model, data=UNIT):
     (case,) = expand([mechanism_of(mechanism(claim=ONE, data=data)(model))], {})
     return CompiledRunner(case.setting)
+
+
+def unseen_key():
+    """Make a key from a random seed. The audit sees no site in what is drawn with it."""
+    return jax.random.key(jax.random.bits(numpyro.prng_key()))
 
 
 def laplace(scale=1.0, shape=(), name="noise", **options):

@@ -278,6 +278,8 @@ class CompiledRunner(Runner):
         """Note draws with invalid parameters, or raise if these depend on no data or noise."""
         for index in np.flatnonzero(~valid):
             draw = program.draws[index]
+            if draw.site.is_direct:
+                continue
             family = draw.site.family
             cause = (
                 f"site {draw.site.label!r} gets an invalid {' or '.join(family.parameters)} for "

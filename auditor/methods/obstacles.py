@@ -43,6 +43,10 @@ def exact_obstacle(job: Job) -> str | None:
         return _on_untrusted_noise(program, mechanism.file, mechanism.location)
     if all(isinstance(site.family, Finite) for site in program.sites):
         return _against_listing(program)
+    for site in program.sites:
+        # It comes from the sampler of another distribution, whose name the user knows better.
+        if site.location in program.untrusted and not isinstance(site.family, LocationScale):
+            return f"the noise at {site.location} {program.untrusted[site.location]}"
     return _against_integration(program, mechanism.file)
 
 
@@ -99,7 +103,7 @@ def _on_untrusted_noise(program: Program, own_file: str, fallback: str) -> str:
         if isinstance(op, Op) and any(map(is_key, op.inputs)) and not all(map(is_key, op.outputs))
     )
     where = next(filter(None, (location_of(op.origin, own_file) for op in spending)), fallback)
-    cause = program.untrusted.get(where, "is not drawn by numpyro.sample with a key of its own")
+    cause = program.untrusted.get(where, "has no key of its own, or no trusted density")
     return f"the noise at {where} {cause}"
 
 

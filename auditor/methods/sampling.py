@@ -19,6 +19,7 @@ from auditor.methods.obstacles import trace_obstacle
 from auditor.methods.rare_events import RareEvent, TiltedTrial, propose_rare_event
 from auditor.methods.retrial import CANNOT_BE_MEASURED, Kind, Resampling, Retrial, Shown
 from auditor.methods.trial import BOUNDS, SampledTrial, SharedRunsTrial
+from auditor.program.families import Finite, Shiftable
 from auditor.report.power import Resolution
 from auditor.search.black_box import find_black_box_witnesses
 from auditor.search.proposals import Proposal
@@ -209,6 +210,8 @@ def _ceiling(job: Job, trials: Iterable[Trial], pair: Pair | None) -> float | No
     program = job.runner.typical_program
     if program is None or program.has_other_randomness:
         return None  # The weights say nothing of noise that is not shifted.
+    if not all(isinstance(site.family, Shiftable | Finite) for site in program.sites):
+        return None
     for trial in trials:
         if isinstance(trial, SampledTrial) and trial.tallier.trace and trial.tallier.pair is pair:
             weights = trial.tallier.opening.series[-1]

@@ -16,7 +16,7 @@ Var = int
 
 @dataclass(frozen=True)
 class Site:
-    """A site is a sample statement with a trusted density. Equal sites can share their values."""
+    """A site is a random draw with a trusted density. Equal sites can share their values."""
 
     # This is the site's name, made unique if the model repeats it.
     label: str
@@ -26,6 +26,8 @@ class Site:
     loops: Shape
     outcomes: range | None = field(compare=False)
     location: str | None = field(compare=False)
+    # It is a call of `jax.random`, which unlike NumPyro accepts any parameters.
+    is_direct: bool = field(default=False, compare=False)
 
     @property
     def stacked_shape(self) -> Shape:

@@ -1,10 +1,12 @@
 """Reads a jaxpr into a Program. All that depends on JAX's own representation is here."""
 
 import hashlib
+import itertools
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,10 +16,12 @@ from jax.extend import core
 
 from auditor.core.releases import Structure
 from auditor.errors import is_user_file, user_location
+from auditor.program.direct_draws import with_trusted_sites
 from auditor.program.families import Family
 from auditor.program.flow import Flow, analyse
 from auditor.program.interpreter import results_of
 from auditor.program.ir import Carry, Draw, Loop, Op, Origin, Program, Site, Stacked, Step, Var
+from auditor.program.samplers import SAMPLERS
 
 MARK_PREFIX = "dpaudit_site_"
 
@@ -47,24 +51,19 @@ class Mark(NamedTuple):
 
 def read_program(closed: Any, marks: Mapping[str, Mark], structure: Structure) -> Program:
     """Read a closed jaxpr that maps (key, *columns) to the release's arrays."""
-    reader = _Reader(marks)
-    key, *data = arguments = [reader.new(var.aval) for var in _open(closed).invars]
-    steps: list[Step] = []
-    scope = _Scope(steps, (), reader.constant(True, _BOOLEAN), is_eager=True)
-    release = reader.inline(closed, arguments, scope)
-    program = Program(
-        tuple(steps),
-        reader.constants,
-        reader.types,
-        key,
-        tuple(data),
-        tuple(release),
-        structure,
-        digest=hashlib.sha256(
-            repr((digest(closed), [*marks.values()], structure)).encode()
-        ).hexdigest(),
-    )
-    return replace(program, unfused=_unfused(program, reader.eager_results))
+    return _Reader(marks).read(closed, structure)
+
+
+def read_model(
+    closed: Any, marks: Mapping[str, Mark], structure: Structure, own_file: str
+) -> Program:
+    """Read a mechanism's jaxpr, whose sites are its marks and its calls of `jax.random`.
+
+    Only those on fresh keys remain draws.
+    """
+    reader = _Reader(marks, own_file)
+    program = with_trusted_sites(reader.read(closed, structure))
+    return replace(program, unfused=program.unfused | _unfused(program, reader.eager_results))
 
 
 def _unfused(program: Program, eager_results: set[Var]) -> frozenset[Var]:
@@ -195,6 +194,54 @@ def _equations(closed: Any) -> Iterator[Any]:
             yield from _equations(inner)
 
 
+class _Match(NamedTuple):
+    """This says which function of `jax.random` a call is."""
+
+    name: str
+    # For each array after the key, this tells whether vmap gave it the axes of the keys.
+    are_batched: tuple[bool, ...]
+
+
+@lru_cache(maxsize=256)
+def _sampler_with_body(called: Any, name: str) -> _Match | None:
+    """Compare a call's body with that of the named sampler, traced for the same types.
+
+    The name is private to JAX, and a user's function may share it, so it is only a hint.
+    """
+    if name not in SAMPLERS or len(called.out_avals) != 1 or not called.in_avals:
+        return None
+    (key, *arrays), (result,) = called.in_avals, called.out_avals
+    if not _is_key(key) or result.shape[: key.ndim] != key.shape:
+        return None
+    for kind in (result, *arrays):
+        is_coarse = jnp.issubdtype(kind.dtype, jnp.floating) and kind.dtype.itemsize < 4
+        if is_coarse or jnp.issubdtype(kind.dtype, jnp.complexfloating):
+            return None
+
+    def draw(mode: Callable[..., Any], own_key: Any, *given: Any) -> Any:
+        return mode(own_key, result.shape[key.ndim :], result.dtype, *given)
+
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in (key, *arrays)]
+    choices = [(False, True) if key.ndim else (False,)] * len(arrays)
+    for mode, *are_batched in itertools.product(SAMPLERS[name].modes, *choices):
+        reference: Callable[..., Any] = partial(draw, mode)
+        for _ in key.shape:
+            reference = jax.vmap(reference, (0, *(0 if each else None for each in are_batched)))
+        try:
+            traced = jax.make_jaxpr(reference)(*types).jaxpr
+        except (TypeError, ValueError):  # The sampler does not take arrays of these types.
+            continue
+        call, *others = traced.eqns
+        is_one_call = not others and call.invars == traced.invars and "jaxpr" in call.params
+        if is_one_call and digest(call.params["jaxpr"]) == digest(called):
+            return _Match(name, tuple(are_batched))
+    return None
+
+
+def _is_key(kind: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(kind.dtype, jax.dtypes.prng_key))
+
+
 class _Scope(NamedTuple):
     steps: list[Step]
     loops: tuple[int, ...]
@@ -206,16 +253,35 @@ class _Scope(NamedTuple):
 
 
 class _Reader:
-    """This turns a jaxpr's equations into steps, and inlines its calls."""
+    """This turns a jaxpr's equations into steps, and inlines its calls.
 
-    def __init__(self, marks: Mapping[str, Mark]) -> None:
-        self._marks = marks
+    Given the file of a mechanism, it also reads calls of `jax.random` as draws.
+    """
+
+    def __init__(self, marks: Mapping[str, Mark], own_file: str | None = None) -> None:
+        self._marks, self._own_file = marks, own_file
         self._names: Counter[str] = Counter()
         self.constants: dict[Var, Any] = {}
         self.types: dict[Var, Any] = {}
         self.eager_results: set[Var] = set()
         # The compiler sees these as constants in a plain call too.
         self._folded: set[Var] = set()
+
+    def read(self, closed: Any, structure: Structure) -> Program:
+        key, *data = arguments = [self.new(var.aval) for var in _open(closed).invars]
+        steps: list[Step] = []
+        scope = _Scope(steps, (), self.constant(True, _BOOLEAN), is_eager=True)
+        release = tuple(self.inline(closed, arguments, scope))
+        program = Program(
+            tuple(steps), self.constants, self.types, key, tuple(data), release, structure, ""
+        )
+        places = [site.location for site in program.sites if site.is_direct]
+        identity = repr((digest(closed), [*self._marks.values(), *places], structure))
+        return replace(
+            program,
+            digest=hashlib.sha256(identity.encode()).hexdigest(),
+            unfused=_unfused(program, self.eager_results),
+        )
 
     def new(self, aval: Any) -> Var:
         var = len(self.types)
@@ -258,11 +324,18 @@ class _Reader:
             self._marks.get(equation.params["name"]) if equation.primitive.name == "jit" else None
         )
 
+    def _match(self, equation: Any) -> _Match | None:
+        if self._own_file is None or equation.primitive.name != "jit":
+            return None
+        return _sampler_with_body(equation.params["jaxpr"], equation.params["name"].lstrip("_"))
+
     def _equation(self, equation: Any, inputs: list[Var], scope: _Scope) -> Sequence[Var]:
         name, mark = equation.primitive.name, self._mark(equation)
         origin = scope.origin or Origin(
             equation.params.get("name", name), equation.source_info.traceback
         )
+        if match := self._match(equation):
+            return self._direct_draw(equation, inputs, match, scope, origin)
         if name in _CALLS and not mark:
             called = equation.params[_CALLS[name]]
             # JAX traces a library function once, so its equations hold their first caller's line.
@@ -275,7 +348,9 @@ class _Reader:
         if name == "scan":
             return self._scan(equation, inputs, scope)
         if name == "cond" and any(
-            self._mark(inner) for branch in _inner(equation) for inner in _equations(branch)
+            self._mark(inner) or self._match(inner)
+            for branch in _inner(equation)
+            for inner in _equations(branch)
         ):
             return self._cond(equation, inputs, scope._replace(is_eager=False), origin)
         is_division = name == "div" and self._divides_truly(*inputs)
@@ -300,8 +375,8 @@ class _Reader:
 
     def _draw(self, call: Op, mark: Mark, scope: _Scope) -> Step:
         key, *params = own = call.inputs[-1 - len(mark.family.parameters) :]
-        is_key = jax.dtypes.issubdtype(self.types[key].dtype, jax.dtypes.prng_key)
-        if not is_key or mark.shapes != tuple(self.types[v].shape for v in (*own, *call.outputs)):
+        shapes = tuple(self.types[var].shape for var in (*own, *call.outputs))
+        if not _is_key(self.types[key]) or mark.shapes != shapes:
             return call
         self._names[mark.name] += 1
         count = self._names[mark.name]
@@ -310,6 +385,44 @@ class _Reader:
             self._names[label] += 1
         site = Site(label, mark.family, mark.shapes[-1], scope.loops, mark.outcomes, mark.location)
         return Draw(site, tuple(params), call.outputs[0], scope.guard, key, call)
+
+    def _direct_draw(
+        self, equation: Any, inputs: list[Var], match: _Match, scope: _Scope, origin: Origin
+    ) -> list[Var]:
+        """Read a call of `jax.random` as a draw in the dtype that NumPyro gives, and a cast."""
+        sampler, (key, *arrays), result = SAMPLERS[match.name], inputs, equation.outvars[0].aval
+        family, batch = sampler.family, self.types[key].shape
+        scope = scope._replace(is_eager=False, origin=origin)
+
+        def inlined(function: Callable[..., Any], given: Sequence[Var]) -> list[Var]:
+            closed = jax.make_jaxpr(function)(*(self.types[var] for var in given))
+            return self.inline(closed, given, scope)
+
+        def parameters(*values: Any) -> Sequence[Any]:
+            aligned = (
+                jnp.expand_dims(x, range(len(batch), len(batch) + result.ndim - x.ndim))
+                if is_batched
+                else x
+                for x, is_batched in zip(values, match.are_batched, strict=True)
+            )
+            return sampler.parameters(result.dtype, *aligned)
+
+        drawn = jax.ShapeDtypeStruct(
+            result.shape, jnp.result_type(int if family.is_discrete else float)
+        )
+
+        def apply(*values: Any) -> Sequence[Any]:
+            return [equation.primitive.bind(*values, **equation.params)[0].astype(drawn.dtype)]
+
+        assert self._own_file is not None
+        output, where = self.new(drawn), location_of(origin, self._own_file)
+        outcomes = range(2) if result.dtype == bool else None
+        label = f"jax.random.{match.name}"
+        site = Site(label, family, result.shape, scope.loops, outcomes, where, is_direct=True)
+        call = Op("jit", tuple(inputs), (output,), apply, equation.params, origin)
+        params = tuple(inlined(parameters, arrays))
+        scope.steps.append(Draw(site, params, output, scope.guard, key, call))
+        return inlined(lambda value: value.astype(result.dtype), [output])
 
     def _scan(self, equation: Any, inputs: list[Var], scope: _Scope) -> list[Var]:
         params, body = equation.params, _open(equation.params["jaxpr"])

@@ -1,13 +1,8 @@
-"""Traces a model, for one shape of dataset, into a program whose draws are independent.
-
-A site becomes a draw only if its key is fresh. A key is fresh if it comes from the run's key along
-a path on which every key is used once, or is divided into parts that do not overlap.
-"""
+"""Traces a model, for one shape of dataset, into a program whose draws are independent."""
 
 import itertools
 import traceback
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -30,15 +25,12 @@ from auditor.program.jaxprs import (
     digest,
     evaluate,
     location_of,
-    read_program,
+    read_model,
 )
 from auditor.program.validation import recording_validation, with_validation
-from auditor.program.walk import Analysis
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, in_order, map_columns
 
-# If one of these is a fresh key's only user, its results are fresh.
-_KEEP_FRESH = ("random_split", "unstack", "squeeze", "reshape", "fork")
 # No number is reused, since JAX may bring a marked call back from the cache of an earlier trace.
 _MARK_NUMBERS = itertools.count()
 # Up to here each draw is traced by itself, and so has sites and training loops of its own.
@@ -81,7 +73,7 @@ def trace(setting: Setting, dataset: Dataset) -> Program | Structure:
     if digest(closed) != digest(again.closed):
         cause = f"{mechanism.name} uses a value that changes between calls, from outside NumPyro"
         raise refusal(cause, mechanism.location)
-    program = trust_fresh_draws(read_program(closed, marks, structure))
+    program = read_model(closed, marks, structure, mechanism.file)
     program = replace(program, has_cached_site=again.was_cached, untrusted=untrusted)
     return with_validation(program, again.logit_checks)
 
@@ -211,80 +203,6 @@ def _marked(
         tuple(jnp.shape(array) for array in (key, *params, value)),
     )
     return value
-
-
-def trust_fresh_draws(program: Program) -> Program:
-    """Detach draws on fresh keys from their keys, and turn the others into plain operations.
-
-    Guarantee: given its parameters, a remaining draw is independent of all other randomness.
-    Assumes: JAX's `split` and `fold_in` give independent keys.
-    """
-    program = program.pruned()
-    keys = _FreshKeys(program)
-    keys.walk(program.steps)
-    trusted = {d for d in program.draws if d.key is not None and keys.is_spent_once(d.key)}
-
-    def settled(step: Op | Draw) -> list[Step]:
-        if isinstance(step, Draw) and step.sampler:
-            return [replace(step, key=None, sampler=None) if step in trusted else step.sampler]
-        return [step]
-
-    keyless = tuple(draw.site for draw in program.draws if draw not in trusted)
-    return replace(program, steps=rewritten(program.steps, settled), keyless=keyless).pruned()
-
-
-class _FreshKeys(Analysis[bool]):
-    """A variable's value is true if it holds only fresh keys."""
-
-    unknown = False
-
-    def __init__(self, program: Program) -> None:
-        super().__init__({program.key: True}, False)
-        self._constants = program.constants
-        self._users: dict[Var, list[Step | None]] = defaultdict(list)
-        for var, user in (*((var, None) for var in program.release), *_uses(program.steps)):
-            self._users[var].append(user)
-
-    def is_spent_once(self, var: Var) -> bool:
-        """Tell whether the variable is a fresh key with only one user."""
-        return self.values[var] and len(self._users[var]) == 1
-
-    # So a carried key is fresh only if every pass hands on a fresh key that it has not used.
-    into_pass = is_spent_once
-
-    def of_op(self, op: Op) -> list[bool]:
-        is_fresh = bool(op.inputs) and self.values[op.inputs[0]] and self._keeps_fresh(op)
-        return [is_fresh] * len(op.outputs)
-
-    def _keeps_fresh(self, op: Op) -> bool:
-        """Tell whether all users of the operation's key derive keys that do not overlap."""
-        users = self._users[op.inputs[0]]
-        if op.name in _KEEP_FRESH:
-            return len(users) == 1
-        alike = [user for user in users if isinstance(user, Op) and user.name == op.name]
-        if len(alike) < len(users):
-            return False
-        if op.name == "random_fold_in":
-            salts = [self._constants.get(user.inputs[1]) for user in alike]
-            scalars = {int(salt) for salt in salts if salt is not None and salt.shape == ()}
-            return len(scalars) == len(salts)
-        if op.name == "slice" and op.params["start_indices"]:
-            spans = sorted(
-                (u.params["start_indices"][0], u.params["limit_indices"][0]) for u in alike
-            )
-            return all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
-        return False
-
-
-def _uses(steps: Sequence[Step]) -> Iterator[tuple[Var, Step]]:
-    """Yield each use of a variable, with the step that uses it."""
-    for step in steps:
-        used = step.inputs
-        if isinstance(step, Loop):
-            yield from _uses(step.body)
-            # Every pass uses an outer variable again, so the loop counts as one more user.
-            used = (*step.results, *(var for var in used if var not in step.outputs))
-        yield from ((var, step) for var in used)
 
 
 def repeated(once: Program, draws: int, structure: Structure) -> Program:

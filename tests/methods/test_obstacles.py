@@ -16,7 +16,8 @@ pytestmark = pytest.mark.usefixtures("unoptimised")
 
 
 def by_key(data):
-    noise = 9 * jax.random.normal(numpyro.prng_key())  # here
+    key = numpyro.prng_key()
+    noise = 9 * jax.random.normal(key) + jax.random.normal(key)  # here
     return data.sum() + noise
 
 
@@ -50,9 +51,9 @@ def marked_place(model):
 @pytest.mark.parametrize(
     ("model", "words"),
     [
-        (by_key, "neither the exact nor the trace method applied.* not drawn by numpyro.sample"),
+        (by_key, "neither the exact nor the trace method applied.* has no key of its own"),
         (rounded, "the exact method did not apply.*`round`.* not linear in the noise"),
-        (untrusted, "neither the exact nor the trace.* SoftLaplace has no trusted density"),
+        (untrusted, "the exact method did not apply.* SoftLaplace has no trusted density"),
         (many_coins, "the exact method did not apply.* over 65,536 outcomes.* 'coins'"),
         (branching, "Python control flow.* fell back to plain runs"),
     ],

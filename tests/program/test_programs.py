@@ -7,7 +7,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro.contrib.control_flow import cond, scan
-from support import coin, laplace, runner_of, two_sided_geometric
+from support import coin, laplace, runner_of, two_sided_geometric, unseen_key
 
 from auditor.spec.datasets import Pair
 
@@ -142,7 +142,7 @@ def subsampled(data):
         branching,
         per_record,
         subsampled,
-        lambda data: data.sum() + laplace() + jax.random.normal(numpyro.prng_key()),
+        lambda data: data.sum() + laplace() + jax.random.normal(unseen_key()),
         lambda data: jnp.max(data + laplace(2.0, data.shape)),
         lambda data: numpyro.sample("x", dist.Laplace(0.0, 2 - data.mean())),
     ],

@@ -9,7 +9,17 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro.contrib.control_flow import scan
-from support import ONE, ONE_BIT, UNIT, UNIT_ADD_REMOVE, audit, coin, laplace, two_sided_geometric
+from support import (
+    ONE,
+    ONE_BIT,
+    UNIT,
+    UNIT_ADD_REMOVE,
+    audit,
+    coin,
+    laplace,
+    two_sided_geometric,
+    unseen_key,
+)
 
 from auditor import ApproxDP, Integer, PureDP, Real, Records, black_box, check
 
@@ -28,18 +38,16 @@ def one_key_for_two_releases(data, broken):
 
 
 def noise_outside_any_site(data, broken):
-    key = jax.random.PRNGKey(0) if broken else numpyro.prng_key()
+    key = jax.random.PRNGKey(0) if broken else unseen_key()
     return data.sum() + jax.random.laplace(key)
 
 
 def site_and_noise_outside_it(data, broken):
-    return (
-        data.sum() + laplace(0.01) + jax.random.laplace(numpyro.prng_key()) * (0.5 if broken else 1)
-    )
+    return data.sum() + laplace(0.01) + jax.random.laplace(unseen_key()) * (0.5 if broken else 1)
 
 
 def discrete_site_and_noise_outside_it(data, broken):
-    flip = jax.random.bernoulli(numpyro.prng_key(), 0.1 if broken else 1 / (1 + math.e))
+    flip = jax.random.bernoulli(unseen_key(), 0.1 if broken else 1 / (1 + math.e))
     return (data[0] ^ flip) + 2 * coin(0.5)
 
 

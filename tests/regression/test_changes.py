@@ -60,7 +60,9 @@ MODEL = """
 def noisy(x, scale=2 * {{0}}):
     return {}
 """
-KEYED = MODEL.format("x[0] + scale * jax.random.normal(numpyro.prng_key())")
+# The audit sees no site in noise whose key comes from a random seed.
+SEEDED = "jax.random.key(jax.random.bits(numpyro.prng_key()))"
+KEYED = MODEL.format(f"x[0] + scale * jax.random.normal({SEEDED})")
 ROUNDED = MODEL.format('jnp.round(x[0] + numpyro.sample("z", dist.Normal(0, scale)))')
 VECTOR = MODEL.format('x[0] + numpyro.sample("z", dist.Laplace(jnp.zeros(3), scale))')
 APPROXIMATE = "ApproxDP(5, 1e-3)"

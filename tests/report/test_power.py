@@ -8,7 +8,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from dp_accounting import get_epsilon_gaussian, get_sigma_gaussian
-from support import ONE, ONE_BIT, UNIT, audit, laplace, normal
+from support import ONE, ONE_BIT, UNIT, audit, laplace, normal, unseen_key
 
 from auditor import ApproxDP, Integer, KLPrivacy, Records, black_box, check, mechanism
 from auditor.report.results import as_text
@@ -27,7 +27,7 @@ def why_it_shows_little(result):
 
 
 def drawn(sampler, shape=()):
-    return sampler(numpyro.prng_key(), shape)
+    return sampler(unseen_key(), shape)
 
 
 def test_gaussian_noise_that_passes_above_its_claim_names_no_loss():
