@@ -404,6 +404,13 @@ def unwrapped(distribution: Any) -> Any:
     return unwrapped(distribution.base_dist) if type(distribution) in wrappers else distribution
 
 
+def transformed_layers(distribution: Any) -> list[Any]:
+    """List a distribution and those inside it, down to the base that it transforms, if any."""
+    if isinstance(unwrapped(distribution), dist.TransformedDistribution):
+        return [distribution, *transformed_layers(distribution.base_dist)]
+    return [distribution]
+
+
 def recognise(distribution: Any) -> tuple[Family, list[Any]] | None:
     """Find a law's family and parameters. A subclass may sample otherwise, and has none."""
     distribution = unwrapped(distribution)

@@ -1,5 +1,6 @@
 """Traces a model, for one shape of dataset, into a program whose draws are independent."""
 
+import copy
 import itertools
 import traceback
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from auditor.core import releases
 from auditor.core.releases import Structure
 from auditor.errors import blame, summary, user_location
 from auditor.program.calling import refusal, refusing_host_randomness, run_model
-from auditor.program.families import Finite, recognise, unwrapped
+from auditor.program.families import Finite, recognise, transformed_layers, unwrapped
 from auditor.program.ir import Draw, Loop, Op, Program, Stacked, Step, Var, rewritten
 from auditor.program.jaxprs import (
     MARK_PREFIX,
@@ -178,31 +179,43 @@ def _no_density(distribution: Any) -> str:
 def _marked(
     setting: Setting, marks: dict[str, Mark], untrusted: dict[str | None, str], site: dict[str, Any]
 ) -> Any:
-    """Draw a site's value inside a named call, so that the jaxpr shows where the site is."""
+    """Draw a site's value so that the jaxpr shows where the site is, if its density is trusted."""
     if site["type"] != "sample" or site["value"] is not None:
         return None
     stack = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
     stack.reverse()
-    known, where = recognise(site["fn"]), user_location(stack, setting.mechanism.file)
+    layers = transformed_layers(site["fn"])
+    known, where = recognise(layers[-1]), user_location(stack, setting.mechanism.file)
     if doubt := known[0].distrust_reason(known[1]) if known else _no_density(site["fn"]):
         untrusted[where] = f"is site {site['name']!r}, {doubt}"
         return None
     assert known is not None
-    (family, params), key = known, site["kwargs"]["rng_key"]
+    family, params = known
 
-    def draw(key: jax.Array, *_: Any) -> Any:
-        return site["fn"].sample(key, site["kwargs"]["sample_shape"])
+    def sample(key: jax.Array, sample_shape: tuple[int, ...] = ()) -> Any:
+        def draw(key: jax.Array, *_: Any) -> Any:
+            return layers[-1].sample(key, sample_shape)
 
-    draw.__name__ = f"{MARK_PREFIX}{next(_MARK_NUMBERS)}"
-    value = jax.jit(draw)(key, *params)
-    marks[draw.__name__] = Mark(
-        str(site["name"]),
-        family,
-        family.outcomes(params) if isinstance(family, Finite) else None,
-        where,
-        tuple(jnp.shape(array) for array in (key, *params, value)),
-    )
-    return value
+        draw.__name__ = f"{MARK_PREFIX}{next(_MARK_NUMBERS)}"
+        value = jax.jit(draw)(key, *params)
+        marks[draw.__name__] = Mark(
+            str(site["name"]),
+            family,
+            family.outcomes(params) if isinstance(family, Finite) else None,
+            where,
+            tuple(jnp.shape(array) for array in (key, *params, value)),
+        )
+        return value
+
+    key, shape = site["kwargs"]["rng_key"], site["kwargs"]["sample_shape"]
+    if len(layers) == 1:
+        return sample(key, shape)
+    # NumPyro's own code applies the transforms, to copies whose base draws in the named call.
+    copies = list(map(copy.copy, layers))
+    for outer, inner in itertools.pairwise(copies):
+        outer.base_dist = inner
+    copies[-1].sample = sample
+    return copies[0](rng_key=key, sample_shape=shape, sample_intermediates=True)[0]
 
 
 def repeated(once: Program, draws: int, structure: Structure) -> Program:
