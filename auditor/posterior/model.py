@@ -67,7 +67,7 @@ class _NoOtherRandomness(Messenger):
             cause = "subsamples a plate" if is_subsample else "takes a random key"
             raise AuditError(
                 f"this model observes data and also {cause}, "
-                "so it has no one posterior. Remove subsample_size and prng_key()."
+                "so it has no one posterior. Remove subsample_size, prng_key() or a key argument."
             )
 
 

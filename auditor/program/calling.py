@@ -95,8 +95,8 @@ def refusal(cause: str, where: str) -> AuditError:
     """Make the error that refuses a value which compiling would freeze."""
     return AuditError(
         f"{cause}. Compiling would freeze it, and it would look like no noise at all. Draw noise "
-        "with numpyro.sample and build constants outside the model, or use @black_box instead of "
-        "@mechanism.",
+        "with numpyro.sample or jax.random and build constants outside the model, or use "
+        "@black_box instead of @mechanism.",
         where,
     )
 

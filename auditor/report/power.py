@@ -19,7 +19,9 @@ from auditor.spec.claims.base import claim_of, symbol_of
 
 _SHOWS_LITTLE = "this pass shows little: "
 _MORE_RUNS = "Raise --samples or --time"
-_USE_SITES = "Noise from numpyro.sample, in a @mechanism, can often be measured in full"
+_USE_SITES = (
+    "Noise from numpyro.sample or jax.random, in a @mechanism, can often be measured in full"
+)
 # Past these multiples of the claim, a forecast needs more runs, or is of no use.
 _WEAK, _USELESS = 1.2, 4.0
 # A bound lies about 6 standard errors below its estimate. Half as much again covers the luck of

@@ -34,6 +34,7 @@ NEEDS_POPULATION = (
 )
 NEEDS_RECORDS = "is about people's records, so it needs data=Records(...)"
 NEEDS_ONE_PERSON = "is about one person, and these neighbours differ in a group"
+_KEY_NAMES = ("key", "rng_key")
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +54,9 @@ class Setting:
     loss: Callable[[Any, Any], Any] | None = None
     dataset: Rows | None = None
     erm: Callable[[Any], Any] | None = None
+    # Each of these arguments gets a JAX key. So many of them come before the dataset's argument.
+    key_arguments: tuple[str, ...] = ()
+    leading_keys: int = 0
 
     @property
     def records(self) -> Records | None:
@@ -67,9 +71,18 @@ class Setting:
         private, public = split_public(map_columns(lambda column: column, dataset))
         if public is not None:
             keywords["public"] = public
+        keywords |= {name: _fresh_key() for name in self.key_arguments}
         if self.column_arguments:
             return self.mechanism.function(**private, **keywords)
-        return self.mechanism.function(private, **keywords)
+        leading = [keywords.pop(name) for name in self.key_arguments[: self.leading_keys]]
+        return self.mechanism.function(*leading, private, **keywords)
+
+
+def _fresh_key() -> Any:
+    """Ask the handler that seeds the model for a key, as the model could do itself."""
+    import numpyro  # Only a model needs it, and it is slow to import.
+
+    return numpyro.prng_key()
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,10 +141,13 @@ def setting_with(mechanism: Mechanism, values: dict[str, Any]) -> Setting:
             f"data must be a domain such as Records(Real(0, 1), n=10), not {domain!r}."
         )
     defaults, dataset = arguments_of(mechanism.function), domain._typical()
-    arguments = list(defaults)
     by_column = tuple(dataset) if isinstance(dataset, dict) else ()
-    if not set(by_column) <= set(arguments):
+    if not set(by_column) <= set(defaults):
         by_column = ()
+    keys = _key_arguments(mechanism, by_column, values)
+    leading_keys = len(list(itertools.takewhile(keys.__contains__, defaults)))
+    defaults = {name: default for name, default in defaults.items() if name not in keys}
+    arguments = list(defaults)
     takes_rng = mechanism.is_black_box and "rng" in arguments
     supplied = set(by_column or arguments[:1])
     if takes_rng:
@@ -168,6 +184,8 @@ def setting_with(mechanism: Mechanism, values: dict[str, Any]) -> Setting:
         _with_params(mechanism, "loss", params) if mechanism.loss else None,
         _dataset(mechanism, domain),
         _with_params(mechanism, "erm", params) if mechanism.erm else None,
+        keys,
+        leading_keys,
     )
 
 
@@ -219,6 +237,22 @@ def _settings(
             known = setting.params.keys() & defaults.keys()
             require_known(mechanism.sweep, known, "cannot sweep", mechanism.location)
             yield setting
+
+
+def _key_arguments(
+    mechanism: Mechanism, columns: Sequence[str], values: Mapping[str, Any]
+) -> tuple[str, ...]:
+    """Name the arguments that get a JAX key, which are those so named that get nothing else.
+
+    The first argument stays the dataset's, unless another one would then have no value.
+    """
+    arguments = [] if mechanism.is_black_box else list(arguments_of(mechanism.function))
+    given = {*values, *columns, *(() if mechanism.public is None else ["public"])}
+    unfilled = [name for name in arguments if name not in given]
+    keys = tuple(name for name in unfilled if name in _KEY_NAMES)
+    if columns or len(keys) < len(unfilled):
+        return keys
+    return tuple(name for name in keys if name != arguments[0])
 
 
 def _advice_on_columns(defaults: Mapping[str, Any], dataset: Dataset) -> str:

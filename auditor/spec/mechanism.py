@@ -71,7 +71,8 @@ def mechanism(
 ) -> Callable[[Function], Function]:
     """Mark a NumPyro model as a mechanism. It stays an ordinary model.
 
-    A model with an `obs=` or `factor` site releases a draw from its posterior.
+    A model with an `obs=` or `factor` site releases a draw from its posterior. An argument named
+    `key` or `rng_key`, with no default, gets a JAX key, and draws by `jax.random` count as sites.
 
     Args:
         claim: a claim, a list of claims, or a function of parameters (by name) that gives either.
