@@ -3,6 +3,7 @@
 Run `python -m auditor.audits.training`. Its figures are in docs/benchmark.md.
 """
 
+import math
 import os
 import tempfile
 from collections.abc import Iterator
@@ -11,10 +12,13 @@ from typing import Any
 import click
 import dp_accounting
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from dp_accounting.pld.privacy_loss_distribution import from_mixture_gaussian_mechanism
 from jax import Array
 from numpyro.contrib.control_flow import scan
+from scipy import stats
 
 from auditor import ApproxDP, Ball, Records, mechanism
 from auditor.audits.effort import quick_option, sized
@@ -56,6 +60,33 @@ def linear_loss(
     return iterates if every_step else final
 
 
+def final_epsilon(rate: float, sigma: float, steps: int, delta: float = 1e-5) -> float:
+    """The true ε of `linear_loss`'s final weights, without a projection.
+
+    Along its own direction, a unit record adds Binomial(steps, rate) to N(0, σ²·steps). The other
+    records only add independent noise, so the worst pair has none.
+    """
+    counts = np.arange(steps + 1)
+    chances = stats.binom.pmf(counts, steps, rate)
+    is_possible = chances > 0
+    return from_mixture_gaussian_mechanism(
+        sigma * math.sqrt(steps),
+        counts[is_possible].tolist(),
+        chances[is_possible].tolist(),
+        value_discretization_interval=1e-2,
+    ).get_epsilon_for_delta(delta)
+
+
+def _true_epsilon(result: dict[str, Any]) -> float | None:
+    """Return the true loss of one setting, or None if its steps are projected."""
+    params = result["params"]
+    if params["radius"] is not None:
+        return None
+    if params["every_step"] or params["rate"] == 1:
+        return result["claimed"]
+    return final_epsilon(params["rate"], params["sigma"], params["steps"], result["claim"]["delta"])
+
+
 _FINAL = "every_step=False"
 _SETTINGS = {
     "full batch, 100 weights, final": f"rate=1 sigma=7 weights=100 {_FINAL}",
@@ -82,8 +113,10 @@ def _known_rows() -> Iterator[list[str]]:
     ).items():
         options = "".join(f" --set {each}" for each in settings.split())
         result, rest = _cold(f"auditor.audits.training::linear_loss{options}")
-        claimed, lower = result["claimed"], result["lower"]
-        yield [name, f"{claimed:.3f}", f"{lower:.3f}", f"{lower / claimed:.1%}", *rest]
+        claimed, truth, lower = result["claimed"], _true_epsilon(result), result["lower"]
+        known = "" if truth is None else f"{truth:.3f}"
+        share = f"{lower / truth:.1%}" if truth else f"≥ {lower / claimed:.1%}"
+        yield [name, f"{claimed:.3f}", known, f"{lower:.3f}", share, *rest]
 
 
 def _learner_rows() -> Iterator[list[str]]:
@@ -100,7 +133,8 @@ def _learner_rows() -> Iterator[list[str]]:
 def main() -> None:
     """Audit DP-SGD against its accountant, and the bundled learners."""
     shared = ("verdict", "method", "runs", "s", "MB")
-    print_table(("DP-SGD on a linear loss", "accountant", "lower", "share", *shared), _known_rows())
+    known = ("DP-SGD on a linear loss", "accountant", "true", "lower", "share", *shared)
+    print_table(known, _known_rows())
     print_table(("learner", "bug", "claimed", "lower", *shared), _learner_rows())
 
 
