@@ -35,6 +35,8 @@ HOW_TO_READ = (
 )
 # A smaller loss is drawn as about 0.
 _LEAST = 1e-9
+# A loss just under a power of ten, such as 0.0999, adds no further power to a scale.
+_SLACK = 0.01
 # Matplotlib's own arithmetic on a scale overflows near the largest float.
 LARGEST = 1e100
 
@@ -97,7 +99,7 @@ class LogScale(NamedTuple):
         """Return the scale that holds these entries' marks and upper limits."""
         values = [f(x) for x in entries if not words_for(x) for f in (value_of, upper_of)]
         powers = [math.log10(value) for value in values if _LEAST <= value < math.inf] or [0.0]
-        return cls(math.floor(min(powers)), math.floor(max(powers)) + 1)
+        return cls(math.floor(min(powers) + _SLACK), math.floor(max(powers) + _SLACK) + 1)
 
     @property
     def step(self) -> float:
@@ -111,7 +113,7 @@ class LogScale(NamedTuple):
         if value == math.inf:
             return self.most + self.step
         # A lower limit under the scale's first power is rounded down, to 0.
-        is_on_scale = value >= _LEAST and math.log10(value) >= self.least
+        is_on_scale = value >= _LEAST and math.log10(value) + _SLACK >= self.least
         return math.log10(value) if is_on_scale else self.least - self.step
 
     def place_of(self, entry: Fields) -> float:

@@ -35,7 +35,7 @@ _RISK = "Privacy against risk"
 # The first few of these that were measured get a panel each.
 _PREFERRED = "pure_dp", "approx_dp", "on_average_kl", "kl", "tv", "random_dp", "personal_dp"
 _MOST_PANELS, _MOST_TICKS = 3, 7
-_PANEL_HEIGHT = 1.45
+_PANEL_HEIGHT, _OFF_SCALE = 1.45, "#f0f0f0"
 # Positive numbers that span more than this ratio go on a log scale.
 _WIDEST_LINEAR = 8
 
@@ -108,31 +108,33 @@ def _panels(columns: Sequence[Column]) -> list[str]:
     return measured[:_MOST_PANELS]
 
 
-def draw_losses(
+def _draw_losses(
     axes: "Axes",
     points: Sequence[tuple[float, Fields]],
     scale: LogScale,
     mark: Mark,
-    sizes: Sequence[float] | None = None,
+    sizes: Sequence[float],
     is_joined: bool = True,
 ) -> None:
     """Draw losses upright at their positions. The line between them breaks at a missing one."""
     if is_joined:
         heights = [scale.place_of(entry) if "lower" in entry else math.nan for _, entry in points]
         axes.plot([at for at, _ in points], heights, color=mark.colour, linewidth=0.8, alpha=0.5)
-    for (at, entry), size in zip(points, sizes or [4.5] * len(points), strict=True):
+    for (at, entry), size in zip(points, sizes, strict=True):
         if "lower" in entry and math.isfinite(at):
             draw_loss(axes, entry, scale, at, mark, is_upright=True, size=size)
 
 
 def label_losses(axes: "Axes", scale: LogScale, label: str) -> None:
     axes.set_yticks(*scale.ticks())
+    for edge, end in zip((scale.least, scale.most), scale.ends, strict=True):
+        axes.axhspan(edge, end, color=_OFF_SCALE, linewidth=0, zorder=0)
     axes.set(ylim=scale.ends, ylabel=label)
     axes.grid()
 
 
 def growing_sizes(count: int) -> list[float]:
-    """Return the sizes of the marks along a line, which show its direction."""
+    """Return sizes for this many marks, from the smallest to the largest."""
     return np.linspace(3.2, 7, count).tolist() if count > 1 else [5.0]
 
 
@@ -166,7 +168,7 @@ def _notes(series: Sequence[_Series], rows: Sequence[str]) -> str:
     entries = [column.variants[row] for column in columns for row in rows]
     notes = [HOW_TO_READ]
     if any("lower" in entry and words_for(entry) for entry in entries):
-        notes.append("A mark on a dotted line is off the scale, and is no measurement.")
+        notes.append("A mark in the top grey band, short of ∞, is vast and is no measurement.")
     if missing := sum("lower" not in entry for entry in entries):
         notes.append(f"Of the losses, {missing} could not be measured: the table says why.")
     if len({column.neighbours for column in columns}) > 1:
@@ -241,7 +243,7 @@ def draw_against_risk(
 ) -> None:
     """Draw a line of marks that grow, from pairs of a risk and a loss, with the limits of both."""
     points = [(value_of(risk) if is_plottable(risk) else math.nan, loss) for risk, loss in pairs]
-    draw_losses(axes, points, scale, mark, growing_sizes(len(pairs)))
+    _draw_losses(axes, points, scale, mark, growing_sizes(len(pairs)))
     for risk, loss in pairs:
         if is_plottable(risk) and "lower" in loss and not is_exact(risk):
             axes.plot(limits_of(risk), [scale.place_of(loss)] * 2, color=mark.colour, linewidth=1)
@@ -272,6 +274,9 @@ def _parameter_chart(
     places = {key: float(values[key]) if is_numeric else k for k, key in enumerate(values)}
     risks = [x.generalization.risk for x in having if is_plottable(x.generalization.risk)]
 
+    # Later series are smaller, so that they hide no earlier one with the same loss.
+    sizes = growing_sizes(len(series))[::-1]
+
     def points(which: int, row: str) -> list[tuple[float, Fields]]:
         # Categories have room between them, so each series gets a lane of its own.
         lane = 0 if is_numeric else 0.6 * ((which + 0.5) / len(series) - 0.5)
@@ -283,7 +288,8 @@ def _parameter_chart(
         for axes, row in zip(panels, rows, strict=False):
             scale = LogScale.of(x.variants[row] for x in having if "lower" in x.variants[row])
             for which, mark in enumerate(MARKS[: len(series)]):
-                draw_losses(axes, points(which, row), scale, mark, is_joined=is_numeric)
+                own = points(which, row)
+                _draw_losses(axes, own, scale, mark, [sizes[which]] * len(own), is_numeric)
             label_losses(axes, scale, label_of(row))
         last = panels[-1]
         if risks:
