@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -138,7 +138,7 @@ def growing_sizes(count: int) -> list[float]:
     return np.linspace(3.2, 7, count).tolist() if count > 1 else [5.0]
 
 
-def _log_if_wide(axes: "Axes", side: str, values: Sequence[float]) -> str:
+def _log_if_wide(axes: "Axes", side: Literal["x", "y"], values: Sequence[float]) -> str:
     """Put the x or y axis on a log scale if the values call for one, and return words for that."""
     if not 1 / LARGEST < min(values) < max(values) / _WIDEST_LINEAR:
         axes.locator_params(side, nbins=5)
