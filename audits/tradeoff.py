@@ -96,7 +96,7 @@ def _measured(path: str, effort: float, jobs: int) -> Iterator[Fields]:
                 samples=math.ceil(effort * sized(runs, 2000)),
             ).results
             for entry in entries:
-                point[entry] = Fields(column._entries[entry])
+                point[entry] = Fields(column._entries[entry], seconds=column.seconds)
                 point[entry].pop("witness", None)
         points.append(point)
         file.write(json.dumps(to_jsonable(points), indent=1, ensure_ascii=False) + "\n")
@@ -150,6 +150,11 @@ def _draw(figure: Any, points: Sequence[Fields]) -> None:
         gap.plot([], [], mark.shape, color=mark.colour, label=name)
     gap.axhline(0, color="grey", linewidth=0.7)
     gap.set_title("generalization gap")
+    if any(is_plottable(point.risk) for point in points):
+        # The accurate settings would crowd together on a linear scale.
+        gap.set_xscale("log")
+        gap.xaxis.get_major_locator().set_params(subs=(1, 1.5, 2, 3, 4, 6, 8))
+        gap.set_xticks([], minor=True)
     for axis in gap.xaxis, gap.yaxis:
         axis.set_major_formatter(lambda share, _: f"{round(100 * share, 6) + 0.0:g}%")
     for axes in panels:
