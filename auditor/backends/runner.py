@@ -51,6 +51,8 @@ class Runner(ABC):
     is_posterior = False
     # The program for a typical dataset, if the model compiles and runs on one.
     typical_program: "Program | None" = None
+    # If it gives values that are read from the release, these name and explain them for a report.
+    reads, legend = "", ""
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting

@@ -11,6 +11,7 @@ import numpy as np
 from scipy.special import betaincinv
 
 from auditor.backends.compiled import CompiledRunner
+from auditor.backends.decoded import PeeledRunner
 from auditor.backends.remote import NoAnswer
 from auditor.backends.runner import Runner
 from auditor.core.releases import padded
@@ -26,6 +27,7 @@ from auditor.crosscheck.reference import (
 )
 from auditor.errors import AuditError
 from auditor.job import Finding, Job
+from auditor.methods.reading import reader_of
 from auditor.posterior.runner import PosteriorRunner
 from auditor.program.enumeration import StatedLaw
 from auditor.program.validation import allowing_infinite_logits
@@ -135,6 +137,8 @@ def crosscheck(job: Job) -> None:
             raise _mismatch(job, flaw)
         return
     statements = [*_of_witness(finding), *finding.stated(rng)]
+    if reader := reader_of(job, finding.evidence.get("event", {})):
+        statements = [_decoding(stated, reader) for stated in statements]
     reference: _Reference = partial(_by_runs, runner)
     if isinstance(runner, PosteriorRunner):
         reference = partial(_by_enumeration, runner, PlainPosterior(runner))
@@ -170,6 +174,11 @@ def _of_witness(finding: Finding) -> Iterator[StatedLaw]:
         masses = np.zeros(event.all_scores.size)
         masses[[0, -1]] = chance, 1 - chance
         yield StatedLaw(dataset, event.cell_of, event.all_scores, masses, runs)
+
+
+def _decoding(stated: StatedLaw, reader: PeeledRunner) -> StatedLaw:
+    """Restate a law of the values behind the release as a law of the release itself."""
+    return stated._replace(cell_of=lambda releases: stated.cell_of(reader.decode(releases)))
 
 
 def _by_calls(job: Job, calls: int, sets: _NestedSets, seed: int) -> _Limits | None:

@@ -4,6 +4,7 @@ from auditor.core.counts import DELTAS
 from auditor.errors import display_path
 from auditor.job import Finding, Job
 from auditor.methods.integration import is_whole, with_growth_noted
+from auditor.methods.reading import as_read
 from auditor.report.model import Fields, Result
 from auditor.report.power import with_power
 from auditor.spec.cases import Case
@@ -17,7 +18,7 @@ def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
     """Give a job's verdict and its figures, as far as they are known."""
     setting, finding = case.setting, job.best if job else None
     if job and finding and is_finished:
-        finding = with_growth_noted(job, finding)
+        finding = with_growth_noted(as_read(job), finding)
     verdict = _verdict(case, finding, is_finished)
     notes = [*job.runner.notes] if job else []
     if not is_finished:
@@ -57,7 +58,7 @@ def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
     )
     if not (job and finding and verdict == "not_refuted"):
         return result
-    return with_power(result, finding.resolution, is_whole=is_whole(job, finding))
+    return with_power(result, finding.resolution, is_whole=is_whole(as_read(job), finding))
 
 
 def _verdict(case: Case, finding: Finding | None, is_finished: bool) -> str:

@@ -14,9 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from auditor.backends.compiled import CompiledRunner
+from auditor.backends.decoded import EnclosingRunner
 from auditor.backends.threads import parallel_map
 from auditor.core.counts import curve_of
 from auditor.core.error_budget import ErrorBudget
+from auditor.core.events import Stepwise
 from auditor.job import Finding, Job
 from auditor.methods.base import Method
 from auditor.methods.confirming import Doubling, Trial, confirm
@@ -26,6 +28,7 @@ from auditor.methods.retrial import Kind, Retrial
 from auditor.methods.sampling import sampled_bounds
 from auditor.program.affine import is_affine
 from auditor.program.gaussian_part import may_have_gaussian_part
+from auditor.program.ir import Program
 from auditor.program.noise import run_on, standard_noise
 from auditor.program.survey import worthwhile_runs
 from auditor.report.model import Fields
@@ -114,7 +117,9 @@ class GaussianNull(Method[NullEvent]):
 
     def applies(self) -> bool:
         """Leave out an affine release, which has methods of its own."""
-        program = self.job.runner.typical_program
+        runner = self.job.runner
+        self._inner = runner.inner if isinstance(runner, EnclosingRunner) else runner
+        program = self._inner.typical_program
         if program is None or "trace" not in sampled_bounds(self.job):
             return False
         return may_have_gaussian_part(program) and not is_affine(program)
@@ -127,14 +132,18 @@ class GaussianNull(Method[NullEvent]):
             self.job.budget.plan(self.job.runner)
 
     def search(self, error_rate: float) -> Sequence[NullEvent]:
-        job, runner, budget = self.job, self.job.runner, self.job.budget
+        job, runner, budget = self.job, self._inner, self.job.budget
         assert isinstance(runner, CompiledRunner)
-        pairs = isolated_pairs(job, runner)
+        fitting = job if runner is job.runner else replace(job, runner=runner)
+        pairs = isolated_pairs(fitting, runner)
+        job.pairs_tried = fitting.pairs_tried
         programs = runner.matching_programs(pairs[0]) if pairs else None
         if programs is None:
             return []
         runs = budget.set_aside(_SHARE_OF_RUNS, min(worthwhile_runs(programs[0]), _MOST_RUNS))
-        self._last_run, null = budget.used + runs, fit_null(job, runner, pairs, runs // 5)
+        self._last_run, null = budget.used + runs, fit_null(fitting, runner, pairs, runs // 5)
+        if null and isinstance(job.runner, EnclosingRunner):
+            null = _enclosed(null, job.runner)
         event = null and _propose(job, null, self._last_run - budget.used, error_rate)
         return [event] if event else []
 
@@ -175,6 +184,15 @@ class GaussianNull(Method[NullEvent]):
 
     def ends_audit(self) -> bool:
         return self.job.is_refuted and not self.job.budget.is_given
+
+
+def _enclosed(null: NullLaw, runner: EnclosingRunner) -> NullLaw | None:
+    """Score real runs by the least that their enclosures allow, which keeps P_b an upper bound."""
+    on_a, statistic = runner.program(null.pair.a), runner.least(null.statistic)
+    if not (isinstance(on_a, Program) and on_a.sites == null.on_a.sites):
+        return None
+    assert isinstance(statistic, Stepwise)
+    return null._replace(on_a=on_a, statistic=statistic)
 
 
 def _is_settled(found: Finding) -> bool:

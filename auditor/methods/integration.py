@@ -22,6 +22,7 @@ from auditor.methods import exact
 from auditor.methods.base import ExactMethod
 from auditor.methods.histograms import of_cells
 from auditor.methods.obstacles import why_only_a_bound
+from auditor.methods.reading import LARGEST_SAMPLED_EPSILON
 from auditor.methods.retrial import Retrial
 from auditor.program.affine import standard_law
 from auditor.program.enumeration import StatedLaw
@@ -38,8 +39,6 @@ from auditor.stats.standard_laws import log_cell_masses
 _OUTWARD = np.concatenate(
     [np.arange(0.01, 8, 0.01), np.geomspace(8, 64, 900), np.geomspace(65, 1e4, 200)]
 )
-# Past this, the events that show a pure epsilon are too rare on b to sample well.
-_LARGEST_SAMPLED_EPSILON = 4.0
 # A blur of this share of the noise's scale does not show in its law.
 _UNNOTICED = 1e-4
 _GRID = np.concatenate([-_OUTWARD[::-1], [0.0], _OUTWARD])
@@ -92,7 +91,7 @@ class Integration(ExactMethod):
         law = known_law(job.runner)
         # A moderate pure epsilon under heavy-tailed noise shows in common events. There `trace` is
         # as tight for any practical purpose, and its witness is one that was seen to happen.
-        is_common = isinstance(claim, PureDP) and 0 < claim.epsilon <= _LARGEST_SAMPLED_EPSILON
+        is_common = isinstance(claim, PureDP) and 0 < claim.epsilon <= LARGEST_SAMPLED_EPSILON
         return law is not None and not (is_common and law == "laplace" and job.method == "auto")
 
     def search(self, error_rate: float) -> Sequence[Finding]:

@@ -5,7 +5,7 @@ a release that is affine in Gaussian and Laplace noise, whose events are half-sp
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -49,6 +49,8 @@ class RareEvent(NamedTuple):
     tail: Tail
     # About the log of P_a / P_b, to keep the weights within the histogram's range.
     log_ratio: float
+    # If the event is only part of the half-space, this tells which draws are in it, on a and on b.
+    contains: Callable[[Sequence[np.ndarray], np.random.Generator], list[np.ndarray]] | None = None
 
 
 def propose_rare_event(job: Job, pair: Pair, margin: float) -> RareEvent | None:
@@ -123,8 +125,10 @@ class TiltedTrial(Trial):
     def __init__(self, job: Job, event: RareEvent, errors: ErrorBudget) -> None:
         self._job, self._event = job, event
         # The mean weight from below, and the share that is kept from both sides.
-        self._error_rate = errors.take(_SHARE_FOR_BOUND, "tilted runs").spend(3)
-        self._weights, self._kept = Histogram(), np.zeros(2)
+        # A part of the half-space also needs its share of those, from above.
+        bounds = 4 if event.contains else 3
+        self._error_rate = errors.take(_SHARE_FOR_BOUND, "tilted runs").spend(bounds)
+        self._weights, self._kept, self._inside = Histogram(), np.zeros(2), np.zeros(2)
         self._looks: dict[int, float] = {}
         self.runs_per_unit = 1.0
         draws = event.tail.normal.size + event.tail.laplace.size
@@ -139,41 +143,50 @@ class TiltedTrial(Trial):
         self._comparable = beside_rare_event(job, event.pair, midway, control, runs, for_common)
 
     def advance(self, chunks: Iterable[tuple[int, int]]) -> None:
-        for tally, kept in parallel_map(self._tallied, chunks, self._job.jobs):
+        for tally, kept, inside in parallel_map(self._tallied, chunks, self._job.jobs):
             self._weights.counts += tally
             self._kept += kept
+            self._inside += inside
             if self._kept.sum() >= 2 * max(self._looks, default=0):
                 self._bounds()
 
-    def _tallied(self, seed: int, runs: int) -> tuple[np.ndarray, list[int]]:
-        tail, gap = self._event.tail, abs(self._event.projected.gap)
-        log_weights = tail.log_weights(*tail.draw(np.random.default_rng(seed), runs), gap)
-        tally = self._weights.tally(np.exp(np.minimum(log_weights - self._event.log_ratio, 40.0)))
-        return tally, [log_weights.size, runs - log_weights.size]
+    def _tallied(self, seed: int, runs: int) -> tuple[np.ndarray, list[int], list[int]]:
+        event, rng = self._event, np.random.default_rng(seed)
+        drawn = event.tail.draw(rng, runs)
+        log_weights = event.tail.log_weights(*drawn, abs(event.projected.gap))
+        weights = np.exp(np.minimum(log_weights - event.log_ratio, 40.0))
+        kept = inside = weights.size
+        if event.contains:
+            on_a, on_b = event.contains(drawn, rng)
+            weights, inside = weights * on_a, int(on_b.sum())
+        return self._weights.tally(weights), [kept, runs - kept], [inside, kept - inside]
 
     def detectable_loss(self) -> float:
         return math.inf if self._kept[0] > 10 * margin_in_nats(self._error_rate) else 0.0
 
-    def _bounds(self) -> tuple[float, float, list[float]]:
-        """Bound the loss, the mean weight and the share of draws kept, and note the look."""
+    def _bounds(self) -> tuple[float, list[np.ndarray]]:
+        """Bound the loss, give the corners of the two log probabilities, and note the look."""
         values, times, rate = self._weights.values, self._weights.counts, self._error_rate
         least = mean_lower_bound(values, times, error_rate=rate)
         shares = [
             bound(_KEPT, self._kept, error_rate=rate)
             for bound in (mean_lower_bound, mean_upper_bound)
         ]
-        lower = min(self._loss(least, share) for share in shares)
+        part = mean_upper_bound(_KEPT, self._inside, error_rate=rate) if self._event.contains else 1
+        corners = [self._log_probabilities(least, share, part) for share in shares]
+        lower = min(map(self._loss, corners))
         self._looks[int(self._kept.sum())] = lower
-        return lower, least, shares
+        return lower, corners
 
     def look(self) -> Finding:
-        lower, least, shares = self._bounds()
-        mean, share = self._weights.mean, self._kept[0] / self._kept.sum()
+        lower, corners = self._bounds()
+        share, part = self._kept[0] / self._kept.sum(), self._inside[0] / max(self._kept[0], 1)
+        seen = self._log_probabilities(self._weights.mean, share, part)
         projected, tail = self._event.projected, self._event.tail
         sign = math.copysign(1, projected.gap)
         edge = projected.centre + sign * tail.threshold
         event = half_space(projected.statistic, edge, is_above=sign > 0)
-        p, q = np.exp(self._log_probabilities(mean, share))
+        p, q = np.exp(seen)
         evidence = {
             "event": event_as_data(event, self._job.runner),
             "probability_a": min(1.0, float(p)),
@@ -181,8 +194,7 @@ class TiltedTrial(Trial):
             "tilt": sign * float(tail.tilt),
             **self._comparable,
         }
-        estimate = max(lower, self._loss(mean, share))
-        corners = [tuple(np.exp(self._log_probabilities(least, share))) for share in shares]
+        estimate = max(lower, self._loss(seen))
         return Finding(
             "trace",
             "finite_sample",
@@ -191,13 +203,15 @@ class TiltedTrial(Trial):
             None,
             self._event.pair,
             evidence,
-            partial(curve_of, [corners]),
+            partial(curve_of, [[tuple(np.exp(corner)) for corner in corners]]),
             distributions=self._distributions,
             progress=dict(self._looks).copy,
         )
 
-    def _distributions(self) -> Fields:
+    def _distributions(self) -> Fields | None:
         """Plot from the law of the noise, since the tilted draws show nothing outside the event."""
+        if self._event.contains:  # The release has another law than the values that it encloses.
+            return None
         projected, tail = self._event.projected, self._event.tail
         gap, sign = abs(projected.gap), 1 if projected.gap > 0 else -1
         step = (tail.threshold + gap + 12 * _spread_of(tail)) / _DRAWN_CELLS
@@ -212,13 +226,13 @@ class TiltedTrial(Trial):
         name = name_of(projected.statistic, self._job.runner.widest_structure)
         return Fields(source="computed", **of_cells(name, edges, masses))
 
-    def _log_probabilities(self, mean_weight: float, kept_share: float) -> np.ndarray:
+    def _log_probabilities(self, mean_weight: float, kept_share: float, part: float) -> np.ndarray:
         with np.errstate(divide="ignore"):
-            log_q = self._event.tail.log_ceiling + np.log(kept_share)
-            return np.array([log_q + self._event.log_ratio + np.log(mean_weight), log_q])
+            of_half_space = self._event.tail.log_ceiling + np.log(kept_share)
+            return of_half_space + np.log([mean_weight, part]) + [self._event.log_ratio, 0.0]
 
-    def _loss(self, mean_weight: float, kept_share: float) -> float:
+    def _loss(self, log_probabilities: np.ndarray) -> float:
         assert isinstance(self._job.claim, EventClaim)
-        log_p, log_q = self._log_probabilities(mean_weight, kept_share)
+        log_p, log_q = log_probabilities
         with np.errstate(all="ignore"):
             return float(np.fmax(self._job.claim._event_loss(log_p, log_q), 0.0))

@@ -24,9 +24,6 @@ class Trait(enum.Flag):
     CONTINUOUS = enum.auto()
     # It may round a number to a coarser one, or change its type.
     ROUNDS = enum.auto()
-    # As a function of one real number it is strictly monotone: on all of them, or on positive ones.
-    ONE_TO_ONE = enum.auto()
-    ONE_TO_ONE_IF_POSITIVE = enum.auto()
 
 
 class Primitive(NamedTuple):
@@ -47,12 +44,11 @@ _MOVES = _PICKS | Trait.COPIES
 PRIMITIVES = {
     # Arithmetic.
     **_each("add add_any sub", _SMOOTH, _ALL),
-    **_each("neg", _SMOOTH | Trait.EXACT | Trait.ONE_TO_ONE, _ALL),
+    **_each("neg", _SMOOTH | Trait.EXACT, _ALL),
     **_each("mul", _SMOOTH | Trait.BILINEAR),
     **_each("dot_general", Trait.CONTINUOUS | Trait.BILINEAR),
-    **_each("div square pow integer_pow lgamma erf", _SMOOTH),
-    **_each("exp expm1 logistic tanh atan", _SMOOTH | Trait.ONE_TO_ONE),
-    **_each("log log1p sqrt", _SMOOTH | Trait.ONE_TO_ONE_IF_POSITIVE),
+    **_each("div square sqrt rsqrt pow integer_pow lgamma erf", _SMOOTH),
+    **_each("exp expm1 log log1p logistic tanh atan sinh asinh", _SMOOTH),
     **_each("abs max min clamp stop_gradient", _SMOOTH | Trait.EXACT),
     # Steps and logic.
     **_each("round floor ceil", Trait.ELEMENTWISE | Trait.EXACT | Trait.ROUNDS),

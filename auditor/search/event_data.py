@@ -32,6 +32,9 @@ def event_as_data(event: Event, runner: Runner) -> dict[str, Any]:
         "axes": [axis.statistic.as_data() | {"edges": axis.edges.tolist()} for axis in event.axes],
         "cells": event.cells.tolist(),
     }
+    if runner.reads:
+        data["description"] += f", where {runner.legend}"
+        data["reads"] = runner.reads
     if len(runner.structures) <= _MOST_STRUCTURES:  # Entries are numbered within a structure.
         data["forms"] = sorted(map(int, runner.structures))
         read = [entry for axis in data["axes"] for entry in entries_of(axis)]
