@@ -1,4 +1,4 @@
-"""Estimates the loss of many given pairs, by enumeration, formula, integration or sampling."""
+"""Estimates the loss of many given pairs, by enumeration, formula or integration."""
 
 import math
 from abc import ABC, abstractmethod
@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from auditor.backends.runner import rounding_of
 from auditor.backends.threads import parallel_map_after_first
 from auditor.core.error_budget import ErrorBudget
 from auditor.core.rounding import relative_tolerance
@@ -18,20 +17,13 @@ from auditor.methods.enumeration import EnumeratedTraces
 from auditor.methods.enumerators import enumerator_for
 from auditor.methods.exact import rounded_down
 from auditor.methods.integration import known_law, loss_of_pair
-from auditor.methods.sampling import sampled_bounds
-from auditor.methods.trial import BOUNDS, SampledTrial
 from auditor.program.affine import centres_and_slopes, is_affine, laws_by_draw
 from auditor.program.ir import Program
-from auditor.search.proposals import ConfirmationPlan, Sample, propose
 from auditor.spec.claims import Claim, KLPrivacy, PureDP
 from auditor.spec.datasets import Dataset, Pair, length, magnitude, numbers_in, take
-from auditor.stats.betting import margin_in_nats
 from auditor.stats.intervals import Bounds
 
 _MOST_NOISE_DIMENSION = 64
-
-_MOST_PAIRS = 300
-_SHARE_FOR_SEARCH = 0.25
 
 
 class PairBatch(NamedTuple):
@@ -90,8 +82,8 @@ class Estimator(ABC):
     def diagnostics(self) -> dict[str, Any] | None:
         return None
 
-    def expect(self, pairs: int) -> None:
-        """Plan for a number of pairs that the caller has fixed."""
+    def expect(self, pairs: int, rivals: int = 1) -> None:
+        """Plan for a number of losses that the caller has fixed, each the worst of some rivals."""
         return
 
     @property
@@ -267,84 +259,6 @@ class IntegralEstimator(Estimator):
         is_pure = isinstance(query.claim, PureDP)
         upper = np.full(losses.size, np.inf) if is_pure else losses * 1.001
         return Bounds(_rounded_down_each(losses), losses, upper)
-
-
-class SamplingEstimator(Estimator):
-    """This bounds any mechanism's loss, by an event for each pair that fresh runs confirm."""
-
-    guarantee = "finite_sample"
-    batch = 1
-    is_biased_low = True
-
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        self._methods = sampled_bounds(job)
-        self.method = self._methods[0]
-        self._detectable_losses: list[float] = []
-        job.budget.plan_for_speed(job.runner)
-        self.is_thread_safe = job.runner.is_thread_safe
-        # More pairs narrow the interval, and more runs raise each pair's bound.
-        self.expect(int(np.clip(math.sqrt(job.budget.planned) / 5, 2, _MOST_PAIRS)))
-        self.notes[
-            "each pair's loss was bounded by sampling, which misses small losses: estimates are "
-            "rough, and there is no upper bound"
-        ] = None
-
-    def expect(self, pairs: int) -> None:
-        self.affordable = pairs
-        most = 2**21 // self.job.runner.widest_structure.rows
-        self._runs = int(np.clip(self.job.budget.planned // pairs, 128, most))
-
-    def bases_within_budget(self, neighbours: int) -> int:
-        return min(self.affordable, super().bases_within_budget(neighbours))
-
-    @property
-    def detectable_loss(self) -> float:
-        return max(self._detectable_losses, default=0.0)
-
-    def typical(self, bounds: Bounds) -> np.ndarray:
-        return bounds.lower  # The highest of many rough estimates would be above the truth.
-
-    def runs(self, bases: int, pairs: int) -> int:
-        return pairs * self._runs
-
-    def measure(self, batch: PairBatch, query: LossQuery, seed: int) -> Bounds:
-        assert query.errors is not None
-        rng = np.random.default_rng(seed)
-        shares = iter(query.errors.split(query.pairs * (2 if query.both_ways else 1), "a pair"))
-        found = []
-        for pair in map(batch.pair, range(batch.owners.size)):
-            directions = [pair, pair.reversed()] if query.both_ways else [pair]
-            runs = self._runs // len(directions)
-            each = [self._one_direction(x, query, runs, next(shares), rng) for x in directions]
-            found.append(np.max(each, axis=0))
-        lower, estimate = np.transpose(found)
-        return Bounds(lower, estimate, np.full(lower.size, np.inf))
-
-    def _one_direction(
-        self, pair: Pair, query: LossQuery, runs: int, errors: ErrorBudget, rng: np.random.Generator
-    ) -> tuple[float, float]:
-        """Choose an event on pilot runs, and return the lower bound and estimate from fresh ones.
-
-        Guarantee: it is that of `SampledTrial`, since the event is fixed before the fresh runs.
-        """
-        job, runner = self.job.apart(), self.job.runner
-        is_traced = "trace" in self._methods and runner.can_couple(pair)
-        seed, later_seed = map(int, rng.integers(2**62, size=2))
-        runs_per_unit = 3 if is_traced else 2
-        pilot = max(2, int(_SHARE_FOR_SEARCH * runs / runs_per_unit))
-        sample = Sample.drawn(runner, pair, seed, pilot, is_traced=is_traced)
-        left = runs - runs_per_unit * pilot
-        margin = margin_in_nats(errors.rate / BOUNDS)
-        plan = ConfirmationPlan(query.claim, left / 2, margin, self._methods)
-        rounding = rounding_of(runner, *pair)
-        proposal = propose(pair, sample, rounding, runner.widest_structure, plan)[0]
-        trial = SampledTrial(job, proposal, self._methods, errors)
-        trial.add(trial.tallier(runner, later_seed, int(left / trial.runs_per_unit)))
-        finding = trial.look()
-        self._detectable_losses.append(trial.detectable_loss())
-        estimate = finding.estimate or 0.0
-        return finding.lower, estimate if math.isfinite(estimate) else finding.lower
 
 
 def _rounded_down_each(losses: np.ndarray) -> np.ndarray:

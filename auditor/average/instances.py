@@ -61,7 +61,7 @@ def measure_instances(job: Job, datasets: Dataset) -> Instances:
                     yield PairBatch(base, _removed(base, positions), owners)
 
     def work(estimator: Estimator, errors: ErrorBudget) -> Instances:
-        estimator.expect(people * each)
+        estimator.expect(people, each)
         step = (
             each
             if estimator.batch == 1

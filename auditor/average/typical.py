@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -14,9 +15,10 @@ from auditor.average.estimators import (
     IntegralEstimator,
     LossQuery,
     PairBatch,
-    SamplingEstimator,
     ShiftEstimator,
 )
+from auditor.average.paired_estimator import PairedEstimator
+from auditor.average.pooled import bound_mean_kl
 from auditor.average.posterior_estimator import PosteriorEstimator
 from auditor.core.error_budget import ErrorBudget
 from auditor.errors import Inconclusive, NotApplicable
@@ -30,6 +32,7 @@ from auditor.program.enumeration import StatedLaw
 from auditor.spec.claims import RELATIVE_SLACK
 from auditor.spec.datasets import (
     Dataset,
+    Pair,
     length,
     map_columns,
     split_public,
@@ -88,6 +91,8 @@ def measure_typical(job: Job, errors: ErrorBudget) -> Typical:
 
     def work(estimator: Estimator, own: ErrorBudget) -> Typical:
         sampled = _sampled_mean if claim._exempt is None else _sampled_quantile
+        if claim._exempt is None and isinstance(estimator, PairedEstimator):
+            sampled, estimator.notes = _pooled_mean, {}
         try:
             found = _on_every_pair(estimator, claim, population)
             found = found or sampled(estimator, claim, population, own)
@@ -123,9 +128,9 @@ def _estimators(job: Job) -> list[Callable[[Job], Estimator]]:
     if method == "posterior":
         raise refusal(job, NotApplicable(OBSERVES_NOTHING))
     if method not in ("exact", "auto"):
-        return [SamplingEstimator]
+        return [PairedEstimator]
     exact = (EnumerationEstimator, ShiftEstimator, IntegralEstimator)
-    return [*exact] if method == "exact" else [*exact, SamplingEstimator]
+    return [*exact] if method == "exact" else [*exact, PairedEstimator]
 
 
 def replaced(
@@ -243,11 +248,22 @@ def _drawn_pairs(
         owners = np.repeat(np.arange(step), neighbours)
         for at in range(0, size, step):
             new = take(records, slice(at * each, (at + step) * each))
-            if changing == 1:
-                positions = rng.integers(population.n, size=(owners.size, 1))
-            else:
-                positions = rng.random((owners.size, population.n)).argsort(axis=1)[:, :changing]
+            positions = _positions(rng, owners.size, population.n, changing)
             yield replaced(take(datasets, slice(at, at + step)), owners, positions, new)
+
+
+def _positions(rng: np.random.Generator, pairs: int, n: int, changing: int) -> np.ndarray:
+    if changing == 1:
+        return rng.integers(n, size=(pairs, 1))
+    return rng.random((pairs, n)).argsort(axis=1)[:, :changing]
+
+
+def independent_pairs(job: Job, population: Population, count: int) -> Pair:
+    """Draw two stacks of datasets, which differ at random positions and share no other pair's."""
+    rng, changing = np.random.default_rng(job.fresh_seed()), _records_changed(job)
+    datasets, new = population.datasets(rng, count), population.records(rng, count * changing)
+    positions = _positions(rng, count, population.n, changing)
+    return replaced(datasets, np.arange(count), positions, new).stacks
 
 
 def _inconclusive(estimator: Estimator, reason: str) -> Typical:
@@ -316,6 +332,22 @@ def _sampled_mean(
     )
     note = f"datasets rarer than 1 in {count:,} were not seen, and could raise the mean"
     return Typical(replace(finding, notes=(note,)), means[1], np.ones(count))
+
+
+def _pooled_mean(
+    estimator: Estimator, claim: PopulationClaim, population: Population, errors: ErrorBudget
+) -> Typical:
+    """Bound the mean KL with one term from each pair, where no pair's own loss is known."""
+    job = estimator.job
+    pooled = bound_mean_kl(job, partial(independent_pairs, job, population), errors)
+    _require_power(claim, max(pooled.detectable_loss, pooled.lower))
+    finding = _finding(estimator, "finite_sample", pooled.lower, pooled.estimate, math.inf)
+    notes = (
+        f"datasets rarer than 1 in {pooled.terms.size:,} were not seen, and could raise the mean",
+        "the loss was bounded through a fitted guess at the likelihood ratio, which may miss part "
+        "of it: the estimate is low too, and there is no upper bound",
+    )
+    return Typical(replace(finding, notes=notes), pooled.terms, np.ones(pooled.terms.size))
 
 
 def _sampled_quantile(

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from auditor.backends.runner import CoupledRuns, Runner
-from auditor.core.releases import Structure, write_runs
+from auditor.core.releases import STRUCTURE_ROW, Structure, as_matrix, write_runs
 from auditor.cutoff import require_time
 from auditor.errors import AuditError
 from auditor.program.coupling import carried_sites, common_shifter, coupler, mean_scorer, scorer
@@ -31,9 +31,9 @@ from auditor.program.survey import (
     worthwhile_runs,
 )
 from auditor.program.tracing import EmptyPlate, refusal_of, trace
-from auditor.program.validation import is_accepted
+from auditor.program.validation import are_accepted, is_accepted
 from auditor.spec.cases import Setting
-from auditor.spec.datasets import Dataset, Pair, columns, numbers_in, signature
+from auditor.spec.datasets import Dataset, Pair, columns, numbers_in, signature, take
 
 MAX_NOISE_NUMBERS = 50_000_000
 _WORK_PER_BATCH = 2**19
@@ -184,6 +184,20 @@ class CompiledRunner(Runner):
             self._note_validity(program, np.asarray(valid))
         return releases.matrix
 
+    def run_stack(self, program: Program, stack: Dataset, noise: np.ndarray) -> np.ndarray:
+        """Run each dataset on its own block of noise, and give releases by (row, dataset, run)."""
+        require_time()
+        leaves, valid = _sampler(program, is_stacked=True)(noise, columns(stack))
+        drawn = as_matrix(program.structure, jax.device_get(leaves), noise.shape[::2])
+        is_run = are_accepted(program.validity, stack)
+        self._note_validity(program, np.asarray(valid)[:, is_run].all(axis=1))
+        if not are_accepted(program.finite_logits, stack)[is_run].all():
+            self.note_infinite_logits()
+        if not is_run.all():
+            drawn[:, ~is_run] = np.nan
+            drawn[STRUCTURE_ROW, ~is_run] = self.refusal(take(stack, (is_run.argmin(), ...))).code
+        return drawn
+
     def rounding_errors(self, dataset: Dataset) -> tuple[np.ndarray, np.ndarray] | None:
         """Measure rounding errors, or return None if that needs too much time or memory."""
         program = self.program(dataset)
@@ -329,8 +343,11 @@ def _on_device(dataset: Dataset) -> Any:
 
 
 @lru_cache(maxsize=32)
-def _sampler(program: Program) -> Callable[..., Any]:
-    """Compile (noise, dataset) → releases, and whether each site's parameters were always valid."""
+def _sampler(program: Program, *, is_stacked: bool = False) -> Callable[..., Any]:
+    """Compile (noise, dataset) → releases, and whether each site's parameters were always valid.
+
+    With `is_stacked`, both arguments have a first axis of datasets, and the results a second.
+    """
 
     def visit(site: Site, params: list[Array], taken: Array, noise: Array) -> Any:
         valid = site.family.is_valid(params) | ~jnp.asarray(taken)
@@ -345,7 +362,8 @@ def _sampler(program: Program) -> Callable[..., Any]:
         releases, valid = jax.vmap(one, (1, None), 1)(expanded(program, noise), data)
         return releases, valid.all(axis=1)
 
-    return compiled(batch, quick_compile=is_slow_to_compile(program))
+    function = jax.vmap(batch, out_axes=1) if is_stacked else batch
+    return compiled(function, quick_compile=is_slow_to_compile(program))
 
 
 @lru_cache(maxsize=32)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 from auditor.backends.threads import parallel_map
-from auditor.core.releases import Structure
+from auditor.core.releases import Structure, padded
 from auditor.core.rounding import GuessedRounding, MeasuredRounding, Rounding
 from auditor.spec.cases import Setting
-from auditor.spec.datasets import Dataset, Pair, magnitude
+from auditor.spec.datasets import Dataset, Pair, magnitude, take
 
 if TYPE_CHECKING:
     from auditor.program.ir import Program
@@ -135,6 +135,25 @@ class Runner(ABC):
     def _note_empty_plate(self) -> None:
         note = "datasets that make a plate empty were not checked: NumPyro has no plate of size 0"
         self.notes[note] = None
+
+
+def run_pairs(
+    stacks: Pair, orders: Sequence[tuple[np.ndarray, int]], runner: Runner, start: int, count: int
+) -> np.ndarray:
+    """Run some of the stacked pairs, and give their releases by (row, side, pair, run).
+
+    An order holds a seed for each pair and a number of runs, which both of its sides get.
+    """
+    drawn = [
+        runner.run(dataset, int(seeds[number]), runs)
+        for stack in stacks
+        for number in range(start, start + count)
+        for dataset in [take(stack, (number, ...))]
+        for seeds, runs in orders
+        if runs
+    ]
+    joined = np.concatenate(padded(drawn), axis=1)
+    return joined.reshape(len(joined), 2, count, -1)
 
 
 def rounding_of(runner: Runner, *datasets: Dataset) -> Rounding:

@@ -9,6 +9,8 @@ from scipy.special import expit
 # Each bettor stakes one of these shares of its wealth. Tiny stakes suit rare events, and stakes
 # near 1 suit nearly constant variables.
 _STAKES = expit(np.arange(-17.0, 6.0, 0.9))[:, None]
+# A ratio is bounded for hundreds of pairs, so it has fewer bettors.
+_RATIO_STAKES = np.array([0.02, 0.08, 0.25, 0.6, 0.95])[:, None]
 
 
 def mean_lower_bound(values: np.ndarray, counts: np.ndarray, *, error_rate: float) -> float:
@@ -56,6 +58,37 @@ def mean_upper_bound(values: np.ndarray, counts: np.ndarray, *, error_rate: floa
     """
     largest = float(values.max())
     return largest - mean_lower_bound(largest - values, counts, error_rate=error_rate)
+
+
+def log_ratio_lower_bound(
+    on_a: np.ndarray, on_b: np.ndarray, *, delta: float, error_rate: float
+) -> float:
+    """Bound log((E on_a − delta) / E on_b) from below, or return 0 if it may be no higher.
+
+    The two values of a draw may depend on each other. The closer they are, the tighter the bound.
+
+    Guarantee: it exceeds both 0 and the true value with probability at most `error_rate`.
+    Assumes: independent draws of the two values from one law, and that both lie in [0, 1].
+    Source: Waudby-Smith and Ramdas (2024), with a union bound over the bettors. At the true ratio
+    r, the return (on_a − r·on_b − delta) / (r + delta) has mean 0 and is at least −1. Log wealth is
+    concave in 1 / (r + delta), so a bettor that refutes two ratios refutes all between them.
+    """
+    target = math.log(_RATIO_STAKES.size / error_rate)
+
+    def refutes(stakes: np.ndarray, log_ratio: float) -> np.ndarray:
+        ratio = math.exp(log_ratio)
+        returns = (on_a - ratio * on_b - delta) / (ratio + delta)
+        return np.log1p(stakes * returns).sum(axis=1) >= target
+
+    stakes = _RATIO_STAKES[refutes(_RATIO_STAKES, 0.0)]
+    if not stakes.size:
+        return 0.0
+    # The result stays on the refuted side, so it rounds down.
+    low, high = 0.0, math.log(on_a.sum() / max(on_b.sum(), 1.0))
+    for _ in range(12):
+        middle = (low + high) / 2
+        low, high = (middle, high) if refutes(stakes, middle).any() else (low, middle)
+    return low
 
 
 def margin_in_nats(error_rate: float) -> float:
