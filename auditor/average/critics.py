@@ -17,7 +17,7 @@ from auditor.core.rounding import Rounding
 from auditor.spec.datasets import Pair, columns
 
 PILOT_COUNTS = (1, 4, 16, 64)
-_NEWTON_STEPS = 7
+_NEWTON_STEPS, _STEADINESS = 7, 0.006
 # These are in units of the noise.
 _SOFTNESS, _RADII = (0.15, 0.6), (0.3, 2.0)
 
@@ -142,13 +142,17 @@ def both_sides(fresh: np.ndarray) -> np.ndarray:
 def _logistic_fit(basis: np.ndarray) -> np.ndarray:
     """Weigh the functions so as to tell each pair's first half of runs from its second.
 
-    The best such classifier is the log likelihood ratio, and Newton's method finds it.
+    The best such classifier is the log likelihood ratio, and Newton's method finds it. A penalty on
+    the noise in the gap between paired runs keeps sharp functions out where they add little.
     """
-    signs = np.repeat([1.0, -1.0], basis.shape[2] // 2)
-    signed = (basis * signs).reshape(len(basis), -1)
-    units = np.sqrt(np.mean(signed**2, axis=1)) + 1e-150
-    signed /= units[:, None]
-    weights, ridge = np.zeros(len(basis)), 0.2 * np.eye(len(basis))
+    # The floor keeps a function that is only rounding error from being magnified.
+    units = np.sqrt(np.mean(basis**2, axis=(1, 2))) + 1e-4
+    on_a, on_b = np.split(basis / units[:, None, None], 2, axis=2)
+    signed, gaps = np.concatenate([on_a, -on_b], axis=2).reshape(len(basis), -1), on_a - on_b
+    noise = (gaps - gaps.mean(axis=2, keepdims=True)).reshape(len(basis), -1)
+    rough_loss = abs(gaps[0].mean()) * units[0] + 1e-12
+    ridge = 0.2 * np.eye(len(basis)) + _STEADINESS / rough_loss * noise @ noise.T
+    weights = np.zeros(len(basis))
     for _ in range(_NEWTON_STEPS):
         wrong = expit(-weights @ signed)
         curvature = (signed * (wrong * (1 - wrong))) @ signed.T + ridge

@@ -9,7 +9,7 @@ import numpy as np
 from auditor.average.estimators import Estimator, LossQuery, PairBatch
 from auditor.average.typical import replaced, with_best_estimator
 from auditor.core.error_budget import ErrorBudget
-from auditor.errors import Inconclusive
+from auditor.errors import Inconclusive, NotApplicable
 from auditor.job import Job
 from auditor.methods.integration import growth_notes
 from auditor.spec.datasets import Dataset, length, map_columns, split_public, take, with_public
@@ -62,6 +62,10 @@ def measure_instances(job: Job, datasets: Dataset) -> Instances:
 
     def work(estimator: Estimator, errors: ErrorBudget) -> Instances:
         estimator.expect(people, each)
+        can_sample = job.method == "auto" and not job.runner.is_posterior
+        is_too_dear = estimator.runs(length(datasets), people * each) > job.budget.left
+        if can_sample and is_too_dear and estimator.method == "exact":
+            raise NotApplicable("the exact losses of so many people would exceed the budget")
         step = (
             each
             if estimator.batch == 1

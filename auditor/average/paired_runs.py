@@ -14,7 +14,7 @@ from auditor.program.survey import cost_of
 from auditor.spec.datasets import Pair, concatenate, length, numbers_in, take
 
 # By default, one figure about typical pairs takes at most so many runs, and so much arithmetic.
-_MOST_RUNS, _MOST_WORK = 2_400_000, 4_000_000_000
+_MOST_RUNS, _MOST_WORK = 2_000_000, 2_000_000_000
 _MOST_COMPILED_PAIRS = 200_000
 # Each pair costs four calls in Python. A call that runs a batch must trace the model first.
 _MOST_CALLED_PAIRS, _MOST_BATCHED_PAIRS = 20_000, 400
@@ -45,7 +45,7 @@ class PairRunner:
         self._program = runner.typical_program if isinstance(runner, CompiledRunner) else None
         if self._program:
             work = cost_of(self._program).per_dataset + 10 * self._dataset_numbers
-            self.most_pairs = int(np.clip(_MOST_WORK // (4 * work), 256, _MOST_COMPILED_PAIRS))
+            self.most_pairs = int(np.clip(_MOST_WORK // (2 * work), 256, _MOST_COMPILED_PAIRS))
         else:
             self.most_pairs = _MOST_CALLED_PAIRS if runner.batch_size == 1 else _MOST_BATCHED_PAIRS
 

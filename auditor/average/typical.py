@@ -339,7 +339,8 @@ def _pooled_mean(
 ) -> Typical:
     """Bound the mean KL with one term from each pair, where no pair's own loss is known."""
     job = estimator.job
-    pooled = bound_mean_kl(job, partial(independent_pairs, job, population), errors)
+    draw = partial(independent_pairs, job, population)
+    pooled = bound_mean_kl(job, draw, errors.take(errors.share_left, "the mean"))
     _require_power(claim, max(pooled.detectable_loss, pooled.lower))
     finding = _finding(estimator, "finite_sample", pooled.lower, pooled.estimate, math.inf)
     notes = (

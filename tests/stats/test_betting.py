@@ -6,7 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from auditor.stats.betting import Histogram, mean_lower_bound, mean_upper_bound
+from auditor.stats.betting import (
+    Histogram,
+    log_ratio_lower_bound,
+    mean_lower_bound,
+    mean_upper_bound,
+)
 
 BIT = np.array([1.0, 0.0])
 
@@ -54,3 +59,17 @@ def test_the_histogram_keeps_the_mean_and_never_raises_the_bound(draws):
     assert histogram.values @ histogram.counts == pytest.approx(draws.sum(), rel=1e-9, abs=1e-12)
     direct = mean_lower_bound(draws, np.ones(draws.size), error_rate=0.05)
     assert mean_lower_bound(histogram.values, histogram.counts, error_rate=0.05) <= direct * 1.0001
+
+
+@pytest.mark.parametrize("delta", [0.0, 0.1])
+def test_a_ratio_of_paired_means_is_seldom_overstated_and_nearly_reached(delta):
+    # The events u < 0.6 and u < 0.4 share their noise.
+    truth, rng = np.log((0.6 - delta) / 0.4), np.random.default_rng(0)
+    bounds = np.array(
+        [
+            log_ratio_lower_bound(1.0 * (u < 0.6), 1.0 * (u < 0.4), delta=delta, error_rate=0.1)
+            for u in rng.random((300, 2000))
+        ]
+    )
+    assert np.mean(bounds > truth) <= 0.1
+    assert np.median(bounds) > 0.65 * truth
