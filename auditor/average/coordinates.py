@@ -67,7 +67,8 @@ def learn_coordinates(runs: np.ndarray, rounding: Rounding) -> Iterator[Coordina
     """
     runs = runs[:, :, : max(1, _MOST_FITTED_RUNS // runs.shape[3]), :_MOST_FITTED_RUNS]
     flat = runs.reshape(len(runs), -1)
-    moved = movement(*runs.reshape(len(runs), 2, -1).swapaxes(0, 1), rounding)
+    on_a, on_b = np.split(flat, 2, axis=1)
+    moved = movement(on_a, on_b, rounding)
     order = 1 + np.argsort(-moved[1:], kind="stable")[:_MOST_ROWS]
     tolerances = {row: rounding.of(flat[row], row) for row in order.tolist() if moved[row] > 0}
     # An entry that does not move may still show the noise on one that does.
@@ -170,8 +171,8 @@ def _knots(
     knots = knots[
         np.diff(knots, prepend=-np.inf) > _GENTLE * tolerance._replace(most=np.inf).at(knots)
     ]
-    ends = (np.searchsorted(ordered, knots, side) for side in ("left", "right"))
-    return knots, sum(ends) / (2 * ordered.size)
+    first, last = np.searchsorted(ordered, knots), np.searchsorted(ordered, knots, "right")
+    return knots, (first + last) / (2 * ordered.size)
 
 
 def _ramps(row: int, knots: np.ndarray, releases: np.ndarray) -> np.ndarray:

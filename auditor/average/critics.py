@@ -92,7 +92,7 @@ class ShiftCritic:
 
     def basis(self, pilots: np.ndarray, places: np.ndarray) -> np.ndarray:
         """Return the functions that are mixed, for releases that have these coordinates."""
-        on_a, on_b = pilots[..., : self.pilots].swapaxes(0, 1)
+        on_a, on_b = pilots[:, 0, :, : self.pilots], pilots[:, 1, :, : self.pilots]
         with np.errstate(invalid="ignore", over="ignore"):
             errors = self.rounding.errors(np.abs(on_b).reshape(len(on_b), -1))
             # Whole numbers, such as the code of a structure, are never merged.

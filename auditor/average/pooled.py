@@ -103,15 +103,19 @@ def _term(on_a: np.ndarray | float, on_b: np.ndarray | float) -> np.ndarray:
     return on_a - np.expm1(on_b)
 
 
+def _depth(cut: float) -> float:
+    """Return how far under 0 a term can be, if its scores lie within ±`cut`."""
+    return cut + math.expm1(cut)
+
+
 def _terms_of(scores: np.ndarray, cut: float) -> np.ndarray:
-    """Turn scores of `both_sides` into terms by (pair, run), none under `_term(-cut, cut)`."""
+    """Turn scores of `both_sides` into terms by (pair, run)."""
     return _term(*np.split(np.nan_to_num(scores.clip(-cut, cut)), 2, axis=1))
 
 
 def _lower_bound(terms: np.ndarray, counts: np.ndarray, cut: float, rate: float) -> float:
-    floor = float(_term(-cut, cut))
-    raised = mean_lower_bound(np.maximum(terms - floor, 0.0), counts, error_rate=rate)
-    return max(0.0, raised + floor)
+    raised = np.maximum(terms + _depth(cut), 0.0)
+    return max(0.0, mean_lower_bound(raised, counts, error_rate=rate) - _depth(cut))
 
 
 def _too_few(count: int) -> Inconclusive:
@@ -172,7 +176,7 @@ def _plans(
     given = ((each, each.scores(training.pairs, training.pilots, first)) for each in offered)
     for critic, scores in itertools.chain(given, fitted_critics(training, rounding)):
         sizes = np.abs(scores[np.isfinite(scores) & (scores != 0)])
-        cuts = np.quantile(sizes, _CUT_LEVELS).clip(max=_CUTS[-1]) if sizes.size else []
+        cuts = np.quantile(sizes, _CUT_LEVELS).clip(max=_CUTS[-1]) if sizes.size else sizes
         for cut in (*cuts, *_CUTS):
             terms = _terms_of(scores, cut)
             # Further runs on a pair remove only the variance that is within it.
@@ -183,7 +187,7 @@ def _plans(
             for draws in _draw_counts(critic):
                 affordable = min(runs / (critic.pilots + draws), critic.most_scores / draws) / 2
                 if (pairs := int(min(affordable, most_pairs))) >= _LEAST_PAIRS:
-                    width = _width(between + within / draws, -_term(-cut, cut), pairs, margin)
+                    width = _width(between + within / draws, _depth(cut), pairs, margin)
                     yield _Plan(mean - width, critic, float(cut), pairs, draws)
 
 

@@ -190,7 +190,7 @@ class CompiledRunner(Runner):
         leaves, valid = _sampler(program, is_stacked=True)(noise, columns(stack))
         drawn = as_matrix(program.structure, jax.device_get(leaves), noise.shape[::2])
         is_run = are_accepted(program.validity, stack)
-        self._note_validity(program, np.asarray(valid)[:, is_run].all(axis=1))
+        self._note_validity(program, np.asarray(valid).min(axis=1, initial=True, where=is_run))
         if not are_accepted(program.finite_logits, stack)[is_run].all():
             self.note_infinite_logits()
         if not is_run.all():
