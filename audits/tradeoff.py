@@ -40,9 +40,9 @@ EPSILONS = (0.3, 1.0, 3.0)
 _CALLS = ("approx_dp",), ("on_average_kl",), ("risk", "gap")
 _RUNS = {
     "tempered posterior": (100_000, 500_000, 1_000_000),
-    "output perturbation": (50_000, 50_000, 16_000),
-    "objective perturbation": (30_000, 30_000, 16_000),
-    "DP-SGD": (30_000, 50_000, 16_000),
+    "output perturbation": (100_000, 100_000, 16_000),
+    "objective perturbation": (30_000, 60_000, 16_000),
+    "DP-SGD": (30_000, 100_000, 16_000),
     "semi-private": (20_000, 200_000, 16_000),
 }
 _LOSSES = {"approx_dp": f"worst-case ε, at δ = {DELTA:g}", "on_average_kl": "on-average KL"}
