@@ -18,14 +18,15 @@ from auditor.core.releases import rebuilt
 from auditor.errors import AuditError, Inconclusive, blame
 from auditor.program.calling import IsPosterior, run_model
 from auditor.program.enumeration import count_traces, list_traces
+from auditor.program.interpreter import compiled
 from auditor.program.ir import Program
+from auditor.program.noise import draw_noise, entries_from, expanded
 from auditor.program.tracing import NotTraceable, trace, traced_once
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import (
     Dataset,
     as_data,
     columns,
-    concatenate,
     format_value,
     length,
     map_columns,
@@ -73,8 +74,9 @@ class Population:
         if self._rows is not None:
             return take(self._rows, rng.integers(length(self._rows), size=count))
         seeds = rng.integers(2**62, size=-(-count // self._batch))
-        drawn = concatenate(*(jax.device_get(self._sampler(seed)) for seed in seeds))
-        return self._checked(take(drawn, slice(count)))
+        noises = (draw_noise(self._program, int(seed), 0, self._batch) for seed in seeds)
+        entries = np.concatenate([np.asarray(self._sampler(noise)) for noise in noises])
+        return self._checked(rebuilt(self._template, entries[:count]))
 
     def try_records(self) -> None:
         """Draw one batch, to raise early if a record is outside the domain."""
@@ -131,7 +133,7 @@ class Population:
         )
 
     def _compiled(self, setting: Setting, source: Callable[[], Any]) -> tuple[Program, Any]:
-        """Return the population's program, and a function from a seed to a batch of records."""
+        """Return the population's program, and a function from noise to a batch of records."""
 
         def one_record(_: Any) -> Any:
             given = source()
@@ -159,9 +161,8 @@ class Population:
 
         draw = traced_once(partial(run_model, own, _NO_DATA), jax.random.key(0))
         self._template = jax.eval_shape(draw, jax.random.key(0))
-        return program, jax.jit(
-            lambda seed: jax.vmap(draw)(jax.random.split(jax.random.key(seed), self._batch))
-        )
+        each = jax.vmap(partial(entries_from, program, [_NO_DATA]), 1)
+        return program, compiled(lambda noise: each(expanded(program, noise)), quick_compile=True)
 
     def _checked(self, records: Dataset) -> Dataset:
         """Cast records to the domain's types, and raise if one is outside the domain."""
@@ -199,7 +200,7 @@ class Loss:
         over_blocks = jax.vmap(
             jax.vmap(lambda *given: over_records(*given).mean(axis=1), (0, None))
         )
-        self._compiled, self._bare_choices = jax.jit(over_blocks), bare_choices
+        self._compiled, self._bare_choices = compiled(over_blocks, quick_compile=True), bare_choices
 
     @property
     def affordable(self) -> int:

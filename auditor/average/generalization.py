@@ -234,7 +234,7 @@ def _sampled_excess(job: Job, population: Population, sampler: ReleaseSampler) -
         least = _erm_loss(setting, loss, private, entries.shape[-1])
     else:
         candidates = np.unique(entries.reshape(-1, entries.shape[-1]), axis=0)
-        room = int(np.clip(loss.affordable // (count * population.n), 8, _MOST_CANDIDATES))
+        room = int(np.clip(loss.affordable // (4 * count * population.n), 8, _MOST_CANDIDATES))
         least = np.minimum(
             own.min(axis=1), _least_loss(loss, job.rng.permutation(candidates)[:room], private)
         )

@@ -1,13 +1,16 @@
 """Draws a few releases on each of many datasets, for any kind of mechanism."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from auditor.average.posterior_estimator import Posteriors
+from auditor.backends.runner import Runner
 from auditor.backends.single import flattened, plain_call
 from auditor.core import releases
 from auditor.errors import Inconclusive, NotApplicable
@@ -17,14 +20,17 @@ from auditor.population import Loss, width_of
 from auditor.posterior.nodes import UNSEEN_MODES, Nodes
 from auditor.posterior.runner import PosteriorRunner
 from auditor.program.calling import run_model
+from auditor.program.interpreter import compiled
 from auditor.program.ir import Program
+from auditor.program.noise import draw_noise, entries_from, expanded
 from auditor.program.survey import cost_of
 from auditor.program.tracing import traced_once
-from auditor.spec.datasets import Dataset, length, stacked, take, unstacked
+from auditor.spec.datasets import Dataset, columns, length, numbers_in, stacked, take, unstacked
 
 # Datasets come in blocks of this many, and serve as each other's held-out records.
 BLOCK = 4
 REPLICATE_DRAWS = 512
+_DEFAULT_WORK, _MOST_BLOCKS_IN_CALL = 500_000_000, 64
 _CHANGES_STRUCTURE = "the release changes its shape or its text from run to run, or some runs raise"
 
 
@@ -147,32 +153,59 @@ class _EnumeratedSampler(ReleaseSampler):
 
 
 class _CompiledSampler(ReleaseSampler):
-    """This runs a traceable mechanism, vmapped over datasets and seeds."""
+    """This runs a traceable mechanism, vmapped over datasets and noise."""
 
     draws = runs = 4
 
     def __init__(self, job: Job, program: Program) -> None:
         super().__init__(job)
-        setting, cost = job.runner.setting, cost_of(program)
+        cost, self._program = cost_of(program), program
         work = cost.per_dataset + self.draws * (
             cost.per_run + BLOCK * length(job.domain._typical())
         )
-        self.batch = int(np.clip(2**20 // work, BLOCK, 2048))
-        self.affordable = int(np.clip(10**9 // work, 256, 400_000))
-
-        def one(data: Any, seed: Any) -> Any:
-            release = run_model(setting, data, jax.random.key(seed))
-            self.template = releases.template_of(release)
-            return jnp.concatenate(
-                [jnp.zeros(0), *(jnp.ravel(x).astype(float) for x in releases.split(release)[1])]
-            )
-
-        traced = traced_once(one, job.domain._typical(), np.int64(0))
-        self._sampler = jax.jit(jax.vmap(jax.vmap(traced, (None, 0))))
+        self._blocks = int(np.clip(2**20 // work // BLOCK, 1, _MOST_BLOCKS_IN_CALL))
+        self.affordable = int(np.clip(_DEFAULT_WORK // work, 256, 400_000))
+        # A batch of several calls shares the cost of drawing records and of evaluating the loss.
+        held = BLOCK * self.draws * (numbers_in(job.domain._typical()) + program.structure.rows)
+        calls = min(2**20 // held, self.affordable // 32, 2048) // (self._blocks * BLOCK)
+        self.batch = max(calls, 1) * self._blocks * BLOCK
+        self.template = _template_of(job.runner)
 
     def draw(self, stack: Dataset, rng: np.random.Generator) -> np.ndarray:
-        seeds = rng.integers(2**62, size=(length(stack) // BLOCK, self.draws))
-        return np.asarray(self._sampler(stack, np.repeat(seeds, BLOCK, axis=0)))
+        """Make all calls of one size, so that the model is compiled only once."""
+        blocks, count = self._blocks, length(stack)
+        drawn, size = [], blocks * BLOCK
+        for start in range(0, count, size):
+            rows = np.arange(start, start + size).reshape(blocks, BLOCK) % count
+            noise = draw_noise(self._program, int(rng.integers(2**62)), 0, blocks * self.draws)
+            entries = np.asarray(_block_sampler(self._program)(noise, columns(take(stack, rows))))
+            drawn.append(entries.reshape(size, *entries.shape[2:]))
+        return np.concatenate(drawn)[:count]
+
+
+@lru_cache(maxsize=1)
+def _template_of(runner: Runner) -> Any:
+    """Trace the model for the form of its release, once for all the measures of a setting."""
+    setting, templates = runner.setting, []
+
+    def one(data: Any, seed: Any) -> None:
+        templates.append(releases.template_of(run_model(setting, data, jax.random.key(seed))))
+
+    traced_once(one, setting.domain._typical(), np.int64(0))
+    return templates[-1]
+
+
+@lru_cache(maxsize=8)
+def _block_sampler(program: Program) -> Callable[..., Any]:
+    """Compile (noise, datasets by block) → entries by block, dataset and draw."""
+
+    def blocks(noise: Array, data: list[Array]) -> Array:
+        rows = expanded(program, noise)
+        by_block = rows.reshape(len(rows), len(data[0]), _CompiledSampler.draws)
+        over_draws = jax.vmap(partial(entries_from, program), (None, 1))
+        return jax.vmap(jax.vmap(over_draws, (0, None)), (0, 1))(data, by_block)
+
+    return compiled(blocks, quick_compile=True)
 
 
 class _PlainSampler(ReleaseSampler):

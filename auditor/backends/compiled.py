@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
@@ -33,13 +33,15 @@ from auditor.program.survey import (
 from auditor.program.tracing import EmptyPlate, refusal_of, trace
 from auditor.program.validation import are_accepted, is_accepted
 from auditor.spec.cases import Setting
-from auditor.spec.datasets import Dataset, Pair, columns, numbers_in, signature, take
+from auditor.spec.datasets import Dataset, Pair, columns, fingerprint, numbers_in, signature, take
 
 MAX_NOISE_NUMBERS = 50_000_000
 _WORK_PER_BATCH = 2**19
 _NUMBERS_IN_MEMORY = 2**24
 _LONG_BATCH = 8
-_MOST_KEPT_NOISE = 2**22
+# Compiling takes about as long as this many batches. Short calls share the least width.
+_BATCHES_TO_COMPILE, _LEAST_WIDTH = 100, 512
+_MOST_KEPT_NOISE, _MOST_KEPT_ERRORS = 2**22, 2**19
 # Rounding errors are measured on this many runs, or on as many as fit in this many numbers.
 _MEASURED_RUNS, _MEASURED_NUMBERS = 128, 2**23
 # The search measures every dataset that it tries, so a costly model gets fewer runs.
@@ -63,6 +65,10 @@ class CompiledRunner(Runner):
         self._refusal: Structure | None = None
         self._last_noise: tuple[Any, np.ndarray] | None = None
         self._kept_seed: int | None = None
+        # A call of at most this many runs computes only so many of a batch.
+        self._width = 0
+        # The pairs of a search share many datasets, and each round meets them again.
+        self._known_errors: dict[Hashable, tuple[np.ndarray, np.ndarray]] = {}
         self._kept_noise: dict[Any, np.ndarray] = {}
         # If this is set, a replay redraws hidden finite sites from shared noise. Otherwise it keeps
         # their values.
@@ -161,6 +167,15 @@ class CompiledRunner(Runner):
         longer._last_noise, longer._kept_noise = None, {}
         return longer
 
+    def for_short_calls(self, runs: int, calls: int) -> Runner:
+        """Leave out the end of each batch, if that saves more than compiling again costs."""
+        width = max(_LEAST_WIDTH, 1 << (runs - 1).bit_length())
+        if self.is_slow_to_compile or calls * (1 - width / self.batch_size) < _BATCHES_TO_COMPILE:
+            return self
+        shorter = copy.copy(self)
+        shorter._width, shorter._kept_noise = width, {}
+        return shorter
+
     @contextmanager
     def repeating(self, seed: int) -> Iterator[None]:
         self._kept_seed = seed
@@ -179,7 +194,9 @@ class CompiledRunner(Runner):
         assert program is not None
         data, releases = _on_device(dataset), _ReleaseMatrix(program.structure, runs)
         for batch, span in self._batches(runs):
-            leaves, valid = _sampler(program)(self._noise(program, seed, batch), data)
+            noise = self._noise(program, seed, batch)
+            is_short = runs <= self._width
+            leaves, valid = _sampler(program)(noise[:, : self._width] if is_short else noise, data)
             releases.fill(span, leaves)
             self._note_validity(program, np.asarray(valid))
         return releases.matrix
@@ -200,6 +217,17 @@ class CompiledRunner(Runner):
 
     def rounding_errors(self, dataset: Dataset) -> tuple[np.ndarray, np.ndarray] | None:
         """Measure rounding errors, or return None if that needs too much time or memory."""
+        key = fingerprint(dataset)
+        if (known := self._known_errors.get(key)) is not None:
+            return known
+        measured = self._measured_errors(dataset)
+        if measured is not None:
+            if len(self._known_errors) * measured[0].size > _MOST_KEPT_ERRORS:
+                self._known_errors.clear()
+            self._known_errors[key] = measured
+        return measured
+
+    def _measured_errors(self, dataset: Dataset) -> tuple[np.ndarray, np.ndarray] | None:
         program = self.program(dataset)
         if not (isinstance(program, Program) and any(map(program.is_float, program.release))):
             return np.zeros((1, 1)), np.zeros((1, 1))

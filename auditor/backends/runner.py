@@ -87,6 +87,10 @@ class Runner(ABC):
         """Return a runner for a long audit, which returns to Python less often."""
         return self
 
+    def for_short_calls(self, runs: int, calls: int) -> "Runner":
+        """Return a runner that gives the same runs, and is quicker for many calls of a few each."""
+        return self
+
     def repeating(self, seed: int) -> AbstractContextManager[None]:
         """Open a context in which this seed is used often, so that its noise is worth keeping."""
         return nullcontext()

@@ -72,7 +72,10 @@ def common_shifter(on_a: Program, on_b: Program, shares_hidden: bool) -> Callabl
     shares = (side.has_other_randomness or set(side.sites) - set(carried) for side in (on_a, on_b))
     if any(shares) or _matching_loops(on_a, on_b):
         return lambda a, b: None
-    return compiled(lambda a, b: _shifts((on_a, on_b), (a, b), ({}, {}), None, carried, True))
+    return compiled(
+        lambda a, b: _shifts((on_a, on_b), (a, b), ({}, {}), None, carried, True),
+        quick_compile=True,
+    )
 
 
 @lru_cache(maxsize=32)
@@ -132,7 +135,8 @@ def mean_scorer(program: Program) -> Callable[..., Any]:
         return jnp.where(shares > 0, each(expanded(program, noise)), 0.0) @ shares
 
     return compiled(
-        lambda noise, b, shares: jax.grad(mean_log_weight, allow_int=True)(b, noise, b, shares)
+        lambda noise, b, shares: jax.grad(mean_log_weight, allow_int=True)(b, noise, b, shares),
+        quick_compile=True,
     )
 
 

@@ -24,6 +24,7 @@ _LESS_OPTIMISED = {
     "xla_cpu_use_fusion_emitters": False,
     "xla_backend_optimization_level": 1,
     "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_parallel_codegen_split_count": 1,
 }
 
 # A visit takes a site, its parameters, whether its branch is taken, and the caller's input for the

@@ -7,7 +7,7 @@ a site of many cheap draws takes a seed from NumPy instead, and expands it in th
 import hashlib
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -93,6 +93,16 @@ def unpack(program: Program, column: Array) -> tuple[dict[str, Array], Array | N
     """Split one run's expanded noise by site, and give its key for all other randomness."""
     key = key_from(column[rows_of(program.sites) :]) if program.has_other_randomness else None
     return by_site(program.sites, column), key
+
+
+def entries_from(program: Program, data: Sequence[Any], column: Array) -> Array:
+    """Compute one run's release from its expanded noise."""
+
+    def visit(site: Site, params: list[Array], _: Array, noise: Array) -> Any:
+        return site.family.sample(params, noise, site.shape), ()
+
+    noise, key = unpack(program, column)
+    return interpret(program, data, key, noise, visit).entries
 
 
 def uniforms_from(seeds: Array, shape: Shape) -> Array:
