@@ -75,6 +75,26 @@ class Finding:
 
 
 @dataclass
+class Leads:
+    """Leads are what the searches of one comparison have learned, for the later ones to start from.
+
+    No guarantee rests on them, since every bound is confirmed after its pair is chosen.
+    """
+
+    # The pair of each variant's best witness.
+    pairs: list[Pair] = field(default_factory=list)
+    # The ordered pairs that a screen of each domain left in the running, the best first.
+    screened: dict[Domain, list[Pair]] = field(default_factory=dict)
+
+    def add(self, pair: Pair) -> None:
+        if all(pair.key != known.key for known in self.pairs):
+            self.pairs.append(pair)
+
+    def within(self, domain: Domain) -> list[Pair]:
+        return [pair for pair in self.pairs if domain._are_neighbours(pair)]
+
+
+@dataclass
 class Job:
     """A job is one measurement of one mechanism. Only the engine sets its `best` bound."""
 
@@ -97,6 +117,9 @@ class Job:
     best: Finding | None = None
     pairs_tried: int = 0
     sizes_tried: set[int] = field(default_factory=set)
+    leads: Leads = field(default_factory=Leads)
+    # The hashed keys of the pairs that were judged by this job's own loss.
+    judged: set[int] = field(default_factory=set)
     # Datasets and their computed posteriors, by the dataset's id, for `--inference-data`.
     posteriors: dict[int, tuple[Dataset, Any]] = field(default_factory=dict)
 
@@ -114,6 +137,10 @@ class Job:
     def note_pair(self, pair: Pair) -> None:
         self.pairs_tried += 1
         self.sizes_tried.update(map(length, pair))
+        self.judged.add(hash(pair.unordered_key))
+
+    def has_judged(self, pair: Pair) -> bool:
+        return hash(pair.unordered_key) in self.judged
 
     @property
     def is_refuted(self) -> bool:

@@ -11,6 +11,8 @@ from auditor.backends.runner import Runner
 # With start-up and a last batch, an audit then takes under two minutes.
 _PLANNED_SECONDS, _MOST_SECONDS = 60.0, 105.0
 _LEAST_PLANNED_RUNS = 256
+# By default, all the parts of a result share this many runs, however cheap they are.
+_MOST_SHARED_RUNS = 32_000_000
 _OVERTIME = 2
 _LEAST_CUTOFF = 20.0
 
@@ -116,6 +118,8 @@ class Budget:
             # Replaying a training run takes several times as long as the plain runs timed here.
             seconds = self._part * _PLANNED_SECONDS / (4 if runner.is_slow_to_compile else 1)
             affordable = self._runs_per_second(runner) * seconds
+        if not self.is_given:
+            self._most_runs = min(self._most_runs, self.used + int(self._part * _MOST_SHARED_RUNS))
         if affordable < self.left and not self.is_given:
             # Rounding to a power of two keeps small changes of speed from changing the result.
             self._most_runs = self.used + 2 ** int(math.log2(max(affordable, _LEAST_PLANNED_RUNS)))

@@ -2,6 +2,7 @@
 
 import difflib
 import itertools
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,17 +16,27 @@ from auditor.backends.budget import Budget
 from auditor.core.error_budget import ErrorBudget
 from auditor.engine import measures
 from auditor.engine.measures import GROUPS, Planner, Task, obstacle
+from auditor.engine.reconciliation import reconciled
 from auditor.engine.series import Series
 from auditor.errors import AuditError, Inconclusive, display_path
-from auditor.job import Job
+from auditor.job import Job, Leads
 from auditor.options import ONE_RUN, Options
 from auditor.report.columns import NOT_ASKED_FOR
+from auditor.report.losses import is_growing
 from auditor.report.model import Column, Fields
-from auditor.spec.cases import Setting
+from auditor.spec.cases import Case, Setting
+from auditor.spec.pairs import ChosenPairs
+
+# Of a given budget, a second try gets this much for each part that the first search got.
+_SECOND_TRY = 0.25
 
 
 class Comparison(Series[Column]):
-    """A comparison runs the tasks of `compare`, each with randomness of its own."""
+    """A comparison runs the tasks of `compare`, each with randomness and an error share of its own.
+
+    The worst-case variants pool their pairs. Each starts from the best of those before it, and then
+    has a second try on the best of those after it.
+    """
 
     def __init__(
         self,
@@ -42,17 +53,28 @@ class Comparison(Series[Column]):
             )
         super().__init__(settings, options)
         self._held, self._wanted = (delta, failure_probability), _entries_named(only)
-        self._found: list[dict[str, list[Fields]]] = [{} for _ in settings]
+        self._found: list[dict[str, dict[int, Fields]]] = [{} for _ in settings]
+        self._neighbours: list[dict[str, str]] = [{} for _ in settings]
         self._notes: list[dict[str, None]] = [{} for _ in settings]
         self._spent = np.zeros((len(settings), 2))
 
     def _measure(self, number: int, seconds: float | None, errors: ErrorBudget) -> None:
-        planner = Planner(self.settings[number])
-        every, started = enumerate(planner.tasks(*self._held)), time.monotonic()
-        tasks = {place: task for place, task in every if self._wanted.intersection(task.names)}
+        planned = enumerate(Planner(self.settings[number]).tasks(*self._held))
+        tasks = {place: task for place, task in planned if self._wanted.intersection(task.names)}
+        searches = [place for place, task in tasks.items() if task.is_worst_case]
+        # Each search but the last may have to try a later one's pair.
+        weights = {(place,): task.weight for place, task in tasks.items()}
+        weights |= {(place, 1): _SECOND_TRY * tasks[place].weight for place in searches[:-1]}
+        order = sorted(weights, key=lambda step: (step[0] not in searches, len(step)))
+        shares = {step: errors.take(1 / len(order), tasks[step[0]].names[0]) for step in order}
+        jobs, leads, started = dict[int, Job](), Leads(), time.monotonic()
         self._try_population(self.settings[number])
-        for place, task in tasks.items():
-            share = task.weight / sum(tasks[later].weight for later in tasks if later >= place)
+        for done, step in enumerate(order):
+            place, task = step[0], tasks[step[0]]
+            case = _second_try(task.case, jobs.pop(place)) if place in jobs else task.case
+            if case is None:
+                continue
+            share = weights[step] / sum(weights[later] for later in order[done:])
             runs, elapsed = self._spent[number]
             samples = self._options.samples
             budget = Budget(
@@ -60,17 +82,27 @@ class Comparison(Series[Column]):
                 None if seconds is None else share * (seconds - elapsed),
                 part=task.weight / sum(each.weight for each in tasks.values()),
             )
-            found = self._runners.run(
-                task.case,
-                partial(self._work, number, task),
+            job, found = self._runners.run(
+                case,
+                partial(self._work, number, task, leads),
                 budget,
-                stream=(number, place),
-                errors=errors.take(1 / len(tasks), task.names[0]),
+                stream=(number, *step),
+                errors=shares[step],
                 on_progress=partial(self._progress, number),
             )
+            if task.is_worst_case:
+                jobs[place] = job
             for name, entry in zip(task.names, found, strict=True):
-                self._found[number].setdefault(name, []).append(entry)
+                self._neighbours[number][name] = case.domain._relation
+                self._keep(self._found[number], name, place, entry)
             self._spent[number] = runs + budget.used, time.monotonic() - started
+
+    @staticmethod
+    def _keep(found: dict[str, dict[int, Fields]], name: str, place: int, entry: Fields) -> None:
+        """Keep a task's first entry, or that of its second try if this shows more."""
+        entries = found.get(name, {})
+        if place not in entries or entry.get("lower", 0.0) > entries[place].get("lower", 0.0):
+            found[name] = entries | {place: entry}  # A report may be reading the old one.
 
     def _try_population(self, setting: Setting) -> None:
         """Refuse a population that leaves the domain before the long searches, and not after."""
@@ -79,14 +111,18 @@ class Comparison(Series[Column]):
             with jax.enable_x64(True):
                 self._runners.population(setting).try_records()
 
-    def _work(self, number: int, task: Task, job: Job) -> list[Fields]:
+    def _work(self, number: int, task: Task, leads: Leads, job: Job) -> tuple[Job, list[Fields]]:
+        if task.is_worst_case:
+            job.leads = leads
         try:
             found = task.measure(job)
         except Inconclusive as reason:
             found = [measures.inconclusive(str(reason)) for _ in task.names]
         self._notes[number] |= job.runner.notes
         self._keep_for_saving(number, job)
-        return found
+        if task.is_worst_case and job.best and job.best.pair and job.best.lower > 0:
+            leads.add(job.best.pair)
+        return job, found
 
     def _result(self, number: int) -> Column:
         setting, found = self.settings[number], self._found[number]
@@ -96,12 +132,14 @@ class Comparison(Series[Column]):
                 return measures.unavailable(NOT_ASKED_FOR)
             if name not in found:
                 return measures.unavailable(obstacle(setting, name) or "the run was interrupted")
-            return measures.of_people(found[name]) if name == "personal_dp" else found[name][0]
+            each = list(found[name].values())
+            return measures.of_people(each) if name == "personal_dp" else each[0]
 
+        measured = {name: entry(name) for name in itertools.chain(*GROUPS.values())}
+        entries = reconciled(measured, self._neighbours[number], delta=self._held[0])
         groups: dict[str, Any] = {
-            key: Fields({name: entry(name) for name in GROUPS[key]}) for key in GROUPS
+            key: Fields({name: entries[name] for name in GROUPS[key]}) for key in GROUPS
         }
-        measures.reconcile(groups["variants"])
         return Column(
             mechanism=setting.mechanism.name,
             file=display_path(setting.mechanism.file),
@@ -112,6 +150,15 @@ class Comparison(Series[Column]):
             notes=list(self._notes[number]),
             **groups,
         )
+
+
+def _second_try(case: Case, first: Job) -> Case | None:
+    """Narrow a case to the other variants' best pairs that its search did not judge, if any."""
+    best = first.best
+    if best is None or best.is_complete or best.lower == math.inf or is_growing(best.notes):
+        return None
+    missed = [pair for pair in first.leads.within(case.domain) if not first.has_judged(pair)]
+    return replace(case, domain=ChosenPairs(case.domain, missed)) if missed else None
 
 
 def _entries_named(names: Sequence[str]) -> set[str]:

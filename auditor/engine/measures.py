@@ -98,6 +98,7 @@ def of_instances(setting: Setting, instances: Instances) -> Fields:
     lower, estimate, upper = instances.bounds
     entry = Fields(
         **_spread(instances.losses, np.ones(estimate.size)),
+        maximum_lower=float(lower.max()),
         people=estimate.size,
         source="population" if setting.dataset is None else "dataset",
         biased_low=instances.is_biased_low,
@@ -146,18 +147,6 @@ def of_exact(information: float, setting: Setting) -> Fields:
     return of_limits(Finding("exact", "exact", *limits, None, {}, tuple, notes=notes), "population")
 
 
-def reconcile(variants: Fields) -> None:
-    """Raise pure DP's bound to a person's, whose witness is one for pure DP too."""
-    pure, personal = variants.pure_dp, variants.personal_dp
-    if (
-        "lower" in pure
-        and "lower" in personal
-        and pure.scope != "domain"
-        and personal.lower > pure.lower
-    ):
-        variants["pure_dp"] = Fields({name: personal[name] for name in pure} | {"scope": "witness"})
-
-
 def _spread(losses: np.ndarray, chances: np.ndarray) -> Fields:
     spread = {name: quantile(losses, chances, level) for name, level in _SPREAD.items()}
     return Fields(minimum=float(losses.min()), **spread, maximum=float(losses.max()))
@@ -172,6 +161,8 @@ class Task(NamedTuple):
     weight: float
     # Gives an entry for each name, or raises Inconclusive.
     measure: Callable[[Job], list[Fields]]
+    # It searches for the pair on which a variant of privacy is worst.
+    is_worst_case: bool = False
 
 
 def obstacle(setting: Setting, name: str) -> str | None:
@@ -202,10 +193,11 @@ class Planner:
         def can_measure(name: str) -> bool:
             return obstacle(self.setting, name) is None
 
-        for claim in PureDP(0), ApproxDP(0, delta), KLPrivacy(0), TVPrivacy(0):
-            yield self._worst_case(claim, 1.0)
+        # A person's worst pair is a pair for the other variants too, so these come first.
         if can_measure("personal_dp"):
             yield from self._personal()
+        for claim in PureDP(0), ApproxDP(0, delta), KLPrivacy(0), TVPrivacy(0):
+            yield self._worst_case(claim, 1.0)
         if can_measure("random_dp"):
             yield from map(
                 self._on_typical_pairs, (RandomDP(0, failure_probability), OnAverageKL(0))
@@ -234,9 +226,10 @@ class Planner:
             with keeping_calls_back(job):
                 bound_loss(job, job.errors)
             crosscheck(job)
-            return [of_finding(case, job.best and with_growth_noted(job, job.best))]
+            everywhere = replace(job, domain=case.domain)  # A second try has only a few pairs.
+            return [of_finding(case, job.best and with_growth_noted(everywhere, job.best))]
 
-        return Task((claim._notion,), case, weight, measure)
+        return Task((claim._notion,), case, weight, measure, is_worst_case=True)
 
     def _personal(self) -> Iterator[Task]:
         assert self.setting.records is not None

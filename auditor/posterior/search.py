@@ -233,6 +233,7 @@ class Search:
         """Run the search, and return the best guesses in order of falling loss."""
         job = self._job
         seeds = itertools.islice(job.domain._seeds(job.runner.hints), self._scaled(_SEEDS))
+        self._screen(job.leads.pairs)
         while batch := list(itertools.islice(seeds, 24)):
             self._screen(batch)
         for _ in range(2):

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -33,6 +33,7 @@ from auditor.spec.datasets import Dataset, Pair, as_data, split_public, with_pub
 from auditor.spec.domain import Domain
 from auditor.spec.loading import target_of
 from auditor.spec.mechanism import require_known
+from auditor.spec.pairs import ChosenPairs
 from auditor.spec.relaxations import PopulationClaim
 
 # A new search on one pair of a slow mechanism gets this part of an audit's usual time.
@@ -43,26 +44,6 @@ _OF_AN_ENTRY = (
     *("witness", "diagnostics", "notes"),
 )
 _NOT_REPLAYED = "it was not replayed, because {}. `dpaudit compare` measures it again"
-
-
-class OnePair(Domain):
-    """This domain is one pair of another. It cannot be listed, since it verifies nothing."""
-
-    def __init__(self, whole: Domain, pair: Pair) -> None:
-        self._whole, self.pair = whole, pair
-
-    @property
-    def _relation(self) -> str:
-        return self._whole._relation
-
-    def _are_neighbours(self, pair: Pair) -> bool:
-        return pair.unordered_key == self.pair.unordered_key
-
-    def _seeds(self, hints: Sequence[float]) -> Iterator[Pair]:
-        yield self.pair
-
-    def _difference(self, pair: Pair) -> str:
-        return self._whole._difference(pair)
 
 
 def pair_of(witness: Mapping[str, Any], domain: Domain) -> Pair | None:
@@ -121,7 +102,7 @@ def why_no_replay(task: ReplayTask) -> str | None:
 
 def _on_stored_pair(task: ReplayTask) -> Case:
     pair = None if why_no_replay(task) else pair_of(task.stored.witness or {}, task.case.domain)
-    return replace(task.case, domain=OnePair(task.case.domain, pair)) if pair else task.case
+    return replace(task.case, domain=ChosenPairs(task.case.domain, [pair])) if pair else task.case
 
 
 def _retried(retrial: Retrial) -> Shown:
@@ -161,7 +142,7 @@ class Replay(Audit):
         self.shown: dict[int, Shown] = {}
 
     def _measure(self, number: int, seconds: float | None, errors: ErrorBudget) -> None:
-        if isinstance(self.cases[number].domain, OnePair):
+        if isinstance(self.cases[number].domain, ChosenPairs):
             return super()._measure(number, seconds, errors)
         case, stored = task = self._tasks[number]
         options = replace(
@@ -190,10 +171,10 @@ class Replay(Audit):
 
     def _audit(self, number: int, job: Job) -> None:
         domain, stored = self.cases[number].domain, self._tasks[number].stored
-        assert isinstance(domain, OnePair)
-        if all(map(job.runner.can_run, domain.pair)):
+        assert isinstance(domain, ChosenPairs)
+        if all(map(job.runner.can_run, domain.pairs[0])):
             found = stored.method, stored.samples, stored.lower, stored.was_violated
-            witness = StoredWitness.read(stored.witness or {}, domain.pair, *found)
+            witness = StoredWitness.read(stored.witness or {}, domain.pairs[0], *found)
             self.shown[number] = _retried(Retrial(job, witness, is_compared=self._is_compared))
 
     def _result(self, number: int) -> Result:

@@ -86,7 +86,8 @@ def _candidates(job: Job, runner: CompiledRunner) -> Iterator[tuple[Pair, np.nda
     isolated = itertools.islice(job.domain._isolated_seeds(runner.hints), _ISOLATED_SEEDS)
     others = itertools.islice(job.domain._seeds(runner.hints), _OTHER_SEEDS)
     rows: dict[object, np.ndarray] = {}
-    for pair in itertools.chain(isolated, *((pair, pair.reversed()) for pair in others)):
+    both_ways = ((pair, pair.reversed()) for pair in (*job.leads.pairs, *others))
+    for pair in itertools.chain(isolated, *both_ways):
         if job.budget.is_late(0.5):
             return
         programs = runner.matching_programs(pair) if job.domain._are_neighbours(pair) else None

@@ -1,7 +1,7 @@
 """Searches a domain for its worst pair, by hill climbing on any score.
 
-The candidates are the domain's seeds, then canaries found by gradient ascent on the separation of
-the two releases, and then mutations of the best pairs so far.
+The candidates are the best pairs of other variants, the domain's seeds, canaries found by gradient
+ascent on the separation of the two releases, and then mutations of the best pairs so far.
 """
 
 import itertools
@@ -18,9 +18,9 @@ from jax import Array
 
 from auditor.backends.compiled import CompiledRunner
 from auditor.job import Job
-from auditor.program.interpreter import NO_DERIVATIVE, compiled, interpret
-from auditor.program.ir import Draw, Op, Program, Site, Step, rewritten
-from auditor.program.noise import draw_noise, expanded, unpack
+from auditor.program.interpreter import NO_DERIVATIVE, compiled
+from auditor.program.ir import Draw, Op, Program, Step, rewritten
+from auditor.program.noise import draw_noise, entries_from, expanded
 from auditor.program.primitives import is_linear
 from auditor.program.survey import cost_of
 from auditor.spec.datasets import (
@@ -87,6 +87,7 @@ def climb(
     """Score up to `most` pairs, without regard to their order. A score of None ends the search."""
     keep = max(2, min(16, _NUMBERS_IN_KEPT_PAIRS // (2 * numbers_in(job.domain._typical()) + 1)))
     found = Found([], [])
+    most += len(job.leads.within(job.domain))
     for tried, pair in enumerate(_candidates(job, found.best, most), 1):
         value = score(pair)
         if value is None:
@@ -104,7 +105,8 @@ def climb(
 
 def _candidates(job: Job, best: list[Scored], most: float) -> Iterator[Pair]:
     """Yield new pairs of neighbours. The caller updates `best` between them."""
-    seeds, seen, repeats = job.domain._seeds(job.runner.hints), set(), 0
+    leads, seen, repeats = job.leads.within(job.domain), set(), 0
+    seeds = itertools.chain(leads, job.domain._seeds(job.runner.hints))
     canaries = (ascended_canary(job, best[k].pair) for k in range(_ASCENTS) if k < len(best))
     for step in itertools.count():
         pair = next(seeds, None) if step < _SHARE_FOR_SEEDS * most or not best else None
@@ -214,12 +216,7 @@ def _separation_with_gradients(on_a: Program, on_b: Program) -> Callable[..., An
 
     def releases(program: Program, data: list[Array], noise: Array) -> Array:
         guarded = replace(program, steps=rewritten(program.steps, _guarded))
-
-        def one(column: Array) -> Array:
-            by_site, key = unpack(program, column)
-            return interpret(guarded, data, key, by_site, _sample).entries
-
-        return jax.vmap(one, 1)(expanded(program, noise))
+        return jax.vmap(partial(entries_from, guarded, data), 1)(expanded(program, noise))
 
     def separation(a: Any, b: Any, noise_a: Array, noise_b: Array, weights: Array) -> Array:
         gaps = releases(on_a, a, noise_a) - releases(on_b, b, noise_b)
@@ -227,10 +224,6 @@ def _separation_with_gradients(on_a: Program, on_b: Program) -> Callable[..., An
         return gaps.mean(axis=0) ** 2 @ weights[0] + gaps.var(axis=0) @ weights[1]
 
     return compiled(jax.value_and_grad(separation, (0, 1), allow_int=True), quick_compile=True)
-
-
-def _sample(site: Site, params: list[Array], _: Array, noise: Array) -> Any:
-    return site.family.sample(params, noise, site.shape), ()
 
 
 def _guarded(step: Op | Draw) -> list[Step]:

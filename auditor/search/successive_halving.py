@@ -37,6 +37,8 @@ from auditor.spec.domain import interleave
 # The stages get these shares of the planned runs.
 _SCREEN_SHARE, _HALVING_SHARE, _GRADIENT_SHARE, _REFINING_SHARE = 0.07, 0.25, 0.08, 0.15
 _ROUND_SIZES = (32, 12, 5, 3)
+# These are for a search that follows another, or that is one of several for a row.
+_FEWER_ROUND_SIZES = (8, 3)
 _LEAST_ROUND_RUNS, _MOST_ROUND_RUNS = 80, 250_000
 _MOST_REFINING_RUNS, _MOST_FITTED_RUNS = 250_000, 4096
 # A less cautious proposal is confirmed too if its forecast is this many times the safe one's.
@@ -53,8 +55,13 @@ def find_witnesses(
     """Return the proposals worth confirming, and the last round's runs on each side."""
     budget = job.budget
     plan = ConfirmationPlan(job.claim, budget.planned * 0.3, margin_in_nats, methods)
-    contenders, bases = _screen(job)
-    steepest = []
+    # A variant that follows another on one domain takes over its screen, and its refined pairs.
+    is_first, leads = job.domain not in job.leads.screened, job.leads.within(job.domain)
+    if is_first:
+        job.leads.screened[job.domain], bases = _screen(job)
+    else:
+        bases = leads[-2:]
+    contenders, steepest = job.leads.screened[job.domain], []
     if "trace" in methods and contenders:
         pilot = min(
             budget.planned // 400, 5000, NUMBERS_IN_MEMORY // job.runner.widest_structure.rows
@@ -65,7 +72,7 @@ def find_witnesses(
     allowance = _HALVING_SHARE * budget.planned / (3 if "trace" in methods else 2)
     sizes = [
         size
-        for size in _ROUND_SIZES
+        for size in (_ROUND_SIZES if is_first and job.effort >= 1 else _FEWER_ROUND_SIZES)
         if size == _ROUND_SIZES[-1] or allowance / 5 / size >= _LEAST_ROUND_RUNS
     ]
     # Each two sizes of dataset need a coupling of their own. If that is slow to compile, only the
@@ -80,8 +87,10 @@ def find_witnesses(
             break
         contenders = contenders[:size]
         # The gradients' pairs join late, since their events may be too rare for the short rounds.
-        if steepest and size == sizes[max(len(sizes) - 2, 0)]:
-            contenders = list({p.key: p for p in contenders[:3] + steepest}.values())
+        # So do the other variants' pairs, which have won a race already.
+        if (steepest or leads) and size == sizes[max(len(sizes) - 2, 0)]:
+            kept = contenders[:3] if results or not leads else contenders
+            contenders = list({p.key: p for p in kept + steepest + leads}.values())
         # The last round also fits the event, so it gets a double share.
         share = (2 if size == _ROUND_SIZES[-1] else 1) / (len(sizes) + 1) / max(len(contenders), 1)
         runs = max(2, min(int(allowance * share), most_runs(job.runner.widest_structure.rows)))
@@ -92,10 +101,10 @@ def find_witnesses(
         return [], 0
     if defers_trace and not budget.is_late(0.4):
         results += _round(job, [_leader(results).pair], seed, runs, plan)
-    leader = _leader(results)
+    leader, may_ascend = _leader(results), is_first and "trace" in methods and not is_slow
     if refined := refine_threshold(job, leader, plan):
         results.append(refined)
-    elif "trace" in methods and runs >= _LEAST_ASCENT_RUNS and not (is_slow or budget.is_late(0.5)):
+    elif may_ascend and runs >= _LEAST_ASCENT_RUNS and not budget.is_late(0.5):
         ascended = _ascended_pair(job, leader, runs // 2)
         results += _round(job, [ascended] if ascended else [], seed, runs, plan)
     safe, *bolder = (max(level, key=lambda p: p.forecast) for level in zip(*results, strict=True))
@@ -122,16 +131,19 @@ def _screen(job: Job) -> tuple[list[Pair], list[Pair]]:
     in_memory = max(4, NUMBERS_IN_MEMORY // 16 // rows)
     runs = int(min(max(math.sqrt(planned) / 5, 2), 2048, in_memory))
     most = affordable_pairs(job, max(2, min(int(_SCREEN_SHARE * planned / (2 * runs)), 1000)))
+    runner = job.runner.for_short_calls(runs, 2 * most)
 
     def score(pair: Pair) -> float | None:
         if job.budget.left < 2 * runs:
             return None
-        on_a, on_b = padded([job.runner.run(dataset, seed, runs) for dataset in pair])
+        on_a, on_b = padded([runner.run(dataset, seed, runs) for dataset in pair])
         job.spend(2 * runs)
         return float(movement(on_a, on_b, rounding_of(job.runner, *pair)).sum())
 
     # Movement misjudges discrete outputs, so the domain's own first choices are kept too.
+    judged = job.judged.copy()
     found = climb(job, score, most, time_share=0.2, resolution=1e-3)
+    job.judged = judged  # Movement is no variant's own loss.
     contenders = [ordered for pair in found.pairs for ordered in (pair, pair.reversed())]
     return contenders, [ranking[0].pair for ranking in found if ranking]
 
@@ -149,6 +161,7 @@ def _round(
             if job.budget.left < cost or (number and job.budget.is_late(0.5)):
                 return
             job.spend(cost)
+            job.judged.add(hash(pair.unordered_key))
             yield pair, is_traced
 
     def judge(pair: Pair, is_traced: bool) -> list[Proposal]:

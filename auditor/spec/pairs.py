@@ -1,4 +1,4 @@
-"""Define the domain whose pairs the user lists."""
+"""Define the domains that are lists of pairs: the user's own, or a few of another domain."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -64,6 +64,26 @@ class Pairs(Domain):
         stacks = [map_columns(lambda x: x[None], each) for pair in self._pairs for each in pair]
         numbers = np.arange(len(stacks))
         return Listing(stacks, np.column_stack([numbers, numbers ^ 1]))
+
+
+class ChosenPairs(Domain):
+    """This domain is a few pairs of another. It cannot be listed, since it verifies nothing."""
+
+    def __init__(self, whole: Domain, pairs: Sequence[Pair]) -> None:
+        self._whole, self.pairs = whole, pairs
+
+    @property
+    def _relation(self) -> str:
+        return self._whole._relation
+
+    def _are_neighbours(self, pair: Pair) -> bool:
+        return any(pair.unordered_key == chosen.unordered_key for chosen in self.pairs)
+
+    def _seeds(self, hints: Sequence[float]) -> Iterator[Pair]:
+        return iter(self.pairs)
+
+    def _difference(self, pair: Pair) -> str:
+        return self._whole._difference(pair)
 
 
 def _same(first: Dataset, second: Dataset) -> bool:
