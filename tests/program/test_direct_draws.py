@@ -12,7 +12,7 @@ from jax import lax, random
 from scipy import stats
 from support import ONE_BIT, audit, laplace, runner_of
 
-from auditor import ApproxDP, Ball, Queries, Real, Records
+from auditor import ApproxDP, Pairs, Real, Records
 
 pytestmark = pytest.mark.usefixtures("float64", "unoptimised")
 
@@ -239,7 +239,7 @@ def test_gaussian_noise_is_integrated_and_blamed_at_its_own_scale(share, verdict
     def model(data):
         return data + sigma * random.normal(numpyro.prng_key(), (3,))
 
-    result = audit(model, ApproxDP(1.0, 1e-10), Queries(3, norm="l2"))
+    result = audit(model, ApproxDP(1.0, 1e-10), Pairs(([0.0, 0.6, 0.8], [0.0, 0.0, 0.0])))
     assert result.verdict == verdict
     assert result.lower == pytest.approx(1.2621 if share < 1 else 1.0, rel=1e-3)
     if share < 1:
@@ -255,7 +255,7 @@ def test_the_noise_of_optax_is_integrated(share, verdict):
         private = optax.contrib.differentially_private_aggregate(1.0, scale, numpyro.prng_key())
         return private.update(data, private.init(data[0]))[0]
 
-    result = audit(model, ApproxDP(1.0, 1e-5), Records(Ball(5, 4), n=4))
+    result = audit(model, ApproxDP(1.0, 1e-5), Pairs(([[3.0, 4.0]], [[-3.0, -4.0]])))
     assert result.verdict == verdict
     assert result.lower == pytest.approx(1.48 if share < 1 else 1.0, rel=0.01)
 
