@@ -70,6 +70,8 @@ class Estimator(ABC):
     batch: int
     affordable: int
     neighbours = 1
+    # By default a quantile takes no more pairs than this.
+    most_for_a_quantile = 2048
     is_thread_safe = False
     # Its estimates see only a part of each pair's loss, so reports show only the lower bound.
     is_biased_low = False

@@ -17,15 +17,19 @@ from auditor.average.estimators import (
     PairBatch,
     ShiftEstimator,
 )
+from auditor.average.known_law import Ceiling, bound_mean_kl_above, critics_of
 from auditor.average.paired_estimator import PairedEstimator
-from auditor.average.pooled import bound_mean_kl
+from auditor.average.pointwise_estimator import PointwiseEstimator
+from auditor.average.pooled import Pooled, bound_mean_kl
 from auditor.average.posterior_estimator import PosteriorEstimator
+from auditor.backends.decoded import RECOVERED
 from auditor.core.error_budget import ErrorBudget
 from auditor.errors import Inconclusive, NotApplicable
 from auditor.job import Finding, Job
 from auditor.methods.base import Method, refusal
 from auditor.methods.enumeration import EnumeratedTraces, shuffled
 from auditor.methods.posterior import OBSERVES_NOTHING
+from auditor.methods.reading import reader_for
 from auditor.population import Population
 from auditor.posterior.runner import PosteriorRunner
 from auditor.program.enumeration import StatedLaw
@@ -52,8 +56,9 @@ _SPOT_CHECKS = 4
 # The pairs' own bounds get this share of the error budget, and the mean or quantile gets the rest.
 _SHARE_FOR_PAIRS = 1 / 3
 _MOST_LISTED_PAIRS = 200_000
-_MOST_QUANTILE_PAIRS = 2048
 _LEAST_FOR_A_MEAN = 16
+# Means from below and from above agree if their gap is within so many errors, and this share.
+_AGREEING_ERRORS, _AGREEING_SHARE = 3.0, 0.03
 # With no budget given, a mean is measured to this standard error, as a share of itself.
 PRECISION = 0.005
 
@@ -109,13 +114,17 @@ def with_best_estimator(
     job: Job, errors: ErrorBudget, work: Callable[[Estimator, ErrorBudget], Value]
 ) -> Value:
     """Do the work with each estimator in order of preference, until one applies throughout."""
-    reason = NotApplicable()
-    for build in _estimators(job):
+    reason, raw, estimators = NotApplicable(), job.runner, _estimators(job)
+    # The values that the release determines have its loss, and may have a simpler law.
+    reader = reader_for(job, RECOVERED) or raw
+    for build in estimators:
         try:
-            job.pairs_tried = 0
+            job.pairs_tried, job.runner = 0, raw if build is PairedEstimator else reader
             return work(build(job), errors.reclaim("resampled pairs"))
         except NotApplicable as obstacle:
             reason = obstacle
+        finally:
+            job.runner = raw
     raise refusal(job, reason)
 
 
@@ -128,9 +137,9 @@ def _estimators(job: Job) -> list[Callable[[Job], Estimator]]:
     if method == "posterior":
         raise refusal(job, NotApplicable(OBSERVES_NOTHING))
     if method not in ("exact", "auto"):
-        return [PairedEstimator]
+        return [PointwiseEstimator, PairedEstimator] if method == "trace" else [PairedEstimator]
     exact = (EnumerationEstimator, ShiftEstimator, IntegralEstimator)
-    return [*exact] if method == "exact" else [*exact, PairedEstimator]
+    return [*exact] if method == "exact" else [*exact, PointwiseEstimator, PairedEstimator]
 
 
 def replaced(
@@ -340,15 +349,40 @@ def _pooled_mean(
     """Bound the mean KL with one term from each pair, where no pair's own loss is known."""
     job = estimator.job
     draw = partial(independent_pairs, job, population)
-    pooled = bound_mean_kl(job, draw, errors.take(errors.share_left, "the mean"))
+    for_upper, for_lower = errors.split(2, "a limit on the mean")
+    uses_law = job.method != "counts"
+    ceiling = bound_mean_kl_above(job, draw, for_upper) if uses_law else None
+    pooled = bound_mean_kl(job, draw, for_lower, critics_of(job, ceiling) if uses_law else [])
     _require_power(claim, max(pooled.detectable_loss, pooled.lower))
-    finding = _finding(estimator, "finite_sample", pooled.lower, pooled.estimate, math.inf)
-    notes = (
-        f"datasets rarer than 1 in {pooled.terms.size:,} were not seen, and could raise the mean",
-        "the loss was bounded through a fitted guess at the likelihood ratio, which may miss part "
-        "of it: the estimate is low too, and there is no upper bound",
+    is_tight = ceiling is not None and _agree(pooled, ceiling)
+    estimate = (pooled.estimate + ceiling.estimate) / 2 if ceiling and is_tight else pooled.estimate
+    upper = ceiling.upper if ceiling else math.inf
+    finding = _finding(estimator, "finite_sample", pooled.lower, estimate, upper)
+    notes = [
+        f"datasets rarer than 1 in {pooled.terms.size:,} were not seen, and could raise the mean"
+    ]
+    if not is_tight:
+        notes.append(
+            "the lower bound comes from a guess at the likelihood ratio, which may miss part of the "
+            "loss, so the estimate is low too. "
+            + (
+                "The upper one is the loss of seeing every noisy step"
+                if ceiling
+                else "There is no upper bound"
+            )
+        )
+    method = "trace" if ceiling else finding.method
+    finding = replace(finding, method=method, notes=tuple(notes), is_biased_low=not is_tight)
+    return Typical(finding, pooled.terms, np.ones(pooled.terms.size))
+
+
+def _agree(pooled: Pooled, ceiling: Ceiling) -> bool:
+    """Tell whether the means from below and from above are too close to leave room for a bias."""
+    error = math.hypot(ceiling.error, pooled.terms.std() / math.sqrt(pooled.terms.size))
+    room = (
+        min(_AGREEING_ERRORS * error, 0.1 * ceiling.estimate) + _AGREEING_SHARE * ceiling.estimate
     )
-    return Typical(replace(finding, notes=notes), pooled.terms, np.ones(pooled.terms.size))
+    return ceiling.estimate - pooled.estimate <= room
 
 
 def _sampled_quantile(
@@ -362,7 +396,7 @@ def _sampled_quantile(
     assert claim._exempt is not None
     job, level = estimator.job, _level(claim._exempt)
     count = estimator.bases_within_budget(1)
-    count = count if job.budget.is_given else min(count, _MOST_QUANTILE_PAIRS)
+    count = count if job.budget.is_given else min(count, estimator.most_for_a_quantile)
     for_pairs = errors.take(_SHARE_FOR_PAIRS, "each pair's loss")
     query = LossQuery(claim._distance, True, for_pairs, count)
     bounds: Bounds = estimator.measure_all(_drawn_pairs(estimator, population, count, 1), query)

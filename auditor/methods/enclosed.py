@@ -54,8 +54,9 @@ class EnclosedTail(Method[RareEvent]):
         if not (isinstance(runner, EnclosingRunner) and isinstance(self.job.claim, EventClaim)):
             return False
         self._runner, program = runner, runner.inner.typical_program
-        is_small = program is not None and rows_of(program.sites) <= _MOST_DRAWS
-        return is_small and is_affine(program) and {*laws_by_draw(program)} <= {"normal", "laplace"}
+        if program is None or rows_of(program.sites) > _MOST_DRAWS:
+            return False
+        return is_affine(program) and {*laws_by_draw(program)} <= {"normal", "laplace"}
 
     def search(self, error_rate: float) -> Sequence[RareEvent]:
         job, margin = self.job, margin_in_nats(error_rate / BOUNDS)
@@ -90,7 +91,7 @@ class EnclosedTail(Method[RareEvent]):
         moves = rare.tail.shift(abs(line.gap))
 
         def contains(drawn: Sequence[np.ndarray], rng: np.random.Generator) -> list[np.ndarray]:
-            """Tell which draws are in the event: once they are shifted on a, and as they are on b."""
+            """Tell which draws are in the event: on a once they are shifted, and on b."""
             shape = laws.size, drawn[0].shape[1]
             on_b = np.where(
                 laws[:, None] == "normal", rng.normal(size=shape), rng.laplace(size=shape)
@@ -109,7 +110,7 @@ class EnclosedTail(Method[RareEvent]):
         seen = contains(rare.tail.draw(rng, _PILOT_DRAWS), rng)[0]
         if not seen.any():
             return None
-        log_q = rare.tail.log_ceiling + math.log(seen.sum() / _PILOT_DRAWS)
+        log_q = rare.tail.log_ceiling + np.log(seen.sum() / _PILOT_DRAWS)
         assert isinstance(job.claim, EventClaim)
         with np.errstate(all="ignore"):
             loss = float(np.fmax(job.claim._event_loss(log_q + rare.log_ratio, log_q), 0.0))

@@ -52,7 +52,7 @@ def _is_worthwhile(job: Job, reads: str) -> bool:
 
 
 def survives_floats(job: Job, runner: PeeledRunner, pair: Pair) -> bool:
-    """Tell whether floating point keeps what the decoder reads, in events as rare as the claim's."""
+    """Tell whether floats keep what the decoder reads, in events as rare as the claim's."""
     delta = job.claim._delta
     reach = max(_LEAST_REACH, _BEYOND_DELTA - float(ndtri(delta)) if delta else 0.0)
     return all(runner.survives_floats(dataset, reach) for dataset in pair)

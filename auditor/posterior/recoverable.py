@@ -52,8 +52,8 @@ def _recoverable_in(
     ranges = {program.key: POSITIVE} if all(is_positive) else {}
     for op in ops:
         if op.name == "slice" and op.inputs == (program.key,):
-            if all(is_positive[op.params["start_indices"][0] : op.params["limit_indices"][0]]):
-                ranges[op.outputs[0]] = POSITIVE
+            own = is_positive[op.params["start_indices"][0] : op.params["limit_indices"][0]]
+            ranges |= {op.outputs[0]: POSITIVE} if all(own) else {}
     reached = set(latents)
     for step in program.steps:
         if reached.intersection(step.inputs):

@@ -85,6 +85,14 @@ class Family(ABC):
         """Give the shape of the noise behind one value of this shape."""
         return shape
 
+    def prepared(self, uniforms: Array) -> Array:
+        """Do what `prepare` does, inside a compiled run."""
+        if self.prepare is _to_laplace:
+            sizes = jnp.log1p(_JUST_ABOVE_MINUS_TWO * jnp.abs(uniforms - 0.5))
+            return jnp.copysign(sizes, uniforms - 0.5)
+        assert self.prepare in (_keep, _to_exponential)
+        return -jnp.log1p(-uniforms) if self.prepare is _to_exponential else uniforms
+
     def median_noise(self, shape: Shape) -> np.ndarray:
         noise = np.full(shape, 0.5).reshape(-1)
         self.prepare(noise)

@@ -152,7 +152,7 @@ def range_of(program: Program, op: Op, operands: Sequence[Interval]) -> Interval
     Assumes: whole numbers of 32 bits or more do not overflow.
     """
     name, kind = op.name, program.types[op.outputs[0]].dtype
-    if kind == bool:
+    if kind.kind == "b":
         return _truth(op, operands)
     if not (program.is_float(op.outputs[0]) or (kind.kind == "i" and kind.itemsize >= 4)):
         return None

@@ -46,7 +46,7 @@ def of_affine_entries(program: Program, region: Region) -> Inverse:
 
     def inverse(low: Array, high: Array, *given: Array) -> list[Array]:
         zero = jnp.zeros(jnp.shape(low))
-        offset, slope = jax.jvp(_function(program, region, given), (zero,), (zero + 1,))
+        offset, slope = jax.jvp(function_of(program, region, given), (zero,), (zero + 1,))
         return _in_order((low - offset) / slope, (high - offset) / slope)
 
     return inverse
@@ -58,7 +58,7 @@ def of_monotone_entries(
     """Invert a region that is monotone in each entry, by bisection."""
 
     def inverse(low: Array, high: Array, *given: Array) -> list[Array]:
-        function = _function(program, region, given)
+        function = function_of(program, region, given)
         ends = _in_order(shape.direction * low.astype(float), shape.direction * high.astype(float))
         rising = lambda x: shape.direction * function(x)  # noqa: E731
         return _preimage(program, region, rising, ends, domain, is_exact)
@@ -70,7 +70,7 @@ def of_rays(program: Program, region: Region, shape: Monotone, *, is_exact: bool
     """Invert a region that changes only the unknown's length, by bisection on that length."""
 
     def inverse(result: Array, _: Array, *given: Array) -> list[Array]:
-        function, length = _function(program, region, given), _length(result.astype(float))
+        function, length = function_of(program, region, given), _length(result.astype(float))
         unit = shape.direction * result / length
         grown = lambda t: _length(function(t * unit))  # noqa: E731
         ends = _preimage(program, region, grown, [length, length], POSITIVE, is_exact)
@@ -85,7 +85,7 @@ def of_matrix(program: Program, region: Region, given: Sequence[np.ndarray]) -> 
     if not 0 < inputs <= outputs <= _LARGEST_MATRIX // inputs:
         return None
     function, zero = (
-        _function(program, region, given),
+        function_of(program, region, given),
         np.zeros(program.types[region.unknown].shape),
     )
     offset, slopes = jax.device_get(jax.jit(lambda x: (function(x), jax.jacfwd(function)(x)))(zero))
@@ -96,7 +96,9 @@ def of_matrix(program: Program, region: Region, given: Sequence[np.ndarray]) -> 
     return lambda result, *_: [(undone @ jnp.ravel(result - offset)).reshape(zero.shape)] * 2
 
 
-def _function(program: Program, region: Region, given: Sequence[Any]) -> Callable[[Any], Array]:
+def function_of(program: Program, region: Region, given: Sequence[Any]) -> Callable[[Any], Array]:
+    """Make the function from a region's unknown to its result, as a float."""
+
     def function(unknown: Any) -> Array:
         values = dict(zip(region.given, given, strict=True))
         values[region.unknown] = jnp.asarray(unknown, program.types[region.unknown].dtype)
