@@ -34,13 +34,18 @@ from auditor.audits.effort import quick_option, sized
 from auditor.audits.power import print_power
 from auditor.audits.tables import print_table
 
-CONFIDENCE, RUNS = 0.9, 20_000
+CONFIDENCE, RUNS, LONG_RUNS = 0.9, 20_000, 200_000
 SUBSAMPLED_EPSILON = 6.67696  # By dp-accounting's PLD accountant.
 BITS = Records(Integer(0, 1), n=2)
 
 
 def laplace(data: Array) -> Array:
     return data.sum() + numpyro.sample("noise", dist.Laplace(0.0, 1.0))
+
+
+def clipped_laplace(data: Array) -> Array:
+    """Its likelihood ratio is constant beyond the ends, so clipping there hides nothing."""
+    return jnp.clip(laplace(data), 0, 2)
 
 
 def gaussian(data: Array) -> Array:
@@ -94,14 +99,16 @@ def _gaussian_tv(mu: float) -> TVPrivacy:
     return TVPrivacy(math.erf(mu / math.sqrt(8)))
 
 
+_LAPLACE_KL = KLPrivacy(math.exp(-1))
+_LAPLACE_RENYI = RenyiDP(2, math.log(2 / 3 * math.e + math.exp(-2) / 3))
 # Each claim is exactly the mechanism's loss.
 _TIGHT_CLAIMS: dict[Callable[[Array], Array], list[Any]] = {
     laplace: [
         PureDP(1),
         ApproxDP(1 + 2 * math.log(0.9), 0.1),
-        KLPrivacy(math.exp(-1)),
+        _LAPLACE_KL,
         TVPrivacy(1 - math.exp(-0.5)),
-        RenyiDP(2, math.log(2 / 3 * math.e + math.exp(-2) / 3)),
+        _LAPLACE_RENYI,
         OnAverageKL(math.exp(-1) / 2),
         RandomDP(1, 0.1),
     ],
@@ -117,35 +124,51 @@ _TIGHT_CLAIMS: dict[Callable[[Array], Array], list[Any]] = {
 _POSTERIORS = (posterior, flat_or_falling, hidden_latent, four_means_by_nuts)
 
 
+# These rest on paired runs, and are also audited with more of them, by `counts`.
+_LONG_CLAIMS: dict[Callable[[Array], Array], list[Any]] = {
+    laplace: [_LAPLACE_KL, _LAPLACE_RENYI, ZCDP(math.exp(-1)), RandomDP(1, 0.1)],
+    gaussian: [KLPrivacy(0.5), RenyiDP(2, 1), ZCDP(0.5), OnAverageKL(0.25)],
+    clipped_laplace: [OnAverageKL(math.exp(-1) / 2)],
+}
+
+
 def _methods(model: Callable[[Array], Array], claim: Any) -> tuple[str, ...]:
     if model in _POSTERIORS:
         return ("posterior",)
-    is_sampled = model in (eight_laplaces, subsampled_steps) or isinstance(
-        claim, OnAverageKL | RandomDP
-    )
+    if isinstance(claim, OnAverageKL | RandomDP):
+        return ("counts",)
+    is_sampled = model in (eight_laplaces, subsampled_steps)
     return ("exact", "trace", "counts")[is_sampled:]
+
+
+def _row(
+    model: Callable[[Array], Array], claim: Any, method: str, runs: int, seeds: int
+) -> list[str]:
+    tight = mechanism(claim=claim, data=BITS, population=dist.Bernoulli(0.5))(model)
+    results = [
+        check(tight, seed=seed, confidence=CONFIDENCE, samples=runs, method=method).results[0]
+        for seed in range(seeds)
+    ]
+    shares = [result.lower / result.claimed for result in results]
+    return [
+        model.__name__,
+        results[0].claim.notion,
+        method,
+        f"{runs:,}",
+        f"{sum(share > 1 for share in shares)} of {seeds}",
+        f"{0 if method == 'exact' else (1 - CONFIDENCE) * seeds:.0f}",
+        f"{statistics.median(shares):.3f}",
+    ]
 
 
 def _rows(seeds: int) -> Iterator[list[str]]:
     for model, claims in sized(_TIGHT_CLAIMS, {laplace: [PureDP(1)]}).items():
         for claim in claims:
-            tight = mechanism(claim=claim, data=BITS, population=dist.Bernoulli(0.5))(model)
             for method in _methods(model, claim):
-                results = [
-                    check(
-                        tight, seed=seed, confidence=CONFIDENCE, samples=RUNS, method=method
-                    ).results[0]
-                    for seed in range(seeds)
-                ]
-                shares = [result.lower / result.claimed for result in results]
-                yield [
-                    model.__name__,
-                    results[0].claim.notion,
-                    method,
-                    f"{sum(share > 1 for share in shares)} of {seeds}",
-                    f"{0 if method == 'exact' else (1 - CONFIDENCE) * seeds:.0f}",
-                    f"{statistics.median(shares):.3f}",
-                ]
+                yield _row(model, claim, method, RUNS, seeds)
+    for model, claims in sized(_LONG_CLAIMS, {}).items():
+        for claim in claims:
+            yield _row(model, claim, "counts", LONG_RUNS, seeds)
 
 
 @click.command()
@@ -157,6 +180,7 @@ def main(seeds: int | None) -> None:
         "mechanism",
         "notion",
         "method",
+        "runs",
         "above the truth",
         "allowed",
         "median lower / truth",

@@ -12,6 +12,7 @@ from auditor.backends.runner import CoupledRuns, Runner
 from auditor.core.counts import Counts, NestedEvents, curve_of
 from auditor.core.error_budget import ErrorBudget
 from auditor.core.events import Event
+from auditor.core.gaps import Gaps
 from auditor.core.trace import Trace
 from auditor.job import Finding, Job
 from auditor.methods.confirming import NUMBERS_IN_CHUNK, Trial, chunk_size
@@ -20,12 +21,13 @@ from auditor.methods.replay_intervals import Control, for_replay
 from auditor.program.enumeration import StatedLaw
 from auditor.search.event_data import event_as_data
 from auditor.search.proposals import Proposal
+from auditor.spec.claims import VariationalClaim
 from auditor.spec.datasets import Pair, fingerprint
 
 # Beside a trace, counts on a serve mostly for the upper bound, and get this share of the runs.
 SHARE_ON_A = 0.25
 
-# A trial divides its error budget into this many equal parts.
+# A trial divides its error budget into this many equal parts. Gaps take the trace's part.
 BOUNDS = Counts.BOUNDS + Trace.BOUNDS + NestedEvents.BOUNDS
 # Runs that repay compiling for longer batches.
 _LONG_AUDIT = 20_000_000
@@ -49,6 +51,7 @@ class Tallies(NamedTuple):
     control: np.ndarray
     samples: list[np.ndarray]
     opening: list[np.ndarray]
+    # This is the histogram of the trace, or of the gaps.
     payoffs: np.ndarray
     shift: dict[str, np.ndarray]
 
@@ -65,6 +68,7 @@ class Tallier:
     samples: SampleOutputs
     opening: Opening
     trace: Trace | None
+    gaps: Gaps | None
 
     def __call__(self, runner: Runner, seed: int, units: int) -> Tallies:
         if not self.trace:
@@ -82,10 +86,13 @@ class Tallier:
             side.astype(np.min_scalar_type(side.max(initial=0)))
             for side in self.nested_events.cells(on_a, on_b)
         ]
-        control = self.control.tally((on_a, on_b)) if self.control else np.zeros(0)
+        # A control needs independent runs on a and on b, so it takes one of each paired two.
+        apart = (on_a[:, ::2], on_b[:, 1::2]) if self.gaps else (on_a, on_b)
+        control = self.control.tally(apart) if self.control else np.zeros(0)
         if not (coupled and self.trace):
             opening = self.opening.pick(cells_a, cells_b)
-            return Tallies(cells, nested, control, samples, opening, np.zeros(0), {})
+            payoffs = self.gaps.tally(cells_a, cells_b) if self.gaps else np.zeros(0)
+            return Tallies(cells, nested, control, samples, opening, payoffs, {})
         traced = cells_b, cell_of(coupled.replayed), coupled.weights
         opening, payoffs = self.opening.pick(cells_a, *traced), self.trace.tally(*traced)
         return Tallies(cells, nested, control, samples, opening, payoffs, coupled.shift)
@@ -98,12 +105,16 @@ def tally_together(
 
     One process runs both datasets, so that a constant which differs by process favours neither.
     """
-    on_b, on_a = runner.run(pair.b, seed, units), runner.run(pair.a, seed + 1, units)
+    seed_on_a = seed if all(each.gaps for each, _ in talliers) else seed + 1
+    on_b, on_a = runner.run(pair.b, seed, units), runner.run(pair.a, seed_on_a, units)
     return [each.of(*(on_b, on_a) if swaps else (on_a, on_b)) for each, swaps in talliers]
 
 
 class SampledTrial(Trial):
-    """This trial bounds one event's loss by `counts` and `trace`, and keeps data for the plots."""
+    """This trial bounds one event's loss by `counts` and `trace`, and keeps data for the plots.
+
+    A score function of a variational claim is run on common noise, and also bounded by its `Gaps`.
+    """
 
     def __init__(
         self,
@@ -118,8 +129,15 @@ class SampledTrial(Trial):
         is_costly = job.runner.setting.mechanism.is_black_box
         for_counts = errors.take(Counts.BOUNDS / BOUNDS, "counts")
         for_trace = errors.take(Trace.BOUNDS / BOUNDS, "trace")
-        self._counts = Counts(proposal.measure, self._event, for_counts, is_joint=is_costly)
-        is_traced = proposal.method == "trace" and job.runner.can_couple(self._pair)
+        measure, self._gaps = proposal.measure, None
+        # Sharing all the noise is the best coupling for such a claim, and needs no weights.
+        if isinstance(measure, VariationalClaim):
+            self._gaps = Gaps(measure, self._event.all_scores, for_trace)
+        is_joint = is_costly and not self._gaps
+        self._counts = Counts(measure, self._event, for_counts, is_joint=is_joint)
+        is_traced = (
+            proposal.method == "trace" and not self._gaps and job.runner.can_couple(self._pair)
+        )
         self._trace = Trace(self._counts, for_trace) if is_traced else None
         self._nested_events = NestedEvents(
             proposal.nested_events, errors.take(NestedEvents.BOUNDS / BOUNDS, "the curve")
@@ -130,7 +148,7 @@ class SampledTrial(Trial):
         self._opening = Opening([_LAST_SHOWN] * (4 if is_traced else 2))
         self._looks: dict[int, float] = {}
         parts = self._counts, self._nested_events, self._control, self._samples, self._opening
-        self.tallier = Tallier(self._pair, self._event, *parts, self._trace)
+        self.tallier = Tallier(self._pair, self._event, *parts, self._trace, self._gaps)
         self._shift: dict[str, np.ndarray] = {}
         self.runs_per_unit = 2 + SHARE_ON_A if is_traced else 2.0
         self._runner, rows = job.runner, job.runner.widest_structure.rows
@@ -153,6 +171,8 @@ class SampledTrial(Trial):
             self._control.add(tallies.control)
         self._samples.add(tallies.samples)
         self._opening.add(tallies.opening)
+        if self._gaps:
+            self._gaps.add(tallies.payoffs)
         if self._trace:
             self._trace.add(tallies.payoffs)
             self._shift = tallies.shift
@@ -163,6 +183,8 @@ class SampledTrial(Trial):
     def look(self) -> Finding:
         counts = self._counts
         method, lower = self._best_of(counts, self._trace)
+        if self._gaps:
+            lower = max(lower, self._gaps.lower())
         upper, winner = counts.upper(), self._trace if self._trace and method == "trace" else counts
         self._looks[int(counts.on_b.sum() * self.runs_per_unit)] = lower
         upper = None if upper is None else max(upper, lower)
@@ -174,7 +196,7 @@ class SampledTrial(Trial):
         if counts.is_of_event:
             evidence["probability_a"], evidence["probability_b"] = counts.means
             limits.append(winner.limits())
-        if method == "trace":
+        if self._trace and method == "trace":
             evidence["shift"] = {label: shift.tolist() for label, shift in self._shift.items()}
         tallies = counts.on_a.copy(), counts.on_b.copy()
         return Finding(
@@ -200,6 +222,8 @@ class SampledTrial(Trial):
         ]
 
     def _best_of(self, counts: Counts, trace: Trace | None) -> tuple[str, float]:
+        if self._gaps:
+            return self._methods[-1], counts.lower()
         bounds: dict[str, Any] = {"trace": trace, "counts": counts}
         lowers = {name: bounds[name].lower() for name in self._methods if bounds[name]}
         method = max(lowers, key=lowers.__getitem__, default=self._methods[0])

@@ -11,13 +11,14 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import expit, rel_entr
 
 from auditor.backends.runner import Runner
 from auditor.core.events import Axis, Entry, Event, Feature, Linear, cell_codes, positions
 from auditor.core.releases import Structure, padded
 from auditor.core.rounding import Rounding
 from auditor.search.partitions import partitions
-from auditor.spec.claims import Claim, EventClaim
+from auditor.spec.claims import Claim, EventClaim, VariationalClaim
 from auditor.spec.datasets import Pair
 
 # These are the levels of caution. The best of many events is partly luck, so the safe level allows
@@ -25,8 +26,12 @@ from auditor.spec.datasets import Pair
 # gives, so the rash level is for counts alone, and there a handful of hits is enough.
 _SAFE, _BOLD, _RASH = 3.0, 1.5, 1.0
 _FEW_CELLS = 100
+# A curve may replace the ratios of so many bins or more, if their mean deviance is this small.
+_LEAST_SMOOTHED, _MOST_MISFIT, _CLEAR_MISFIT = 8, 1.6, 16.0
 # The nested events have about these probabilities on a.
 _NESTED_CHANCES = np.array([0.001, 0.004, 0.016, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9])
+# Scores are capped at these shares of the highest that the runs could confirm.
+_CAPS = np.array([0.02, 0.05, 0.1, 0.14, 0.19, 0.25, 0.3, 0.36, 0.43, 0.55, 0.75, 1.0])
 
 
 class ConfirmationPlan(NamedTuple):
@@ -131,6 +136,14 @@ def best_of(
             ):
                 best[option.caution] = option, table
     return [_proposal(pair, *best.get(level, best[_SAFE])) for level in (_SAFE, _RASH, _BOLD)]
+
+
+def rescored(proposal: Proposal, sample: Sample, plan: ConfirmationPlan) -> Proposal:
+    """Learn a score function again on all of these runs, in the cells that it has."""
+    runs = sample.on_a.shape[1]
+    table = tabulate(proposal.event.axes, sample, runs)
+    best = max(_score_functions(table, runs, plan), key=lambda option: option.forecast)
+    return _proposal(proposal.pair, best, table)
 
 
 def rankings_by_caution(results: Iterable[list[Proposal]]) -> list[list[Proposal]]:
@@ -251,28 +264,81 @@ def _score_functions(table: Tabulated, half: int, plan: ConfirmationPlan) -> Ite
     """Yield scores that are each cell's log ratio under various caps, since high ones cost runs."""
     learned_a, learned_b = table.counts(table.on_a[:half]), table.counts(table.on_b[:half])
     seen = np.flatnonzero(learned_a + learned_b)
-    runs, place = table.on_a.size - half, np.append(seen, len(table.cells))
-    shares = [
-        np.bincount(side[half:], None, place[-1] + 1)[place] / runs
-        for side in (table.on_a, table.on_b)
-    ]
-    for side in shares:
-        side[-1] = max(0.0, 1 - side[:-1].sum())
-    errors = _BOLD / math.sqrt(runs) + math.sqrt(2 * plan.margin_in_nats / plan.runs)
-    highest = math.log(max(plan.runs / plan.margin_in_nats, 2.0))
+    place = np.full(len(table.cells) + 1, seen.size)
+    place[seen] = np.arange(seen.size)
+    # If all the runs were learned from, they also choose the cap, which can hardly overfit.
+    is_refit = half == table.on_a.size
+    judged = slice(0 if is_refit else half, None)
+    codes = place[table.on_a[judged]] * (seen.size + 1) + place[table.on_b[judged]]
+    joint, hits = np.unique(codes, return_counts=True)
+    (on_a, on_b), shares = np.divmod(joint, seen.size + 1), hits / codes.size
+    errors = math.sqrt(2 * plan.margin_in_nats / plan.runs)
+    if not is_refit:
+        errors += _BOLD / math.sqrt(codes.size)
+    unseen = plan.margin_in_nats / plan.runs
+    highest = math.log(max(1 / unseen, 2.0))
     ratios = np.log((learned_a[seen] + 0.5) / (learned_b[seen] + 0.5))
     ratios[(learned_b[seen] == 0) & (learned_a[seen] >= 20)] = highest
+    if _is_continuum(table.axes):
+        ratios = _smoothed(ratios, table.axes[0].edges, seen, learned_a[seen], learned_b[seen])
     order = np.argsort(-ratios, kind="stable")
-    caps = highest * np.array([0.05, 0.1, 0.17, 0.25, 0.35, 0.5, 0.75, 1.0])
+    # The ratios imply these shares of the runs, which in a tail are steadier than the counts.
+    implied = (learned_a + learned_b)[seen] * expit([ratios, -ratios])
+    implied /= implied.sum(axis=1, keepdims=True)
+    caps = highest * _CAPS
     limits = [*((-cap, cap) for cap in caps), *((-highest, cap) for cap in caps)]
     for (floor, cap), measure in itertools.product(limits, plan.claim._measures()):
         scores = np.append(ratios.clip(floor, cap), 0.0)
-        f, g = measure._payoffs(scores)
-        (mean_f, spread_f), (mean_g, spread_g) = _moments(f, shares[0]), _moments(g, shares[1])
-        unseen = g.max() * plan.margin_in_nats / plan.runs
-        low, high = mean_f - errors * spread_f, mean_g + errors * spread_g + unseen
-        forecast = measure._loss_from_means(low, high, scores)
+        if isinstance(measure, VariationalClaim):
+            f, g = measure._gap_payoffs(scores)
+            mean, spread = _moments(f[on_a] - g[on_b], shares)
+            (mean_f, spread_f), (mean_g, spread_g) = map(_moments, (f[:-1], g[:-1]), implied)
+            # No pairing of the runs gives less spread, though few runs may miss its rare causes.
+            spread = max(spread, spread_g - spread_f)
+            mean = mean_f - mean_g if is_refit else mean
+            low = mean - errors * spread - unseen * (mean - f.min() + g.max()) * 0.7
+            forecast = measure._loss_from_gap(low, scores)
+        else:
+            f, g = measure._payoffs(scores)
+            (mean_f, spread_f), (mean_g, spread_g) = (
+                _moments(f[on_a], shares),
+                _moments(g[on_b], shares),
+            )
+            low, high = mean_f - errors * spread_f, mean_g + errors * spread_g + g.max() * unseen
+            forecast = measure._loss_from_means(low, high, scores)
         yield _Option(_SAFE, forecast, seen[order], scores[order], plan.methods[-1], measure)
+
+
+def _smoothed(
+    ratios: np.ndarray, edges: np.ndarray, bins: np.ndarray, hits_a: np.ndarray, hits_b: np.ndarray
+) -> np.ndarray:
+    """Replace the log ratios of a statistic's bins by a line or a parabola, if one fits them.
+
+    The bins in a tail have few runs, and matter most to a Rényi divergence. A bin that clearly
+    departs from the curve keeps its own ratio.
+    """
+    is_finite = (bins > 0) & (bins <= edges.size + 1)
+    if is_finite.sum() < _LEAST_SMOOTHED or np.abs(edges).max() > 1e100:
+        return ratios
+    ends = np.concatenate([[2 * edges[0] - edges[1]], edges, [2 * edges[-1] - edges[-2]]])
+    middles = (ends[:-1] / 2 + ends[1:] / 2)[bins[is_finite] - 1]
+    places = (middles - middles.mean()) / np.ptp(middles)
+    on_a, both = hits_a[is_finite], (hits_a + hits_b)[is_finite]
+    for terms in (2, 3):
+        powers, fitted = np.vander(places, terms), ratios[is_finite].clip(-3, 3)
+        for _ in range(5):  # This is logistic regression, by reweighted least squares.
+            chances = expit(fitted.clip(-15, 15))
+            spread = np.sqrt(both * chances * (1 - chances))
+            misfit = (on_a - both * chances) / spread
+            solved = np.linalg.lstsq(powers * spread[:, None], spread * fitted + misfit)[0]
+            fitted = powers @ solved
+        expected = both * expit(fitted.clip(-15, 15))
+        deviances = 2 * (rel_entr(on_a, expected) + rel_entr(both - on_a, both - expected))
+        if deviances.mean() < _MOST_MISFIT:
+            smoothed = ratios.copy()
+            smoothed[is_finite] = np.where(deviances < _CLEAR_MISFIT, fitted, ratios[is_finite])
+            return smoothed
+    return ratios
 
 
 def _moments(values: np.ndarray, shares: np.ndarray) -> tuple[float, float]:

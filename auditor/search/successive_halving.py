@@ -28,14 +28,17 @@ from auditor.search.proposals import (
     best_of,
     propose,
     rankings_by_caution,
+    rescored,
     tabulate,
 )
 from auditor.search.wide import WIDE_ROWS, diagonal_projection, step_scores
+from auditor.spec.claims import VariationalClaim
 from auditor.spec.datasets import NUMBERS_IN_MEMORY, Dataset, Pair, columns, fingerprint
 from auditor.spec.domain import interleave
 
 # The stages get these shares of the planned runs.
 _SCREEN_SHARE, _HALVING_SHARE, _GRADIENT_SHARE, _REFINING_SHARE = 0.07, 0.25, 0.08, 0.15
+_SCORING_SHARE = 0.14
 _ROUND_SIZES = (32, 12, 5, 3)
 # These are for a search that follows another, or that is one of several for a row.
 _FEWER_ROUND_SIZES = (8, 3)
@@ -69,7 +72,10 @@ def find_witnesses(
         if 0 < 8 * pilot < budget.left:
             job.spend(job.runner.tune_coupling(contenders[0], job.fresh_seed(), pilot))
         steepest = _steepest_pairs(job, bases, margin_in_nats)
-    allowance = _HALVING_SHARE * budget.planned / (3 if "trace" in methods else 2)
+    # Such a claim is confirmed on common noise, so its rounds need no replays. They are shorter, to
+    # leave runs for the scores of the one pair that wins.
+    is_scored = all(isinstance(each, VariationalClaim) for each in job.claim._measures())
+    allowance = _HALVING_SHARE * budget.planned / (3 if "trace" in methods or is_scored else 2)
     sizes = [
         size
         for size in (_ROUND_SIZES if is_first and job.effort >= 1 else _FEWER_ROUND_SIZES)
@@ -78,8 +84,8 @@ def find_witnesses(
     # Each two sizes of dataset need a coupling of their own. If that is slow to compile, only the
     # winner gets one.
     is_slow = job.runner.is_slow_to_compile
-    defers_trace = is_slow and len(methods) > 1 and len(job.sizes_tried) > 1
-    round_plan = plan._replace(methods=("counts",)) if defers_trace else plan
+    defers_trace = is_slow and len(methods) > 1 and len(job.sizes_tried) > 1 and not is_scored
+    round_plan = plan._replace(methods=("counts",)) if defers_trace or is_scored else plan
     results: list[list[Proposal]] = []
     runs = seed = 0
     for size in sizes:
@@ -102,8 +108,10 @@ def find_witnesses(
     if defers_trace and not budget.is_late(0.4):
         results += _round(job, [_leader(results).pair], seed, runs, plan)
     leader, may_ascend = _leader(results), is_first and "trace" in methods and not is_slow
-    if refined := refine_threshold(job, leader, plan):
+    if refined := refine_threshold(job, leader, round_plan if is_scored else plan):
         results.append(refined)
+    elif is_scored:
+        return [_rescored(job, leader, runs, round_plan)], runs
     elif may_ascend and runs >= _LEAST_ASCENT_RUNS and not budget.is_late(0.5):
         ascended = _ascended_pair(job, leader, runs // 2)
         results += _round(job, [ascended] if ascended else [], seed, runs, plan)
@@ -170,6 +178,18 @@ def _round(
 
     with runner.repeating(seed):
         return list(parallel_map(judge, affordable(), job.jobs))
+
+
+def _rescored(job: Job, leader: Proposal, runs: int, plan: ConfirmationPlan) -> Proposal:
+    """Learn the leader's scores on more runs than the last round's, since noisy ones cost power."""
+    budget = job.budget
+    affordable = min(_SCORING_SHARE * budget.planned, budget.left / 4) / 2
+    more = min(int(affordable), most_runs(job.runner.widest_structure.rows))
+    if more < runs or budget.is_late(0.5):
+        return leader
+    job.spend(2 * more)
+    sample = Sample.drawn(job.runner, leader.pair, job.fresh_seed(), more, is_traced=False)
+    return rescored(leader, sample, plan)
 
 
 def _leader(results: list[list[Proposal]]) -> Proposal:

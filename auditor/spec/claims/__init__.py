@@ -11,6 +11,7 @@ from auditor.spec.claims.base import (
     Claim,
     EventClaim,
     Scale,
+    VariationalClaim,
 )
 from auditor.spec.claims.standard import (
     ZCDP,
@@ -36,4 +37,5 @@ __all__ = [
     "RenyiDP",
     "Scale",
     "TVPrivacy",
+    "VariationalClaim",
 ]

@@ -257,6 +257,22 @@ class EventClaim(Claim):
         return scores, scores
 
 
+@dataclass(frozen=True)
+class VariationalClaim(Claim):
+    """The difference of two means bounds this kind of claim, so paired runs bound it tightly."""
+
+    @abstractmethod
+    def _gap_payoffs(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return f and g by cell, such that E_P f − E_Q g bounds the divergence for any scores.
+
+        The bound is tight where the scores are the log likelihood ratios.
+        """
+
+    @abstractmethod
+    def _loss_from_gap(self, gap: float, scores: np.ndarray) -> float:
+        """Return the bound from E_P f − E_Q g. It rises with the gap."""
+
+
 def notion_named(notion: str, report: str | None = None) -> type[BaseClaim]:
     """Return the class of a notion. An error names `report`, the file that the notion came from."""
     if notion not in NOTIONS:

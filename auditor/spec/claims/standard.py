@@ -15,7 +15,15 @@ import numpy as np
 
 from auditor.errors import AuditError
 from auditor.spec.arguments import real_number
-from auditor.spec.claims.base import RELATIVE_SLACK, BaseClaim, Claim, EventClaim, GuessTests, Scale
+from auditor.spec.claims.base import (
+    RELATIVE_SLACK,
+    BaseClaim,
+    Claim,
+    EventClaim,
+    GuessTests,
+    Scale,
+    VariationalClaim,
+)
 from auditor.spec.datasets import format_value
 from auditor.stats.divergences import log_moment, rho_limits
 from auditor.stats.one_run import Curve, Tally, binomial_p_value, largest_loss_where
@@ -188,7 +196,7 @@ class GaussianDP(EventClaim):
 
 
 @dataclass(frozen=True)
-class KLPrivacy(Claim):
+class KLPrivacy(VariationalClaim):
     """KL privacy requires KL(P‖Q) ≤ epsilon.
 
     P and Q are the output distributions on any two neighbouring datasets. KL has no triangle
@@ -214,6 +222,13 @@ class KLPrivacy(Claim):
     def _loss_from_means(self, mean_f: float, mean_g: float, scores: np.ndarray) -> float:
         return max(0.0, mean_f + float(scores.min()) - math.log(mean_g)) if mean_g else math.inf
 
+    def _gap_payoffs(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Use the bound E_P s − E_Q (exp(s) − 1) (Nguyen, Wainwright and Jordan 2010)."""
+        return scores, np.expm1(scores)
+
+    def _loss_from_gap(self, gap: float, scores: np.ndarray) -> float:
+        return max(0.0, gap)
+
     def _of_gaussian(self, mu: float) -> float:
         return mu**2 / 2
 
@@ -231,7 +246,7 @@ class KLPrivacy(Claim):
 
 
 @dataclass(frozen=True)
-class RenyiDP(Claim):
+class RenyiDP(VariationalClaim):
     """Rényi DP requires that the Rényi divergence of order `alpha` be at most `epsilon`.
 
     The divergence is between the output distributions on any two neighbouring datasets. The notion
@@ -281,6 +296,20 @@ class RenyiDP(Claim):
             return 0.0 if mean_f <= 0 else math.inf
         return max(0.0, self.alpha / (self.alpha - 1) * math.log(mean_f) - math.log(mean_g))
 
+    def _gap_payoffs(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Use the tangent of the convex function r^alpha at r = exp(s).
+
+        E_Q (P/Q)^alpha is at least alpha·E_P exp((alpha − 1)·s) − (alpha − 1)·E_Q exp(alpha·s).
+        Both payoffs are divided by exp((alpha − 1)·max s), so that no order overflows.
+        """
+        power = np.exp((self.alpha - 1) * (scores - scores.max()))
+        return self.alpha * power, (self.alpha - 1) * power * np.exp(scores)
+
+    def _loss_from_gap(self, gap: float, scores: np.ndarray) -> float:
+        if gap <= 0:
+            return 0.0
+        return max(0.0, float(scores.max()) + math.log(gap) / (self.alpha - 1))
+
     def _of_gaussian(self, mu: float) -> float:
         return self.alpha * mu**2 / 2
 
@@ -315,6 +344,9 @@ class _RenyiPerOrder(RenyiDP):
 
     def _loss_from_means(self, mean_f: float, mean_g: float, scores: np.ndarray) -> float:
         return super()._loss_from_means(mean_f, mean_g, scores) / self.alpha
+
+    def _loss_from_gap(self, gap: float, scores: np.ndarray) -> float:
+        return super()._loss_from_gap(gap, scores) / self.alpha
 
 
 @dataclass(frozen=True)
