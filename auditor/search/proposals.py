@@ -285,27 +285,28 @@ def _score_functions(table: Tabulated, half: int, plan: ConfirmationPlan) -> Ite
     # The ratios imply these shares of the runs, which in a tail are steadier than the counts.
     implied = (learned_a + learned_b)[seen] * expit([ratios, -ratios])
     implied /= implied.sum(axis=1, keepdims=True)
+
+    def moments(f: np.ndarray, g: np.ndarray) -> tuple[tuple[float, float], tuple[float, float]]:
+        if is_refit:
+            return _moments(f[:-1], implied[0]), _moments(g[:-1], implied[1])
+        return _moments(f[on_a], shares), _moments(g[on_b], shares)
+
     caps = highest * _CAPS
     limits = [*((-cap, cap) for cap in caps), *((-highest, cap) for cap in caps)]
     for (floor, cap), measure in itertools.product(limits, plan.claim._measures()):
         scores = np.append(ratios.clip(floor, cap), 0.0)
+        f, g = measure._payoffs(scores)
+        (mean_f, spread_f), (mean_g, spread_g) = moments(f, g)
+        low, high = mean_f - errors * spread_f, mean_g + errors * spread_g + g.max() * unseen
+        forecast = measure._loss_from_means(low, high, scores)
         if isinstance(measure, VariationalClaim):
             f, g = measure._gap_payoffs(scores)
-            mean, spread = _moments(f[on_a] - g[on_b], shares)
-            (mean_f, spread_f), (mean_g, spread_g) = map(_moments, (f[:-1], g[:-1]), implied)
+            (mean_f, spread_f), (mean_g, spread_g) = moments(f, g)
             # No pairing of the runs gives less spread, though few runs may miss its rare causes.
-            spread = max(spread, spread_g - spread_f)
-            mean = mean_f - mean_g if is_refit else mean
-            low = mean - errors * spread - unseen * (mean - f.min() + g.max()) * 0.7
-            forecast = measure._loss_from_gap(low, scores)
-        else:
-            f, g = measure._payoffs(scores)
-            (mean_f, spread_f), (mean_g, spread_g) = (
-                _moments(f[on_a], shares),
-                _moments(g[on_b], shares),
-            )
-            low, high = mean_f - errors * spread_f, mean_g + errors * spread_g + g.max() * unseen
-            forecast = measure._loss_from_means(low, high, scores)
+            spread = max(_moments(f[on_a] - g[on_b], shares)[1], spread_g - spread_f)
+            depth = mean_f - f.min() + g.max() - mean_g
+            gap = mean_f - mean_g - errors * spread - 0.7 * unseen * depth
+            forecast = max(forecast, measure._loss_from_gap(gap, scores))
         yield _Option(_SAFE, forecast, seen[order], scores[order], plan.methods[-1], measure)
 
 

@@ -13,7 +13,7 @@ P, Q = np.array([0.2, 0.3, 0.5]), np.array([0.5, 0.3, 0.2])
 TRUTHS = [
     (KLPrivacy(0), stats.entropy(P, Q)),
     (RenyiDP(2, 0), math.log(np.sum(P**2 / Q))),
-    (RenyiDP(1000, 0), math.log(2.5) + math.log(0.5) / 999),
+    (RenyiDP(4, 0), math.log(np.sum(P**4 / Q**3)) / 3),
 ]
 
 
@@ -29,6 +29,11 @@ def test_the_true_log_ratios_reach_the_divergence_and_no_scores_pass_it(claim, t
     assert 0.97 * truth < lower(claim, np.log(P / Q), evenly, evenly) < truth
     for scores in np.random.default_rng(0).normal(size=(10, 3)):
         assert lower(claim, scores, evenly, evenly) < truth
+
+
+def test_a_vast_order_does_not_overflow():
+    evenly = (np.arange(1000) + 0.5) / 1000
+    assert 0 <= lower(RenyiDP(1e4, 0), np.log(P / Q), evenly, evenly) < math.log(2.5)
 
 
 @pytest.mark.parametrize("pairing", [lambda u: u, lambda u: 1 - u], ids=["common", "opposed"])
