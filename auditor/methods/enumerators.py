@@ -2,6 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from scipy.special import logsumexp
@@ -17,9 +19,12 @@ from auditor.program.ir import Program, Step
 from auditor.program.survey import cost_of
 from auditor.program.symmetry import Symmetry, symmetry_of
 from auditor.program.validation import are_accepted
-from auditor.spec.datasets import Dataset, length, take
+from auditor.spec.datasets import Dataset, fingerprint, length, take
 
 MOST_NUMBERS = 30_000_000
+_MOST_KEPT_NUMBERS = 2**23
+# For each runner, the traces of the datasets that were listed last, the oldest first.
+_RECENT: WeakKeyDictionary[Runner, dict[Hashable, Traces]] = WeakKeyDictionary()
 
 
 class Enumerator(ABC):
@@ -28,6 +33,9 @@ class Enumerator(ABC):
     # Independent draws that are released, of which a trace is one.
     draws = 1
     _invalid: str
+
+    def __init__(self, runner: Runner) -> None:
+        self._recent = _RECENT.setdefault(runner, {})
 
     @abstractmethod
     def count(self, dataset: Dataset) -> int:
@@ -58,6 +66,16 @@ class Enumerator(ABC):
         return population.every_dataset(most, unordered=False)
 
     def listed(self, stack: Dataset) -> Traces:
+        """List a stack's traces. Those of one dataset are kept, since searches meet it again."""
+        if length(stack) > 1:
+            return self._checked(stack)
+        key, recent = fingerprint(stack), self._recent
+        traces = recent[key] = recent.pop(key, None) or self._checked(stack)
+        while len(recent) * (traces.releases.size + 3 * traces.log_mass.size) > _MOST_KEPT_NUMBERS:
+            del recent[next(iter(recent))]
+        return traces
+
+    def _checked(self, stack: Dataset) -> Traces:
         traces = self._traces(stack)
         # After an impossible draw, later parameters may be anything.
         possible = np.logical_or(traces.is_valid, traces.log_mass == -np.inf)
@@ -82,6 +100,7 @@ class _OfProgram(Enumerator):
     _invalid = "a site has invalid parameters on some datasets"
 
     def __init__(self, runner: CompiledRunner) -> None:
+        super().__init__(runner)
         self._runner = runner
 
     def count(self, dataset: Dataset) -> int:
@@ -141,6 +160,7 @@ class _OfPosterior(Enumerator):
     )
 
     def __init__(self, runner: PosteriorRunner) -> None:
+        super().__init__(runner)
         self._runner, self.draws = runner, runner.setting.draws
 
     def count(self, dataset: Dataset) -> int:

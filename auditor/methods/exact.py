@@ -36,7 +36,13 @@ def curve(log_p: np.ndarray, log_q: np.ndarray) -> Callable[[], tuple[float, ...
 def worst_pair(job: Job, loss: Callable[[Pair], float | None], most: int) -> Pair | None:
     """Search for the worst pair, for as long as there is time: only its choice is inexact."""
     limit = math.inf if job.budget.has_time_limit else affordable_pairs(job, most)
-    found = climb(job, loss, limit, time_share=0.95, resolution=1e-9)
+    budget, is_cut_short = job.budget, job.effort < 1 and not job.budget.is_given
+    last_run = budget.used + job.effort * budget.planned if is_cut_short else math.inf
+
+    def within_effort(pair: Pair) -> float | None:
+        return loss(pair) if budget.used <= last_run else None
+
+    found = climb(job, within_effort, limit, time_share=0.95, resolution=1e-9)
     return found.best[0].pair if found.best else None
 
 
