@@ -83,8 +83,8 @@ class Leads:
 
     # The pair of each variant's best witness.
     pairs: list[Pair] = field(default_factory=list)
-    # The ordered pairs that a screen of each domain left in the running, the best first.
-    screened: dict[Domain, list[Pair]] = field(default_factory=dict)
+    # The ordered pairs that a screen left in the running, by its domain and its kind of runner.
+    screened: dict[tuple[Domain, type], list[Pair]] = field(default_factory=dict)
 
     def add(self, pair: Pair) -> None:
         if all(pair.key != known.key for known in self.pairs):

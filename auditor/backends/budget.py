@@ -11,6 +11,8 @@ from auditor.backends.runner import Runner
 # With start-up and a last batch, an audit then takes under two minutes.
 _PLANNED_SECONDS, _MOST_SECONDS = 60.0, 105.0
 _LEAST_PLANNED_RUNS = 256
+# Fewer seconds of a training loop's runs would show nothing of a small loss.
+_LEAST_TRAINING_SECONDS = 3.0
 # By default, all the parts of a result share this many runs, however cheap they are.
 _MOST_SHARED_RUNS = 32_000_000
 _OVERTIME = 2
@@ -115,8 +117,10 @@ class Budget:
         if self.has_time_limit:
             affordable = self._runs_per_second(runner) * (self._seconds - self.elapsed) / 2
         elif not self.is_given:
+            seconds = self._part * _PLANNED_SECONDS
             # Replaying a training run takes several times as long as the plain runs timed here.
-            seconds = self._part * _PLANNED_SECONDS / (4 if runner.is_slow_to_compile else 1)
+            if runner.is_slow_to_compile:
+                seconds = max(seconds / 4, min(seconds, _LEAST_TRAINING_SECONDS))
             affordable = self._runs_per_second(runner) * seconds
         if not self.is_given:
             self._most_runs = min(self._most_runs, self.used + int(self._part * _MOST_SHARED_RUNS))

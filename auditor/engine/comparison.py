@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,7 +16,7 @@ from auditor.backends.budget import Budget
 from auditor.core.error_budget import ErrorBudget
 from auditor.engine import measures
 from auditor.engine.measures import GROUPS, Planner, Task, obstacle
-from auditor.engine.reconciliation import reconciled
+from auditor.engine.reconciliation import raised_by_witnesses, reconciled
 from auditor.engine.series import Series
 from auditor.errors import AuditError, Inconclusive, display_path
 from auditor.job import Job, Leads
@@ -25,10 +25,20 @@ from auditor.report.columns import NOT_ASKED_FOR
 from auditor.report.losses import is_growing
 from auditor.report.model import Column, Fields
 from auditor.spec.cases import Case, Setting
+from auditor.spec.datasets import Pair
+from auditor.spec.domain import Domain
 from auditor.spec.pairs import ChosenPairs
 
 # Of a given budget, a second try gets this much for each part that the first search got.
 _SECOND_TRY = 0.25
+
+
+class _Measured(NamedTuple):
+    """This is one task's entry, with the pairs that it speaks of and its witness's pair."""
+
+    entry: Fields
+    domain: Domain
+    pair: Pair | None
 
 
 class Comparison(Series[Column]):
@@ -53,8 +63,7 @@ class Comparison(Series[Column]):
             )
         super().__init__(settings, options)
         self._held, self._wanted = (delta, failure_probability), _entries_named(only)
-        self._found: list[dict[str, dict[int, Fields]]] = [{} for _ in settings]
-        self._neighbours: list[dict[str, str]] = [{} for _ in settings]
+        self._found: list[dict[str, dict[int, _Measured]]] = [{} for _ in settings]
         self._notes: list[dict[str, None]] = [{} for _ in settings]
         self._spent = np.zeros((len(settings), 2))
 
@@ -92,17 +101,18 @@ class Comparison(Series[Column]):
             )
             if task.is_worst_case:
                 jobs[place] = job
+            pair = job.best.pair if job.best and task.is_worst_case else None
             for name, entry in zip(task.names, found, strict=True):
-                self._neighbours[number][name] = case.domain._relation
-                self._keep(self._found[number], name, place, entry)
+                self._keep(number, name, place, _Measured(entry, task.case.domain, pair))
             self._spent[number] = runs + budget.used, time.monotonic() - started
 
-    @staticmethod
-    def _keep(found: dict[str, dict[int, Fields]], name: str, place: int, entry: Fields) -> None:
+    def _keep(self, number: int, name: str, place: int, new: _Measured) -> None:
         """Keep a task's first entry, or that of its second try if this shows more."""
-        entries = found.get(name, {})
-        if place not in entries or entry.get("lower", 0.0) > entries[place].get("lower", 0.0):
-            found[name] = entries | {place: entry}  # A report may be reading the old one.
+        found = self._found[number]
+        old = found.get(name, {}).get(place)
+        if old is None or new.entry.get("lower", 0.0) > old.entry.get("lower", 0.0):
+            # After Ctrl-C another thread may be reading the old ones.
+            self._found[number] = found | {name: found.get(name, {}) | {place: new}}
 
     def _try_population(self, setting: Setting) -> None:
         """Refuse a population that leaves the domain before the long searches, and not after."""
@@ -125,18 +135,29 @@ class Comparison(Series[Column]):
         return job, found
 
     def _result(self, number: int) -> Column:
-        setting, found = self.settings[number], self._found[number]
+        setting, found, delta = self.settings[number], self._found[number], self._held[0]
+        firsts = {name: next(iter(each.values())) for name, each in found.items()}
+
+        def of_person(own: _Measured) -> Fields:
+            theirs = {
+                name: other.entry
+                for name, other in firsts.items()
+                if name != "personal_dp" and other.pair and own.domain._are_neighbours(other.pair)
+            }
+            return raised_by_witnesses(own.entry, theirs, delta)
 
         def entry(name: str) -> Fields:
             if name not in self._wanted:
                 return measures.unavailable(NOT_ASKED_FOR)
             if name not in found:
                 return measures.unavailable(obstacle(setting, name) or "the run was interrupted")
-            each = list(found[name].values())
-            return measures.of_people(each) if name == "personal_dp" else each[0]
+            if name == "personal_dp":
+                return measures.of_people([of_person(own) for own in found[name].values()])
+            return firsts[name].entry
 
         measured = {name: entry(name) for name in itertools.chain(*GROUPS.values())}
-        entries = reconciled(measured, self._neighbours[number], delta=self._held[0])
+        neighbours = {name: first.domain._relation for name, first in firsts.items()}
+        entries = reconciled(measured, neighbours, delta)
         groups: dict[str, Any] = {
             key: Fields({name: entries[name] for name in GROUPS[key]}) for key in GROUPS
         }

@@ -24,6 +24,7 @@ _ROUNDING = 1e-12
 _NEGLIGIBLE = 1e-6
 # These fields say how a lower bound was shown, and so they travel with it.
 _GROUNDS = ("method", "guarantee", "diagnostics")
+_CARRIED = "its {} bound follows from that of "
 
 
 class _Theorem(NamedTuple):
@@ -103,6 +104,20 @@ def reconciled(
     return Fields({**entries, **{name: _finished(row) for name, row in rows.items()}})
 
 
+def raised_by_witnesses(personal: Fields, others: dict[str, Fields], delta: float) -> Fields:
+    """Raise one person's ε to what is shown by other rows, whose witnesses change that person.
+
+    Guarantee: it is that of `reconciled`, since the theorems hold pair by pair.
+    """
+    if "lower" not in personal:
+        return personal
+    row = Fields(personal)
+    for theorem in (_Theorem("pure_dp", "pure_dp", float), *_theorems(delta)):
+        if theorem.greater == "pure_dp" and "lower" in others.get(theorem.lesser, ()):
+            _carry_lower(theorem, others[theorem.lesser], row)
+    return _finished(row)
+
+
 def _exceeds(value: float, other: float) -> bool:
     return value > other * (1 + _NEGLIGIBLE)
 
@@ -132,6 +147,7 @@ def _carry_lower(theorem: _Theorem, source: Fields, row: Fields) -> None:
     # A loss that looks unbounded makes this one look so too, unless the theorem caps it.
     grows = words_for(source) == UNBOUNDED and theorem.least(sys.float_info.max / 4) > 1e300
     notes = [note for note in source.notes if grows or not is_growing([note])]
+    notes = [note for note in (*row.notes, *notes) if not note.startswith(_CARRIED.format("lower"))]
     if row.scope == "witness":  # Its estimate and its upper limit were of its own witness.
         row.update(estimate=lower, upper=None)
     row.update({name: source[name] for name in _GROUNDS}, lower=lower, biased_low=True)
@@ -139,7 +155,7 @@ def _carry_lower(theorem: _Theorem, source: Fields, row: Fields) -> None:
         lower_from=source.get("lower_from", theorem.lesser),
         # The source's pair has this loss too, but its interval is in the source's units.
         witness=source.witness and Fields(source.witness, interval=None),
-        notes=list(dict.fromkeys([*row.notes, *notes])),
+        notes=notes,
     )
 
 
@@ -155,5 +171,5 @@ def _finished(row: Fields) -> Fields:
         row["estimate"] = min(max(row.estimate, row.lower), highest)
     for side in ("lower", "upper"):
         if origin := row.get(f"{side}_from"):
-            notes.append(f"its {side} bound follows from that of {label_of(origin)}")
-    return Fields(row, notes=notes)
+            notes.append(_CARRIED.format(side) + label_of(origin))
+    return Fields(row, notes=list(dict.fromkeys(notes)))

@@ -59,12 +59,13 @@ def find_witnesses(
     budget = job.budget
     plan = ConfirmationPlan(job.claim, budget.planned * 0.3, margin_in_nats, methods)
     # A variant that follows another on one domain takes over its screen, and its refined pairs.
-    is_first, leads = job.domain not in job.leads.screened, job.leads.within(job.domain)
+    screen, leads = (job.domain, type(job.runner)), job.leads.within(job.domain)
+    is_first = screen not in job.leads.screened
     if is_first:
-        job.leads.screened[job.domain], bases = _screen(job)
+        job.leads.screened[screen], bases = _screen(job)
     else:
         bases = leads[-2:]
-    contenders, steepest = job.leads.screened[job.domain], []
+    contenders, steepest = job.leads.screened[screen], []
     if "trace" in methods and contenders:
         pilot = min(
             budget.planned // 400, 5000, NUMBERS_IN_MEMORY // job.runner.widest_structure.rows
@@ -151,7 +152,7 @@ def _screen(job: Job) -> tuple[list[Pair], list[Pair]]:
     # Movement misjudges discrete outputs, so the domain's own first choices are kept too.
     judged = job.judged.copy()
     found = climb(job, score, most, time_share=0.2, resolution=1e-3)
-    job.judged = judged  # Movement is no variant's own loss.
+    job.judged &= judged  # Movement is no variant's own loss.
     contenders = [ordered for pair in found.pairs for ordered in (pair, pair.reversed())]
     return contenders, [ranking[0].pair for ranking in found if ranking]
 

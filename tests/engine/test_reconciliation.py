@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import laplace
 
 from auditor import Real, Records, compare, mechanism
-from auditor.engine.reconciliation import reconciled
+from auditor.engine.reconciliation import raised_by_witnesses, reconciled
 from auditor.report.columns import describe_entry
 from auditor.report.model import Fields
 
@@ -89,6 +89,15 @@ def test_a_carried_bound_names_its_source_and_takes_its_guarantee():
     assert pure.lower == pytest.approx(math.log(3))
     assert (pure.guarantee, pure.lower_from, pure.upper) == ("asymptotic", "tv", None)
     assert pure.notes == ["its lower bound follows from that of TV"]
+
+
+def test_a_witness_that_changes_a_person_bounds_their_epsilon_and_keeps_its_source():
+    rows = {"pure_dp": row(0.5), "approx_dp": row(0.7)}
+    rows["personal_dp"] = raised_by_witnesses(row(0.1), rows, 1e-5)
+    found = under_replace(rows)
+    for entry in found.personal_dp, found.pure_dp:
+        assert entry.lower == pytest.approx(0.7)
+        assert entry.notes == ["its lower bound follows from that of approximate ε"]
 
 
 def test_an_exact_row_bounds_the_others_from_above():
