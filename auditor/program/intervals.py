@@ -252,7 +252,8 @@ def fixed_values(program: Program) -> dict[Var, np.ndarray]:
 
 
 def _holds_numbers(array: Any) -> bool:
-    return array.dtype == bool or jnp.isdtype(array.dtype, ("integral", "real floating"))
+    # Unlike `isdtype`, this takes the dtype of a key.
+    return any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.bool, jnp.integer, jnp.floating))
 
 
 def ranges_of(
