@@ -1,5 +1,4 @@
 import math
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -116,8 +115,8 @@ def test_an_offered_critic_needs_no_pilots_and_gives_its_scores(monkeypatch):
 
     critic, found = LogRatioCritic(log_ratio, np.random.default_rng(0)), []
 
-    def with_critic(*arguments):
-        found.append(partial(bound_mean_kl, offered=[critic])(*arguments))
+    def with_critic(job, draw, errors, *_):
+        found.append(bound_mean_kl(job, draw, errors, [critic]))
         return found[-1]
 
     monkeypatch.setattr(typical, "bound_mean_kl", with_critic)
