@@ -172,8 +172,7 @@ def _plans(
     """Yield a plan for each critic and cut, with a forecast of its bound from `runs` runs."""
     yield _Plan(-math.inf, None, 1.0, min(runs // 2, most_pairs, _MOST_TRAINING_PAIRS), 1)
     rounding = rounding_of(job.runner, *unstacked(training.pairs.take(slice(_MEASURED)).a))
-    first = both_sides(training.fresh[..., :1])
-    given = ((each, each.scores(training.pairs, training.pilots, first)) for each in offered)
+    given = ((each, _training_scores(each, training)) for each in offered)
     for critic, scores in itertools.chain(given, fitted_critics(training, rounding)):
         sizes = np.abs(scores[np.isfinite(scores) & (scores != 0)])
         cuts = np.quantile(sizes, _CUT_LEVELS).clip(max=_CUTS[-1]) if sizes.size else sizes
@@ -189,6 +188,13 @@ def _plans(
                 if (pairs := int(min(affordable, most_pairs))) >= _LEAST_PAIRS:
                     width = _width(between + within / draws, _depth(cut), pairs, margin)
                     yield _Plan(mean - width, critic, float(cut), pairs, draws)
+
+
+def _training_scores(critic: Critic, training: PairedRuns) -> np.ndarray:
+    """Score all the runs that the critic can afford, since on the same runs luck favours none."""
+    affordable = _SHARE_FOR_TRAINING * critic.most_scores / (2 * length(training.pairs.a))
+    draws = int(np.clip(affordable, 1, _TRAINING_DRAWS))
+    return critic.scores(training.pairs, training.pilots, both_sides(training.fresh[..., :draws]))
 
 
 def _draw_counts(critic: Critic) -> list[int]:
