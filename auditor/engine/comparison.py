@@ -71,8 +71,8 @@ class Comparison(Series[Column]):
         planned = enumerate(Planner(self.settings[number]).tasks(*self._held))
         tasks = {place: task for place, task in planned if self._wanted.intersection(task.names)}
         searches = [place for place, task in tasks.items() if task.is_worst_case]
-        # Each search but the last may have to try a later one's pair.
-        weights = {(place,): task.weight for place, task in tasks.items()}
+        # A step is a task's place, and then a 1 for a second try, which the last search lacks.
+        weights: dict[tuple[int, ...], float] = {(place,): tasks[place].weight for place in tasks}
         weights |= {(place, 1): _SECOND_TRY * tasks[place].weight for place in searches[:-1]}
         order = sorted(weights, key=lambda step: (step[0] not in searches, len(step)))
         shares = {step: errors.take(1 / len(order), tasks[step[0]].names[0]) for step in order}

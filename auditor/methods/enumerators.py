@@ -70,7 +70,7 @@ class Enumerator(ABC):
         if length(stack) > 1:
             return self._checked(stack)
         key, recent = fingerprint(stack), self._recent
-        traces = recent[key] = recent.pop(key, None) or self._checked(stack)
+        traces = recent[key] = recent.pop(key) if key in recent else self._checked(stack)
         while len(recent) * (traces.releases.size + 3 * traces.log_mass.size) > _MOST_KEPT_NUMBERS:
             del recent[next(iter(recent))]
         return traces
