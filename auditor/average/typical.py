@@ -72,6 +72,8 @@ class Typical(NamedTuple):
     chances: np.ndarray
     # These are the notes of the finding that also hold for each pair.
     notes: tuple[str, ...] = ()
+    # Some pair's loss is at least this, with the finding's guarantee.
+    highest_lower: float = 0.0
 
 
 class TypicalPairs(Method[Population]):
@@ -237,7 +239,7 @@ def _on_every_pair(
         return list(itertools.starmap(laws.stated, enumerate(datasets)))
 
     found = replace(_finding(estimator, "exact", *limits), is_complete=True, stated=stated)
-    return Typical(found, bounds.estimate, chances)
+    return Typical(found, bounds.estimate, chances, highest_lower=float(bounds.lower.max()))
 
 
 def _drawn_pairs(
@@ -416,4 +418,5 @@ def _sampled_quantile(
     note = f"with {count:,} pairs, a violation on under {beyond + 1 / count:.2g} of pairs is missed"
     is_too_coarse = beyond + 1 / count > 2 * claim._exempt and not claim._is_refuted_by(lower)
     notes = (note,) if is_too_coarse else ()
-    return Typical(replace(finding, notes=notes), estimator.typical(bounds), weights)
+    found = Typical(replace(finding, notes=notes), estimator.typical(bounds), weights)
+    return found._replace(highest_lower=float(bounds.lower.max()))

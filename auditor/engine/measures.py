@@ -79,6 +79,7 @@ def of_random_replacement(entry: Fields, typical: Typical) -> Fields:
     spread = _spread(typical.losses, typical.chances)
     return Fields(
         **spread,
+        maximum_lower=typical.highest_lower,
         people=None if typical.finding.is_complete else typical.losses.size,
         source="population",
         **about,

@@ -50,7 +50,8 @@ class _Theorem(NamedTuple):
 
 def _theorems(delta: float) -> Iterator[_Theorem]:
     """List the relations between variants that have the same neighbours."""
-    for lesser in ("approx_dp", "personal_dp", "random_dp", "worst_replacement"):
+    spreads = "random_replacement", "worst_replacement"
+    for lesser in ("approx_dp", "personal_dp", "random_dp", *spreads):
         yield _Theorem(lesser, "pure_dp", float)
     yield _Theorem("on_average_kl", "kl", float)
     if delta == 0:
