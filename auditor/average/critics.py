@@ -45,9 +45,9 @@ class Critic(Protocol):
 class LogRatioCritic:
     """This critic computes its scores from the datasets, by a JAX function, with no pilot runs.
 
-    The function takes the columns of datasets a, those of datasets b, the entries of releases and
-    keys. Each has a first axis of `batch` items, and so has its result. A pair's releases all get
-    the same key, so that the errors of a randomised function cancel between the two sides.
+    The function takes the columns of datasets a, those of datasets b, the entries of each pair's
+    releases and keys. Each has a first axis of `batch` pairs, and so has its result. A pair has one
+    key, so that the errors of a randomised function cancel between the two sides.
     """
 
     log_ratio: Callable[[list[Any], list[Any], Any, Any], Any]
@@ -57,16 +57,19 @@ class LogRatioCritic:
     pilots: int = 0
 
     def scores(self, pairs: Pair, pilots: np.ndarray, releases: np.ndarray) -> np.ndarray:
-        count, runs = releases.shape[1:]
-        entries = releases[1:].reshape(len(releases) - 1, count * runs).T
-        seeds, found = self.rng.integers(2**32, size=(count, 2), dtype=np.uint32), []
-        for start in range(0, count * runs, self.batch):
+        count, entries, found = releases.shape[1], np.moveaxis(releases[1:], 0, -1), []
+        for start in range(0, count, self.batch):
             # The last batch is filled up, so that the function is compiled once.
-            places = np.minimum(np.arange(start, start + self.batch), count * runs - 1)
-            a, b = ([column[places // runs] for column in columns(stack)] for stack in pairs)
-            keys = jax.random.wrap_key_data(seeds[places // runs], impl="threefry2x32")
-            found.append(np.asarray(self.log_ratio(a, b, entries[places], keys)))
-        return np.concatenate(found)[: count * runs].reshape(count, runs)
+            places = np.minimum(np.arange(start, start + self.batch), count - 1)
+            keys = fresh_keys(self.rng, self.batch)
+            scored = self.log_ratio(*map(columns, pairs.take(places)), entries[places], keys)
+            found.append(np.asarray(scored))
+        return np.concatenate(found)[:count]
+
+
+def fresh_keys(rng: np.random.Generator, count: int) -> Any:
+    bits = rng.integers(2**32, size=(count, 2), dtype=np.uint32)
+    return jax.random.wrap_key_data(bits, impl="threefry2x32")
 
 
 @dataclass(frozen=True, eq=False)

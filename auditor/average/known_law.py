@@ -10,32 +10,36 @@ import jax
 import numpy as np
 from scipy.special import expit
 
-from auditor.average.critics import LogRatioCritic
+from auditor.average.critics import LogRatioCritic, fresh_keys
 from auditor.average.paired_runs import planned_runs
 from auditor.backends.threads import parallel_map_after_first
 from auditor.core.error_budget import ErrorBudget
 from auditor.job import Job
-from auditor.program.densities import Density, densities_of, log_ratio_at, log_ratios
+from auditor.program.densities import Density, densities_of, log_ratios, log_ratios_at
 from auditor.program.interpreter import NO_DERIVATIVE, compiled
 from auditor.spec.datasets import Pair, columns
 from auditor.stats.intervals import mean_interval
 
-# By default, each of the two limits takes at most so much arithmetic, and so many pairs.
-_MOST_WORK, _MOST_PAIRS = 12_000_000_000, 200_000
-_WORK_IN_A_BATCH, _PAIRS_DRAWN_AT_ONCE = 2**25, 8192
+# By default, the upper limit takes at most so much arithmetic, and so many pairs. The lower one
+# may take twice as many, since a finite-sample bound needs more.
+_MOST_WORK, _MOST_PAIRS = 15_000_000_000, 100_000
+_WORK_IN_A_BATCH, _PAIRS_DRAWN_AT_ONCE = 2**27, 8192
 _SHARE_OF_RUNS, _LEAST_PAIRS, _FIRST_PAIRS = 0.3, 256, 2048
 # With no budget given, the upper limit is brought within this share of its estimate.
-_WIDTH = 0.05
+_WIDTH = 0.035
+# A critic that misses less than this share of the loss counts as exact.
+_MOST_MISSED = 0.08
 
 
 class Ceiling(NamedTuple):
     """This is an upper limit on on-average KL, with the density that it comes from."""
 
     upper: float
-    # This is the mean that is bounded, and its standard error.
+    # This is the mean that is bounded.
     estimate: float
-    error: float
     density: Density
+    # The release alone gives nearly the same log ratios, so the two limits close in on one mean.
+    is_tight: bool
 
 
 def bound_mean_kl_above(
@@ -51,8 +55,9 @@ def bound_mean_kl_above(
     Source: the data processing inequality, as in `log_ratios`.
     """
     program, allowed = job.runner.typical_program, int(_SHARE_OF_RUNS * planned_runs(job) / 2)
-    if program is None or allowed < 3 * _LEAST_PAIRS:
+    if program is None or allowed < 4 * _LEAST_PAIRS:
         return None
+    before = job.budget.used
     pilots: dict[Density, np.ndarray] = {}
     for density in densities_of(program):
         with suppress(*NO_DERIVATIVE):
@@ -63,8 +68,9 @@ def bound_mean_kl_above(
     if not finite:
         return None
     density = min(finite, key=lambda each: finite[each].mean())
-    allowed -= sum(terms.size for terms in pilots.values())
-    rate = errors.spend()
+    is_tight = density.reads_release and _is_read(job, density, draw, allowed // 8)
+    allowed -= (job.budget.used - before) // 2
+    rate = errors.take(1 / 2, "the upper limit").spend()
     if not job.budget.is_given:
         first = _terms(job, density, draw, min(_FIRST_PAIRS, _affordable(density) // 4))
         _, mean, top = mean_interval(first, error_rate=rate)
@@ -74,7 +80,20 @@ def bound_mean_kl_above(
     if terms.size < _LEAST_PAIRS or not np.isfinite(terms).all():
         return None
     _, mean, upper = mean_interval(terms, error_rate=rate)
-    return Ceiling(upper, mean, float(terms.std() / math.sqrt(terms.size)), density)
+    return Ceiling(upper, mean, density, is_tight)
+
+
+def _is_read(job: Job, density: Density, draw: Callable[[int], Pair], most: int) -> bool:
+    """Tell whether the critic finds the log ratios. It misses about half its mean square error."""
+    rng, size, known, guessed = np.random.default_rng(job.fresh_seed()), _batch(density), [], []
+    for _ in range(max(min(_FIRST_PAIRS, _affordable(density) // 16, most) // size, 1)):
+        job.spend(2 * size)
+        a, b = map(columns, draw(size))
+        ratios, entries = _ratios(density)(a, b, fresh_keys(rng, size))
+        known.append(ratios)
+        guessed.append(_critic(density)(a, b, entries, fresh_keys(rng, size)))
+    errors = np.array(known) - np.nan_to_num(guessed)
+    return bool(np.mean(errors**2) <= _MOST_MISSED * np.mean(np.square(known)))
 
 
 def critics_of(job: Job, ceiling: Ceiling | None) -> list[LogRatioCritic]:
@@ -83,15 +102,10 @@ def critics_of(job: Job, ceiling: Ceiling | None) -> list[LogRatioCritic]:
     densities = [ceiling.density] if ceiling else densities_of(program)[:1] if program else []
     rng = np.random.default_rng(job.fresh_seed())
     return [
-        LogRatioCritic(_critic(density), rng, 2 * _affordable(density), _batch(density))
+        LogRatioCritic(_critic(density), rng, 4 * _affordable(density), _batch(density))
         for density in densities
         if density.reads_release
     ]
-
-
-def keys_for(seed: int, count: int) -> Any:
-    bits = np.random.default_rng(seed).integers(2**32, size=(count, 2), dtype=np.uint32)
-    return jax.random.wrap_key_data(bits, impl="threefry2x32")
 
 
 def _affordable(density: Density) -> int:
@@ -111,7 +125,7 @@ def _terms(job: Job, density: Density, draw: Callable[[int], Pair], count: int) 
         whole = max(count // size, 1) * size
         for start in range(0, whole, _PAIRS_DRAWN_AT_ONCE):
             drawn = min(_PAIRS_DRAWN_AT_ONCE, whole - start)
-            pairs, keys = draw(drawn), keys_for(job.fresh_seed(), drawn)
+            pairs, keys = draw(drawn), fresh_keys(np.random.default_rng(job.fresh_seed()), drawn)
             for at in range(0, drawn, size):
                 if start + at and job.budget.is_late(0.4):
                     return
@@ -120,7 +134,7 @@ def _terms(job: Job, density: Density, draw: Callable[[int], Pair], count: int) 
                 yield (*map(columns, pairs.take(slice(at, at + size))), keys[at : at + size])
 
     def of_batch(*arguments: Any) -> np.ndarray:
-        return np.asarray(_ratios(density)(*arguments))
+        return np.asarray(_ratios(density)(*arguments)[0])
 
     on_a, on_b = np.concatenate([*parallel_map_after_first(of_batch, batches(), job.jobs)]).T
     return on_a + 2 * (expit(-on_a) - expit(on_b))
@@ -133,4 +147,4 @@ def _ratios(density: Density) -> Callable[..., Any]:
 
 @lru_cache(maxsize=8)
 def _critic(density: Density) -> Callable[[Sequence[Any], Sequence[Any], Any, Any], Any]:
-    return compiled(jax.vmap(partial(log_ratio_at, density)), quick_compile=True)
+    return compiled(jax.vmap(partial(log_ratios_at, density)), quick_compile=True)

@@ -1,4 +1,4 @@
-"""Bounds the pure ε of each of many pairs from below, by the ratio of two densities at one point."""
+"""Bounds the pure ε of many pairs from below, each by the ratio of two densities at one point."""
 
 import math
 from collections.abc import Callable
@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 from scipy.special import logsumexp
 
+from auditor.average.critics import fresh_keys
 from auditor.average.estimators import Estimator, LossQuery, PairBatch
-from auditor.average.known_law import keys_for
 from auditor.backends.compiled import CompiledRunner
 from auditor.errors import NotApplicable
 from auditor.job import Job
@@ -80,12 +80,11 @@ class PointwiseEstimator(Estimator):
         assert query.both_ways
         if any(runner.traced(dataset) != self._density.program for dataset in batch.pair(0)):
             raise NotApplicable
-        stacks, keys, parts = batch.stacks, keys_for(seed, count), []
+        stacks, rng, parts = batch.stacks, np.random.default_rng(seed), []
+        at_best_point = _at_best_point(self._density)
         for start in range(0, count, self.batch):
             places = np.minimum(np.arange(start, start + self.batch), count - 1)
-            parts.append(
-                _at_best_point(self._density)(*map(columns, stacks.take(places)), keys[places])
-            )
+            parts.append(at_best_point(*map(columns, stacks.take(places)), fresh_keys(rng, 1)[0]))
         found = np.concatenate(parts)[:count]
         if not np.all(np.abs(found) < _HIGHEST_LOSS):
             raise NotApplicable
@@ -103,7 +102,8 @@ class PointwiseEstimator(Estimator):
 
 @lru_cache(maxsize=8)
 def _at_best_point(density: Density) -> Callable[..., Any]:
-    return compiled(jax.vmap(partial(_log_densities, density)), quick_compile=True)
+    # The pairs share their noise, since each bound holds by itself and is then far cheaper.
+    return compiled(jax.vmap(partial(_log_densities, density), (0, 0, None)), quick_compile=True)
 
 
 def _log_densities(density: Density, a: Columns, b: Columns, key: Array) -> Array:
@@ -120,7 +120,9 @@ def _log_densities(density: Density, a: Columns, b: Columns, key: Array) -> Arra
         noise = noises(key, shifts if density.steps.hidden else 1)
         return jax.vmap(by_point, (0, None, None))(both, points, noise)
 
-    runs = jax.vmap(jax.vmap(density.sample, (None, 0)), (0, None))(both, noises(for_runs, _RUNS))
+    runs, _ = jax.vmap(jax.vmap(density.sample, (None, 0)), (0, None))(
+        both, noises(for_runs, _RUNS)
+    )
     points = _candidates(density, runs)
     ratios = jnp.subtract(*at(points, for_pilot, _PILOT_SHIFTS))
     best = jnp.argmax(jnp.nan_to_num(jnp.abs(ratios.mean(axis=1)) - 3 * ratios.std(axis=1), nan=0))

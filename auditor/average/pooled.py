@@ -6,9 +6,8 @@ noise on both sides, the parts of first order in T cancel within every run. A sm
 about as easy to see as a large one.
 """
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -43,10 +42,6 @@ class Pooled(NamedTuple):
     detectable_loss: float
     # Each pair has one term.
     terms: np.ndarray
-    critic: Critic | None
-    # Each critic that was offered has its uncut scores here, whether or not it was chosen. They
-    # are by (side, pair), for one fresh run on as many of the pairs as it could afford.
-    offered_scores: list[np.ndarray]
 
 
 class _Plan(NamedTuple):
@@ -61,12 +56,17 @@ class _Plan(NamedTuple):
 
 
 def bound_mean_kl(
-    job: Job, draw: Callable[[int], Pair], errors: ErrorBudget, offered: Sequence[Critic] = ()
+    job: Job,
+    draw: Callable[[int], Pair],
+    errors: ErrorBudget,
+    offered: Sequence[Critic] = (),
+    *,
+    fits_critics: bool = True,
 ) -> Pooled:
     """Choose a critic on some pairs, and bound the mean of KL(P_a‖P_b) on fresh ones.
 
     `draw` gives two stacks of so many datasets. The `offered` critics compete with those that are
-    fitted here.
+    fitted here, if any are.
 
     Guarantee: finite-sample. `lower` exceeds the mean with at most the probability of `errors`,
     wherever the clock stops the runs.
@@ -78,7 +78,7 @@ def bound_mean_kl(
     rate, runs = errors.spend(), planned_runs(job)
     affordable = _SHARE_FOR_TRAINING * runs / (2 * _WANTED_TRAINING_PAIRS)
     pilots = max(each for each in PILOT_COUNTS if each <= max(affordable, PILOT_COUNTS[1]))
-    runner = PairRunner(job, max([pilots, *(critic.pilots for critic in offered)]))
+    runner = PairRunner(job, pilots if fits_critics else 1)
     most_pairs = runner.most_pairs
     if job.budget.is_given and not job.budget.has_time_limit and job.runner.typical_program:
         most_pairs = _MOST_PAIRS
@@ -86,9 +86,10 @@ def bound_mean_kl(
         before = job.budget.used
         training = _training_runs(job, runner, draw, _SHARE_FOR_TRAINING * runs)
         runs -= job.budget.used - before
-        plans = _plans(job, training, offered, runs, most_pairs, margin_in_nats(rate))
+        critics = _scored(job, training, offered, fits_critics)
+        plans = _plans(critics, runs, most_pairs, margin_in_nats(rate))
         plan = max(plans, key=lambda each: each.forecast)
-        terms, offered_scores = _terms(job, runner, draw, plan, offered)
+        terms = _terms(job, runner, draw, plan)
     if terms.size < _LEAST_PAIRS:
         raise _too_few(terms.size)
     lower = _lower_bound(terms, np.ones(terms.size), plan.cut, rate)
@@ -96,7 +97,7 @@ def bound_mean_kl(
     best = [(_term(cut, -cut), cut) for cut in _CUTS]
     count = np.array([terms.size])
     detectable = max(_lower_bound(np.array([term]), count, cut, rate) for term, cut in best)
-    return Pooled(lower, float(terms.mean()), detectable, terms, plan.critic, offered_scores)
+    return Pooled(lower, float(terms.mean()), detectable, terms)
 
 
 def _term(on_a: np.ndarray | float, on_b: np.ndarray | float) -> np.ndarray:
@@ -161,19 +162,23 @@ def _batches(
         yield runner.run(draw(count // batches), pilots, draws)
 
 
+def _scored(
+    job: Job, training: PairedRuns, offered: Sequence[Critic], fits_critics: bool
+) -> Iterator[tuple[Critic, np.ndarray]]:
+    """Yield each critic with its scores on the training runs."""
+    first = both_sides(training.fresh[..., :1])
+    yield from ((each, each.scores(training.pairs, training.pilots, first)) for each in offered)
+    if fits_critics:
+        datasets = unstacked(training.pairs.take(slice(_MEASURED)).a)
+        yield from fitted_critics(training, rounding_of(job.runner, *datasets))
+
+
 def _plans(
-    job: Job,
-    training: PairedRuns,
-    offered: Sequence[Critic],
-    runs: int,
-    most_pairs: int,
-    margin: float,
+    critics: Iterable[tuple[Critic, np.ndarray]], runs: int, most_pairs: int, margin: float
 ) -> Iterator[_Plan]:
     """Yield a plan for each critic and cut, with a forecast of its bound from `runs` runs."""
     yield _Plan(-math.inf, None, 1.0, min(runs // 2, most_pairs, _MOST_TRAINING_PAIRS), 1)
-    rounding = rounding_of(job.runner, *unstacked(training.pairs.take(slice(_MEASURED)).a))
-    given = ((each, _training_scores(each, training)) for each in offered)
-    for critic, scores in itertools.chain(given, fitted_critics(training, rounding)):
+    for critic, scores in critics:
         sizes = np.abs(scores[np.isfinite(scores) & (scores != 0)])
         cuts = np.quantile(sizes, _CUT_LEVELS).clip(max=_CUTS[-1]) if sizes.size else sizes
         for cut in (*cuts, *_CUTS):
@@ -190,13 +195,6 @@ def _plans(
                     yield _Plan(mean - width, critic, float(cut), pairs, draws)
 
 
-def _training_scores(critic: Critic, training: PairedRuns) -> np.ndarray:
-    """Score all the runs that the critic can afford, since on the same runs luck favours none."""
-    affordable = _SHARE_FOR_TRAINING * critic.most_scores / (2 * length(training.pairs.a))
-    draws = int(np.clip(affordable, 1, _TRAINING_DRAWS))
-    return critic.scores(training.pairs, training.pilots, both_sides(training.fresh[..., :draws]))
-
-
 def _draw_counts(critic: Critic) -> list[int]:
     """List the numbers of fresh runs to consider. Without pilots, a new pair is the better run."""
     return [2**power for power in range(_MOST_DRAWS.bit_length() if critic.pilots else 1)]
@@ -208,27 +206,13 @@ def _width(variance: float, depth: float, pairs: int, margin: float) -> float:
     return stake * variance / (2 * depth) + margin * depth / (stake * pairs)
 
 
-def _terms(
-    job: Job,
-    runner: PairRunner,
-    draw: Callable[[int], Pair],
-    plan: _Plan,
-    offered: Sequence[Critic],
-) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Run fresh pairs, and return each one's mean term, and the offered critics' scores."""
-    terms, kept = [np.zeros(0)], [np.zeros((2, 0)) for _ in offered]
+def _terms(job: Job, runner: PairRunner, draw: Callable[[int], Pair], plan: _Plan) -> np.ndarray:
+    """Run fresh pairs, and return each one's mean term."""
+    terms = [np.zeros(0)]
     pilots = plan.critic.pilots if plan.critic else 0
     for runs in _batches(job, runner, draw, plan.pairs, pilots, plan.draws, 1.0):
         scores = np.zeros((length(runs.pairs.a), 2 * plan.draws))
         if plan.critic:
             scores = plan.critic.scores(runs.pairs, runs.pilots, both_sides(runs.fresh))
         terms.append(_terms_of(scores, plan.cut).mean(axis=1))
-        for place, critic in enumerate(offered):
-            if critic is plan.critic:
-                own = scores[:, :: plan.draws]
-            elif critic.pilots <= pilots and kept[place].size < critic.most_scores:
-                own = critic.scores(runs.pairs, runs.pilots, both_sides(runs.fresh[..., :1]))
-            else:
-                continue
-            kept[place] = np.concatenate([kept[place], own.T], axis=1)
-    return np.concatenate(terms), kept
+    return np.concatenate(terms)

@@ -17,10 +17,10 @@ from auditor.average.estimators import (
     PairBatch,
     ShiftEstimator,
 )
-from auditor.average.known_law import Ceiling, bound_mean_kl_above, critics_of
+from auditor.average.known_law import bound_mean_kl_above, critics_of
 from auditor.average.paired_estimator import PairedEstimator
 from auditor.average.pointwise_estimator import PointwiseEstimator
-from auditor.average.pooled import Pooled, bound_mean_kl
+from auditor.average.pooled import bound_mean_kl
 from auditor.average.posterior_estimator import PosteriorEstimator
 from auditor.backends.decoded import RECOVERED
 from auditor.core.error_budget import ErrorBudget
@@ -57,8 +57,6 @@ _SPOT_CHECKS = 4
 _SHARE_FOR_PAIRS = 1 / 3
 _MOST_LISTED_PAIRS = 200_000
 _LEAST_FOR_A_MEAN = 16
-# Means from below and from above agree if their gap is within so many errors, and this share.
-_AGREEING_ERRORS, _AGREEING_SHARE = 3.0, 0.03
 # With no budget given, a mean is measured to this standard error, as a share of itself.
 PRECISION = 0.005
 
@@ -351,12 +349,12 @@ def _pooled_mean(
     """Bound the mean KL with one term from each pair, where no pair's own loss is known."""
     job = estimator.job
     draw = partial(independent_pairs, job, population)
-    for_upper, for_lower = errors.split(2, "a limit on the mean")
     uses_law = job.method != "counts"
-    ceiling = bound_mean_kl_above(job, draw, for_upper) if uses_law else None
-    pooled = bound_mean_kl(job, draw, for_lower, critics_of(job, ceiling) if uses_law else [])
+    ceiling = bound_mean_kl_above(job, draw, errors) if uses_law else None
+    is_tight, offered = bool(ceiling and ceiling.is_tight), critics_of(job, ceiling) * uses_law
+    for_lower = errors.take(errors.share_left, "the lower limit")
+    pooled = bound_mean_kl(job, draw, for_lower, offered, fits_critics=not is_tight)
     _require_power(claim, max(pooled.detectable_loss, pooled.lower))
-    is_tight = ceiling is not None and _agree(pooled, ceiling)
     estimate = (pooled.estimate + ceiling.estimate) / 2 if ceiling and is_tight else pooled.estimate
     upper = ceiling.upper if ceiling else math.inf
     finding = _finding(estimator, "finite_sample", pooled.lower, estimate, upper)
@@ -364,27 +362,14 @@ def _pooled_mean(
         f"datasets rarer than 1 in {pooled.terms.size:,} were not seen, and could raise the mean"
     ]
     if not is_tight:
+        above = "The upper one is of all the noisy steps" if ceiling else "There is no upper bound"
         notes.append(
-            "the lower bound comes from a guess at the likelihood ratio, which may miss part of the "
-            "loss, so the estimate is low too. "
-            + (
-                "The upper one is the loss of seeing every noisy step"
-                if ceiling
-                else "There is no upper bound"
-            )
+            "the lower bound comes from a guess at the likelihood ratio, which may miss part of "
+            f"the loss, so the estimate is low too. {above}"
         )
     method = "trace" if ceiling else finding.method
     finding = replace(finding, method=method, notes=tuple(notes), is_biased_low=not is_tight)
     return Typical(finding, pooled.terms, np.ones(pooled.terms.size))
-
-
-def _agree(pooled: Pooled, ceiling: Ceiling) -> bool:
-    """Tell whether the means from below and from above are too close to leave room for a bias."""
-    error = math.hypot(ceiling.error, pooled.terms.std() / math.sqrt(pooled.terms.size))
-    room = (
-        min(_AGREEING_ERRORS * error, 0.1 * ceiling.estimate) + _AGREEING_SHARE * ceiling.estimate
-    )
-    return ceiling.estimate - pooled.estimate <= room
 
 
 def _sampled_quantile(

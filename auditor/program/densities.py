@@ -7,7 +7,7 @@ ratio of what an observer sees who is told the copies but not which is the true 
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -27,12 +27,14 @@ from auditor.program.survey import cost_of
 Columns = Sequence[Array]
 
 # These primes are the sizes of lattice. The largest that keeps within the work is used.
-_COPIES, _WORK_FOR_COPIES = (7, 31, 61, 127), 100_000
+_COPIES, _WORK_FOR_COPIES = (7, 31, 61, 127), 200_000
+# Copies are computed side by side, at about the cost of one for so many.
+_COPIES_AT_ONCE = 3
 # A step whose noise is multiplied by 0 is given this scale, and so acts as an atom.
 _LEAST_SLOPE = 1e-140
 _MOST_SOLVED, _USUAL_NEWTON_STEPS, _MOST_NEWTON_STEPS = 16, 4, 20
 # As shares of the solution: the last step of Newton's method, and the gap between two that are one.
-_SOLVED, _SAME_SOLUTION = 1e-5, 1e-4
+_SOLVED, _SAME_SOLUTION = 1e-3, 1e-4
 
 
 class Noise(NamedTuple):
@@ -55,14 +57,14 @@ class Density(ABC):
         fitting = (count for count in _COPIES if count * steps.hidden_work <= _WORK_FOR_COPIES)
         self.copies = max(fitting, default=_COPIES[0]) if steps.hidden else 1
         cost = cost_of(self.program)
-        # One density takes about so much arithmetic, once the dataset's own part is done and in all.
-        self.work_again = self.copies * steps.hidden_work + cost.per_run
+        # One density takes about so much arithmetic: again on the same dataset, and at first.
+        self.work_again = self.copies * steps.hidden_work // _COPIES_AT_ONCE + cost.per_run
         self.work = self.work_again + cost.per_dataset
         self._by_label = {step.draw.site.label: step for step in steps.all}
 
     @abstractmethod
-    def sample(self, data: Columns, noise: Noise) -> Any:
-        """Run the program, and give what the density is of."""
+    def sample(self, data: Columns, noise: Noise) -> tuple[Any, Array]:
+        """Run the program, and give what the density is of, and the release's entries."""
 
     @abstractmethod
     def read(self, entries: Array) -> Any:
@@ -84,7 +86,13 @@ class Density(ABC):
             {s.label: x.reshape(s.noise_shape) for s, x in zip(sites, parts, strict=True)}, other
         )
 
-    def _run(self, data: Columns, noise: Noise, given: dict[str, Array], program: Program) -> Any:
+    def _run(
+        self,
+        data: Columns,
+        noise: Noise,
+        given: Mapping[str, Array],
+        offsets: Mapping[str, Array] = {},
+    ) -> Any:
         """Run with some sites' values given, and record each value with its log density if so."""
 
         def visit(site: Site, params: list[Array], _: Array, inputs: Any) -> Any:
@@ -92,13 +100,16 @@ class Density(ABC):
             step, count = self._by_label.get(site.label), len(family.parameters)
             if value is not None:
                 return value, (value, self._log_density_of(step, params, value) if step else 0.0)
+            if site.label in offsets:
+                uniforms = uniforms + offsets[site.label]
+                uniforms = jnp.where(uniforms < 1, uniforms, uniforms - 1)
             value = family.sample(params[:count], family.prepared(uniforms), site.shape)
             value = jnp.broadcast_to(value, site.shape)
             value = self._chain(step, params[count:])(value) if step else value
             return value, (value, 0.0)
 
         inputs = {label: (u, given.get(label)) for label, u in noise.uniforms.items()}
-        return interpret(program, data, noise.key, inputs, visit)
+        return interpret(self._merged, data, noise.key, inputs, visit)
 
     def _chain(self, step: NoiseStep, given: Sequence[Array]) -> Any:
         kinds = [self.program.types[var].dtype for var in step.chain.given]
@@ -119,9 +130,7 @@ class Density(ABC):
         offsets = _lattice([draw.site for draw in self.steps.hidden], self.copies)
 
         def of_copy(offsets: dict[str, Array], _: Array) -> list[Array]:
-            moved = {label: (noise.uniforms[label] + x) % 1 for label, x in offsets.items()}
-            copy = noise._replace(uniforms=noise.uniforms | moved)
-            records = self._run(data, copy, given, self._merged).records
+            records = self._run(data, noise, given, offsets).records
             return [
                 jnp.asarray(sum(records[step.draw.site.label][1] for step in group))
                 for group in self.steps.groups
@@ -144,10 +153,10 @@ class _OfSteps(Density):
         self.is_of_release = is_closed and all(map(self._recovery.determines, outputs.values()))
         self._read = {label: var for label, var in outputs.items() if self._recovery.covers(var)}
 
-    def sample(self, data: Columns, noise: Noise) -> dict[str, Array]:
-        records = self._run(data, noise, {}, self._merged).records
+    def sample(self, data: Columns, noise: Noise) -> tuple[Any, Array]:
+        run = self._run(data, noise, {})
         labels = [*self._by_label, *(draw.site.label for draw in self.steps.shared)]
-        return {label: jnp.asarray(records[label][0], float) for label in labels}
+        return {label: jnp.asarray(run.records[label][0], float) for label in labels}, run.entries
 
     def read(self, entries: Array) -> dict[str, Array]:
         """Take the middle of each enclosure, or its one finite end."""
@@ -180,9 +189,9 @@ class _OfSolution(Density):
         self._site = draw.site
         self.work += _USUAL_NEWTON_STEPS * (1 + draw.site.size) * cost_of(program).per_run
 
-    def sample(self, data: Columns, noise: Noise) -> tuple[Array, Array]:
-        run = self._run(data, noise, {}, self._merged)
-        return run.entries, run.records[self._site.label][0].ravel()
+    def sample(self, data: Columns, noise: Noise) -> tuple[Any, Array]:
+        run = self._run(data, noise, {})
+        return (run.entries, run.records[self._site.label][0].ravel()), run.entries
 
     def read(self, entries: Array) -> tuple[Array, Array]:
         return entries, jnp.zeros(entries.shape)
@@ -191,10 +200,7 @@ class _OfSolution(Density):
         (entries, true), label, shape = seen, self._site.label, self._site.stacked_shape
 
         def missed(value: Array) -> tuple[Array, Array]:
-            gap = (
-                self._run(data, noise, {label: value.reshape(shape)}, self._merged).entries
-                - entries
-            )
+            gap = self._run(data, noise, {label: value.reshape(shape)}).entries - entries
             return gap, gap
 
         def improved(state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -235,8 +241,8 @@ def densities_of(program: Program) -> list[Density]:
     )
 
 
-def log_ratios(density: Density, a: Columns, b: Columns, key: Array) -> Array:
-    """Give log P_a / P_b at one run on a and at one on b, which share their noise.
+def log_ratios(density: Density, a: Columns, b: Columns, key: Array) -> tuple[Array, Array]:
+    """Give log P_a / P_b at a run on a and at one on b with the same noise, and their releases.
 
     Guarantee: each is an exact log likelihood ratio of something that determines the release, so
     the mean of the first is at least KL(P_a‖P_b).
@@ -244,17 +250,17 @@ def log_ratios(density: Density, a: Columns, b: Columns, key: Array) -> Array:
     """
     noise = density.noise(key)
     both = jax.tree.map(lambda *sides: jnp.stack(sides), list(a), list(b))
-    seen = jax.vmap(density.sample, (0, None))(both, noise)
+    seen, entries = jax.vmap(density.sample, (0, None))(both, noise)
     at_each = jax.vmap(density.log_density, (None, 0, None, 0))
     on_a, on_b = jax.vmap(at_each, (0, None, None, 0))(both, seen, noise, jnp.eye(2, dtype=bool))
-    return on_a - on_b
+    return on_a - on_b, entries
 
 
-def log_ratio_at(density: Density, a: Columns, b: Columns, entries: Array, key: Array) -> Array:
-    """Estimate log P_a / P_b at a release, with copies that are independent of it."""
+def log_ratios_at(density: Density, a: Columns, b: Columns, entries: Array, key: Array) -> Array:
+    """Estimate log P_a / P_b at some releases, with copies that are independent of them."""
     both = jax.tree.map(lambda *sides: jnp.stack(sides), list(a), list(b))
-    at_release = jax.vmap(density.log_density, (0, None, None))
-    on_a, on_b = at_release(both, density.read(entries), density.noise(key))
+    at_each = jax.vmap(jax.vmap(density.log_density, (None, 0, None)), (0, None, None))
+    on_a, on_b = at_each(both, jax.vmap(density.read)(entries), density.noise(key))
     return on_a - on_b
 
 

@@ -1,12 +1,10 @@
 import math
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from scipy import integrate, stats
+from scipy import integrate
 from support import coin, laplace, normal
 
 from auditor import (
@@ -21,9 +19,6 @@ from auditor import (
     compare,
     mechanism,
 )
-from auditor.average import typical
-from auditor.average.critics import LogRatioCritic
-from auditor.average.pooled import bound_mean_kl
 
 PEOPLE = {"data": Records(Real(0, 1), n=10), "population": dist.Uniform(0.0, 1.0)}
 BITS = {"data": Records(Integer(0, 1), n=1), "population": dist.Bernoulli(0.5)}
@@ -104,28 +99,6 @@ def test_a_dataset_that_is_refused_counts_as_an_output(least, verdict):
         return numpyro.sample("noise", dist.Normal(0.0, jnp.maximum(bits[0], least) * 1.0))
 
     assert measured(model, OnAverageKL(0.5), 30_000, people=BITS).verdict == verdict
-
-
-def test_an_offered_critic_needs_no_pilots_and_gives_its_scores(monkeypatch):
-    @jax.jit
-    @jax.vmap
-    def log_ratio(a, b, entries, key):
-        on_a, on_b = (dist.Normal(x[0].mean(), 0.1).log_prob(jnp.log(entries[0])) for x in (a, b))
-        return on_a - on_b
-
-    critic, found = LogRatioCritic(log_ratio, np.random.default_rng(0)), []
-
-    def with_critic(job, draw, errors, *_):
-        found.append(bound_mean_kl(job, draw, errors, [critic]))
-        return found[-1]
-
-    monkeypatch.setattr(typical, "bound_mean_kl", with_critic)
-    measured(exponentiated, OnAverageKL(1), 200_000)
-    (pooled,) = found
-    assert 0.9 * GAUSSIAN_KL < pooled.lower < GAUSSIAN_KL
-    on_a, on_b = pooled.offered_scores[0]
-    assert abs(on_a.mean() - GAUSSIAN_KL) < 5 * stats.sem(on_a)
-    assert abs(on_b.mean() + GAUSSIAN_KL) < 5 * stats.sem(on_b)
 
 
 def squashed(data):
