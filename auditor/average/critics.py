@@ -3,7 +3,7 @@
 A bound holds for any critic that was fixed before its runs, so a poor guess costs only power.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -33,6 +33,10 @@ class Critic(Protocol):
     def most_scores(self) -> float:
         """Return how many releases it can afford to score."""
 
+    @property
+    def draw_counts(self) -> Sequence[int]:
+        """List the numbers of fresh runs on each dataset that are worth considering."""
+
     def scores(self, pairs: Pair, pilots: np.ndarray, releases: np.ndarray) -> np.ndarray:
         """Guess log P_a / P_b by (pair, run), for releases by (row, pair, run).
 
@@ -52,8 +56,10 @@ class LogRatioCritic:
 
     log_ratio: Callable[[list[Any], list[Any], Any, Any], Any]
     rng: np.random.Generator
-    most_scores: float = 200_000
-    batch: int = 1024
+    most_scores: float
+    batch: int
+    # It has one count, so that the function is compiled once.
+    draw_counts: tuple[int]
     pilots: int = 0
 
     def scores(self, pairs: Pair, pilots: np.ndarray, releases: np.ndarray) -> np.ndarray:
@@ -89,6 +95,7 @@ class ShiftCritic:
     offset: np.ndarray
     weights: np.ndarray
     most_scores: float = np.inf
+    draw_counts: Sequence[int] = tuple(2**power for power in range(9))
 
     def scores(self, pairs: Pair, pilots: np.ndarray, releases: np.ndarray) -> np.ndarray:
         return np.tensordot(self.weights, self.basis(pilots, self.coordinates(releases)), 1)

@@ -25,6 +25,7 @@ from auditor.stats.intervals import mean_interval
 _MOST_WORK, _MOST_PAIRS = 15_000_000_000, 100_000
 _WORK_IN_A_BATCH, _PAIRS_DRAWN_AT_ONCE = 2**27, 8192
 _SHARE_OF_RUNS, _LEAST_PAIRS, _FIRST_PAIRS = 0.3, 256, 2048
+_SHARED_DRAWS = 4
 # With no budget given, the upper limit is brought within this share of its estimate.
 _WIDTH = 0.035
 # A critic that misses less than this share of the loss counts as exact.
@@ -91,7 +92,10 @@ def _is_read(job: Job, density: Density, draw: Callable[[int], Pair], most: int)
         a, b = map(columns, draw(size))
         ratios, entries = _ratios(density)(a, b, fresh_keys(rng, size))
         known.append(ratios)
-        guessed.append(_critic(density)(a, b, entries, fresh_keys(rng, size)))
+        repeated = np.tile(
+            entries, (1, _draws(density), 1)
+        )  # This is the shape that it is used on.
+        guessed.append(_critic(density)(a, b, repeated, fresh_keys(rng, size))[:, :2])
     errors = np.array(known) - np.nan_to_num(guessed)
     return bool(np.mean(errors**2) <= _MOST_MISSED * np.mean(np.square(known)))
 
@@ -102,15 +106,22 @@ def critics_of(job: Job, ceiling: Ceiling | None) -> list[LogRatioCritic]:
     densities = [ceiling.density] if ceiling else densities_of(program)[:1] if program else []
     rng = np.random.default_rng(job.fresh_seed())
     return [
-        LogRatioCritic(_critic(density), rng, 4 * _affordable(density), _batch(density))
+        LogRatioCritic(
+            _critic(density), rng, 4 * draws * _affordable(density), _batch(density), (draws,)
+        )
         for density in densities
-        if density.reads_release
+        if density.reads_release and (draws := _draws(density))
     ]
 
 
 def _affordable(density: Density) -> int:
     """Count the pairs that fit the work. Each has two releases, and two densities at each."""
     return int(np.clip(_MOST_WORK // (4 * density.work), _LEAST_PAIRS, _MOST_PAIRS))
+
+
+def _draws(density: Density) -> int:
+    """Choose the runs on each dataset. Several pay where most of the work is the dataset's own."""
+    return _SHARED_DRAWS if _SHARED_DRAWS * density.work_again < density.work else 1
 
 
 def _batch(density: Density) -> int:

@@ -24,7 +24,7 @@ from auditor.stats.betting import margin_in_nats, mean_lower_bound
 
 _SHARE_FOR_TRAINING = 0.15
 _LEAST_PAIRS, _MOST_TRAINING_PAIRS, _WANTED_TRAINING_PAIRS = 16, 2000, 250
-_TRAINING_DRAWS, _MOST_DRAWS = 8, 256
+_TRAINING_DRAWS = 8
 _MOST_PAIRS = 1_000_000
 # Rounding errors are measured on so many datasets.
 _MEASURED = 8
@@ -78,7 +78,8 @@ def bound_mean_kl(
     rate, runs = errors.spend(), planned_runs(job)
     affordable = _SHARE_FOR_TRAINING * runs / (2 * _WANTED_TRAINING_PAIRS)
     pilots = max(each for each in PILOT_COUNTS if each <= max(affordable, PILOT_COUNTS[1]))
-    runner = PairRunner(job, pilots if fits_critics else 1)
+    counts = [count for critic in offered for count in critic.draw_counts]
+    runner = PairRunner(job, max([*counts, pilots if fits_critics else 1]))
     most_pairs = runner.most_pairs
     if job.budget.is_given and not job.budget.has_time_limit and job.runner.typical_program:
         most_pairs = _MOST_PAIRS
@@ -166,8 +167,9 @@ def _scored(
     job: Job, training: PairedRuns, offered: Sequence[Critic], fits_critics: bool
 ) -> Iterator[tuple[Critic, np.ndarray]]:
     """Yield each critic with its scores on the training runs."""
-    first = both_sides(training.fresh[..., :1])
-    yield from ((each, each.scores(training.pairs, training.pilots, first)) for each in offered)
+    for critic in offered:
+        releases = both_sides(training.fresh[..., : critic.draw_counts[0]])
+        yield critic, critic.scores(training.pairs, training.pilots, releases)
     if fits_critics:
         datasets = unstacked(training.pairs.take(slice(_MEASURED)).a)
         yield from fitted_critics(training, rounding_of(job.runner, *datasets))
@@ -188,16 +190,11 @@ def _plans(
             between = max(float(terms.var()) - within, 0.0)
             # The best of many forecasts is partly luck.
             mean = terms.mean() - terms.mean(axis=1).std() / math.sqrt(len(terms))
-            for draws in _draw_counts(critic):
+            for draws in critic.draw_counts:
                 affordable = min(runs / (critic.pilots + draws), critic.most_scores / draws) / 2
                 if (pairs := int(min(affordable, most_pairs))) >= _LEAST_PAIRS:
                     width = _width(between + within / draws, _depth(cut), pairs, margin)
                     yield _Plan(mean - width, critic, float(cut), pairs, draws)
-
-
-def _draw_counts(critic: Critic) -> list[int]:
-    """List the numbers of fresh runs to consider. Without pilots, a new pair is the better run."""
-    return [2**power for power in range(_MOST_DRAWS.bit_length() if critic.pilots else 1)]
 
 
 def _width(variance: float, depth: float, pairs: int, margin: float) -> float:

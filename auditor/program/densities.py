@@ -187,7 +187,8 @@ class _OfSolution(Density):
     def __init__(self, program: Program, draw: Draw) -> None:
         super().__init__(around(program, draw))
         self._site = draw.site
-        self.work += _USUAL_NEWTON_STEPS * (1 + draw.site.size) * cost_of(program).per_run
+        solving = _USUAL_NEWTON_STEPS * (1 + draw.site.size) * cost_of(program).per_run
+        self.work, self.work_again = self.work + solving, self.work_again + solving
 
     def sample(self, data: Columns, noise: Noise) -> tuple[Any, Array]:
         run = self._run(data, noise, {})
