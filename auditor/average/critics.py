@@ -67,15 +67,14 @@ class LogRatioCritic:
         for start in range(0, count, self.batch):
             # The last batch is filled up, so that the function is compiled once.
             places = np.minimum(np.arange(start, start + self.batch), count - 1)
-            keys = fresh_keys(self.rng, self.batch)
-            scored = self.log_ratio(*map(columns, pairs.take(places)), entries[places], keys)
-            found.append(np.asarray(scored))
+            (a, b), keys = map(columns, pairs.take(places)), fresh_keys(self.rng, self.batch)
+            found.append(np.asarray(self.log_ratio(a, b, entries[places], keys)))
         return np.concatenate(found)[:count]
 
 
 def fresh_keys(rng: np.random.Generator, count: int) -> Any:
     bits = rng.integers(2**32, size=(count, 2), dtype=np.uint32)
-    return jax.random.wrap_key_data(bits, impl="threefry2x32")
+    return jax.random.wrap_key_data(jax.numpy.asarray(bits), impl="threefry2x32")
 
 
 @dataclass(frozen=True, eq=False)

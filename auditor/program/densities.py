@@ -129,7 +129,7 @@ class Density(ABC):
         """Sum the steps' log densities, with the hidden draws averaged in each group and pass."""
         offsets = _lattice([draw.site for draw in self.steps.hidden], self.copies)
 
-        def of_copy(offsets: dict[str, Array], _: Array) -> list[Array]:
+        def of_copy(offsets: dict[str, Any], _: Array) -> list[Array]:
             records = self._run(data, noise, given, offsets).records
             return [
                 jnp.asarray(sum(records[step.draw.site.label][1] for step in group))
@@ -204,7 +204,7 @@ class _OfSolution(Density):
             gap = self._run(data, noise, {label: value.reshape(shape)}).entries - entries
             return gap, gap
 
-        def improved(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        def improved(state: Any) -> Any:
             value, _, _, count = state
             slopes, gap = jax.jacfwd(missed, has_aux=True)(value)
             move, log_determinant = jnp.linalg.solve(slopes, gap), jnp.linalg.slogdet(slopes)[1]
