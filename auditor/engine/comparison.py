@@ -13,13 +13,14 @@ import jax
 import numpy as np
 
 from auditor.backends.budget import Budget
+from auditor.core.counts import DELTAS
 from auditor.core.error_budget import ErrorBudget
 from auditor.engine import measures
 from auditor.engine.measures import GROUPS, Planner, Task, obstacle
-from auditor.engine.reconciliation import raised_by_witnesses, reconciled
+from auditor.engine.reconciliation import raised_by_curves, raised_by_witnesses, reconciled
 from auditor.engine.series import Series
 from auditor.errors import AuditError, Inconclusive, display_path
-from auditor.job import Job, Leads
+from auditor.job import Finding, Job, Leads
 from auditor.options import ONE_RUN, Options
 from auditor.report.columns import NOT_ASKED_FOR
 from auditor.report.losses import is_growing
@@ -39,6 +40,8 @@ class _Measured(NamedTuple):
     entry: Fields
     domain: Domain
     pair: Pair | None
+    # The witness shows at least this ε at the comparison's δ.
+    approximate: float
 
 
 class Comparison(Series[Column]):
@@ -101,10 +104,17 @@ class Comparison(Series[Column]):
             )
             if task.is_worst_case:
                 jobs[place] = job
-            pair = job.best.pair if job.best and task.is_worst_case else None
+            witness = self._shown_by(job.best) if job.best and task.is_worst_case else (None, 0.0)
             for name, entry in zip(task.names, found, strict=True):
-                self._keep(number, name, place, _Measured(entry, task.case.domain, pair))
+                self._keep(number, name, place, _Measured(entry, task.case.domain, *witness))
             self._spent[number] = runs + budget.used, time.monotonic() - started
+
+    def _shown_by(self, best: Finding) -> tuple[Pair | None, float]:
+        """Return a witness's pair, and the ε that its curve shows at our δ or a larger one."""
+        with jax.enable_x64(True):
+            curve = best.curve() if best.evidence and "approx_dp" in self._wanted else ()
+        shown = (lower for at, lower in zip(DELTAS, curve, strict=False) if at >= self._held[0])
+        return best.pair, max(shown, default=0.0)
 
     def _keep(self, number: int, name: str, place: int, new: _Measured) -> None:
         """Keep a task's first entry, or that of its second try if this shows more."""
@@ -153,6 +163,10 @@ class Comparison(Series[Column]):
                 return measures.unavailable(obstacle(setting, name) or "the run was interrupted")
             if name == "personal_dp":
                 return measures.of_people([of_person(own) for own in found[name].values()])
+            if name == "approx_dp":
+                every = ((key, x) for key, each in found.items() for x in each.values())
+                curves = [(key, x.entry, x.approximate) for key, x in every if key != name]
+                return raised_by_curves(firsts[name].entry, [x for x in curves if x[2] > 0])
             return firsts[name].entry
 
         measured = {name: entry(name) for name in itertools.chain(*GROUPS.values())}

@@ -9,7 +9,7 @@ import itertools
 import math
 import sys
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +24,7 @@ _ROUNDING = 1e-12
 _NEGLIGIBLE = 1e-6
 # These fields say how a lower bound was shown, and so they travel with it.
 _GROUNDS = ("method", "guarantee", "diagnostics")
-_CARRIED = "its {} bound follows from that of "
+_CARRIED = "its {} bound follows from what was shown for "
 
 
 class _Theorem(NamedTuple):
@@ -117,6 +117,20 @@ def raised_by_witnesses(personal: Fields, others: dict[str, Fields], delta: floa
         if theorem.greater == "pure_dp" and "lower" in others.get(theorem.lesser, ()):
             _carry_lower(theorem, others[theorem.lesser], row)
     return _finished(row)
+
+
+def raised_by_curves(approximate: Fields, others: Iterable[tuple[str, Fields, float]]) -> Fields:
+    """Raise approximate ε to what other rows' witnesses show at its δ, which is given with each.
+
+    Guarantee: it is that of `reconciled`, since a witness's curve holds together with its bound.
+    """
+    row = Fields(approximate)
+    for name, entry, epsilon in others:
+        if "lower" in row and "lower" in entry:
+            notes = [note for note in entry.notes if not is_growing([note])]
+            source = Fields(entry, lower=epsilon, notes=notes)
+            _carry_lower(_Theorem(name, "approx_dp", float), source, row)
+    return row
 
 
 def _exceeds(value: float, other: float) -> bool:

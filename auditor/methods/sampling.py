@@ -267,4 +267,6 @@ def _can_stop(job: Job, finding: Finding, previous: float, trials: int) -> bool:
     if finding.lower - previous > _STALLED * scale or not (finding.lower or is_close):
         return False
     is_cleared = finding.upper is not None and not job.claim._is_refuted_by(finding.upper)
-    return job.is_refuted or (finding.could_refute and trials == 1 and (is_close or is_cleared))
+    # Against a claim of 0 the loss is being measured, and one look without a gain may be luck.
+    is_settled = job.is_refuted and (job.claim._claimed > 0 or is_close)
+    return is_settled or (finding.could_refute and trials == 1 and (is_close or is_cleared))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import laplace
 
 from auditor import Real, Records, compare, mechanism
-from auditor.engine.reconciliation import raised_by_witnesses, reconciled
+from auditor.engine.reconciliation import raised_by_curves, raised_by_witnesses, reconciled
 from auditor.report.columns import describe_entry
 from auditor.report.model import Fields
 
@@ -88,7 +88,7 @@ def test_a_carried_bound_names_its_source_and_takes_its_guarantee():
     # Randomized response with odds of 3 to 1 has a total variation of a half.
     assert pure.lower == pytest.approx(math.log(3))
     assert (pure.guarantee, pure.lower_from, pure.upper) == ("asymptotic", "tv", None)
-    assert pure.notes == ["its lower bound follows from that of TV"]
+    assert pure.notes == ["its lower bound follows from what was shown for TV"]
 
 
 def test_a_witness_that_changes_a_person_bounds_their_epsilon_and_keeps_its_source():
@@ -97,7 +97,26 @@ def test_a_witness_that_changes_a_person_bounds_their_epsilon_and_keeps_its_sour
     found = under_replace(rows)
     for entry in found.personal_dp, found.pure_dp:
         assert entry.lower == pytest.approx(0.7)
-        assert entry.notes == ["its lower bound follows from that of approximate ε"]
+        assert entry.notes == ["its lower bound follows from what was shown for approximate ε"]
+
+
+def test_a_curve_raises_approximate_epsilon_without_making_it_look_unbounded():
+    pure = Fields(row(500.0), notes=["the loss keeps growing in the tails"])
+    raised = raised_by_curves(row(1.0), [("pure_dp", pure, 3.0)])
+    assert describe_entry(under_replace({"approx_dp": raised}).approx_dp) == "≥ 2.999"
+
+
+def test_sampled_rows_lie_in_order_under_the_truth():
+    @mechanism(data=Records(Real(0, 1), n=2))
+    def noisy_sum(data):
+        return data.sum() + laplace()
+
+    found = compare(noisy_sum, only="variants", delta=0.01, method="counts", samples=60_000)
+    lower = {name: entry.get("lower") for name, entry in found.results[0].variants.items()}
+    # Laplace noise with ε = 1 has δ(ε) = 1 − exp((ε − 1)/2).
+    assert 0.5 < lower["approx_dp"] <= min(lower["pure_dp"] * SLACK, 1 + 2 * math.log(0.99))
+    assert lower["personal_dp"] <= lower["pure_dp"] * SLACK <= SLACK
+    assert 2 * lower["tv"] ** 2 <= lower["kl"] * SLACK <= math.exp(-1)
 
 
 def test_an_exact_row_bounds_the_others_from_above():
