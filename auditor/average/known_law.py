@@ -28,8 +28,8 @@ _SHARE_OF_RUNS, _LEAST_PAIRS, _FIRST_PAIRS = 0.3, 256, 2048
 _SHARED_DRAWS = 4
 # With no budget given, the upper limit is brought within this share of its estimate.
 _WIDTH = 0.035
-# A critic that misses less than this share of the loss counts as exact.
-_MOST_MISSED = 0.08
+# The two means may be this share of the loss apart, and their middle still count as unbiased.
+_MOST_MISSED = 0.15
 
 
 class Ceiling(NamedTuple):
