@@ -86,6 +86,32 @@ class Additive:
 
 
 @dataclass(frozen=True, eq=False)
+class Nearness:
+    """This statistic is how much nearer some rows are to one centre than to another."""
+
+    rows: np.ndarray
+    # The first of its two rows is the centre that scores higher.
+    centres: np.ndarray
+    # Each row is measured in its own unit.
+    units: np.ndarray
+
+    def __call__(self, releases: np.ndarray) -> np.ndarray:
+        values = _rows(releases, self.rows) / self.units[:, None]
+        with np.errstate(invalid="ignore", over="ignore"):
+            gaps = (values - (centre / self.units)[:, None] for centre in self.centres)
+            to_first, to_second = (np.sqrt(np.einsum("ij,ij->j", gap, gap)) for gap in gaps)
+            return to_second - to_first
+
+    def as_data(self) -> dict[str, Any]:
+        return {
+            "kind": "nearness",
+            "entries": (self.rows - 1).tolist(),
+            "ends": self.centres.tolist(),
+            "units": self.units.tolist(),
+        }
+
+
+@dataclass(frozen=True, eq=False)
 class Stepwise:
     """This statistic sums log likelihood ratios, each of one linear function of the release."""
 
@@ -177,7 +203,7 @@ class Feature:
         return feature
 
 
-Statistic = Entry | Linear | Additive | Stepwise | Feature
+Statistic = Entry | Linear | Additive | Nearness | Stepwise | Feature
 
 
 @dataclass(frozen=True, eq=False)

@@ -148,7 +148,11 @@ def aligning_shift(
     target = anchors(1, {})
     zero = {label: jnp.zeros_like(fixed[label]) for label in families}
     mismatch, change = jax.linearize(lambda shift: _mismatch(anchors(0, shift), target), zero)
+    # A scale that is computed from other noise, such as its norm, may be 0 at the medians.
+    quartiles = {s.label: s.family.prepared(jnp.full(s.noise_shape, 0.75)) for s in carried}
+    usual = interpret(programs[1], datasets[1], key, shared[1] | quartiles, at_median).records
     spreads = {label: finite_or_zero(reference[label][1]) for label in families}
+    spreads = {k: jnp.where(x > 0, x, finite_or_zero(usual[k][1])) for k, x in spreads.items()}
     # Shared randomness makes the solve differ from run to run, so it must then be short.
     is_per_run = key is not None or bool(shared[0])
 

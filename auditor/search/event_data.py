@@ -8,7 +8,17 @@ import numpy as np
 from scipy import sparse
 
 from auditor.backends.runner import Runner
-from auditor.core.events import Additive, Axis, Entry, Event, Feature, Linear, Statistic, Stepwise
+from auditor.core.events import (
+    Additive,
+    Axis,
+    Entry,
+    Event,
+    Feature,
+    Linear,
+    Nearness,
+    Statistic,
+    Stepwise,
+)
 from auditor.core.releases import MAX_RELEASE_NUMBERS, STRUCTURE_ROW, Structure
 from auditor.errors import AuditError
 from auditor.spec.datasets import format_value
@@ -17,7 +27,7 @@ from auditor.stats.tilting import StepScores
 _MOST_SHOWN, _MOST_STRUCTURES = 3, 16
 
 # These kinds of statistic can be evaluated on runs. The others belong to a posterior's nodes.
-_SAMPLED_KINDS = {"form", "entry", "linear", "additive", "stepwise", "feature"}
+_SAMPLED_KINDS = {"form", "entry", "linear", "additive", "nearness", "stepwise", "feature"}
 _HIGHEST_SCORE = 100
 # Each entry may have a second row, for its low bits.
 _MOST_ENTRIES = 2 * MAX_RELEASE_NUMBERS
@@ -116,6 +126,10 @@ def name_of(statistic: Statistic, structure: Structure) -> str:
     if isinstance(statistic, Additive):
         labels = [structure.label(row) for row in statistic.rows]
         return f"a fitted score of ({_joined(labels, 'and', 4)})"
+    if isinstance(statistic, Nearness):
+        labels = _joined([structure.label(row) for row in statistic.rows], "and", 4)
+        first, second = (format_value([float(f"{x:.3g}") for x in c]) for c in statistic.centres)
+        return f"how much nearer ({labels}) is to {first} than to {second}"
     if isinstance(statistic, Stepwise):
         rows, steps = np.unique(statistic.directions.indices), statistic.centres.size
         read = _joined(
@@ -192,7 +206,7 @@ def entries_of(axis: Mapping[str, Any]) -> list[int]:
         return _whole(_numbers([axis["entry"]]), _MOST_ENTRIES).tolist()
     if axis["kind"] == "stepwise":
         return [int(row) - 1 for step in axis["entries"] for row in _rows(step)]
-    if axis["kind"] in ("linear", "additive", "quadratic"):
+    if axis["kind"] in ("linear", "additive", "nearness", "quadratic"):
         return (_rows(axis["entries"]) - 1).tolist()
     return []
 
@@ -228,6 +242,11 @@ def _statistic(axis: Mapping[str, Any]) -> Statistic:
     rows = _rows(axis["entries"])
     if axis["kind"] == "linear":
         return Linear(rows, _numbers(axis["weights"], rows.size))
+    if axis["kind"] == "nearness":
+        first, second, units = (_numbers(x, rows.size) for x in (*axis["ends"], axis["units"]))
+        if not np.all(units > 0):
+            raise ValueError("a unit is not positive")
+        return Nearness(rows, np.array([first, second]), units)
     each = [
         (_numbers(knots), _numbers(levels, len(knots)))
         for _, knots, levels in zip(rows, axis["knots"], axis["levels"], strict=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from auditor.core.events import Additive, Axis, Entry, Linear, Statistic
+from auditor.core.events import Additive, Axis, Entry, Linear, Nearness, Statistic
 from auditor.core.releases import STRUCTURE_ROW, Structure
 from auditor.core.rounding import LEAST_ABSOLUTE, LEAST_RELATIVE, Rounding, Tolerance, clusters
 from auditor.search.wide import WIDE_ROWS, Fit, diagonal_projection, quiet_direction, step_scores
@@ -13,6 +13,8 @@ _FEW_ROWS = 8
 _MOST_ATOMS = 48
 _MOST_FITTED_RUNS = 10_000
 _HUGE = 1e100
+# Radial noise raises the variance of the entries' total size by more than this factor.
+_RADIAL = 1.12
 
 
 def movement(on_a: np.ndarray, on_b: np.ndarray, rounding: Rounding) -> np.ndarray:
@@ -87,6 +89,7 @@ def partitions(
     ]
     if not has_atoms:
         by_movement = 1 + np.argsort(-moved[1:], kind="stable")
+        scores.append(_nearness(numbers, tolerances, tame_a, tame_b))
         scores.append(quiet_direction(tame_a, tame_b, by_movement, rounding))
         if len(rows) > _FEW_ROWS:
             scores += step_scores(tame_a, tame_b, rounding, structure)
@@ -186,6 +189,22 @@ def _additive(
     of_levels = LEAST_RELATIVE * len(knots) * np.abs(np.concatenate(levels)).sum()
     error = _error_of_sum(np.array([*slopes, 1.0]), [*errors, of_levels])
     return Additive(np.array(list(knots)), list(knots.values()), levels), error
+
+
+def _nearness(
+    rows: list[int], tolerances: dict[int, Tolerance], on_a: np.ndarray, on_b: np.ndarray
+) -> Fit | None:
+    """Fit the log likelihood ratio of radial noise, if the entries' sizes go together as there."""
+    centres = np.array([side[rows].mean(axis=1) for side in (on_a, on_b)])
+    gaps = np.abs(on_b[rows] - centres[1][:, None])
+    units = gaps.mean(axis=1)
+    errors = [_largest_error(tolerances[row], np.append(on_a[row], on_b[row])) for row in rows]
+    if len(rows) < 2 or not np.all(units > 1000 * np.array(errors)):
+        return None
+    sizes = gaps / units[:, None]
+    if sizes.sum(axis=0).var() < _RADIAL * sizes.var(axis=1).sum():
+        return None
+    return Nearness(np.array(rows), centres, units), _error_of_sum(2 / units, errors)
 
 
 def _knots(on_a: np.ndarray, on_b: np.ndarray, tolerance: Tolerance) -> np.ndarray:

@@ -14,7 +14,7 @@ import numpy as np
 from scipy.special import expit, rel_entr
 
 from auditor.backends.runner import Runner
-from auditor.core.events import Axis, Entry, Event, Feature, Linear, cell_codes, positions
+from auditor.core.events import Axis, Entry, Event, Feature, Linear, Nearness, cell_codes, positions
 from auditor.core.releases import Structure, padded
 from auditor.core.rounding import Rounding
 from auditor.search.partitions import partitions
@@ -241,7 +241,7 @@ def _orders(
         rising = np.arange(1, len(table.cells) - 2)
         # A statistic with few fitted numbers cannot overfit much, so all runs can judge its tails.
         statistic = table.axes[0].statistic
-        is_small = isinstance(statistic, Linear) and 100 * statistic.rows.size < half
+        is_small = isinstance(statistic, Linear | Nearness) and 100 * statistic.rows.size < half
         first = 0 if isinstance(statistic, Entry | Feature) or is_small else half
         yield rising[::-1], first
         yield rising, first
