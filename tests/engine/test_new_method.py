@@ -65,8 +65,10 @@ def test_it_gives_a_verdict(listed, epsilon, verdict):
 
 def test_a_comparison_uses_it_where_it_applies(listed):
     listed(CountingOnes)
-    (column,) = compare(mechanism(data=ONE_BIT)(told), only=["pure_dp", "kl"]).results
-    assert (column.variants.pure_dp.method, column.variants.kl.method) == ("ones", "exact")
+    # Side by side, the exact KL would give pure ε a better bound than this method's.
+    for name, method in ("pure_dp", "ones"), ("kl", "exact"):
+        (column,) = compare(mechanism(data=ONE_BIT)(told), only=name).results
+        assert column.variants[name].method == method
 
 
 def test_a_replay_uses_it_on_the_stored_pair(listed):
