@@ -16,7 +16,7 @@ from auditor.average.estimators import Estimator, LossQuery, PairBatch
 from auditor.backends.compiled import CompiledRunner
 from auditor.errors import NotApplicable
 from auditor.job import Job
-from auditor.program.densities import Columns, Density, densities_of
+from auditor.program.densities import ATOM, Columns, Density, densities_of
 from auditor.program.families import Shiftable
 from auditor.program.interpreter import compiled
 from auditor.program.peeling import noisy_recovery
@@ -30,8 +30,6 @@ _RUNS, _TRIED_RUNS = 16, 4
 _ALONG_MOVE, _ALONG_SIGNS = np.array([-3.0, -1.0, 1.0, 3.0]), np.array([-4.0, 4.0])
 # These count the shifts of the lattice on which the point is chosen, and on which it is confirmed.
 _PILOT_SHIFTS, _SHIFTS = 3, 16
-# A higher loss shows a step with no noise, where rounding alone can set two outputs apart.
-_HIGHEST_LOSS = 1e6
 
 
 class PointwiseEstimator(Estimator):
@@ -78,7 +76,7 @@ class PointwiseEstimator(Estimator):
         runner, count = self.job.runner, batch.owners.size
         assert isinstance(runner, CompiledRunner)
         assert query.both_ways
-        if any(runner.traced(dataset) != self._density.program for dataset in batch.pair(0)):
+        if any(runner.traced(dataset) != runner.typical_program for dataset in batch.pair(0)):
             raise NotApplicable
         stacks, rng, parts = batch.stacks, np.random.default_rng(seed), []
         at_best_point = _at_best_point(self._density)
@@ -86,7 +84,7 @@ class PointwiseEstimator(Estimator):
             places = np.minimum(np.arange(start, start + self.batch), count - 1)
             parts.append(at_best_point(*map(columns, stacks.take(places)), fresh_keys(rng, 1)[0]))
         found = np.concatenate(parts)[:count]
-        if not np.all(np.abs(found) < _HIGHEST_LOSS):
+        if not np.all(np.abs(found) < ATOM / 2):
             raise NotApplicable
         loss, margin = found[:, 0, 0] - found[:, 1, 0], 0.0
         if self._density.steps.hidden:

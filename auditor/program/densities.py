@@ -21,7 +21,7 @@ from auditor.program.interpreter import interpret, results_of
 from auditor.program.inverses import function_of
 from auditor.program.ir import Draw, Program, Site
 from auditor.program.peeling import arrays_of, noisy_recovery
-from auditor.program.steps import NoiseStep, Steps, around, merged, noise_steps
+from auditor.program.steps import NoiseStep, Steps, around, drawn_in_passes, merged, noise_steps
 from auditor.program.survey import cost_of
 
 Columns = Sequence[Array]
@@ -30,8 +30,9 @@ Columns = Sequence[Array]
 _COPIES, _WORK_FOR_COPIES = (7, 31, 61, 127), 200_000
 # Copies are computed side by side, at about the cost of one for so many.
 _COPIES_AT_ONCE = 3
-# A step whose noise is multiplied by 0 is given this scale, and so acts as an atom.
-_LEAST_SLOPE = 1e-140
+# This stands for the infinite log density of an entry whose noise is multiplied by 0. A log ratio
+# of half as much is taken to be infinite.
+ATOM = 1e6
 _MOST_SOLVED, _USUAL_NEWTON_STEPS, _MOST_NEWTON_STEPS = 16, 4, 20
 # As shares of the solution: the last step of Newton's method, and the gap between two that are one.
 _SOLVED, _SAME_SOLUTION = 1e-3, 1e-4
@@ -121,9 +122,12 @@ class Density(ABC):
             return family.log_density(params, output).sum()
         zero = jnp.zeros(output.shape)
         offset, slope = jax.jvp(self._chain(step, params[count:]), (zero,), (zero + 1,))
-        slope = jnp.where(slope == 0, _LEAST_SLOPE, slope)
-        drawn = family.log_density(params[:count], (output - offset) / slope)
-        return drawn.sum() - jnp.log(jnp.abs(slope)).sum()
+        is_atom, gap = slope == 0, output - offset
+        drawn = family.log_density(params[:count], jnp.where(is_atom, 0.0, gap / slope))
+        # An atom is a little wide, so that rounding alone does not set two of them apart.
+        width = jnp.finfo(self.program.types[step.output].dtype).eps ** 0.5 * (1 + jnp.abs(output))
+        by_entry = jnp.where(is_atom, ATOM - (gap / width) ** 2, -jnp.log(jnp.abs(slope)))
+        return drawn.sum() + by_entry.sum()
 
     def _log_density_of_steps(self, data: Columns, noise: Noise, given: dict[str, Array]) -> Array:
         """Sum the steps' log densities, with the hidden draws averaged in each group and pass."""
@@ -226,6 +230,7 @@ class _OfSolution(Density):
 @lru_cache(maxsize=16)
 def densities_of(program: Program) -> list[Density]:
     """List the densities that can be read from a program. Each bounds the release's divergences."""
+    program = drawn_in_passes(program)
     steps = noise_steps(program)
     found: list[Density] = [_OfSteps(steps)] if steps else []
     size = program.structure.rows - 1
@@ -246,7 +251,7 @@ def log_ratios(density: Density, a: Columns, b: Columns, key: Array) -> tuple[Ar
     """Give log P_a / P_b at a run on a and at one on b with the same noise, and their releases.
 
     Guarantee: each is an exact log likelihood ratio of something that determines the release, so
-    the mean of the first is at least KL(P_a‖P_b).
+    the mean of the first is at least KL(P_a‖P_b). It is NaN if it is infinite or was not found.
     Source: the data processing inequality. The copies are as in Sobolev and Vetrov (2019).
     """
     noise = density.noise(key)
@@ -254,7 +259,7 @@ def log_ratios(density: Density, a: Columns, b: Columns, key: Array) -> tuple[Ar
     seen, entries = jax.vmap(density.sample, (0, None))(both, noise)
     at_each = jax.vmap(density.log_density, (None, 0, None, 0))
     on_a, on_b = jax.vmap(at_each, (0, None, None, 0))(both, seen, noise, jnp.eye(2, dtype=bool))
-    return on_a - on_b, entries
+    return jnp.where(jnp.abs(on_a - on_b) < ATOM / 2, on_a - on_b, jnp.nan), entries
 
 
 def log_ratios_at(density: Density, a: Columns, b: Columns, entries: Array, key: Array) -> Array:

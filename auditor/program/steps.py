@@ -62,6 +62,28 @@ def noise_steps(program: Program) -> Steps | None:
     return _with_hidden_draws(program, [step for step in candidates if step in reads_data.steps])
 
 
+def drawn_in_passes(program: Program) -> Program:
+    """Move into a loop each draw of independent entries that the loop alone reads, row by row."""
+    uses, steps = Counter([*program.release, *_uses(program.steps)]), list(program.steps)
+    draws = {step.output: step for step in steps if isinstance(step, Draw)}
+    for place, loop in enumerate(steps):
+        for read in loop.reads if isinstance(loop, Loop) else ():
+            draw, latest = draws.get(read.whole), steps[place]
+            assert isinstance(latest, Loop)
+            if (
+                draw
+                and uses[read.whole] == 1
+                and not any(program.types[v].shape for v in draw.params)
+            ):
+                site = replace(draw.site, shape=draw.site.shape[1:], loops=(latest.length,))
+                body = replace(draw, site=site, output=read.part), *latest.body
+                others = tuple(each for each in latest.reads if each != read)
+                steps[place] = replace(latest, body=body, reads=others)
+    if steps == list(program.steps):
+        return program
+    return replace(program, steps=tuple(steps), digest=f"{program.digest} in passes").pruned()
+
+
 def around(program: Program, draw: Draw) -> Steps:
     """Treat one draw as the only step, whatever reads the data after it."""
     return _with_hidden_draws(program, [NoiseStep(draw, Region((), draw.output, draw.output))])

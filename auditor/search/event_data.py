@@ -127,9 +127,9 @@ def name_of(statistic: Statistic, structure: Structure) -> str:
         labels = [structure.label(row) for row in statistic.rows]
         return f"a fitted score of ({_joined(labels, 'and', 4)})"
     if isinstance(statistic, Nearness):
-        labels = _joined([structure.label(row) for row in statistic.rows], "and", 4)
+        read = _joined([structure.label(row) for row in statistic.rows], "and", 4)
         first, second = (format_value([float(f"{x:.3g}") for x in c]) for c in statistic.centres)
-        return f"how much nearer ({labels}) is to {first} than to {second}"
+        return f"how much nearer ({read}) is to {first} than to {second}"
     if isinstance(statistic, Stepwise):
         rows, steps = np.unique(statistic.directions.indices), statistic.centres.size
         read = _joined(

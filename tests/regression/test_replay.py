@@ -32,6 +32,11 @@ def noisy(data, sigma={}):
 """
 # Further noise is post-processing, and this little of it changes the loss by under 0.1%.
 MIXED = GAUSSIAN.rstrip() + ' + numpyro.sample("more", dist.Laplace(0.0, 0.01))\n'
+# The first map can be undone, and the second keeps the upper tail.
+CURVED, FLOORED = (
+    GAUSSIAN.replace("return data", f"return {name}(data").rstrip() + f"{rest})\n"
+    for name, rest in (("jnp.exp", ""), ("jnp.maximum", ", 0"))
+)
 # One more 1 changes the log density by log(b / (1 − b)), whose range is 2·log((1 − m) / m).
 COIN = """
 @mechanism(claim=PureDP(2.2), data=Pairs(([0, 1], [1, 1])))
@@ -54,13 +59,25 @@ def steps(x, sigma={}):
     [
         (FLIP, 0.1, 0.25, "exact", "probability_a"),
         (GAUSSIAN, 0.7, 1.0, "exact", "probability_a"),
+        (CURVED, 0.7, 1.0, "exact", "probability_a"),
+        (FLOORED, 0.7, 1.0, "trace", "tilt"),
         (summed("{}"), 0.5, 1.0, "trace", "shift"),
         (summed("{}", "KLPrivacy(0.368)"), 0.5, 1.0, "counts", "interval"),
         (MIXED, 0.5, 1.0, "trace", "tilt"),
         (TRAINING, 1.0, 2.0, "trace", "control_edge"),
         (COIN, 0.05, 0.25, "posterior", "interval"),
     ],
-    ids=["listed", "integrated", "traced", "scored", "tilted", "training", "posterior"],
+    ids=[
+        "listed",
+        "integrated",
+        "recovered",
+        "enclosed",
+        "traced",
+        "scored",
+        "tilted",
+        "training",
+        "posterior",
+    ],
 )
 def test_each_method_replays_and_is_compared(write, source, broken, mended, method, mark):
     how = {"samples": 150_000, "method": "counts" if method == "counts" else "auto"}
