@@ -10,10 +10,11 @@ from typing import Any
 
 import click
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
-from scipy.special import ndtri
+from scipy.special import ndtr, ndtri
 
 from auditor import (
     ZCDP,
@@ -33,6 +34,7 @@ from auditor import (
 from auditor.audits.effort import quick_option, sized
 from auditor.audits.power import print_power
 from auditor.audits.tables import print_table
+from auditor.spec.claims import RELATIVE_SLACK
 
 CONFIDENCE, RUNS, LONG_RUNS = 0.9, 20_000, 200_000
 SUBSAMPLED_EPSILON = 6.67696  # By dp-accounting's PLD accountant.
@@ -52,6 +54,25 @@ def gaussian(data: Array) -> Array:
     return data.sum() + numpyro.sample("noise", dist.Normal(0.0, 1.0))
 
 
+def exponentiated_gaussian(data: Array) -> Array:
+    return jnp.exp(gaussian(data))
+
+
+def rectified_gaussian(data: Array) -> Array:
+    """The upper tail holds the whole loss at a small δ, and is left as it is."""
+    return jnp.maximum(gaussian(data), 0)
+
+
+def rounded_gaussian(data: Array) -> Array:
+    return jnp.round(gaussian(data))
+
+
+def randomly_scaled(data: Array) -> Array:
+    """This is Laplace noise, spelled as a Gaussian with a hidden variance."""
+    variance = numpyro.sample("variance", dist.Exponential(0.5))
+    return data.sum() + numpyro.sample("noise", dist.Normal(0.0, jnp.sqrt(variance)))
+
+
 def randomized_response(data: Array) -> Array:
     return numpyro.sample("told", dist.Bernoulli(jnp.where(data[0] == 1, 0.75, 0.25)))
 
@@ -64,6 +85,11 @@ def subsampled_steps(data: Array) -> Array:
     """Four steps of a Poisson-sampled Gaussian sum."""
     batches = numpyro.sample("batches", dist.Bernoulli(0.5), sample_shape=(4, len(data)))
     return numpyro.sample("sums", dist.Normal(batches @ data, 1.0))
+
+
+def rectified_steps(data: Array) -> Array:
+    """Every output that shows the loss at a small δ has sums far above this floor."""
+    return jnp.maximum(subsampled_steps(data), -6)
 
 
 def posterior(data: Array) -> Array:
@@ -99,6 +125,12 @@ def _gaussian_tv(mu: float) -> TVPrivacy:
     return TVPrivacy(math.erf(mu / math.sqrt(8)))
 
 
+def _rounded_epsilon(delta: float) -> float:
+    """The ε of `rounded_gaussian`. Its likelihood ratio rises, so the best event is a tail."""
+    edges = np.arange(-5, 12) + 0.5
+    return float(np.log(((ndtr(1 - edges) - delta) / ndtr(-edges)).max()))
+
+
 _LAPLACE_KL = KLPrivacy(math.exp(-1))
 _LAPLACE_RENYI = RenyiDP(2, math.log(2 / 3 * math.e + math.exp(-2) / 3))
 # Each claim is exactly the mechanism's loss.
@@ -131,6 +163,16 @@ _LONG_CLAIMS: dict[Callable[[Array], Array], list[Any]] = {
     clipped_laplace: [OnAverageKL(math.exp(-1) / 2)],
 }
 
+# These are read from the program, by the method that dpaudit picks for them.
+_READ_CLAIMS: dict[Callable[[Array], Array], list[Any]] = {
+    exponentiated_gaussian: [ApproxDP(6.54792407, 1e-10), OnAverageKL(0.25)],
+    rectified_gaussian: [ApproxDP(6.54792407, 1e-10)],
+    rounded_gaussian: [ApproxDP(_rounded_epsilon(1e-10), 1e-10)],
+    rectified_steps: [ApproxDP(SUBSAMPLED_EPSILON, 1e-5)],
+    clipped_laplace: [OnAverageKL(math.exp(-1) / 2)],
+    randomly_scaled: [OnAverageKL(math.exp(-1) / 2), RandomDP(1, 0.1)],
+}
+
 
 def _methods(model: Callable[[Array], Array], claim: Any) -> tuple[str, ...]:
     if model in _POSTERIORS:
@@ -150,14 +192,18 @@ def _row(
         for seed in range(seeds)
     ]
     shares = [result.lower / result.claimed for result in results]
+    # A worst case has no upper limit unless every pair was computed.
+    uppers = [result.upper / result.claimed for result in results if result.upper is not None]
     return [
         model.__name__,
         results[0].claim.notion,
-        method,
+        results[0].method if method == "auto" else method,
         f"{runs:,}",
         f"{sum(share > 1 for share in shares)} of {seeds}",
         f"{0 if method == 'exact' else (1 - CONFIDENCE) * seeds:.0f}",
         f"{statistics.median(shares):.3f}",
+        f"{sum(share < 1 - RELATIVE_SLACK for share in uppers)} of {len(uppers)}" * bool(uppers),
+        f"{statistics.median(uppers):.3f}" if uppers else "",
     ]
 
 
@@ -169,6 +215,9 @@ def _rows(seeds: int) -> Iterator[list[str]]:
     for model, claims in sized(_LONG_CLAIMS, {}).items():
         for claim in claims:
             yield _row(model, claim, "counts", LONG_RUNS, seeds)
+    for model, claims in sized(_READ_CLAIMS, {}).items():
+        for claim in claims:
+            yield _row(model, claim, "auto", LONG_RUNS, seeds)
 
 
 @click.command()
@@ -184,6 +233,8 @@ def main(seeds: int | None) -> None:
         "above the truth",
         "allowed",
         "median lower / truth",
+        "upper under the truth",
+        "median upper / truth",
     )
     print_table(headings, _rows(seeds or sized(50, 2)))
     print_power()

@@ -77,7 +77,7 @@ _NAMES = {
 def _rows() -> Iterator[list[str]]:
     for label, name in sized(_NAMES, {"4 hypotheses": "hypotheses --set size=4"}).items():
         with tempfile.TemporaryDirectory() as os.environ["JAX_COMPILATION_CACHE_DIR"]:
-            (result,), seconds, megabytes = run_check(f"auditor.audits.limits::{name} --time 10")
+            (result,), seconds, megabytes, _ = run_check(f"auditor.audits.limits::{name} --time 10")
         yield [label, result["verdict"], result["method"], f"{seconds:.0f}", f"{megabytes:.0f}"]
 
 

@@ -30,7 +30,9 @@ _TRUTHS = {
 
 def _rows() -> Iterator[list[str]]:
     for arguments, truths in list(_TRUTHS.items())[: sized(None, 1)]:
-        (result,), seconds, megabytes = run_check(f"auditor.models.{arguments}", action="compare")
+        (result,), seconds, megabytes, _ = run_check(
+            f"auditor.models.{arguments}", action="compare"
+        )
         for place, (name, truth) in enumerate(truths.items()):
             entry = (result["variants"] | result["generalization"])[name]
             sides = ("lower", "estimate", "upper")[: 1 if entry["scope"] == "witness" else 3]

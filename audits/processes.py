@@ -13,6 +13,7 @@ class Measured(NamedTuple):
     # Wall time, with start-up.
     seconds: float
     peak_megabytes: float
+    cpu_seconds: float
 
 
 def run_check(arguments: str, *, one_core: bool = False, action: str = "check") -> Measured:
@@ -25,4 +26,5 @@ def run_check(arguments: str, *, one_core: bool = False, action: str = "check") 
         report = json.load(process.stdout)
         usage = os.wait4(process.pid, 0)[2]
     megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    return Measured(report["results"], time.perf_counter() - started, megabytes)
+    seconds = time.perf_counter() - started
+    return Measured(report["results"], seconds, megabytes, usage.ru_utime + usage.ru_stime)

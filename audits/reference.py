@@ -79,7 +79,7 @@ _AUDITS = [
 
 def _rows() -> Iterator[list[str]]:
     for name, arguments, truths in sized(_AUDITS, _AUDITS[1:2]):
-        results, seconds, megabytes = run_check(arguments)
+        results, seconds, megabytes, _ = run_check(arguments)
         for result, truth in zip(results, truths, strict=True):
             yield [
                 name,

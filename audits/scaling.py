@@ -48,7 +48,7 @@ _LONG = {
 
 def _growth_rows() -> Iterator[list[str]]:
     for arguments in sized(_GROWING, _GROWING[:1]):
-        (result,), _, megabytes = run_check(arguments, one_core=True)
+        (result,), _, megabytes, _ = run_check(arguments, one_core=True)
         name = arguments.removeprefix(f"{_HERE}::").removeprefix("auditor.models.")
         yield [
             f"`{name}`",

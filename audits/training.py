@@ -102,7 +102,7 @@ _SETTINGS = {
 
 def _cold(arguments: str) -> tuple[dict[str, Any], list[str]]:
     with tempfile.TemporaryDirectory() as os.environ["JAX_COMPILATION_CACHE_DIR"]:
-        (result,), seconds, megabytes = run_check(arguments + sized("", " --samples 1000"))
+        (result,), seconds, megabytes, _ = run_check(arguments + sized("", " --samples 1000"))
     work = f"{result['samples']:,}", f"{seconds:.0f}", f"{megabytes:.0f}"
     return result, [result["verdict"], result["method"], *work]
 
@@ -128,6 +128,29 @@ def _learner_rows() -> Iterator[list[str]]:
         yield [kind, bug, f"{result['claimed']:g}", f"{float(result['lower']):.3f}", *rest]
 
 
+_COMPARED = (
+    "output_perturbation",
+    "objective_perturbation",
+    "dp_sgd",
+    "noisy_sgd",
+    "halfspace_sgd",
+    "halfspace_net",
+    "langevin",
+    "private_vi",
+)
+
+
+def _compared_rows() -> Iterator[list[str]]:
+    for name in sized(_COMPARED, ("halfspace_net",)):
+        options = sized("", " --samples 1000 --only on_average_kl --only pure_dp")
+        with tempfile.TemporaryDirectory() as os.environ["JAX_COMPILATION_CACHE_DIR"]:
+            measured = run_check(f"{_LEARNERS}.{name}{options}", action="compare")
+        variants = measured.results[0]["variants"]
+        low, high = (variants["on_average_kl"].get(side) for side in ("lower", "upper"))
+        limits = [f"{float(x):.3g}" if x else "" for x in (low, high, low and high and high / low)]
+        yield [name, *limits, f"{measured.cpu_seconds:.0f}"]
+
+
 @click.command()
 @quick_option
 def main() -> None:
@@ -136,6 +159,7 @@ def main() -> None:
     known = ("DP-SGD on a linear loss", "accountant", "true", "lower", "share", *shared)
     print_table(known, _known_rows())
     print_table(("learner", "bug", "claimed", "lower", *shared), _learner_rows())
+    print_table(("learner", "on-average KL ≥", "≤", "ratio", "CPU s"), _compared_rows())
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from auditor.engine.verdict import scope_of, witness_of
 from auditor.errors import NotApplicable
 from auditor.job import Finding, Job
 from auditor.methods.integration import with_growth_noted
+from auditor.methods.reading import as_read
 from auditor.report.model import Fields
 from auditor.spec.cases import (
     NEEDS_ONE_PERSON,
@@ -227,7 +228,8 @@ class Planner:
             with keeping_calls_back(job):
                 bound_loss(job, job.errors)
             crosscheck(job)
-            everywhere = replace(job, domain=case.domain)  # A second try has only a few pairs.
+            # A second try has only a few pairs.
+            everywhere = replace(as_read(job), domain=case.domain)
             return [of_finding(case, job.best and with_growth_noted(everywhere, job.best))]
 
         return Task((claim._notion,), case, weight, measure, is_worst_case=True)

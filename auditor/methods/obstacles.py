@@ -134,7 +134,7 @@ def _against_integration(program: Program, own_file: str) -> str | None:
             return f"the scale of {_named(step.site)} depends on other noise"
         return (
             f"its draws are not all finite, and {described(step, own_file)} is not linear in the "
-            "noise. The bounds on rare events do not reach past such a step either"
+            "noise"
         )
     for site in program.sites:
         if not is_gaussian(site.family):
