@@ -15,7 +15,7 @@ from scipy.stats import binomtest
 
 from auditor import check
 from auditor.audits.effort import quick_option, sized
-from auditor.audits.numpy_baseline import SAMPLERS, in_event
+from auditor.audits.numpy_baseline import SAMPLERS, in_event, sampler_for
 from auditor.audits.quadrature import log_probability
 from auditor.audits.tables import print_table
 from auditor.backends.compiled import CompiledRunner
@@ -72,19 +72,17 @@ def _speeds(found: Mechanism) -> list[float]:
 
 def _witness_loss(name: str, witness: Any) -> str:
     """The witness's own loss on the NumPy version: by quadrature, or a 99.9% interval."""
+    sampler = sampler_for(name, witness.event)
     if hasattr(witness, "tilt"):
         log_a, log_b = (
-            log_probability(SAMPLERS[name], np.array(x), witness.event)
-            for x in (witness.a, witness.b)
+            log_probability(sampler, np.array(x), witness.event) for x in (witness.a, witness.b)
         )
         return f"{log_a - log_b:.4f}"
     if witness.probability_a < 1e-6:
         return "too rare"
     rng, limits = np.random.default_rng(0), []
     for x in (witness.a, witness.b):
-        batches = (
-            SAMPLERS[name](np.array(x), rng, _BATCH) for _ in range(_RECOUNTED_RUNS // _BATCH)
-        )
+        batches = (sampler(np.array(x), rng, _BATCH) for _ in range(_RECOUNTED_RUNS // _BATCH))
         hits = sum(int(in_event(witness.event, releases).sum()) for releases in batches)
         limits.append(binomtest(hits, _RECOUNTED_RUNS).proportion_ci(0.9995))
     (low_a, high_a), (low_b, high_b) = limits

@@ -86,6 +86,15 @@ SAMPLERS: dict[str, Sampler] = {
     "prefix_sum": _across(np.cumsum, _laplace(10)),
     "numerical_svt": _sparse_vector(1, (30, 120), 2, shows=60),
 }
+# These find the noisy values that a release determines, since an event may read those.
+_RECOVERIES = {"prefix_sum": lambda releases: np.diff(releases, prepend=0)}
+
+
+def sampler_for(name: str, event: dict[str, Any]) -> Sampler:
+    """Give the sampler of the values that `event` reads."""
+    if "reads" not in event:
+        return SAMPLERS[name]
+    return lambda x, rng, runs: _RECOVERIES[name](SAMPLERS[name](x, rng, runs))
 
 
 def in_event(event: dict[str, Any], releases: np.ndarray) -> np.ndarray:

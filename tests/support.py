@@ -44,6 +44,11 @@ def unseen_key():
     return jax.random.key(jax.random.bits(numpyro.prng_key()))
 
 
+def unseen(sampler, scale=1.0):
+    """Draw noise whose law the audit cannot read, so that it has to count releases."""
+    return scale * sampler(unseen_key())
+
+
 def laplace(scale=1.0, shape=(), name="noise", **options):
     return numpyro.sample(name, dist.Laplace(0.0, scale), sample_shape=shape, **options)
 

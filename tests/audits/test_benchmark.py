@@ -6,7 +6,7 @@ import pytest
 
 from auditor import check
 from auditor.audits.benchmark import PUBLISHED
-from auditor.audits.numpy_baseline import SAMPLERS, in_event
+from auditor.audits.numpy_baseline import SAMPLERS, in_event, sampler_for
 from auditor.audits.quadrature import log_laplace_tail, log_probability
 from auditor.backends.compiled import CompiledRunner
 from auditor.models.benchmark.rappor import FILTERS, LOWEST
@@ -63,13 +63,13 @@ def test_the_verdict_is_right_and_the_numpy_version_agrees(name):
         ours = CompiledRunner(expand([found], {})[0].setting).run(a, 0, runs)[1:].T
     error = 6 * theirs.std(axis=0) * np.sqrt(2 / runs) + 1e-3
     assert np.all(np.abs(ours.mean(axis=0) - theirs.mean(axis=0)) <= error)
-    stated = result.witness.probability_a
-    assert in_event(result.witness.event, theirs).mean() == pytest.approx(
+    stated, sampler = result.witness.probability_a, sampler_for(name, result.witness.event)
+    assert in_event(result.witness.event, sampler(a, rng, runs)).mean() == pytest.approx(
         stated, abs=0.04 * stated**0.5 + 1e-4
     )
     if "tilt" in result.witness:
         log_a, log_b = (
-            log_probability(SAMPLERS[name], np.array(x), result.witness.event)
+            log_probability(sampler, np.array(x), result.witness.event)
             for x in (a, result.witness.b)
         )
         assert result.lower <= log_a - log_b

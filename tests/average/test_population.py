@@ -1,11 +1,11 @@
 import math
 
-import jax.numpy as jnp
+import jax
 import numpyro
 import numpyro.distributions as dist
 import pytest
 from scipy import integrate
-from support import UNIT, UNIT_ADD_REMOVE, audit, audit_all, coin, laplace, normal
+from support import UNIT, UNIT_ADD_REMOVE, audit, audit_all, coin, laplace, normal, unseen
 
 from auditor import (
     ApproxDP,
@@ -79,11 +79,11 @@ def test_a_finite_population_is_listed_and_can_verify():
 
 
 @pytest.mark.parametrize(("scale", "verdict"), [(1.0, "not_refuted"), (0.2, "violated")])
-def test_a_mechanism_with_no_known_law_is_sampled_pair_by_pair(scale, verdict):
+def test_a_mechanism_with_no_known_law_is_bounded_from_below_alone(scale, verdict):
     claims = [OnAverageKL(AVERAGE_KL), RandomDP(QUANTILE_90, 0.1)]
     stated = mechanism(claim=claims, data=UNIT, population=EVEN)
     report = check(
-        stated(lambda data: jnp.tanh(data.sum() / 9 + laplace(scale) / 9)),
+        stated(lambda data: data.sum() + unseen(jax.random.laplace, scale)),
         samples=300_000,
         confidence=0.99,
     )
@@ -117,7 +117,7 @@ def test_too_few_datasets_are_inconclusive():
 def test_a_claim_beyond_what_sampling_could_show_is_inconclusive():
     stated = mechanism(claim=[OnAverageKL(20), RandomDP(20, 0.1)], data=UNIT, population=EVEN)
     for result in check(
-        stated(lambda data: jnp.tanh(data.sum() + laplace())), samples=20_000
+        stated(lambda data: data.sum() + unseen(jax.random.laplace)), samples=20_000
     ).results:
         assert result.verdict == "inconclusive"
         assert "could show a loss of at most" in result.notes[0]

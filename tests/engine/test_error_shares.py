@@ -154,7 +154,7 @@ def test_a_black_box_with_its_short_audit_first(ledger):
 def test_claims_about_the_population(ledger):
     stated = mechanism(claim=[OnAverageKL(1), RandomDP(1, 0.2)], **PEOPLE)(noisy_sum)
     check(stated, confidence=CONFIDENCE, samples=8000, method="counts")
-    ledger.check("some pairs", "the mean", "the quantile")
+    ledger.check("some pairs", "the lower limit", "the quantile")
 
 
 def test_a_comparison(ledger):

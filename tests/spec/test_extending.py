@@ -6,13 +6,13 @@ import math
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
 from stored_reports import replayed
-from support import ONE_BIT, audit, coin, normal
+from support import ONE_BIT, audit, coin, normal, unseen
 
 from auditor import AuditError, PureDP, Records, Table, check, compose, group, mechanism, subsample
 from auditor.report.files import schema_error
@@ -85,7 +85,7 @@ TRUTH = of_gaussians(1)
 
 @mechanism(claim=Hellinger(0.05), data=Clock())
 def noisy_hour(hour):
-    return jnp.exp(hour[0] / 3 + normal())
+    return hour[0] / 3 + unseen(jax.random.normal)
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +113,9 @@ def test_sampling_comes_close_to_the_best_single_event(sampled):
 
 
 def test_a_trace_stays_under_the_truth():
-    result = audit(noisy_hour, Hellinger(TRUTH), Clock(), samples=200_000, method="trace")
+    result = audit(
+        lambda hour: hour[0] / 3 + normal(), Hellinger(TRUTH), Clock(), 200_000, method="trace"
+    )
     assert result.verdict == "not_refuted"
     assert 0.05 < result.lower <= TRUTH
 

@@ -2,12 +2,13 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from dp_accounting import get_epsilon_gaussian
 from scipy.special import ndtri
-from support import ONE_BIT, audit, coin, laplace, normal
+from support import ONE_BIT, audit, coin, laplace, normal, unseen
 
 from auditor import ZCDP, AuditError, GaussianDP, KLPrivacy, PureDP, RenyiDP
 
@@ -23,8 +24,17 @@ def test_the_gaussian_is_exact_and_one_percent_less_noise_is_caught(claim):
 
 
 @pytest.mark.parametrize("claim", GAUSSIAN_CLAIMS)
-def test_a_post_processed_gaussian_is_bounded_within_five_percent_by_sampling(claim):
-    result = audit(lambda data: jnp.exp(data.sum() + normal()), claim, ONE_BIT, samples=None)
+def test_an_invertible_map_after_a_gaussian_leaves_it_exact(claim):
+    result = audit(lambda data: jnp.exp(data.sum() + normal()), claim, ONE_BIT)
+    assert result.guarantee == "exact"
+    assert 0.999 * result.claimed < result.lower <= result.claimed
+
+
+@pytest.mark.parametrize("claim", GAUSSIAN_CLAIMS)
+def test_a_gaussian_of_unknown_law_is_bounded_within_five_percent_by_sampling(claim):
+    result = audit(
+        lambda data: data.sum() + unseen(jax.random.normal), claim, ONE_BIT, samples=None
+    )
     assert result.guarantee == "finite_sample"
     assert 0.95 * result.claimed < result.lower <= result.claimed
 
