@@ -5,6 +5,7 @@ from auditor.combinators.operations import compose, group, postprocess, subsampl
 from auditor.errors import AuditError
 from auditor.spec.claims import ZCDP, ApproxDP, GaussianDP, KLPrivacy, PureDP, RenyiDP, TVPrivacy
 from auditor.spec.mechanism import black_box, mechanism
+from auditor.spec.noise import Noise
 from auditor.spec.pairs import Pairs
 from auditor.spec.queries import Queries
 from auditor.spec.record_types import Ball, Integer, OneOf, Real
@@ -22,6 +23,7 @@ __all__ = [
     "GaussianDP",
     "Integer",
     "KLPrivacy",
+    "Noise",
     "OnAverageKL",
     "OneOf",
     "Pairs",

@@ -99,6 +99,8 @@ def measure_instances(job: Job, datasets: Dataset) -> Instances:
         )
 
     fewer = take(_removed(take(datasets, [0]), np.zeros(1, int)), (0, ...))
+    if not domain._replaces and size <= domain.min_n:
+        raise Inconclusive("without one record, the dataset is smaller than the domain's min_n")
     if not (domain._replaces or job.runner.can_run(fewer)):
         raise Inconclusive("without its one record, the dataset makes a plate empty")
     return with_best_estimator(job, job.errors, work)

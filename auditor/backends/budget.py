@@ -11,6 +11,8 @@ from auditor.backends.runner import Runner
 # With start-up and a last batch, an audit then takes under two minutes.
 _PLANNED_SECONDS, _MOST_SECONDS = 60.0, 105.0
 _LEAST_PLANNED_RUNS = 256
+# Accounting sees far more of a slow black box than counting does, which then gets so long.
+_BRIEF_SECONDS = 5.0
 # Fewer seconds of a training loop's runs would show nothing of a small loss.
 _LEAST_TRAINING_SECONDS = 3.0
 # By default, all the parts of a result share this many runs, however cheap they are.
@@ -39,6 +41,7 @@ class Budget:
         self._planned_at, self._is_in_overtime, self._is_timed = 0.0, False, False
         self.used = self.planned = 0
         self.is_limited = False
+        self._planned_seconds = _PLANNED_SECONDS
 
     @property
     def left(self) -> float:
@@ -80,6 +83,12 @@ class Budget:
             self._most_runs = self.used + runner.default_runs
         self.planned = int(self.left if math.isfinite(self.left) else runner.default_runs)
 
+    def plan_after_accounting(self, *, is_brief: bool) -> None:
+        """Plan for what accounting has left. With no limit given, counting may be kept brief."""
+        self._planned_at, self.planned = self.elapsed, int(min(self.planned, self.left))
+        if is_brief:
+            self._planned_seconds = _BRIEF_SECONDS
+
     @contextmanager
     def limited_to(self, runs: int) -> Iterator[None]:
         """Limit the runs for a short preliminary audit, and leave the rest to the full one."""
@@ -117,7 +126,7 @@ class Budget:
         if self.has_time_limit:
             affordable = self._runs_per_second(runner) * (self._seconds - self.elapsed) / 2
         elif not self.is_given:
-            seconds = self._part * _PLANNED_SECONDS
+            seconds = self._part * self._planned_seconds
             # Replaying a training run takes several times as long as the plain runs timed here.
             if runner.is_slow_to_compile:
                 seconds = max(seconds / 4, min(seconds, _LEAST_TRAINING_SECONDS))

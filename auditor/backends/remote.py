@@ -268,6 +268,10 @@ class BlackBoxRunner(Runner):
         self.run(dataset, seed, runs)
         return (self._dispatcher.seconds - before) / self._dispatcher.threads
 
+    def call_once(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Return `function(caller, *arguments)`, from a process that can call the black box."""
+        return self._dispatcher.once(function, *arguments)
+
     def output(self, dataset: Dataset, seed: int, *, is_one_of_many: bool) -> Any:
         """Return one call's output, or the structure of the exception that it raises."""
         dispatcher = self._local_dispatcher if is_one_of_many else self._dispatcher

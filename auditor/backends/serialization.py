@@ -12,6 +12,7 @@ import importlib
 import importlib.abc
 import importlib.util
 import io
+import marshal
 import os
 import pickle
 import sys
@@ -22,7 +23,7 @@ from dataclasses import replace
 from functools import lru_cache
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple, Self
 
 import cloudpickle
@@ -168,6 +169,8 @@ class _Pickler(cloudpickle.Pickler):
             return object.__new__, (type(value),), vars(value) | _OMITTED_FIELDS
         if isinstance(value, _Cached) and (module or value.__module__ == "__main__"):
             return _cached, (value.__wrapped__, value.cache_parameters())
+        if isinstance(value, CodeType):  # cloudpickle would drop its file, which reports name.
+            return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
     def _module_of(self, value: Any) -> ModuleType | None:

@@ -53,6 +53,11 @@ def subsample(
             raise AuditError(f"subsample's q must be above 0 and at most 1, but is {share:g}.")
         if not isinstance(inner, Records) or inner._changing > 1:
             raise AuditError(f"subsample needs data=Records(...), but the domain is {inner!r}.")
+        if inner.min_n and not inner._replaces:
+            raise AuditError(
+                f"a Poisson sample may hold fewer than min_n={inner.min_n} records. Let the "
+                "mechanism run on any number, and remove min_n."
+            )
         n = math.ceil(inner.n / share * (1 - 1e-12))
         return (inner, n, inner.n / n) if inner._replaces else (inner, inner.n, share)
 

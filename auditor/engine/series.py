@@ -11,6 +11,7 @@ from typing import Generic
 
 import jax
 
+from auditor.accounting.accountant import Accountant
 from auditor.backends.budget import Budget
 from auditor.backends.threads import call_with_timeout
 from auditor.core.counts import DELTAS
@@ -27,7 +28,9 @@ from auditor.methods.floats import audit_floats
 from auditor.options import Options
 from auditor.report.model import Fields, Outcome, Report, Result
 from auditor.spec.cases import Case, Setting
+from auditor.spec.datasets import Pair
 from auditor.spec.loading import target_of
+from auditor.spec.relaxations import PopulationClaim
 from auditor.version import __version__
 
 # Takes a result's number, and its job once there is one.
@@ -122,6 +125,9 @@ class Audit(Series[Result]):
         self.cases = cases
         self._results: dict[int, Result] = {}
         self._jobs: dict[int, Job] = {}
+        # By result, these are a baseline's accounted pair, seed and path, and their loss today.
+        self.stored_pairs: dict[int, tuple[Pair, int, bool]] = {}
+        self.stored_losses: dict[int, float | None] = {}
 
     def _measure(self, number: int, seconds: float | None, errors: ErrorBudget) -> None:
         case = self.cases[number]
@@ -129,14 +135,22 @@ class Audit(Series[Result]):
         def work(job: Job) -> Result:
             self._jobs[number] = job
             sites: list[Fields] = []
+            accountant = self._accountant(number, job)
             with cut_off_after(job.budget.seconds_to_cutoff):
+                if accountant:
+                    with suppress(CutOff):
+                        self._account(number, job, accountant)
                 with keeping_runs_back(job), keeping_calls_back(job), _unless_cut_off(job):
                     self._audit(number, job)
                 with suppress(CutOff):
                     sites = sites_of(job, case.claim)
+                    if accountant:
+                        accountant.revisit()
             self._keep_for_saving(number, job)
             crosscheck(job)
-            return replace(result_of(case, job, is_finished=True), sites=sites)
+            result = result_of(case, job, is_finished=True)
+            accounting = accountant and accountant.fields(is_verified=result.verdict == "verified")
+            return replace(result, sites=sites, accounting=accounting)
 
         run = partial(self._runners.run, case, on_progress=partial(self._progress, number))
         share = _SHARE_FOR_FLOATS * self._options.floats
@@ -157,6 +171,17 @@ class Audit(Series[Result]):
             )
             seconds = round(result.seconds + budget.elapsed, 3)
             self._results[number] = replace(result, floats=floats, seconds=seconds)
+
+    def _accountant(self, number: int, job: Job) -> Accountant | None:
+        if isinstance(self.cases[number].claim, PopulationClaim):
+            return None
+        return Accountant(job, self._options.seed)
+
+    def _account(self, number: int, job: Job, accountant: Accountant) -> None:
+        stored = [self.stored_pairs[number]] if number in self.stored_pairs else []
+        self.stored_losses[number] = next(iter(accountant.explore(stored)), None)
+        is_brief = accountant.worst is not None and job.runner.setting.mechanism.is_black_box
+        job.budget.plan_after_accounting(is_brief=is_brief)
 
     def _budget(self, share: float, seconds: float | None) -> Budget:
         samples = self._options.samples

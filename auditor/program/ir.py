@@ -61,6 +61,8 @@ class Op:
     apply: Callable[..., Sequence[Any]]
     params: Mapping[str, Any] = field(default_factory=dict)
     origin: Origin | None = None
+    # It is this site's own sampler, on a key that is not known to be fresh.
+    site: Site | None = None
 
 
 @dataclass(frozen=True, eq=False)

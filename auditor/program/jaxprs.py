@@ -118,6 +118,12 @@ def through_bodies(
     return {"cond": switch, "while": loop}.get(op.name)
 
 
+def read_body(closed: Any, own_file: str) -> Program:
+    """Read the body of a `while`, whose arguments are the program's data and may include keys."""
+    keyed = jax.make_jaxpr(lambda _, *given: evaluate(closed, *given))(0, *closed.in_avals)
+    return read_model(keyed, {}, Structure(""), own_file)
+
+
 def evaluate(closed: Any, *arguments: Any) -> list[Any]:
     """Run a jaxpr. Unlike a Program, it keeps the derivative rules of functions like logaddexp."""
     return list(core.jaxpr_as_fun(closed)(*arguments))

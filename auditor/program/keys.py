@@ -19,6 +19,14 @@ _KEEP_FRESH = {
     *("squeeze", "reshape", "transpose", "copy", "stack", "unstack", "concatenate", "split"),
 }
 _SLICES = {"slice", "dynamic_slice"}
+_PASS_ON = {"random_fold_in", "broadcast_in_dim", "convert_element_type", "gather", "select_n"}
+
+
+def releases_key(program: Program) -> bool:
+    """Tell whether the run's key, or a key made from it, is in the release."""
+    keys = _Keys({program.key: True}, False)
+    keys.walk(program.steps)
+    return any(keys.values[var] for var in program.release)
 
 
 def trust_fresh_draws(program: Program) -> Program:
@@ -34,12 +42,32 @@ def trust_fresh_draws(program: Program) -> Program:
 
     def settled(step: Op | Draw) -> list[Step]:
         if isinstance(step, Draw) and step.sampler:
-            return [replace(step, key=None, sampler=None) if step in trusted else step.sampler]
+            if step in trusted:
+                return [replace(step, key=None, sampler=None)]
+            return [replace(step.sampler, site=step.site)]
         return [step]
 
     # A direct draw from a fixed key is often a public constant, such as initial weights.
     keyless = tuple(d.site for d in program.draws if d not in trusted and not d.site.is_direct)
     return replace(program, steps=rewritten(program.steps, settled), keyless=keyless).pruned()
+
+
+class _Keys(Analysis[bool]):
+    """A variable's value is true if it may hold a key that comes from the run's."""
+
+    unknown = True
+
+    def of_step(self, step: Step) -> bool:
+        return False
+
+    def into_pass(self, var: Var) -> bool:
+        return self.values[var]
+
+    stacked = into_pass
+
+    def of_op(self, op: Op) -> list[bool]:
+        is_passed_on = op.name in _KEEP_FRESH | _SLICES | _PASS_ON
+        return [is_passed_on and any(self.values[var] for var in op.inputs)] * len(op.outputs)
 
 
 class _FreshKeys(Analysis[bool]):

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 FORMAT = 1
 PASSED, VIOLATED, UNUSABLE, INCONCLUSIVE, INTERRUPTED = 0, 1, 2, 3, 130
+PROVED, COVERED, UNCOVERED, UNAVAILABLE = "proved", "covered", "uncovered", "unavailable"
 
 
 class Fields(dict[str, Any]):
@@ -71,6 +72,15 @@ class Result(Subject):
     progress: list[Fields] = field(default_factory=list)
     # The estimate is itself only a lower figure for the loss.
     biased_low: bool = False
+    # This is the loss that the noise accounts for. A claim about the population has none.
+    accounting: Fields | None = None
+
+    def _falls_short_of(self, required: str | None) -> bool:
+        """Tell whether this is a pass whose accounting is less than `required`."""
+        accepted = (PROVED, required)
+        status = self.accounting.status if self.accounting else None
+        status = PROVED if self.verdict == "verified" else status
+        return required is not None and self.verdict == "not_refuted" and status not in accepted
 
     @property
     def _verdicts(self) -> list[str]:
@@ -141,12 +151,13 @@ def to_jsonable(value: Any) -> Any:
     return getattr(value, "__name__", None) or repr(value)  # A parameter may be any object.
 
 
-def status_of(report: Report[Any]) -> int:
+def status_of(report: Report[Any], required: str | None = None) -> int:
     """Return the exit status. An error outranks a violation, which outranks "inconclusive"."""
     outcomes = {change.change for change in report.baseline or ()}
     for result in report.results:
         if isinstance(result, Result):
             outcomes.update(result._verdicts)
+            outcomes.update(["inconclusive"] if result._falls_short_of(required) else [])
         elif any("inconclusive" in entry for entry in result._entries.values()):
             outcomes.add("inconclusive")
     if report.errors:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 from auditor.errors import AuditError, blame, did_you_mean, location
 from auditor.spec.claims import BaseClaim
 from auditor.spec.domain import Domain
+from auditor.spec.noise import Noise
 from auditor.spec.table import Table
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -45,6 +46,7 @@ class Mechanism:
     is_black_box: bool = False
     public: Domain | Callable[..., Domain] | None = None
     erm: Callable[..., Any] | None = None
+    noise: tuple[Noise, ...] = ()
 
     @property
     def location(self) -> str:
@@ -108,13 +110,25 @@ def black_box(
     erm: Callable[..., Any] | None = None,
     dataset: Table | None = None,
     draws: int | Callable[..., int] = 1,
+    noise: Noise | Sequence[Noise] = (),
 ) -> Callable[[Function], Function]:
     """Mark any other callable as a mechanism: `fn(data)`, or `fn(data, rng)`.
 
     It gets NumPy arrays, and a `numpy.random.Generator` if it has an argument named `rng`.
-    The arguments are those of `mechanism`.
+    The arguments are those of `mechanism`, and:
+
+    Args:
+        noise: the functions that add noise with a sampler of their own, for accounting. Noise from
+            `rng`, NumPy, PyTorch, diffprivlib or PyDP needs none.
     """
+    declared = tuple(noise) if isinstance(noise, list | tuple) else (noise,)
+    if not all(isinstance(each, Noise) for each in declared):
+        raise AuditError(
+            'noise must describe functions, as in Noise(add_noise, "laplace", scale="b"), but is '
+            f"{noise!r}."
+        )
     stated = {"claim": claim, "public": public, "draws": draws, "is_black_box": True}
+    stated["noise"] = declared
     return _decorator(misplaced, data, sweep, population, loss, erm, dataset, **stated)
 
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from auditor.errors import AuditError
 from auditor.spec.arguments import one_of, whole_number
 from auditor.spec.datasets import (
     Dataset,
@@ -35,6 +36,16 @@ _MOST_POSITIONS = 32
 _NARROW_GAP = 0.02
 
 
+def least_size(owner: str, min_n: int, limit: int) -> int:
+    """Check a domain's `min_n`, which must be under `limit`."""
+    if whole_number(f"{owner}' min_n", min_n, 0) >= limit:
+        raise AuditError(
+            f"{owner}' min_n is {min_n}, which leaves no pair of neighbours. Give at most "
+            f"{limit - 1}, or raise n."
+        )
+    return int(min_n)
+
+
 class Records(Domain):
     """A dataset holds `n` records, as an array of shape `(n, ...)` or a dict of such columns.
 
@@ -42,7 +53,9 @@ class Records(Domain):
         record: the type of one record, such as `Real(0, 1)`, or a dict of types by column name.
         n: the number of records, or the largest number under "add_remove".
         neighbours: with "replace", neighbours differ in one record. With "add_remove", datasets
-            hold from 0 to `n` records, and neighbours differ by one record's presence.
+            hold from `min_n` to `n` records, and neighbours differ by one record's presence.
+        min_n: the least number of records under "add_remove", for code that cannot run on fewer.
+            Nothing is then checked about smaller datasets.
     """
 
     # Neighbours differ in at most this many records.
@@ -53,16 +66,23 @@ class Records(Domain):
     }
 
     def __init__(
-        self, record: RecordType | Mapping[str, RecordType], n: int, neighbours: str = "replace"
+        self,
+        record: RecordType | Mapping[str, RecordType],
+        n: int,
+        neighbours: str = "replace",
+        *,
+        min_n: int = 0,
     ) -> None:
         self._record = record_type(record)
         self.n = whole_number("Records' n", n, 1)
         self.neighbours = one_of("Records' neighbours", neighbours, ("replace", "add_remove"))
+        self.min_n = least_size("Records", min_n, self.n + self._replaces)
         require_size("Records", self.n * self._record._numbers)
 
     def __repr__(self) -> str:
         relation = "" if self._replaces else f", neighbours={self.neighbours!r}"
-        return f"Records({self._record!r}, n={self.n}{relation})"
+        least = f", min_n={self.min_n}" if self.min_n else ""
+        return f"Records({self._record!r}, n={self.n}{relation}{least})"
 
     @property
     def _relation(self) -> str:
@@ -84,7 +104,8 @@ class Records(Domain):
         if self._replaces:
             is_full = length(longer) == length(shorter) == self.n
             return is_full and differing(*pair).size <= self._changing
-        is_near = length(longer) <= self.n and 0 < surplus <= self._changing
+        is_within = self.min_n <= length(shorter) and length(longer) <= self.n
+        is_near = is_within and 0 < surplus <= self._changing
         return is_near and missing_rows(longer, shorter) is not None
 
     def _pair(self, shared: Dataset, position: int, in_a: Dataset, in_b: Dataset) -> Pair:
@@ -92,9 +113,11 @@ class Records(Domain):
         return inserted(shared, position, in_a, in_b if self._replaces else take(in_b, slice(0)))
 
     def _shared_sizes(self) -> list[int]:
-        # Each size is compiled separately, so add/remove visits only 0, 1, 2, n - 1 and n records.
-        most = self.n - self._changing
-        return [most] if self._replaces else list(dict.fromkeys([most, 0, min(1, most)]))
+        # Each size is compiled separately, so add/remove visits only the smallest and the largest.
+        most, least = self.n - self._changing, self.min_n
+        return (
+            [most] if self._replaces else list(dict.fromkeys([most, least, min(least + 1, most)]))
+        )
 
     def _seeds(self, hints: Sequence[float]) -> Iterator[Pair]:
         marks = self._record._landmarks(hints)
@@ -265,6 +288,7 @@ class Records(Domain):
         are_pooled = is_histogram or not (self._replaces and room.has_rows)
         fitting = room.numbers // 2 if is_histogram else room.numbers
         count = max(1, min(fitting, self.n if others is None else self.n // 2))
+        count = count if self._replaces else min(count, self.n - self.min_n)
         heads, tails = record._rivals(rng, count, are_pooled=are_pooled)
         rest = take(record._blank(), np.zeros(self.n, int)) if others is None else others
         on_heads, on_tails = record._places(heads), record._places(tails)
@@ -298,11 +322,11 @@ class Records(Domain):
                 return list(itertools.combinations_with_replacement(kinds, size))
             return list(itertools.product(kinds, repeat=size))
 
-        sizes = [self.n] if self._replaces else range(self.n + 1)
+        sizes = [self.n] if self._replaces else range(self.min_n, self.n + 1)
         by_size = [datasets_of(size) for size in sizes]
         number = {rows: index for index, rows in enumerate(itertools.chain(*by_size))}
         pairs: list[tuple[int, ...]] = []
-        for size in (size - 1 for size in sizes if size):
+        for size in (size - 1 for size in (sizes if self._replaces else sizes[1:])):
             for shared in datasets_of(size):
                 for at in [size] if unordered else range(size + 1):
                     grown = [(*shared[:at], kind, *shared[at:]) for kind in kinds]

@@ -170,7 +170,7 @@ class PersonalRecords(Records):
     """This domain holds the pairs of `Records` in which the given person's record changes."""
 
     def __init__(self, everyone: Records, record: Any) -> None:
-        super().__init__(everyone._record, everyone.n, everyone.neighbours)
+        super().__init__(everyone._record, everyone.n, everyone.neighbours, min_n=everyone.min_n)
         try:
             person = self._record._cast(map_columns(lambda x: np.asarray(x)[None], record))
         except (TypeError, ValueError):

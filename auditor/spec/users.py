@@ -23,7 +23,7 @@ from auditor.spec.datasets import (
 )
 from auditor.spec.domain import Domain, Listing, interleave
 from auditor.spec.record_types import Columns, RecordType, record_type
-from auditor.spec.records import Records
+from auditor.spec.records import Records, least_size
 
 USER = "user"
 
@@ -33,13 +33,19 @@ class Users(Domain):
 
     Each user has up to `max_records` records. A dataset is a dict of the record's columns, or of
     "value" if it has none, and of "user", which holds numbers from 0 to n − 1. A user's rows need
-    not be next to each other.
+    not be next to each other. `min_n` is the least number of users, for code that cannot run on
+    fewer.
     """
 
     _wordings: ClassVar = {USER: "all of one user's records are added or removed"}
 
     def __init__(
-        self, record: RecordType | Mapping[str, RecordType], n: int, max_records: int
+        self,
+        record: RecordType | Mapping[str, RecordType],
+        n: int,
+        max_records: int,
+        *,
+        min_n: int = 0,
     ) -> None:
         self._given = given = record_type(record)
         self._record = given if isinstance(given, Columns) else Columns({"value": given})
@@ -47,11 +53,13 @@ class Users(Domain):
             raise AuditError('Users adds the column "user" itself. Leave it out of the record.')
         self.n = whole_number("Users' n", n, 1)
         self.max_records = whole_number("Users' max_records", max_records, 1)
+        self.min_n = least_size("Users", min_n, self.n)
         require_size("Users", self.n * self.max_records * (self._record._numbers + 1))
         self._rows = Records(self._record, self.n * self.max_records)
 
     def __repr__(self) -> str:
-        return f"Users({self._given!r}, n={self.n}, max_records={self.max_records})"
+        least = f", min_n={self.min_n}" if self.min_n else ""
+        return f"Users({self._given!r}, n={self.n}, max_records={self.max_records}{least})"
 
     @property
     def _relation(self) -> str:
@@ -66,6 +74,7 @@ class Users(Domain):
             and {column.shape[:1] for column in dataset.values()} == {users.shape}
             and bool(np.all((users % 1 == 0) & (users >= 0) & (users < self.n)))
             and np.bincount(users.astype(int)).max(initial=0) <= self.max_records
+            and np.unique(users).size >= self.min_n
         )
 
     def _are_neighbours(self, pair: Pair) -> bool:
@@ -81,9 +90,9 @@ class Users(Domain):
         most, others = self.max_records, self.n - 1
         layouts = [
             (others, most, most),
-            (0, 0, most),
+            (self.min_n, 1, most),
             (others, 1, most),
-            (0, 0, 1),
+            (self.min_n, 1, 1),
             (others, most, 1),
         ]
         marks = self._record._landmarks(hints)
@@ -143,9 +152,11 @@ class Group(Records):
     }
 
     def __init__(self, records: Records, size: int) -> None:
-        super().__init__(records._record, records.n, records.neighbours)
-        self._changing = min(size * records._changing, self.n)
-        self._single = Records(self._record, self.n, self.neighbours)
+        super().__init__(records._record, records.n, records.neighbours, min_n=records.min_n)
+        self._changing = min(
+            size * records._changing, self.n - (0 if self._replaces else self.min_n)
+        )
+        self._single = Records(self._record, self.n, self.neighbours, min_n=self.min_n)
 
     def __repr__(self) -> str:
         return f"{super().__repr__()} in groups of {self._changing}"

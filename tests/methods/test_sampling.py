@@ -20,6 +20,7 @@ from support import (
     coin,
     laplace,
     two_sided_geometric,
+    unseen,
 )
 
 from auditor import (
@@ -209,10 +210,8 @@ def test_a_budget_that_could_refute_nothing_is_inconclusive(samples):
 
 
 def test_a_claim_beyond_the_reach_of_the_runs_is_inconclusive():
-    assert (
-        audit(lambda data: jnp.tanh(data + laplace(0.01, (5,))), PureDP(50)).verdict
-        == "inconclusive"
-    )
+    result = audit(lambda data: data.sum() + unseen(jax.random.laplace, 0.01), PureDP(50))
+    assert result.verdict == "inconclusive"
 
 
 def test_one_seed_gives_one_report():

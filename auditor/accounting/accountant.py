@@ -1,0 +1,134 @@
+"""Accounts for one job's noise beside its audit, and writes the result's `accounting` field."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from auditor.accounting.accounts import Step
+from auditor.accounting.calls import Answer
+from auditor.accounting.composition import needed_growth
+from auditor.accounting.draws import Place
+from auditor.accounting.runs import Obstacle
+from auditor.accounting.search import Search
+from auditor.backends.remote import NoAnswer
+from auditor.job import Job
+from auditor.options import ONE_RUN
+from auditor.report.model import COVERED, PROVED, UNAVAILABLE, UNCOVERED, Fields
+from auditor.spec.datasets import Pair, pair_as_data
+
+_ONE_RUN = "--method one-run makes too few calls for it. Leave that option out"
+_UNFINISHED = "the audit stopped before a pair was accounted. Raise --time"
+_NO_PAIR = "the model can be run on no pair that was tried"
+
+
+class Accountant:
+    """An accountant never sets a bound of the job's. It only points the search at a pair."""
+
+    def __init__(self, job: Job, seed: int) -> None:
+        self._job, self._seed = job, seed
+        self._search: Search | None = None
+        self._reason: str | None = None
+        self._is_started = False
+
+    def explore(self, stored: Iterable[tuple[Pair, int, bool]] = ()) -> list[float | None]:
+        """Search for the dearest pair, before the audit does.
+
+        Each `stored` pair is accounted first, with its seed and its path. Their losses are returned.
+        """
+        job, losses = self._job, list[float | None]()
+
+        def work() -> None:
+            if job.method == ONE_RUN:
+                raise Obstacle(_ONE_RUN)
+            job.stage = "accounting"
+            self._search = Search(job, self._seed)
+            losses.extend(self._search.loss_of(*each) for each in stored)
+            self._search.explore()
+
+        self._unless_obstructed(work)
+        self._is_started = True
+        if (worst := self.worst) and not worst.is_covered:
+            job.leads.add(worst.subject.pair)
+        return losses
+
+    def revisit(self) -> None:
+        """Account for the audit's own worst pair too, if the claim is covered so far."""
+        best, search, worst = self._job.best, self._search, self.worst
+        if best and best.pair and search and worst and worst.is_covered and not best.is_complete:
+            self._unless_obstructed(lambda: search.dwell_on(best.pair))  # type: ignore[arg-type]
+
+    def _unless_obstructed(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except (Obstacle, NoAnswer) as obstacle:
+            # A pair that is not covered stays so, whatever happens on another.
+            if not (self.worst and not self.worst.is_covered):
+                self._reason = str(obstacle)
+
+    @property
+    def worst(self) -> Answer | None:
+        return self._search.worst if self._search and not self._reason else None
+
+    def fields(self, *, is_verified: bool) -> Fields:
+        job, worst, search = self._job, self.worst, self._search
+        found = Fields(
+            status=UNAVAILABLE, loss=None, scope="runs", reason=None, pair=None, steps=[]
+        )
+        found |= {"pairs": len(search.pairs) if search else 0}
+        if is_verified:
+            assert job.best is not None
+            return Fields(found, status=PROVED, loss=job.best.upper, scope="domain")
+        if worst is None:
+            return Fields(
+                found, reason=self._reason or (_NO_PAIR if self._is_started else _UNFINISHED)
+            )
+        account, pair = worst.account, worst.subject.pair
+        if worst.is_covered and job.best and job.best.lower > account.loss * 1.001 + 1e-6:
+            reason = (
+                f"the runs that were replayed account for {account.loss:.4g}, and the search shows "
+                "more, so they missed a rare path or a leak in floating point. Go by the search"
+            )
+            return Fields(found, reason=reason)
+        is_short = not replace(account, fault=None).is_within(job.claim)
+        growth = needed_growth(account.charges, job.claim) if is_short and account.charges else None
+        return Fields(
+            found,
+            status=COVERED if worst.is_covered else UNCOVERED,
+            loss=account.loss,
+            reason=worst.cause,
+            pair=Fields(pair_as_data(pair), difference=job.domain._difference(pair)),
+            steps=_listed(account.steps, growth),
+            seed=worst.subject.seed,
+            opens_gates=worst.subject.opens_gates,
+        )
+
+
+def _listed(steps: Iterable[Step], growth: float | None) -> list[Fields]:
+    """Give each place one entry, with the figures of its dearest step. The dearest comes first."""
+    by_place: dict[Place, list[Step]] = defaultdict(list)
+    for step in steps:
+        by_place[step.place._replace(path=0)].append(step)
+
+    def size(step: Step) -> float:
+        return step.sensitivity / (step.scale or 1)
+
+    listed: list[tuple[float, Fields]] = []
+    for place, own in by_place.items():
+        top = max(own, key=size)
+        is_scaled = top.scale and growth and math.isfinite(growth)
+        entry: dict[str, Any] = {
+            "name": place.name,
+            "file": place.file,
+            "line": place.line,
+            "within": place.within,
+            "distribution": top.distribution,
+            "scale": top.scale,
+            "sensitivity": top.sensitivity,
+            "count": len(own),
+            "sampling_rate": top.rate,
+            "needed_scale": top.scale * growth if top.scale and growth and is_scaled else None,
+        }
+        listed.append((-sum(map(size, own)), Fields(entry)))
+    return [entry for _, entry in sorted(listed, key=lambda each: each[0])]

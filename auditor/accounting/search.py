@@ -1,0 +1,204 @@
+"""Searches for the pair of neighbours on which the noise accounts for the most."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from auditor.accounting import programs
+from auditor.accounting.calls import Answer, Question, answer, in_worker, surveyed
+from auditor.accounting.runs import Obstacle, Subject, Survey, size_of
+from auditor.backends.compiled import CompiledRunner
+from auditor.backends.remote import BlackBoxRunner
+from auditor.cutoff import require_time
+from auditor.job import Job
+from auditor.spec.datasets import (
+    Pair,
+    differing,
+    length,
+    missing_rows,
+    signature,
+    split_public,
+    take,
+    with_public,
+    with_row,
+)
+from auditor.spec.domain import interleave
+from auditor.spec.records import Records
+
+# So many pairs are tried from the domain's seeds, and then so many by changing the best.
+_SEEDS, _MUTATIONS = 48, 48
+# Where the loss depends on the outputs, the best pairs get so many more runs.
+_RERUNS = 16
+_MOST_SECONDS, _SHARE_OF_BUDGET = 10.0, 0.15
+_LEAST_CALLS, _MOST_CALLS = 24, 600
+# Each new size of dataset means compiling a model again.
+_MOST_SIZES = 6
+
+
+class Search:
+    """A search keeps the dearest account so far. It makes no claim on the job's error rate."""
+
+    def __init__(self, job: Job, seed: int) -> None:
+        self._job, self._rng = job, np.random.default_rng(seed)
+        self._ask = _asker(job)
+        self._survey: Survey | None = None
+        self.worst: Answer | None = None
+        self.pairs: set[Any] = set()
+        self.seconds, self._calls = 0.0, 0
+        self._sizes: set[Any] = set()
+        budget, is_counted = job.budget, job.runner.setting.mechanism.is_black_box
+        is_limited = is_counted and budget.is_given
+        self._most_calls = _SHARE_OF_BUDGET * budget.left if is_limited else math.inf
+        self._usual_calls = min(self._most_calls / 1.5, _MOST_CALLS)
+        left = _SHARE_OF_BUDGET * budget.seconds_left if budget.has_time_limit else math.inf
+        self._most_seconds = min(_MOST_SECONDS, left)
+
+    def explore(self) -> None:
+        """Try the domain's seeds, and then climb from the best. This may raise Obstacle."""
+        domain, hints = self._job.domain, self._job.runner.hints
+        if self._most_calls < _LEAST_CALLS:
+            least = math.ceil(_LEAST_CALLS / _SHARE_OF_BUDGET)
+            raise Obstacle(f"the budget leaves too few calls for it. Raise --samples to {least}")
+        seeds = interleave(domain._seeds(hints), domain._isolated_seeds(hints))
+        fresh = (pair for pair in seeds if pair.unordered_key not in self.pairs)
+        for pair in itertools.islice(fresh, _SEEDS):
+            if not self._goes_on(0.6):
+                break
+            self.consider(pair)
+        for _ in range(_MUTATIONS):
+            if not (self.worst and self._goes_on(1.0)):
+                break
+            if pair := domain._mutated(self._rng, self.worst.subject.pair, hints):
+                self.consider(pair)
+        if self.worst and self.worst.is_adaptive:
+            self.dwell_on(self.worst.subject.pair, 1.2)
+
+    def dwell_on(self, pair: Pair, share: float = 1.5) -> None:
+        """Try one pair with several seeds, since each takes another path through the mechanism."""
+        for turn in range(_RERUNS):
+            if turn and not (self._goes_on(share) and self.worst and self.worst.is_adaptive):
+                return
+            self.consider(pair)
+
+    def loss_of(self, pair: Pair, seed: int, opens_gates: bool) -> float | None:
+        """Account for a stored pair in full, with its stored randomness."""
+        if not all(map(self._job.runner.can_run, pair)):
+            return None
+        subject = self._subject(pair, seed)._replace(opens_gates=opens_gates)
+        found = self._asked(
+            answer, Question(subject, self._surveyed(), self._job.claim, None, -1.0)
+        )
+        self._keep(found)
+        return math.inf if found.account.fault and not found.account.charges else found.account.loss
+
+    def consider(self, pair: Pair) -> None:
+        job, started = self._job, time.monotonic()
+        sizes = self._sizes | set(map(signature, pair))
+        is_new_program = len(sizes) > _MOST_SIZES and not job.runner.setting.mechanism.is_black_box
+        if is_new_program or not all(map(job.runner.can_run, pair)):
+            return
+        self._sizes = sizes
+        try:
+            survey = self._surveyed()
+            subject = self._subject(pair, int(self._rng.integers(2**31)))
+            self.pairs.add(pair.unordered_key)
+            self._weigh(subject, survey)
+            if survey.has_gate:
+                self._weigh(subject._replace(opens_gates=True), survey)
+        finally:
+            self.seconds += time.monotonic() - started
+
+    def _weigh(self, subject: Subject, survey: Survey) -> None:
+        worst = self.worst
+        if worst and math.isinf(worst.account.loss):
+            return
+        bar = worst.account.loss * (1 + 1e-6) + 1e-12 if worst else 0.0
+        first = worst.strategy if worst and not worst.strategy.plan.opens_gates else None
+        question = Question(subject, survey, self._job.claim, first, bar, subject.opens_gates)
+        if found := self._asked(answer, question):
+            self._keep(found)
+
+    def _keep(self, found: Answer) -> None:
+        worst = self.worst
+        if worst is None or _is_worse(found, worst):
+            is_adaptive = found.is_adaptive or bool(worst and worst.is_adaptive)
+            self.worst = found._replace(is_adaptive=is_adaptive)
+
+    def _asked(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        require_time()
+        found, calls = self._ask(function, *arguments)
+        self._calls += calls
+        if self._job.runner.setting.mechanism.is_black_box:
+            self._job.spend(calls)
+        if isinstance(found, Obstacle):
+            raise found
+        return found
+
+    def _surveyed(self) -> Survey:
+        if self._survey is None:
+            self._survey = self._asked(surveyed, self._job.domain._typical(), 1)
+        return self._survey
+
+    def _goes_on(self, share: float) -> bool:
+        if self.worst is None:
+            return True
+        has_room = self.seconds < share * self._most_seconds
+        has_room &= self._calls + _LEAST_CALLS / 2 < share * self._usual_calls
+        return has_room and math.isfinite(self.worst.account.loss)
+
+    def _subject(self, pair: Pair, seed: int) -> Subject:
+        """Put the longer dataset first, and the changed records last if draws go by position."""
+        survey, domain = self._surveyed(), self._job.domain
+        pair = Pair(*sorted(pair, key=size_of, reverse=True))
+        (a, public), (b, _) = map(split_public, pair)
+        is_shorter, records = length(b) < length(a), domain._private
+        if not hasattr(records, "_record"):
+            return Subject(pair, None, None, seed)
+        rows = (missing_rows(a, b) or []) if is_shorter else differing(a, b).tolist()
+        if survey.has_gate or (is_shorter and survey.has_choices):
+            order = np.concatenate([np.delete(np.arange(length(a)), rows), rows]).astype(int)
+            moved = take(a, order), b if is_shorter else take(b, order)
+            reordered = Pair(*(with_public(each, public) for each in moved))
+            if domain._are_neighbours(reordered):
+                pair, a, rows = reordered, moved[0], list(range(length(a) - len(rows), length(a)))
+        if len(rows) != 1 or not isinstance(records, Records):
+            return Subject(pair, None, None, seed)
+        twins = (with_row(a, rows[0], record) for record in _landmarks(records))
+        twin = (
+            next((each for each in twins if differing(each, a).size), None) if is_shorter else None
+        )
+        return Subject(pair, rows[0], None if twin is None else with_public(twin, public), seed)
+
+
+def _landmarks(records: Records) -> Iterator[Any]:
+    marks = records._record._landmarks(())
+    return (take(marks, [mark]) for mark in range(length(marks)))
+
+
+def _is_worse(new: Answer, old: Answer) -> bool:
+    """Rank a fault above any loss that is accounted, and otherwise go by the loss."""
+    if math.isinf(new.account.loss) or bool(new.account.fault) == bool(old.account.fault):
+        return new.account.loss > old.account.loss * (1 + 1e-6) + 1e-12
+    return bool(new.account.fault)
+
+
+def _asker(job: Job) -> Callable[..., tuple[Any, int]]:
+    """Give a function that calls `function(execute, *arguments)` wherever the mechanism runs."""
+    runner = job.runner
+    if isinstance(runner, BlackBoxRunner):
+        return partial(runner.call_once, in_worker, runner.setting.domain._typical())
+    if isinstance(runner, CompiledRunner):
+        return lambda function, *arguments: function(partial(programs.execute, runner), *arguments)
+    if runner.is_posterior:
+        raise Obstacle(
+            "a posterior sampler adds no noise to a value, so there are no steps to replay"
+        )
+    raise Obstacle(
+        "the model cannot be compiled, so its steps cannot be read. Write its branches with "
+        "jnp.where or cond, or wrap a NumPy version in @black_box"
+    )
