@@ -10,6 +10,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -87,3 +88,20 @@ def pytest_runtest_protocol(item: pytest.Item) -> Iterator[None]:
     suite.item = item
     yield
     suite.item = None
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    """List the claims that passed and are uncovered. Their text has come from any worker."""
+    lines = [
+        f"{report.nodeid}: {line.removeprefix('UNCOVERED').strip()}"
+        for report in terminalreporter.stats.get("passed", ())
+        for title, text in report.sections
+        if "dpaudit" in title
+        for line in text.splitlines()
+        if line.startswith("UNCOVERED")
+    ]
+    if lines:
+        terminalreporter.section("claims that their noise does not cover", yellow=True)
+        advice = 'Show why with -rP. Make them fail with require="covered".'
+        for line in (*lines, advice):
+            terminalreporter.write_line(line)

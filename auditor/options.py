@@ -27,6 +27,7 @@ DEFAULTS: dict[str, Any] = {
     "floats": False,
 }
 _COMPARE_KEYS = ("delta", "failure_probability")
+REQUIREMENTS = ("covered", "proved")
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ def _checked_table(table: Any) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise AuditError("this must be a table, with lines such as samples = 100000.")
     values = {key.replace("-", "_"): value for key, value in table.items()}
-    keys = [*DEFAULTS, *_COMPARE_KEYS]
+    keys = [*DEFAULTS, *_COMPARE_KEYS, "require"]
     if unknown := values.keys() - keys:
         key = min(unknown)
         advice = did_you_mean(key, keys)
@@ -122,6 +123,7 @@ def _checked_table(table: Any) -> dict[str, Any]:
     Options.checked(**{key: values.get(key, usual) for key, usual in DEFAULTS.items()})
     for key in values.keys() & _COMPARE_KEYS:
         probability(key, values[key])
+    one_of("require", values.get("require", "covered"), REQUIREMENTS)
     return values
 
 

@@ -10,11 +10,13 @@ from typing import Any
 
 from auditor.api import required_mechanism
 from auditor.errors import AuditError, display_path
-from auditor.options import DEFAULTS, Options, project_defaults
+from auditor.options import DEFAULTS, REQUIREMENTS, Options, project_defaults
 from auditor.regression.stored import ReplayTask, Stored, closest_cases
+from auditor.report.accounting import shortfall_of
 from auditor.report.files import OutputFile, schema_error
 from auditor.report.model import PASSED, VIOLATED, Fields, Report, Result, status_of, to_jsonable
 from auditor.report.results import as_text
+from auditor.spec.arguments import one_of
 from auditor.spec.cases import Case, expand
 from auditor.spec.loading import load_target
 
@@ -38,6 +40,7 @@ def assert_private(
     jobs: int | None = None,
     scheduler: str | None = None,
     floats: bool | None = None,
+    require: str | None = None,
 ) -> Report[Result]:
     """Audit a mechanism, and fail unless every claim is verified or not refuted.
 
@@ -48,12 +51,13 @@ def assert_private(
             folder, or else at the calling file or above it.
         witness: try only this pair, `{"a": ..., "b": ...}`, and its "event" if it has one. A
             violation prints one, and a report's witness will do too.
+        require: with "covered" or "proved", also fail unless accounting gives at least that.
 
     The other arguments are those of `auditor.check`. They default to [tool.dpaudit].
 
     Raises:
         ClaimViolated: an AssertionError that gives the witness, and a test that replays it.
-        AssertionError: the audit was inconclusive.
+        AssertionError: the audit was inconclusive, or its accounting is less than `require`.
         AuditError: the arguments are wrong, or the mechanism cannot be audited.
     """
     __tracebackhide__ = True
@@ -74,6 +78,9 @@ def assert_private(
         "floats": floats,
     }
     options = Options.checked(**{k: project[k] if v is None else v for k, v in given.items()})
+    require = (
+        project.get("require") if require is None else one_of("require", require, REQUIREMENTS)
+    )
     options = replace(options, overridden=tuple(params or ()))
     if suite:  # One call may be stricter than the suite, but never laxer.
         strictest = max(options.confidence, project["confidence"])
@@ -101,6 +108,10 @@ def assert_private(
     status, results = status_of(report), report.results
     failed = [r for r in results if {"violated", "inconclusive"} & {*r._verdicts}]
     text = "\n".join(as_text(result, report.confidence) for result in failed or results)
+    short = [result for result in results if result._falls_short_of(require)]
+    if status == PASSED and short and require:
+        text = "\n".join(as_text(result, report.confidence) for result in short)
+        raise AssertionError(f"{shortfall_of(short[0], require)}\n{text}")
     if status == PASSED:
         if suite:
             suite.record(text)

@@ -94,7 +94,7 @@ class Search:
             answer, Question(subject, self._surveyed(), self._job.claim, None, -1.0)
         )
         self._keep(found)
-        return math.inf if found.account.fault and not found.account.charges else found.account.loss
+        return found.account.loss
 
     def consider(self, pair: Pair) -> None:
         job, started = self._job, time.monotonic()

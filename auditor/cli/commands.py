@@ -21,6 +21,7 @@ from auditor.options import (
     DEFAULT_DELTA,
     DEFAULT_FAILURE_PROBABILITY,
     METHODS,
+    REQUIREMENTS,
     Options,
     probability,
     project_defaults,
@@ -35,7 +36,7 @@ from auditor.version import __version__
 
 Command = Callable[..., int]
 _STARTER = '''\
-"""A mechanism to start from. Audit it with `dpaudit check` and this file's path."""
+"""A mechanism to start from. Audit it with `dpaudit check FILE --require covered`."""
 
 import jax.numpy as jnp
 import numpyro
@@ -129,6 +130,11 @@ def cli(context: click.Context) -> None:
 @cli.command()
 @_search_options
 @click.option("--floats/--no-floats", help="Also look for leaks in the low bits of floats.")
+@click.option(
+    "--require",
+    type=click.Choice(REQUIREMENTS),
+    help="Exit with 3 if a pass's accounting is less than this.",
+)
 def check(targets: tuple[str, ...], baseline: str | None, **given: Any) -> int:
     """Audit the mechanisms in files, folders or dotted modules.
 
@@ -137,7 +143,7 @@ def check(targets: tuple[str, ...], baseline: str | None, **given: Any) -> int:
       0    nothing was refuted
       1    a claim is violated, or a loss rose above the baseline's
       2    bad usage, or a mechanism cannot be audited
-      3    inconclusive
+      3    inconclusive, or short of --require
       130  interrupted
     """
 
@@ -231,7 +237,7 @@ def init(path: str) -> int:
     if os.path.lexists(path):
         raise AuditError("this file exists already. Give another path.", path)
     OutputFile(path).write(_STARTER)
-    click.echo(f"Wrote {path}. Audit it with: dpaudit check {shlex.quote(path)}")
+    click.echo(f"Wrote {path}. Audit it with: dpaudit check {shlex.quote(path)} --require covered")
     return PASSED
 
 

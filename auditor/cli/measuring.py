@@ -72,6 +72,7 @@ def measure(
     junit_path: str | None,
     html_path: str | None,
     inference_data: str | None = None,
+    require: str | None = None,
     **given: Any,
 ) -> int:
     """Run a plan, write the outputs that were asked for, and return the exit status."""
@@ -91,7 +92,7 @@ def measure(
     series = plan(overrides, options)
     INTERRUPT.claim_signal()
     reporter = Reporter(
-        series, Destinations(stdout, json_path == "-", json_file, junit_file, html_file)
+        series, Destinations(stdout, json_path == "-", json_file, junit_file, html_file), require
     )
     INTERRUPT.report = reporter.finish_after_interrupt
     try:
@@ -106,7 +107,7 @@ def measure(
     report = reporter.finish()
     if chains_file:
         _save_chains(series, chains_file)
-    return status_of(report)
+    return status_of(report, require)
 
 
 def _outputs(paths: dict[str, str | None]) -> list[OutputFile | None]:

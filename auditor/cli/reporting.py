@@ -24,6 +24,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 
 from auditor.cli.interrupts import INTERRUPT
 from auditor.errors import LOG, AuditError
+from auditor.report.accounting import shortfall_of
 from auditor.report.changes import print_changes
 from auditor.report.columns import print_comparison
 from auditor.report.files import OutputFile
@@ -173,9 +174,11 @@ class Destinations(NamedTuple):
 class Reporter(logging.Handler):
     """A reporter writes all of a run's output. After Ctrl-C, another thread may finish it."""
 
-    def __init__(self, series: "Series[Any]", destinations: Destinations) -> None:
+    def __init__(
+        self, series: "Series[Any]", destinations: Destinations, required: str | None = None
+    ) -> None:
         super().__init__()
-        self._series, self._to = series, destinations
+        self._series, self._to, self._required = series, destinations, required
         self._display = ProgressDisplay(series.settings)
         self._printed = 0
         # These errors and parts of the final output have been written already.
@@ -223,7 +226,7 @@ class Reporter(logging.Handler):
                 moved = replace(report, directory=to.json.route_to(report.directory))
                 self._once("json", to.json.write, moved.to_json())
             if to.junit:
-                self._once("junit", to.junit.write, to_junit(report))
+                self._once("junit", to.junit.write, to_junit(report, self._required))
             if to.html and INTERRUPT.happened and "page" not in self._done:
                 self._once("page of text", to.html.write, _page_of_text(report))
         finally:
@@ -232,6 +235,10 @@ class Reporter(logging.Handler):
             else:
                 rest = self._text(partial(_print, start=self._printed), report)
             self._once("stdout", self._write, rest)
+        for result in report.results if self._required and not report._is_comparison else ():
+            if result._falls_short_of(self._required):
+                message = shortfall_of(result, str(self._required))
+                self._once(message, lambda text: complain(str(text), "note"), message)
         if to.html:
             from auditor.report.page import to_html  # It imports matplotlib, which is slow.
 

@@ -17,8 +17,15 @@ from auditor.engine.series import Audit, Series
 from auditor.errors import AuditError, display_path
 from auditor.methods.retrial import Shown
 from auditor.options import Options
-from auditor.regression.replay import Replay, why_no_replay
-from auditor.regression.stored import ReplayTask, Stored, StoredReport, matches, tasks_of_column
+from auditor.regression.replay import Replay, pair_of, why_no_replay
+from auditor.regression.stored import (
+    ReplayTask,
+    Stored,
+    StoredReport,
+    kind_of,
+    matches,
+    tasks_of_column,
+)
 from auditor.report.model import Fields, Report, Result, to_jsonable
 from auditor.report.text import format_parameter
 from auditor.stats.changes import (
@@ -40,6 +47,8 @@ _DOUBT = 1e-3
 _LEAST_MARGIN = 0.025
 # A cut of 20% in the noise raises an event's μ by more than this share, even under Laplace noise.
 _DRIFT = 0.1
+# This is well above what rounding does to an accounted loss, and under what 1% less noise does.
+_ACCOUNTED_RISE = 1.005
 # These divide the error budget. The stored upper limits had their share in their own audit.
 _FOR_SEARCH, _FOR_WITNESSES, _FOR_CONTROLS, _FOR_STORED = 1 / 2, 1 / 8, 1 / 24, 1 / 3
 # The stored witnesses get this share of the runs or seconds that the user gave.
@@ -219,10 +228,35 @@ class AgainstBaseline(Series[Any]):
             own = [task for task in self._tasks_of(number, only) if not why_no_replay(task)]
             self._places[number] = range(len(self._tasks), len(self._tasks) + len(own))
             self._tasks += own
+            self._note_accounted_pair(number)
         each = options.samples and runs // max([1, *map(len, self._places.values())])
         first = replace(options, samples=each, keeps_draws=False)
         self._replay = Replay(self._tasks, first, is_compared=True)
         self._replay._runners = self._main._runners  # So that each setting is prepared once.
+
+    def _note_accounted_pair(self, number: int) -> None:
+        old = self._old(number).get("accounting") or {}
+        if isinstance(self._main, Audit) and old.get("pair") and "seed" in old:
+            pair = pair_of(old["pair"], self._cases[number].domain)
+            if pair and kind_of(self._old(number).claim) == kind_of(
+                to_jsonable(self._claims[number])
+            ):
+                self._main.stored_pairs[number] = pair, old["seed"], old.get("opens_gates", False)
+
+    def _accounted(self, number: int, change: Change) -> Change:
+        """Call it a rise if the stored pair, on its stored draws, now accounts for more.
+
+        Guarantee: there is no sampling error in this, so unchanged code never rises.
+        """
+        now = self._main.stored_losses.get(number) if isinstance(self._main, Audit) else None
+        if now is None or change.change == "rose":
+            return change
+        before = float(self._old(number).accounting.loss)
+        if now > before * _ACCOUNTED_RISE + 1e-9:
+            return Change("rose", (), [before] * 2, [now] * 2, "accounted_loss")
+        if change.change == "not_compared" and math.isfinite(now):
+            return change.as_("not_compared", f"the accounted loss did not rise: it is {now:.4g}")
+        return change
 
     def _old(self, number: int) -> Fields:
         return self._stored.data.results[self._matches[number]]
@@ -281,11 +315,13 @@ class AgainstBaseline(Series[Any]):
             return
         for place in places:
             case = self._tasks[place].case
-            found = (self._judged.get(place) or not_measured(self._replay._result(place))).as_data()
+            judged = self._judged.get(place) or not_measured(self._replay._result(place))
+            found = self._accounted(number, judged).as_data()
             found["notes"] += self._differences(number)
             yield Fields(about | found, claim=Fields(case.claim._as_data()))
         if self._cases and not places:
-            yield Fields(about | _change("not_compared", why_no_replay(*self._tasks_of(number))))
+            change = Change("not_compared", (str(why_no_replay(*self._tasks_of(number))),))
+            yield Fields(about | self._accounted(number, change).as_data())
         elif not self._cases:
             compared = {self._tasks[place].case.claim._notion for place in places}
             entries = self._main._result(number)._entries

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from auditor.accounting.accountant import Accountant
 from auditor.backends.budget import Budget
 from auditor.core.error_budget import ErrorBudget
 from auditor.engine.measures import GROUPS
@@ -160,6 +161,9 @@ class Replay(Audit):
         notes = [f"{why}, so the mechanism was audited again", *result.notes]
         self._results[number] = replace(result, notes=notes)
         return None
+
+    def _accountant(self, number: int, job: Job) -> Accountant | None:
+        return None if self._is_compared else super()._accountant(number, job)
 
     def _budget(self, share: float, seconds: float | None) -> Budget:
         return Budget(self._options.samples, seconds, part=_PART_OF_TIME)

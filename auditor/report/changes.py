@@ -42,8 +42,11 @@ def subject_of(change: Fields) -> str:
 def details_of(change: Fields) -> list[str]:
     lines = [_MEANINGS[change.change]] if change.change in _MEANINGS else []
     if change.before and change.now:
-        is_loss = change.get("quantity") != "separation"
-        symbol = symbol_of(change.claim.notion) if is_loss else _SEPARATION
+        symbol, quantity = symbol_of(change.claim.notion), change.get("quantity")
+        if quantity == "accounted_loss":
+            symbol = f"on the stored pair and draws, the accounted {symbol}"
+            lines = ["the noise accounts for less than it did"]
+        symbol = _SEPARATION if quantity == "separation" else symbol
         lines.append(f"{symbol} was {_range(*change.before)}, and is {_range(*change.now)}")
     return lines + change.notes
 

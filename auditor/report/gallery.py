@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from auditor.report.accounting import heading_of
 from auditor.report.bound_charts import curve_chart, progress_chart, range_chart
 from auditor.report.charts import Chart, NoChart, folded, legible
 from auditor.report.columns import describe_entry, label_of
 from auditor.report.comparison_charts import comparison_charts
-from auditor.report.model import Report, Result
+from auditor.report.model import COVERED, Report, Result
 from auditor.report.output_charts import outputs_chart
 from auditor.report.text import describe_setting, rows_of
 from auditor.spec.claims.base import describe_claim
@@ -20,6 +21,7 @@ from auditor.spec.claims.base import describe_claim
 MEANINGS = {
     "violated": "the mechanism leaks more than it claims, and the witness shows where",
     "inconclusive": "the audit could not have refuted the claim, so it says nothing about it",
+    "uncovered": "the search found no violation, but the noise does not account for the claim",
     "not_refuted": "the search found no violation. That is not a proof: a leak may lie in datasets "
     "or outputs that were not tried",
     "verified": "every pair of neighbours was computed exactly, and the claim holds on all of them",
@@ -40,12 +42,14 @@ class VerdictLine(NamedTuple):
 def line_of(result: Result, confidence: float) -> VerdictLine:
     measured = dict(rows_of(result, confidence)).get("measured", "no bound was confirmed")
     by_verdict = {"not_refuted": ["not a proof"], "inconclusive": [*result.notes]}
-    caveats = by_verdict.get(result.verdict, [])
+    caveats = by_verdict.get(heading := heading_of(result), [])
+    if heading == "not_refuted" and result.accounting and result.accounting.status == COVERED:
+        caveats = ["covered by its noise, but not a proof"]
     if result.floats and result.floats.verdict != "not_refuted":
         caveats.append(f"{result.floats.verdict} in the low bits")
     subject = describe_setting(result.mechanism, result.params)
     claim = describe_claim(result.claim)
-    return VerdictLine(result.verdict, subject, claim, measured, "; ".join(caveats))
+    return VerdictLine(heading, subject, claim, measured, "; ".join(caveats))
 
 
 def headline_of(report: Report[Any]) -> str:
@@ -57,7 +61,7 @@ def headline_of(report: Report[Any]) -> str:
         counts["of the entries inconclusive"] = sum("inconclusive" in entry for entry in entries)
     else:
         for verdict in MEANINGS:
-            counts[verdict.replace("_", " ")] = sum(each.verdict == verdict for each in results)
+            counts[verdict.replace("_", " ")] = sum(heading_of(each) == verdict for each in results)
         floats = (each.floats.verdict for each in results if each.floats)
         counts.update(
             f"{verdict} in the low bits" for verdict in floats if verdict != "not_refuted"

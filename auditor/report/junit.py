@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
+from auditor.report.accounting import shortfall_of
 from auditor.report.changes import details_of, subject_of
 from auditor.report.charts import legible
 from auditor.report.columns import words_for
@@ -20,6 +21,7 @@ _TAGS = {
     "rose": "failure",
     "inconclusive": "error",
     "unusable": "error",
+    "short_of_required": "error",
     **dict.fromkeys(("unavailable", "not_compared", "new", "gone"), "skipped"),
 }
 
@@ -33,8 +35,8 @@ class _TestCase(NamedTuple):
     seconds: float = 0.0
 
 
-def to_junit(report: Report[Any]) -> bytes:
-    cases = list(_cases(report))
+def to_junit(report: Report[Any], required: str | None = None) -> bytes:
+    cases = list(_cases(report, required))
     tags = Counter(_TAGS.get(case.outcome) for case in cases)
     totals: dict[str, Any] = {
         "tests": len(cases),
@@ -65,9 +67,13 @@ def _append(
     return element
 
 
-def _cases(report: Report[Any]) -> Iterator[_TestCase]:
+def _cases(report: Report[Any], required: str | None) -> Iterator[_TestCase]:
     for result in report.results:
-        yield from _of_result(result, report) if isinstance(result, Result) else _of_column(result)
+        yield from (
+            _of_result(result, report, required)
+            if isinstance(result, Result)
+            else _of_column(result)
+        )
     for change in report.baseline or ():
         message = "; ".join(details_of(change))
         yield _TestCase("baseline", subject_of(change), change.change, message)
@@ -75,11 +81,14 @@ def _cases(report: Report[Any]) -> Iterator[_TestCase]:
         yield _TestCase("errors", error.mechanism, "unusable", error.message)
 
 
-def _of_result(result: Result, report: Report[Result]) -> Iterator[_TestCase]:
+def _of_result(result: Result, report: Report[Result], required: str | None) -> Iterator[_TestCase]:
     claim, text = describe_claim(result.claim), as_text(result, report.confidence)
     name = f"{describe_setting(result.mechanism, result.params)}: {claim}"
     message = f"{result.verdict}: {_describe_loss(result.lower, result.notes)}"
-    yield _TestCase(result.file, name, result.verdict, message, text, result.seconds)
+    outcome = result.verdict
+    if required and result._falls_short_of(required):
+        outcome, message = "short_of_required", shortfall_of(result, required)
+    yield _TestCase(result.file, name, outcome, message, text, result.seconds)
     if floats := result.floats:
         message = f"{floats.verdict}: in the low bits, {_describe_loss(floats.lower, floats.notes)}"
         yield _TestCase(result.file, f"{name}, in floats", floats.verdict, message, text)

@@ -77,10 +77,9 @@ class Result(Subject):
 
     def _falls_short_of(self, required: str | None) -> bool:
         """Tell whether this is a pass whose accounting is less than `required`."""
-        accepted = (PROVED, required)
-        status = self.accounting.status if self.accounting else None
-        status = PROVED if self.verdict == "verified" else status
-        return required is not None and self.verdict == "not_refuted" and status not in accepted
+        if not (required and self.accounting and self.verdict == "not_refuted"):
+            return False
+        return self.accounting.status not in (PROVED, required)
 
     @property
     def _verdicts(self) -> list[str]:
@@ -152,7 +151,10 @@ def to_jsonable(value: Any) -> Any:
 
 
 def status_of(report: Report[Any], required: str | None = None) -> int:
-    """Return the exit status. An error outranks a violation, which outranks "inconclusive"."""
+    """Return the exit status. An error outranks a violation, which outranks "inconclusive".
+
+    A pass whose accounting is less than `required` counts as inconclusive.
+    """
     outcomes = {change.change for change in report.baseline or ()}
     for result in report.results:
         if isinstance(result, Result):

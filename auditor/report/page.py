@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from auditor.report import changes
+from auditor.report.accounting import heading_of
 from auditor.report.canvas import svg_of
 from auditor.report.charts import Chart, NoChart
 from auditor.report.columns import sheet_of
@@ -67,7 +68,9 @@ def to_html(report: Report[Any]) -> str:
 def _sections(report: Report[Result]) -> list[_Section]:
     """Return a section for each result, with the most serious verdicts first."""
     severity = list(MEANINGS).index
-    results = sorted(report.results, key=lambda result: min(map(severity, result._verdicts)))
+    results = sorted(
+        report.results, key=lambda x: min(map(severity, [heading_of(x), *x._verdicts]))
+    )
     sections, room = [], _MOST_DRAWN
     for place, result in enumerate(results, 1):
         anchor = f"result-{place}"

@@ -17,6 +17,7 @@ from rich.text import Text
 
 from auditor.errors import display_path
 from auditor.options import ONE_RUN
+from auditor.report.accounting import heading_of
 from auditor.report.model import Report, Result, to_jsonable
 from auditor.report.text import describe_setting, details_of, print_trimmed
 from auditor.spec.cases import expand
@@ -28,7 +29,13 @@ _LONGEST_EVENT, _LONGEST_PAIR = 700, 3000
 _WIDTH = 84
 _IMPORT = "from auditor.testing import assert_private"
 
-_STYLES = {"violated": "red", "inconclusive": "yellow", "not_refuted": "green", "verified": "green"}
+_STYLES = {
+    "violated": "red",
+    "inconclusive": "yellow",
+    "uncovered": "yellow",
+    "not_refuted": "green",
+    "verified": "green",
+}
 
 
 def print_report(report: Report[Result], console: Console, start: int = 0) -> None:
@@ -36,7 +43,7 @@ def print_report(report: Report[Result], console: Console, start: int = 0) -> No
     for result in report.results[start:]:
         print_result(result, report.confidence, console)
     if len(report.results) + len(report.errors) > 1:
-        counts = Counter(result.verdict for result in report.results)
+        counts = Counter(map(heading_of, report.results))
         parts = [f"{counts[v]} {v.replace('_', ' ')}" for v in _STYLES if counts[v]]
         if leaks := sum(x.floats.verdict == "violated" for x in report.results if x.floats):
             parts.append(f"{leaks} violated in the low bits")
@@ -66,8 +73,9 @@ def print_result(result: Result, confidence: float, console: Console) -> None:
 
 
 def _heading(result: Result) -> Text:
+    heading = heading_of(result)
     return Text.assemble(
-        (result.verdict.replace("_", " ").upper(), f"bold {_STYLES[result.verdict]}"),
+        (heading.replace("_", " ").upper(), f"bold {_STYLES[heading]}"),
         (f"  {result.mechanism}", "bold"),
         describe_setting("", result.params),
         (f"  {result.file}", "dim"),

@@ -7,6 +7,7 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from auditor.options import ONE_RUN
+from auditor.report.accounting import accounting_rows
 from auditor.report.losses import at_least, format_bound, in_words, notes_on_pairs
 from auditor.report.model import Fields, Result
 from auditor.report.power import describe_power, is_about_power
@@ -40,6 +41,7 @@ def details_of(result: Result, confidence: float) -> list[tuple[str, str]]:
     rows = rows_of(result, confidence)
     if result.verdict == "not_refuted":
         rows.append(("power", describe_power(result)))
+    rows += accounting_rows(result)
     rows += [("note", note) for note in result.notes if not is_about_power(note)]
     return [*rows, *_float_rows(result)]
 

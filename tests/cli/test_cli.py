@@ -45,7 +45,7 @@ def test_a_violation_exits_1_with_its_witness_and_a_report(dpaudit, tmp_path):
         *("claim", "neighbours", "verdict", "method", "guarantee"),
         *("claimed", "lower", "estimate", "upper", "scope", "samples", "seconds", "pairs", "sizes"),
         *("witness", "curve", "diagnostics", "notes", "detectable", "floats"),
-        *("sites", "distributions", "progress", "biased_low"),
+        *("sites", "distributions", "progress", "biased_low", "accounting"),
     ]
     assert result["claim"] == {"notion": "pure_dp", "epsilon": 1.0}
     assert 1.9 < result["lower"] <= result["estimate"] <= result["upper"]
