@@ -193,7 +193,8 @@ def _row(
     ]
     shares = [result.lower / result.claimed for result in results]
     # A worst case has no upper limit unless every pair was computed.
-    uppers = [result.upper / result.claimed for result in results if result.upper is not None]
+    whole = (result for result in results if result.scope != "witness")
+    uppers = [result.upper / result.claimed for result in whole if result.upper is not None]
     return [
         model.__name__,
         results[0].claim.notion,

@@ -46,6 +46,8 @@ class Accountant:
             self._search = Search(job, self._seed)
             losses.extend(self._search.loss_of(*each) for each in stored)
             self._search.explore()
+            if job.runner.setting.mechanism.is_black_box:
+                job.runner.noise_shifts = self._search.noise_shifts()
 
         self._unless_obstructed(work)
         self._is_started = True

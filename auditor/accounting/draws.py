@@ -146,6 +146,8 @@ class Draws:
     # These count each place's numbers of additive noise, and its draws of any kind.
     entries: Counter[Place] = field(default_factory=Counter)
     counts: Counter[Place] = field(default_factory=Counter)
+    # This lists each draw of additive noise, by its number, with its size.
+    additive: list[tuple[int, int]] = field(default_factory=list)
     _known: dict[Hashable, int] = field(default_factory=dict)
     _single_coins: Counter[Place] = field(default_factory=Counter)
 
@@ -176,6 +178,7 @@ class Draws:
         elif self.chance.volume != 1:
             values = values * self.chance.volume
         self.entries[place] += math.prod(shape)
+        self.additive.append((number, math.prod(shape)))
         if lattice:
             self.register.draws[number].lattice = lattice
             values = np.floor(values / lattice) * lattice

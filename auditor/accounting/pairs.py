@@ -32,6 +32,7 @@ from auditor.accounting.runs import (
 from auditor.accounting.subsampling import FAULTS_OF_SIZE, NoCredit, Sampled
 from auditor.accounting.tape import Closing, Fault, Plan, Tape
 from auditor.spec.claims import Claim
+from auditor.spec.datasets import Dataset
 
 _MOST_GATE_TRIALS = 300
 # These faults show where a draw is mixed with data by something other than a sum.
@@ -183,7 +184,7 @@ class PairAccounts:
     def _unsampled(self, strategy: Strategy, end: bool) -> Attempt:
         (a, b), plan = self.subject.pair, strategy.plan
         record = self.runs.run(a, plan, ends=(end,))
-        replay = self.runs.run(b, self._with_needed_comparisons(record), record)
+        replay = self.runs.run(b, self.with_needed_comparisons(a, record), record)
         fault = fault_of(replay)
         if fault and replay.plan.kept:
             fault = fault_of(replay := self.runs.run(b, plan, record))
@@ -212,12 +213,12 @@ class PairAccounts:
             return None
         return fault_of(self.runs.run(twin, plan, self.runs.run(a, plan)))
 
-    def _with_needed_comparisons(self, record: Tape) -> Plan:
+    def with_needed_comparisons(self, a: Dataset, record: Tape) -> Plan:
         """Find, for each place, the last comparisons whose outcomes the release does not show.
 
         A sparse vector in array form compares every answer, and then drops those after it stops.
         """
-        a, kept = self.subject.pair.a, dict[Place, int]()
+        kept: dict[Place, int] = {}
         for place, count in record.compared.items():
 
             def is_enough(held: int, place: Place = place) -> bool:

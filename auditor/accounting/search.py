@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from auditor.accounting import programs
-from auditor.accounting.calls import Answer, Question, answer, in_worker, surveyed
-from auditor.accounting.runs import Obstacle, Subject, Survey, size_of
+from auditor.accounting.calls import Answer, Question, answer, in_worker, shifts_for, surveyed
+from auditor.accounting.runs import LARGE_RUN, Obstacle, Subject, Survey, size_of
 from auditor.backends.compiled import CompiledRunner
 from auditor.backends.remote import BlackBoxRunner
+from auditor.backends.shifted import NoiseShift
 from auditor.cutoff import require_time
 from auditor.job import Job
 from auditor.spec.datasets import (
@@ -84,6 +85,17 @@ class Search:
             if turn and not (self._goes_on(share) and self.worst and self.worst.is_adaptive):
                 return
             self.consider(pair)
+
+    def noise_shifts(self) -> list[NoiseShift]:
+        """Give the shifts that couple runs on the dearest pair, if NumPy draws all of its noise."""
+        worst, survey = self.worst, self._survey
+        if not (worst and survey and survey.numbers <= LARGE_RUN) or worst.subject.opens_gates:
+            return []
+        steps = worst.account.steps
+        is_numpy = all(step.place.name.startswith(("rng.", "numpy.")) for step in steps)
+        if worst.account.fault or not (steps and is_numpy) or any(step.rate for step in steps):
+            return []
+        return self._asked(shifts_for, worst, survey, self._job.claim)
 
     def loss_of(self, pair: Pair, seed: int, opens_gates: bool) -> float | None:
         """Account for a stored pair in full, with its stored randomness."""

@@ -192,7 +192,8 @@ class _System:
         laws = np.array([self._draws[owner].law for owner in owners])[inverse]
         is_normal = laws == "normal"
         gaussian = None if self._signs.any() else self._least_squares(is_normal)
-        pure = self._least_sizes(~is_normal, laws, step_of)
+        directions = (1, -1) if found.by_column is None else (1,)
+        pure = self._least_sizes(~is_normal, laws, step_of, directions)
         if gaussian is None and pure is None:
             is_reused = np.bincount(self._matrix.indices).max() > 1 and not self._signs.any()
             kind = "reused" if is_reused else "one_sided" if set(laws) & _ONE_SIDED else "unmet"
@@ -238,7 +239,7 @@ class _System:
         return shift
 
     def _least_sizes(
-        self, is_free: np.ndarray, laws: np.ndarray, step_of: np.ndarray
+        self, is_free: np.ndarray, laws: np.ndarray, step_of: np.ndarray, directions: Sequence[int]
     ) -> np.ndarray | None:
         """Give each step the shift of its dearer direction: from a to b, or from b to a."""
         if not is_free.any():
@@ -246,7 +247,7 @@ class _System:
         lattices = np.array([self._draws[owner].lattice for owner in self._owners])
         is_two_sided = is_free & ~np.isin(laws, list(_ONE_SIDED))
         shifts = []
-        for direction in (1, -1):
+        for direction in directions:
             tries = (
                 self._program(direction, is_free, is_two_sided, lattices, slack)
                 for slack in (0.0, 2 * self._slack)
@@ -255,8 +256,8 @@ class _System:
                 return None
             shifts.append(shift)
         steps, inverse = np.unique(step_of, return_inverse=True)
-        forth, back = (np.bincount(inverse, np.abs(shift), steps.size) for shift in shifts)
-        return np.where((back > forth * (1 + 1e-9))[inverse], shifts[1], shifts[0])
+        costs = [np.bincount(inverse, np.abs(shift), steps.size) for shift in shifts]
+        return np.where((costs[-1] > costs[0])[inverse], shifts[-1], shifts[0])
 
     def _program(
         self,

@@ -16,7 +16,7 @@ import re
 import sys
 import time
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
@@ -26,7 +26,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from auditor.backends.runner import Runner
+from auditor.backends.runner import CoupledRuns, Runner
+from auditor.backends.shifted import ShiftedGenerator
 from auditor.core import releases
 from auditor.core.releases import (
     LARGE_INTEGER,
@@ -40,7 +41,7 @@ from auditor.core.releases import (
 )
 from auditor.errors import AuditError, blame, summary
 from auditor.spec.cases import Setting
-from auditor.spec.datasets import Dataset, format_value, map_columns, signature, split_public
+from auditor.spec.datasets import Dataset, Pair, format_value, map_columns, signature, split_public
 
 # An outline describes an output without its numbers. It is a kind and that kind's details.
 Outline = tuple[str, Any]
@@ -70,11 +71,29 @@ class Caller(Runner):
         self._reported_at = self.slowest_call = 0.0
 
     def run(self, dataset: Dataset, seed: int, runs: int) -> np.ndarray:
-        rng, reader = np.random.default_rng(seed), OutputReader()
-        ends = [0]
+        return self._run_on(dataset, itertools.repeat(np.random.default_rng(seed), runs))
+
+    def couple(self, pair: Pair, seed: int, runs: int) -> CoupledRuns:
+        shifts = next(each.shifts for each in self.noise_shifts if each.pair.key == pair.key)
+        rng, weights = ShiftedGenerator(seed), list[float]()
+
+        def restarted(shifts: np.ndarray) -> Iterator[np.random.Generator]:
+            for run in range(runs):
+                rng.start(run, shifts)
+                yield rng
+                weights.append(rng.weight)
+
+        with rng.as_global():
+            on_b = self._run_on(pair.b, restarted(shifts[:0]))
+            replayed = self._run_on(pair.a, restarted(shifts))
+        return CoupledRuns(on_b, replayed, np.array(weights[runs:]), {"noise": shifts})
+
+    def _run_on(self, dataset: Dataset, generators: Iterable[np.random.Generator]) -> np.ndarray:
+        """Make one run with each generator."""
+        reader, ends = OutputReader(), [0]
         self._report_dataset(dataset)
         is_new = self._report is not None and signature(dataset) not in self._shapes
-        for _ in range(runs):
+        for rng in generators:
             started = time.perf_counter()
             reader.entries.append(0.0)
             try:
@@ -175,6 +194,12 @@ def run_block(
     drawn = caller.run(dataset, seed, runs)
     codes = dict.fromkeys(drawn[releases.STRUCTURE_ROW].tolist())
     return drawn, [caller.structures[code] for code in codes]
+
+
+def couple_block(
+    caller: Caller, pair: Pair, seed: Any, runs: int
+) -> tuple[CoupledRuns, list[Structure]]:
+    return caller.couple(pair, seed, runs), list(caller.structures.values())
 
 
 def do_nothing(_: Runner) -> None:

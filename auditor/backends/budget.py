@@ -41,7 +41,7 @@ class Budget:
         self._planned_at, self._is_in_overtime, self._is_timed = 0.0, False, False
         self.used = self.planned = 0
         self.is_limited = False
-        self._planned_seconds = _PLANNED_SECONDS
+        self._is_brief = False
 
     @property
     def left(self) -> float:
@@ -86,8 +86,7 @@ class Budget:
     def plan_after_accounting(self, *, is_brief: bool) -> None:
         """Plan for what accounting has left. With no limit given, counting may be kept brief."""
         self._planned_at, self.planned = self.elapsed, int(min(self.planned, self.left))
-        if is_brief:
-            self._planned_seconds = _BRIEF_SECONDS
+        self._is_brief = is_brief
 
     @contextmanager
     def limited_to(self, runs: int) -> Iterator[None]:
@@ -126,11 +125,13 @@ class Budget:
         if self.has_time_limit:
             affordable = self._runs_per_second(runner) * (self._seconds - self.elapsed) / 2
         elif not self.is_given:
-            seconds = self._part * self._planned_seconds
+            seconds = self._part * _PLANNED_SECONDS
             # Replaying a training run takes several times as long as the plain runs timed here.
             if runner.is_slow_to_compile:
                 seconds = max(seconds / 4, min(seconds, _LEAST_TRAINING_SECONDS))
-            affordable = self._runs_per_second(runner) * seconds
+            speed = self._runs_per_second(runner)
+            is_slow = 4 * speed * _BRIEF_SECONDS < runner.default_runs
+            affordable = speed * (min(seconds, _BRIEF_SECONDS) if self._is_brief and is_slow else seconds)
         if not self.is_given:
             self._most_runs = min(self._most_runs, self.used + int(self._part * _MOST_SHARED_RUNS))
         if affordable < self.left and not self.is_given:

@@ -17,13 +17,13 @@ from auditor.backends.black_box import MOST_FINGERPRINT_CALLS
 from auditor.backends.compiled import CompiledRunner
 from auditor.backends.messages import Died, Hung, NotPortable, Reply, WorkRequest
 from auditor.backends.placement import TIMEOUT_VARIABLE, Executor, InlineExecutor, Placement
-from auditor.backends.runner import Runner, Summary
+from auditor.backends.runner import CoupledRuns, Runner, Summary
 from auditor.backends.threads import parallel_map
 from auditor.core import releases
 from auditor.core.releases import Structure
 from auditor.errors import AuditError, Inconclusive
 from auditor.spec.cases import Setting
-from auditor.spec.datasets import Dataset, numbers_in
+from auditor.spec.datasets import Dataset, Pair, numbers_in
 
 # A call is the arguments after the runner. The last one counts the units of work, such as runs.
 Call = tuple[Any, ...]
@@ -260,7 +260,21 @@ class BlackBoxRunner(Runner):
         chunks: Iterable[tuple[int, int]],
         jobs: int,
     ) -> Iterator[Summary]:
-        return self._dispatcher.map(summarise, chunks)
+        return self._dispatcher.map(summarise, chunks, noise_shifts=self.noise_shifts)
+
+    def can_couple(self, pair: Pair) -> bool:
+        return any(each.pair.key == pair.key for each in self.noise_shifts)
+
+    def couple(self, pair: Pair, seed: int, runs: int) -> CoupledRuns:
+        calls = _blocks(pair, seed, runs)
+        blocks = list(
+            self._dispatcher.map(black_box.couple_block, calls, noise_shifts=self.noise_shifts)
+        )
+        on_b, replayed = (
+            self._joined([(x[side], known) for x, known in blocks]) for side in (0, 1)
+        )
+        weights = np.concatenate([coupled.weights for coupled, _ in blocks])
+        return CoupledRuns(on_b, replayed, weights, blocks[0][0].shift)
 
     def seconds_for(self, dataset: Dataset, seed: int, runs: int) -> float:
         """Time the runs as in a long audit, without round trips and with every process busy."""
@@ -289,7 +303,7 @@ class BlackBoxRunner(Runner):
         return self._connect(stays_local=True) if self._placement.cluster else self._dispatcher
 
 
-def _blocks(dataset: Dataset, seed: int, runs: int) -> list[Call]:
+def _blocks(dataset: Dataset | Pair, seed: int, runs: int) -> list[Call]:
     size = max(1, min(-(-runs // _LEAST_BLOCKS), _LONGEST_BLOCK))
     return [(dataset, (seed, start), min(size, runs - start)) for start in range(0, runs, size)]
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from auditor.backends.shifted import NoiseShift
 from auditor.backends.threads import parallel_map
 from auditor.core.releases import Structure, padded
 from auditor.core.rounding import GuessedRounding, MeasuredRounding, Rounding
@@ -53,6 +54,8 @@ class Runner(ABC):
     typical_program: "Program | None" = None
     # If it gives values that are read from the release, these name and explain them for a report.
     reads, legend = "", ""
+    # A black box can be coupled on the pairs for which accounting has found these.
+    noise_shifts: Sequence[NoiseShift] = ()
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting

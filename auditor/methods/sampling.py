@@ -21,7 +21,7 @@ from auditor.methods.retrial import CANNOT_BE_MEASURED, Kind, Resampling, Retria
 from auditor.methods.trial import BOUNDS, SampledTrial, SharedRunsTrial
 from auditor.program.families import Finite, Shiftable
 from auditor.report.power import Resolution
-from auditor.search.black_box import find_black_box_witnesses
+from auditor.search.black_box import find_black_box_witnesses, propose_by_shift
 from auditor.search.proposals import Proposal
 from auditor.search.successive_halving import find_witnesses
 from auditor.spec.claims import EventClaim
@@ -49,7 +49,7 @@ _Witness = Proposal | RareEvent | list[Proposal]
 def sampled_bounds(job: Job) -> tuple[str, ...]:
     """Name those of `trace` and `counts` that the job asks for, and that its mechanism allows."""
     program = job.runner.typical_program
-    has_densities = program is not None and bool(program.sites)
+    has_densities = bool(job.runner.noise_shifts or (program is not None and program.sites))
     if job.runner.is_posterior:
         raise NotApplicable("it is a posterior sampler")
     if job.method == "trace" and not has_densities:
@@ -76,8 +76,7 @@ class Sampling(Method[_Witness]):
         """Find a safe witness, and bolder ones if there are any."""
         job, self._margin = self.job, margin_in_nats(error_rate / (_MOST_WITNESSES * BOUNDS))
         if job.runner.setting.mechanism.is_black_box:
-            by_pair, self._search_runs = find_black_box_witnesses(job, self._margin)
-            return by_pair[:_MOST_WITNESSES]
+            return self._of_black_box()
         proposals, self._search_runs = find_witnesses(job, self._bounds, self._margin)
         witnesses: list[_Witness] = [*proposals]
         if proposals and "trace" in self._bounds:
@@ -86,6 +85,20 @@ class Sampling(Method[_Witness]):
             if rare and rare.forecast > _WORTH_A_RARE_EVENT * proposals[0].forecast:
                 witnesses.insert(1, rare)
         return witnesses[:_MOST_WITNESSES]
+
+    def _of_black_box(self) -> Sequence[_Witness]:
+        job, traced = self.job, None
+        if "trace" in self._bounds and isinstance(job.claim, EventClaim) and not self.is_screen:
+            traced, self._search_runs = propose_by_shift(job, self._margin)
+        if traced and (
+            job.method == "trace"
+            or (_stops_once_refuted(job) and job.claim._is_refuted_by(traced.forecast))
+        ):
+            return [traced]
+        by_pair, self._search_runs = find_black_box_witnesses(job, self._margin)
+        if traced and all(traced.forecast > group[0].forecast for group in by_pair[:1]):
+            return [traced, *by_pair][:_MOST_WITNESSES]
+        return by_pair[:_MOST_WITNESSES]
 
     def confirm(self, witnesses: Sequence[_Witness], errors: ErrorBudget) -> Iterator[Finding]:
         shares = errors.split(_MOST_WITNESSES, "a witness")

@@ -44,8 +44,9 @@ def details_of(change: Fields) -> list[str]:
     if change.before and change.now:
         symbol, quantity = symbol_of(change.claim.notion), change.get("quantity")
         if quantity == "accounted_loss":
-            symbol = f"on the stored pair and draws, the accounted {symbol}"
-            lines = ["the noise accounts for less than it did"]
+            before, now = (f"{float(each[0]):.4g}" for each in (change.before, change.now))
+            rise = f"on the same draws, the accounted {symbol} was {before}, and is {now}"
+            return [rise, *change.notes]
         symbol = _SEPARATION if quantity == "separation" else symbol
         lines.append(f"{symbol} was {_range(*change.before)}, and is {_range(*change.now)}")
     return lines + change.notes

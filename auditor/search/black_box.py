@@ -31,7 +31,7 @@ from auditor.search.successive_halving import most_runs, refine_threshold
 from auditor.spec.datasets import Pair, fingerprint
 from auditor.spec.domain import interleave
 
-_SCREEN_SHARE = 0.05
+_SCREEN_SHARE, _PILOT_SHARE, _MOST_PILOT_RUNS = 0.05, 0.06, 4000
 # Each round has a number of pairs, a number of further pairs that stay for their novelty, and a
 # share of the budget.
 _ROUNDS = (20, 0, 0.06), (7, 4, 0.04), (3, 2, 0.04), (1, 1, 0.05)
@@ -137,6 +137,24 @@ def find_black_box_witnesses(job: Job, margin_in_nats: float) -> tuple[list[list
     results += filter(None, [refine_threshold(job, safest, plan)])
     suspects = [pair for count, pair in novel[:1] if count >= _LEAST_NOVELTY]
     return _by_pair(results, suspects), runs.each
+
+
+def propose_by_shift(job: Job, margin_in_nats: float) -> tuple[Proposal | None, int]:
+    """Propose an event for `trace` on a pair whose noise can be shifted. Count its runs too."""
+    runner, planned = job.runner, job.budget.planned
+    runs = int(min(_PILOT_SHARE * planned / 6, _MOST_PILOT_RUNS, most_runs(_rows(job))))
+    plan = ConfirmationPlan(job.claim, planned * 0.35, margin_in_nats, ("trace",))
+    proposals = []
+    for pair, _ in runner.noise_shifts if runs >= _RUNS_TO_JUDGE_EVENTS else ():
+        sample = Sample.drawn(runner, pair, job.fresh_seed(), runs, is_traced=True)
+        job.spend(3 * runs)
+        job.note_pair(pair)
+        a, b = (side[:, : runs // 2] for side in sample[:2])  # type: ignore[index]
+        rounding, structure = rounding_of(runner, *pair), runner.widest_structure
+        candidates = _partitions(a, b, rounding, structure, are_coupled=False)
+        proposals.append(best_of(candidates, pair, sample, plan)[0])
+    best = max(proposals, key=lambda each: each.forecast, default=None)
+    return best if best and best.method == "trace" and best.forecast > 0 else None, runs
 
 
 def _screen(job: Job, runs: _RunCache) -> list[Pair]:
