@@ -13,8 +13,10 @@ import numpy as np
 
 from auditor.accounting.composition import (
     CHOICE,
+    FINEST_LEVELS,
     GRID_ERROR,
     LAPLACE,
+    LEVELS,
     NORMAL,
     PURE,
     Charge,
@@ -28,6 +30,14 @@ from auditor.accounting.tape import Fault, Observation, Tape
 from auditor.spec.claims import Claim
 
 _NAMES = {"two_sided_geometric": "TwoSidedGeometric"}
+
+
+class Goal(NamedTuple):
+    """This says in which notion an account is wanted, and how closely."""
+
+    claim: Claim
+    # Any loss under this will do, since another pair costs as much. A negative bar asks for the best.
+    bar: float
 
 
 class Step(NamedTuple):
@@ -75,11 +85,14 @@ class Account:
         if self.loss > claim._claimed * (1.05 + 10 * self.rounding) + 1e-6:
             return False
         grid = 1 + GRID_ERROR * is_gridded(self.charges, claim)
-        least = loss_of(self.charges, claim, 1 + self.rounding)
+        least = loss_of(self.charges, claim, 1 + self.rounding, FINEST_LEVELS)
         return least is not None and not claim._is_refuted_by(least / grid)
 
-    def compose(self, claim: Claim) -> "Account":
-        loss = loss_of(self.charges, claim)
+    def compose(self, goal: Goal) -> "Account":
+        claim, loss = goal.claim, None
+        for levels in LEVELS:
+            if (loss := loss_of(self.charges, claim, levels=levels)) is None or loss <= goal.bar:
+                break
         if loss is None:
             raise Obstacle(
                 f"the mechanism takes several noisy steps, and {type(claim).__name__} has no "
@@ -137,7 +150,7 @@ def norm_of(values: np.ndarray) -> float:
     return math.sqrt(np.einsum("i,i", values, values, dtype=float))
 
 
-def account_of(replay: Tape, claim: Claim) -> Account:
+def account_of(replay: Tape, goal: Goal) -> Account:
     """Charge for a replay's moves and choices, with no credit for sampling."""
     record, account = replay.record, Account()
     assert record is not None
@@ -147,7 +160,7 @@ def account_of(replay: Tape, claim: Claim) -> Account:
         return Account(fault=failure.fault)
     account.add_choices(replay)
     account.allow_for_rounding(record, replay.moves)
-    return account.compose(claim)
+    return account.compose(goal)
 
 
 def shifts_of(

@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from decimal import ROUND_CEILING, Context
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -25,8 +26,10 @@ NORMAL, LAPLACE, PURE, CHOICE = "normal", "laplace", "pure", "choice"
 # The accountant's grid raises a loss by less than this share more noise would lower it.
 GRID_ERROR = 1e-3
 
-# With many different steps, each shift is rounded up to one of these shares of the largest.
-_LEVELS = np.array([0.25, 0.5, 0.7, 0.85, 0.92, 0.96, 0.98, 0.99, 0.995, 0.998, 1.0])
+# Like steps are rounded up to at most so many sizes, with more of them where it matters more.
+LEVELS = 1, 8, 64
+FINEST_LEVELS = 512
+_SEVEN_DIGITS = Context(7, ROUND_CEILING)
 _REACH, _CELLS = 12.0, 4096
 # Counting cells loses a little of a Gaussian's divergence, and this more than makes up for it.
 _FOR_CELLS = 1 + 2e-5
@@ -62,7 +65,12 @@ class Charge(NamedTuple):
         )
 
 
-def loss_of(charges: Sequence[Charge], claim: Claim, growth: float = 1.0) -> float | None:
+_Counted = tuple[tuple[Charge, int], ...]
+
+
+def loss_of(
+    charges: Sequence[Charge], claim: Claim, growth: float = 1.0, levels: int = LEVELS[-1]
+) -> float | None:
     """Compose the charges, with all additive noise multiplied by `growth`.
 
     Guarantee: the result is at least the loss of the charges' composition, in both directions. It
@@ -78,11 +86,13 @@ def loss_of(charges: Sequence[Charge], claim: Claim, growth: float = 1.0) -> flo
         return claim._of_gaussian(mu) if mu else 0.0
     if mu:
         others[Charge(NORMAL, mu)] += 1
+    pure = _pure_epsilon(others)
     if isinstance(claim, PureDP):
-        return _pure_epsilon(others)
-    if isinstance(claim, ApproxDP):
-        return _epsilon_at_delta(others, claim)
-    return _by_theorem(others, claim)
+        return pure
+    compose = _epsilon_at_delta if isinstance(claim, ApproxDP) else _by_theorem
+    loss = compose(_rounded_up(others, levels), claim)
+    implied = claim._implied_by(PureDP(pure)) if math.isfinite(pure) else None
+    return loss if implied is None else min(implied._claimed, math.inf if loss is None else loss)
 
 
 def needed_growth(charges: Sequence[Charge], claim: Claim) -> float:
@@ -165,29 +175,29 @@ def _pure_epsilon(charges: Counter[Charge]) -> float:
     return float(totals.max())
 
 
-def _rounded_up(charges: Counter[Charge]) -> Counter[Charge]:
-    """Round the shifts of like steps up to a few levels, so that there are few laws to compose."""
-    kinds: dict[Charge, list[Charge]] = {}
+def _rounded_up(charges: Counter[Charge], levels: int) -> _Counted:
+    """Raise the shifts of like steps to the largest of a few groups, and count each group."""
+    groups: dict[tuple[Charge, int], list[Charge]] = {}
+    top = max(charge.reach for charge in charges) or 1.0
     for charge in charges:
-        kinds.setdefault(charge._replace(shift=0, on_a=0, on_b=0), []).append(charge)
+        level = min(int(levels * (1 - (charge.reach / top) ** 2)), levels - 1)
+        groups.setdefault((charge._replace(shift=0, on_a=0, on_b=0), level), []).append(charge)
     rounded: Counter[Charge] = Counter()
-    for kind, alike in kinds.items():
-        sizes = np.array([[each.shift, each.on_a, each.on_b] for each in alike])
-        tops = sizes.max(axis=0)
-        shares = (sizes / np.where(tops > 0, tops, 1)).max(axis=1)
-        for charge, level in zip(alike, _LEVELS[np.searchsorted(_LEVELS, shares)], strict=True):
-            shift, on_a, on_b = (level * tops).tolist()
-            raised = kind._replace(shift=shift, on_a=on_a, on_b=on_b)
-            rounded[raised if len(alike) > len(_LEVELS) else charge] += charges[charge]
-    return rounded
+    for (kind, _), alike in groups.items():
+        tops = np.max([[each.shift, each.on_a, each.on_b] for each in alike], axis=0)
+        # Shifts that differ by rounding alone then find their loss in the cache.
+        shift, on_a, on_b = (float(_SEVEN_DIGITS.create_decimal(each)) for each in tops.tolist())
+        rounded[kind._replace(shift=shift, on_a=on_a, on_b=on_b)] += sum(charges[x] for x in alike)
+    return tuple(rounded.items())
 
 
-def _by_theorem(charges: Counter[Charge], claim: Claim) -> float | None:
-    """Compose each step's loss by the notion's own theorem, or else convert the pure ε."""
+@lru_cache(maxsize=256)
+def _by_theorem(charges: _Counted, claim: Claim) -> float | None:
+    """Compose each step's loss by the notion's own theorem."""
     totals = []
     for direction in (0, 1):
         losses: list[float] = []
-        for charge, count in _rounded_up(charges).items():
+        for charge, count in charges:
             laws = _both_ways(_laws(charge, claim._order))[direction]
             is_plain = charge.law == NORMAL and charge.rate is None
             loss = claim._of_gaussian(charge.shift) if is_plain else claim._loss_ceiling(*laws)
@@ -202,17 +212,16 @@ def _by_theorem(charges: Counter[Charge], claim: Claim) -> float | None:
         if composed is None:
             return None
         totals.append(composed._claimed)
-    pure = _pure_epsilon(charges)
-    implied = claim._implied_by(PureDP(pure)) if math.isfinite(pure) else None
-    return min(max(totals), implied._claimed if implied else math.inf)
+    return max(totals)
 
 
-def _epsilon_at_delta(charges: Counter[Charge], claim: ApproxDP) -> float:
-    rounded = _rounded_up(charges)
+@lru_cache(maxsize=256)
+def _epsilon_at_delta(charges: _Counted, claim: Claim) -> float:
+    assert isinstance(claim, ApproxDP)
     losses = []
     for direction in (0, 1):
         parts, spent = [], 0.0
-        for charge, count in rounded.items():
+        for charge, count in charges:
             log_p, log_q = _both_ways(_laws(charge))[direction]
             # An outcome that is impossible on the other dataset is paid for out of δ.
             impossible = min(float(np.exp(log_p[log_q == -np.inf]).sum()), 1 - 1e-16)

@@ -215,7 +215,14 @@ def take_numpy_draws(session: Session, seed: int) -> None:
     new = {name: getattr(state, name) for name in _GLOBAL_NAMES}
     new |= {"default_rng": default_rng, "Generator": TakenGenerator, "RandomState": TakenState}
     by_id = {id(getattr(np.random, name)): each for name, each in new.items()}
-    session.rebind(lambda value: by_id.get(id(value)) or taken(value))
+
+    def stand_in(value: Any) -> Any:
+        is_method = type(value) is type(_GLOBAL.laplace) and value.__name__ not in _NOT_DRAWS
+        if is_method and (owner := taken(getattr(value, "__self__", None))):
+            return getattr(owner, value.__name__)
+        return by_id.get(id(value)) or taken(value)
+
+    session.rebind(stand_in)
     for name, each in new.items():
         session.patch(np.random, name, each)
     session.patch(np.random.mtrand, "_rand", state)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from auditor.accounting.accounts import Account, account_of
+from auditor.accounting.accounts import Account, Goal, account_of
 from auditor.accounting.composition import CHOICE, Charge
 from auditor.accounting.draws import Chance, Place, Selector
 from auditor.accounting.runs import (
@@ -63,6 +63,7 @@ class PairAccounts:
         self.selectors = survey.selectors if subject.row is not None else ()
         chance = Chance(subject.seed, survey.constant, self.selectors, subject.row or 0)
         self.runs = Runs(execute, _on_a_rare_path(chance, survey.compared))
+        self._goal = Goal(claim, -1.0)
         self._obstacle: Obstacle | None = None
 
     def with_fresh_noise(self) -> "PairAccounts":
@@ -72,6 +73,7 @@ class PairAccounts:
 
     def cheapest(self, first: Strategy | None, bar: float) -> Attempt:
         """Return the best account, or the first within `bar` unless that is negative."""
+        self._goal = Goal(self.claim, bar)
         if self.subject.opens_gates:
             return self._through_gates()
         best = floor = self._with_comparisons_seen()
@@ -178,7 +180,7 @@ class PairAccounts:
         others = (each for each in self.selectors if each != strategy.selector)
         selectors = strategy.selector, *others
         sampled = Sampled(self.runs, self.subject, strategy.plan, selectors, strategy.is_low)
-        account = sampled.account(self.claim)
+        account = sampled.account(self._goal)
         return Attempt(self._with_size_told_apart(account, strategy.plan), strategy)
 
     def _unsampled(self, strategy: Strategy, end: bool) -> Attempt:
@@ -189,7 +191,7 @@ class PairAccounts:
         if fault and replay.plan.kept:
             fault = fault_of(replay := self.runs.run(b, plan, record))
         is_held = fault and {each.kind for each in replay.faults} == {fault.kind} == {"factor"}
-        account = Account() if fault and not is_held else account_of(replay, self.claim)
+        account = Account() if fault and not is_held else account_of(replay, self._goal)
         account.fault = fault or account.fault
         return Attempt(self._with_size_told_apart(account, plan), strategy, replay)
 
@@ -251,7 +253,7 @@ class PairAccounts:
             if seen := fault_of(replay):
                 fault = fault or seen
                 continue
-            account = account_of(replay, self.claim)
+            account = account_of(replay, self._goal)
             chances = on_a.shut_chance, replay.shut_chance
             if math.isnan(sum(chances)):
                 raise Obstacle(
@@ -261,7 +263,7 @@ class PairAccounts:
             if any(chances) and not account.fault:
                 p, q = (min(each, 1.0) for each in chances)
                 account.charges.append(Charge(CHOICE, masses=((1 - p, p, 0.0), (1 - q, 0.0, q))))
-                account.compose(self.claim)
+                account.compose(self._goal)
                 place = on_a.shut_place or replay.shut_place
                 account.refusal = Fault("gate", place, f"{max(p, q):.3g}")
             return Attempt(account, Strategy(plan), replay)

@@ -7,18 +7,17 @@ import JAX.
 
 import bisect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from auditor.accounting.accounts import Account, norm_of, observations_by_place, shifts_of
+from auditor.accounting.accounts import Account, Goal, norm_of, observations_by_place, shifts_of
 from auditor.accounting.accounts import steps_by_period as plain_steps
 from auditor.accounting.composition import LAPLACE, NORMAL, PURE, Charge
 from auditor.accounting.draws import Selector
 from auditor.accounting.runs import Runs, Subject, fault_of, size_of
 from auditor.accounting.shifts import Shift, Steps, Unaccounted
 from auditor.accounting.tape import Fault, Plan, Tape
-from auditor.spec.claims import Claim
 from auditor.spec.datasets import Dataset
 
 Moves = Mapping[int, np.ndarray]
@@ -27,6 +26,14 @@ Moves = Mapping[int, np.ndarray]
 _NEGLIGIBLE = 1e-3
 # These faults of the run on the shorter dataset still leave the rest to be accounted.
 FAULTS_OF_SIZE = ("factor", "rate", "steps")
+
+
+class _Probe(NamedTuple):
+    dataset: Dataset
+    # The record moves the values so, when it is in every batch.
+    moves: Moves
+    # The dataset has these moves even when its record is in none.
+    unsampled: Moves
 
 
 class NoCredit(Exception):
@@ -58,7 +65,7 @@ class Sampled:
         self._selector = selectors[0]
         self._record = runs.run(subject.pair.a, plan, selectors=selectors, ends=(not is_low,))
 
-    def account(self, claim: Claim) -> Account:
+    def account(self, goal: Goal) -> Account:
         """Return the account, or raise NoCredit."""
         (a, b), record = self._subject.pair, self._record
         replaces = size_of(a) == size_of(b)
@@ -77,6 +84,9 @@ class Sampled:
         unsampled = out_b.moves if fault is None or fault.kind == "factor" else {}
         on_a, on_b = in_a.moves, _less(in_b.moves, unsampled) if in_b else {}
         sampled = self._sampled_observations(on_a, on_b, unsampled)
+        # Later replays probe with the dataset whose record moves the values further.
+        is_b = _size(on_b, list(on_b)) > _size(on_a, list(on_a))
+        self._probe = _Probe(b, on_b, unsampled) if is_b else _Probe(a, on_a, {})
         account = Account(fault=fault)
         try:
             if sampled:
@@ -92,10 +102,16 @@ class Sampled:
             account.allow_for_rounding(record, moves)
         if in_a.choices and not sampled:
             raise self._refusal("tangled")
-        return account.compose(claim)
+        return account.compose(goal)
 
     def _replay(self, dataset: Dataset, **changes: Any) -> Tape:
         return self._runs.run(dataset, self._plan, self._record, **changes)
+
+    def _probed(self, **changes: Any) -> Moves:
+        replay = self._replay(self._probe.dataset, **changes)
+        if fault_of(replay):
+            raise self._refusal("tangled")
+        return _less(replay.moves, self._probe.unsampled)
 
     def _refusal(self, kind: str) -> NoCredit:
         is_shuffle = self._selector.kind == "order" and kind == "no_switch"
@@ -120,7 +136,7 @@ class Sampled:
             raise self._refusal("coins_reused")
         rates = self._rates(in_a)
         steps = self._steps(sampled, len(rates))
-        some = self._require_own_steps(steps, len(rates), on_a)
+        some = self._require_own_steps(steps, len(rates))
         sides = [on_a, on_b, _less(on_a, on_b)] if on_b else [on_a]
         solved = [shifts_of(in_a, moves, steps) for moves in sides]
         if any(each.has_merged for each in solved):
@@ -146,20 +162,19 @@ class Sampled:
         """Give the probability that each selection holds the record."""
         rates = in_a.draws.rates
         if self._selector.kind == "order" and None in rates:
-            return [self._share_kept(in_a)] * len(rates)
+            return [self._share_kept()] * len(rates)
         known = [rate if self._is_low else 1 - rate for rate in rates if rate is not None]
         if not known or len(known) < len(rates):
             raise self._refusal("tangled")
         return known
 
-    def _share_kept(self, in_a: Tape) -> float:
+    def _share_kept(self) -> float:
         """Find how much of a shuffle is used. It is a sample only if all of that is one batch."""
-        a = self._subject.pair.a
-        size = size_of(a)
+        size = size_of(self._probe.dataset)
 
         def moved_at(position: int) -> set[int]:
-            moves = self._replay(a, position=position).moves
-            least = _NEGLIGIBLE * max(map(norm_of, in_a.moves.values()), default=0.0)
+            moves = self._probed(position=position)
+            least = _NEGLIGIBLE * max(map(norm_of, self._probe.moves.values()))
             return {number for number, move in moves.items() if norm_of(move) > least}
 
         kept = bisect.bisect_left(range(size - 1), True, 1, key=lambda at: not moved_at(at))
@@ -183,19 +198,19 @@ class Sampled:
                 steps[number] = start // each if is_whole else np.arange(start, stop) // each
         return steps
 
-    def _require_own_steps(self, steps: Steps, count: int, on_a: Moves) -> Moves:
+    def _require_own_steps(self, steps: Steps, count: int) -> Moves:
         """Select the record in a random half of the batches, and check that only those move."""
+        whole = self._probe.moves
         if count == 1:
-            return on_a
+            return whole
         is_in = np.random.default_rng(self._subject.seed).permutation(count) % 2 == 0
-        mixed = self._replay(self._subject.pair.a, ends=tuple((is_in == self._is_low).tolist()))
-        error = 0.0
-        for number in {*on_a, *mixed.moves}:
-            expected = on_a[number] * is_in[steps[number]] if number in on_a else 0
-            error += norm_of(np.atleast_1d(mixed.moves.get(number, 0) - expected)) ** 2
-        if fault_of(mixed) or error**0.5 > 10 * _NEGLIGIBLE * _size(on_a, list(on_a)):
+        some, error = self._probed(ends=tuple((is_in == self._is_low).tolist())), 0.0
+        for number in {*whole, *some}:
+            expected = whole[number] * is_in[steps[number]] if number in whole else 0
+            error += norm_of(np.atleast_1d(some.get(number, 0) - expected)) ** 2
+        if error**0.5 > 10 * _NEGLIGIBLE * _size(whole, list(whole)):
             raise self._refusal("tangled")
-        return mixed.moves
+        return some
 
 
 def _size(moves: Moves, numbers: list[int]) -> float:

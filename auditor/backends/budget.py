@@ -131,7 +131,9 @@ class Budget:
                 seconds = max(seconds / 4, min(seconds, _LEAST_TRAINING_SECONDS))
             speed = self._runs_per_second(runner)
             is_slow = 4 * speed * _BRIEF_SECONDS < runner.default_runs
-            affordable = speed * (min(seconds, _BRIEF_SECONDS) if self._is_brief and is_slow else seconds)
+            affordable = speed * (
+                min(seconds, _BRIEF_SECONDS) if self._is_brief and is_slow else seconds
+            )
         if not self.is_given:
             self._most_runs = min(self._most_runs, self.used + int(self._part * _MOST_SHARED_RUNS))
         if affordable < self.left and not self.is_given:

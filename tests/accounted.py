@@ -1,0 +1,22 @@
+"""Runs the accounting of a mechanism without its audit."""
+
+from unittest import mock
+
+from support import ONE, UNIT
+
+from auditor import black_box, check, mechanism
+from auditor.engine.series import Audit
+
+
+def accounting_of(decorated, **params):
+    with mock.patch.object(Audit, "_audit"):
+        (result,) = check(decorated, params=params or None, jobs=1).results
+    return result.accounting
+
+
+def of_model(model, claim=ONE, data=UNIT):
+    return accounting_of(mechanism(claim=claim, data=data)(model))
+
+
+def of_box(box, claim=ONE, data=UNIT, **stated):
+    return accounting_of(black_box(claim=claim, data=data, **stated)(box))
