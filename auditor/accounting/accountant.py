@@ -70,6 +70,10 @@ class Accountant:
                 self._reason = str(obstacle)
 
     @property
+    def seconds_per_call(self) -> float:
+        return self._search.seconds / max(self._search.calls, 1) if self._search else 0.0
+
+    @property
     def worst(self) -> Answer | None:
         return self._search.worst if self._search and not self._reason else None
 

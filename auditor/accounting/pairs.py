@@ -46,6 +46,8 @@ class Strategy(NamedTuple):
     # This selector is credited, with the record selected at its low end or at its high end.
     selector: Selector | None = None
     is_low: bool = True
+    # It left a fault, and accounted for all the rest.
+    is_for_the_rest: bool = False
 
 
 class Attempt(NamedTuple):
@@ -65,6 +67,7 @@ class PairAccounts:
         self.runs = Runs(execute, _on_a_rare_path(chance, survey.compared))
         self._goal = Goal(claim, -1.0)
         self._obstacle: Obstacle | None = None
+        self._has_fault_of_size = False
 
     def with_fresh_noise(self) -> "PairAccounts":
         """Give the accounts of the mechanism as it would be, if none of its draws were constant."""
@@ -74,6 +77,8 @@ class PairAccounts:
     def cheapest(self, first: Strategy | None, bar: float) -> Attempt:
         """Return the best account, or the first within `bar` unless that is negative."""
         self._goal = Goal(self.claim, bar)
+        # An earlier pair has then shown this fault, in spite of every other strategy.
+        self._has_fault_of_size = bool(first and first.is_for_the_rest)
         if self.subject.opens_gates:
             return self._through_gates()
         best = floor = self._with_comparisons_seen()
@@ -109,7 +114,7 @@ class PairAccounts:
     def _is_enough(self, attempt: Attempt, bar: float) -> bool:
         account = attempt.account
         if account.fault or bar < 0:
-            return False
+            return math.isfinite(account.loss) and account.loss <= bar and self._has_fault_of_size
         is_costly = self.survey.numbers > LARGE_RUN or attempt.strategy.selector is not None
         return account.loss <= bar or (is_costly and account.is_within(self.claim))
 

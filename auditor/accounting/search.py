@@ -35,7 +35,7 @@ from auditor.spec.records import Records
 _SEEDS, _MUTATIONS = 48, 48
 # Where the loss depends on the outputs, the best pairs get so many more runs.
 _RERUNS = 16
-_MOST_SECONDS, _SHARE_OF_BUDGET = 10.0, 0.15
+_MOST_SECONDS, _SHARE_OF_BUDGET = 6.0, 0.15
 _LEAST_CALLS, _MOST_CALLS = 24, 600
 # Each new size of dataset means compiling a model again.
 _MOST_SIZES = 6
@@ -50,7 +50,7 @@ class Search:
         self._survey: Survey | None = None
         self.worst: Answer | None = None
         self.pairs: set[Any] = set()
-        self.seconds, self._calls = 0.0, 0
+        self.seconds, self.calls = 0.0, 0
         self._sizes: set[Any] = set()
         budget, is_counted = job.budget, job.runner.setting.mechanism.is_black_box
         is_limited = is_counted and budget.is_given
@@ -114,7 +114,8 @@ class Search:
         is_new_program = len(sizes) > _MOST_SIZES and not job.runner.setting.mechanism.is_black_box
         if is_new_program or not all(map(job.runner.can_run, pair)):
             return
-        self._sizes = sizes
+        # The first pair of each size compiles or imports, and the search's length ignores that.
+        is_timed, self._sizes = sizes == self._sizes or self._job.budget.has_time_limit, sizes
         try:
             survey = self._surveyed()
             subject = self._subject(pair, int(self._rng.integers(2**31)))
@@ -123,14 +124,15 @@ class Search:
             if survey.has_gate:
                 self._weigh(subject._replace(opens_gates=True), survey)
         finally:
-            self.seconds += time.monotonic() - started
+            self.seconds += time.monotonic() - started if is_timed else 0.0
 
     def _weigh(self, subject: Subject, survey: Survey) -> None:
         worst = self.worst
         if worst and math.isinf(worst.account.loss):
             return
         bar = worst.account.loss * (1 + 1e-6) + 1e-12 if worst else 0.0
-        first = worst.strategy if worst and not worst.strategy.plan.opens_gates else None
+        first = worst and worst.strategy._replace(is_for_the_rest=bool(worst.account.fault))
+        first = None if first and first.plan.opens_gates else first
         question = Question(subject, survey, self._job.claim, first, bar, subject.opens_gates)
         if found := self._asked(answer, question):
             self._keep(found)
@@ -144,7 +146,7 @@ class Search:
     def _asked(self, function: Callable[..., Any], *arguments: Any) -> Any:
         require_time()
         found, calls = self._ask(function, *arguments)
-        self._calls += calls
+        self.calls += calls
         if self._job.runner.setting.mechanism.is_black_box:
             self._job.spend(calls)
         if isinstance(found, Obstacle):
@@ -160,7 +162,7 @@ class Search:
         if self.worst is None:
             return True
         has_room = self.seconds < share * self._most_seconds
-        has_room &= self._calls + _LEAST_CALLS / 2 < share * self._usual_calls
+        has_room &= self.calls + _LEAST_CALLS / 2 < share * self._usual_calls
         return has_room and math.isfinite(self.worst.account.loss)
 
     def _subject(self, pair: Pair, seed: int) -> Subject:

@@ -12,7 +12,7 @@ from auditor.backends.runner import Runner
 _PLANNED_SECONDS, _MOST_SECONDS = 60.0, 105.0
 _LEAST_PLANNED_RUNS = 256
 # Accounting sees far more of a slow black box than counting does, which then gets so long.
-_BRIEF_SECONDS = 5.0
+_BRIEF_SECONDS = 3.0
 # Fewer seconds of a training loop's runs would show nothing of a small loss.
 _LEAST_TRAINING_SECONDS = 3.0
 # By default, all the parts of a result share this many runs, however cheap they are.
@@ -130,7 +130,7 @@ class Budget:
             if runner.is_slow_to_compile:
                 seconds = max(seconds / 4, min(seconds, _LEAST_TRAINING_SECONDS))
             speed = self._runs_per_second(runner)
-            is_slow = 4 * speed * _BRIEF_SECONDS < runner.default_runs
+            is_slow = 6 * speed * _BRIEF_SECONDS < runner.default_runs
             affordable = speed * (
                 min(seconds, _BRIEF_SECONDS) if self._is_brief and is_slow else seconds
             )

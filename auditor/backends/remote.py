@@ -56,10 +56,12 @@ class Dispatcher:
         self._first_process: str | None = None
         self._wants_fingerprint = self._is_pinned = False
         self._failure = ""
+        # A second process would spend longer on its imports than it could save.
+        self.is_brief = False
 
     @property
     def threads(self) -> int:
-        return 1 if self._is_pinned else self.executor.threads
+        return 1 if self._is_pinned or self.is_brief else self.executor.threads
 
     def handshake(self, function: Callable[[Runner], Any], **tuning: Any) -> Any:
         """Return `function(runner)` from a process, or raise NotPortable if it cannot load."""
@@ -92,7 +94,7 @@ class Dispatcher:
 
         while self.seconds <= self.executor.seconds_alone and (group := next(groups, None)):
             yield from self._accept(*ask(group))
-        width = 1 if self._is_pinned else self.executor.width
+        width = 1 if self._is_pinned or self.is_brief else self.executor.width
         for answered in parallel_map(ask, zip(groups), width, stop.set):
             yield from self._accept(*answered)
 
@@ -281,6 +283,9 @@ class BlackBoxRunner(Runner):
         before = self._dispatcher.seconds
         self.run(dataset, seed, runs)
         return (self._dispatcher.seconds - before) / self._dispatcher.threads
+
+    def keep_to_one_process(self, is_brief: bool) -> None:
+        self._dispatcher.is_brief = is_brief
 
     def call_once(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Return `function(caller, *arguments)`, from a process that can call the black box."""

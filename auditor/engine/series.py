@@ -13,6 +13,7 @@ import jax
 
 from auditor.accounting.accountant import Accountant
 from auditor.backends.budget import Budget
+from auditor.backends.remote import BlackBoxRunner
 from auditor.backends.threads import call_with_timeout
 from auditor.core.counts import DELTAS
 from auditor.core.error_budget import ErrorBudget
@@ -37,6 +38,8 @@ from auditor.version import __version__
 Progress = Callable[[int, Job | None], None]
 # The low bits get this share of the runs, the time and the error rate.
 _SHARE_FOR_FLOATS = 0.25
+# A black box that takes this long on a tape is likely to import large libraries too.
+_SLOW_CALL = 0.01
 # An interrupted result waits this long for its curve and its plot data.
 _SECONDS_FOR_FIGURES = 0.4
 
@@ -182,6 +185,9 @@ class Audit(Series[Result]):
         self.stored_losses[number] = next(iter(accountant.explore(stored)), None)
         is_brief = accountant.worst is not None and job.runner.setting.mechanism.is_black_box
         job.budget.plan_after_accounting(is_brief=is_brief)
+        if isinstance(job.runner, BlackBoxRunner):
+            is_slow = accountant.seconds_per_call > _SLOW_CALL and not job.budget.is_given
+            job.runner.keep_to_one_process(is_brief and is_slow)
 
     def _budget(self, share: float, seconds: float | None) -> Budget:
         samples = self._options.samples

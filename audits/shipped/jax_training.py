@@ -23,13 +23,15 @@ def optax_dpsgd(x: Array, y: Array, key: Array, share: float = 1.0) -> Any:
     """optax divides by the batch's length, so the gradients are padded to a public one."""
     for_noise, for_coins = jax.random.split(key)
     optimiser = optax.contrib.dpsgd(0.5, CLIP, share * multiplier(), for_noise)
-    model, state = START, optimiser.init(START)
-    for batch in jax.random.bernoulli(for_coins, RATE, (STEPS, len(x))):
-        each = jax.vmap(jax.grad(lambda m, x, y, b: b * loss(m, x, y)), (None, 0, 0, 0))
-        rows = (jnp.pad(a, [(0, N - len(a))] + [(0, 0)] * (a.ndim - 1)) for a in (x, y, batch))
-        updates, state = optimiser.update(each(model, *rows), state)
-        model = optax.apply_updates(model, updates)
-    return model
+    gradients = jax.vmap(jax.grad(lambda m, x, y, kept: kept * loss(m, x, y)), (None, 0, 0, 0))
+
+    def step(carried: Any, batch: Array) -> Any:
+        rows = (jnp.zeros((N, *a.shape[1:]), a.dtype).at[: len(a)].set(a) for a in (x, y, batch))
+        updates, state = optimiser.update(gradients(carried[0], *rows), carried[1])
+        return (optax.apply_updates(carried[0], updates), state), None
+
+    batches = jax.random.bernoulli(for_coins, RATE, (STEPS, len(x)))
+    return jax.lax.scan(step, (START, optimiser.init(START)), batches)[0][0]
 
 
 def _descent(privatizer: Any, x: Array, y: Array) -> Any:
