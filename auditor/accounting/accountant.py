@@ -4,13 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from auditor.accounting.accounts import Step
 from auditor.accounting.calls import Answer
 from auditor.accounting.composition import needed_growth
 from auditor.accounting.draws import Place
-from auditor.accounting.runs import Obstacle
+from auditor.accounting.runs import Obstacle, OutOfCalls
 from auditor.accounting.search import Search
 from auditor.backends.remote import NoAnswer
 from auditor.job import Job
@@ -19,6 +20,7 @@ from auditor.report.model import COVERED, PROVED, UNAVAILABLE, UNCOVERED, Fields
 from auditor.spec.datasets import Pair, pair_as_data
 
 _ONE_RUN = "--method one-run makes too few calls for it. Leave that option out"
+_FEW_CALLS = "the budget leaves too few calls for one pair. Raise --samples"
 _UNFINISHED = "the audit stopped before a pair was accounted. Raise --time"
 _NO_PAIR = "the model can be run on no pair that was tried"
 
@@ -35,7 +37,7 @@ class Accountant:
     def explore(self, stored: Iterable[tuple[Pair, int, bool]] = ()) -> list[float | None]:
         """Search for the dearest pair, before the audit does.
 
-        Each `stored` pair is accounted first, with its seed and its path. Their losses are returned.
+        Each `stored` pair is accounted first, on its seed and its path, and its loss is returned.
         """
         job, losses = self._job, list[float | None]()
 
@@ -59,11 +61,13 @@ class Accountant:
         """Account for the audit's own worst pair too, if the claim is covered so far."""
         best, search, worst = self._job.best, self._search, self.worst
         if best and best.pair and search and worst and worst.is_covered and not best.is_complete:
-            self._unless_obstructed(lambda: search.dwell_on(best.pair))  # type: ignore[arg-type]
+            self._unless_obstructed(partial(search.revisit, best.pair))
 
     def _unless_obstructed(self, work: Callable[[], None]) -> None:
         try:
             work()
+        except OutOfCalls:
+            self._reason = None if self.worst else _FEW_CALLS
         except (Obstacle, NoAnswer) as obstacle:
             # A pair that is not covered stays so, whatever happens on another.
             if not (self.worst and not self.worst.is_covered):

@@ -36,7 +36,7 @@ class Goal(NamedTuple):
     """This says in which notion an account is wanted, and how closely."""
 
     claim: Claim
-    # Any loss under this will do, since another pair costs as much. A negative bar asks for the best.
+    # Any loss under this will do, since another pair costs as much. Under 0, none will.
     bar: float
 
 

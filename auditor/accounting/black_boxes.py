@@ -30,7 +30,11 @@ def execute(caller: Caller, dataset: Dataset, tape: Tape) -> None:
     started, seed = time.perf_counter(), tape.draws.seed(UNTAKEN, None)
     rng = taken(np.random.default_rng(seed))
     try:
-        with Session(tape, mechanism.function, mechanism.file) as session:
+        # Runs with little or no noise may divide by 0, which is no news to the user.
+        with (
+            np.errstate(all="ignore"),
+            Session(tape, mechanism.function, mechanism.file) as session,
+        ):
             take_numpy_draws(session, seed + 1)
             follow_lists(session)
             take_declared_draws(session, mechanism.noise)

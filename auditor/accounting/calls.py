@@ -15,10 +15,10 @@ from auditor.accounting import black_boxes
 from auditor.accounting.accounts import Account, shifts_of
 from auditor.accounting.causes import cause_of
 from auditor.accounting.pairs import PairAccounts, Strategy
-from auditor.accounting.runs import Execute, Obstacle, Subject, Survey, fault_of, survey_of
+from auditor.accounting.runs import Execute, Obstacle, OutOfCalls, Subject, Survey, fault_of
 from auditor.accounting.shadows import ENTRY_BITS
 from auditor.accounting.shifts import Unaccounted
-from auditor.accounting.tape import Closing
+from auditor.accounting.tape import Closing, Tape
 from auditor.backends.black_box import Caller
 from auditor.backends.shifted import SHIFTED_LAWS, NoiseShift
 from auditor.spec.claims import Claim
@@ -50,35 +50,27 @@ class Answer(NamedTuple):
     is_adaptive: bool
 
 
-def surveyed(execute: Execute, dataset: Dataset, seed: int) -> tuple[Survey | Obstacle, int]:
-    try:
-        return survey_of(execute, dataset, seed)
-    except Obstacle as obstacle:
-        return obstacle, 3
-
-
-def answer(execute: Execute, question: Question) -> tuple[Answer | Obstacle | None, int]:
-    """Return the answer, or the obstacle to one, with the number of runs that it took."""
+def answer(execute: Execute, question: Question) -> Answer | None:
+    """Account for one pair. This may raise Obstacle."""
     accounts = PairAccounts(execute, question.subject, question.survey, question.claim)
     try:
         attempt = accounts.cheapest(question.first, question.bar)
         account, cause = attempt.account, None
         if question.is_extra and account.fault:
-            return None, accounts.runs.count
+            return None
         is_covered = account.is_within(question.claim)
         if not is_covered and (account.fault or account.loss > question.bar):
             account, cause = cause_of(accounts, attempt)
-    except Obstacle as obstacle:
-        return None if question.is_extra else obstacle, accounts.runs.count
+    except Obstacle:
+        if question.is_extra:
+            return None
+        raise
     is_adaptive = attempt.strategy.plan.closing is Closing.LAST or len(account.steps) > 1
     is_adaptive &= math.isfinite(account.loss)
-    found = Answer(question.subject, account, attempt.strategy, is_covered, cause, is_adaptive)
-    return found, accounts.runs.count
+    return Answer(question.subject, account, attempt.strategy, is_covered, cause, is_adaptive)
 
 
-def shifts_for(
-    execute: Execute, found: Answer, survey: Survey, claim: Claim
-) -> tuple[list[NoiseShift], int]:
+def shifts_for(execute: Execute, found: Answer, survey: Survey, claim: Claim) -> list[NoiseShift]:
     """Find the shift that turns a run on each dataset of a pair into the run on the other."""
     accounts, shifts = PairAccounts(execute, found.subject, survey, claim), []
     for pair in (found.subject.pair, found.subject.pair.reversed()):
@@ -96,13 +88,30 @@ def shifts_for(
             ]
             if any(flat):
                 shifts.append(NoiseShift(pair, np.trim_zeros(np.array(flat), "b")))
-    return shifts, accounts.runs.count
+    return shifts
 
 
-def in_worker(
-    caller: Caller, typical: Dataset, function: Callable[..., tuple[Any, int]], *arguments: Any
+def counted(
+    execute: Execute, most: float, function: Callable[..., Any], *arguments: Any
 ) -> tuple[Any, int]:
-    """Call `function` on a black box, and count the calls of the black box that it made."""
-    extra = black_boxes.warm_up(caller, typical)
-    found, calls = function(partial(black_boxes.execute, caller), *arguments)
+    """Return `function(execute, *arguments)`, or what stopped it, and the runs that it made."""
+    calls = 0
+
+    def limited(dataset: Dataset, tape: Tape) -> None:
+        nonlocal calls
+        if calls + 1 > most:
+            raise OutOfCalls
+        calls += 1
+        execute(dataset, tape)
+
+    try:
+        return function(limited, *arguments), calls
+    except (Obstacle, OutOfCalls) as stop:
+        return stop.with_traceback(None), calls
+
+
+def in_worker(caller: Caller, typical: Dataset, most: float, *call: Any) -> tuple[Any, int]:
+    """Do as `counted` does, for a black box."""
+    extra = black_boxes.warm_up(caller, typical) if most >= 1 else 0
+    found, calls = counted(partial(black_boxes.execute, caller), most - extra, *call)
     return found, calls + extra

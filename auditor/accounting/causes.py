@@ -25,9 +25,10 @@ _FAULTS = {
     "shape": "the noisy values of {place} have shapes {detail} on the two datasets",
     "scale": "the noise of {place} has scales {detail} on the two datasets, so its scale is taken "
     "from the data. Fix the scale, and any clip behind it, beforehand",
-    "factor": "the noise is scaled at {place} by a factor that is taken from the data, as a clip or "
-    "a batch's size may be: it is {detail} in two runs. Fix that factor beforehand",
-    "rate": "the sampling rate of {place} is taken from the data: it is {detail} on the two datasets",
+    "factor": "the noise is scaled at {place} by a factor that is taken from the data, as a clip "
+    "or a batch's size may be: it is {detail} in two runs. Fix that factor beforehand",
+    "rate": "the sampling rate of {place} is taken from the data: it is {detail} on the two "
+    "datasets",
     "factor_by_size": f"the noise is scaled at {{place}} by a factor that {_BY_SIZE}: it is "
     "{detail} on the two datasets. Use a public size there",
     "rate_by_size": f"the sampling rate of {{place}} {_BY_SIZE}: it is {{detail}} on the two "
@@ -48,8 +49,8 @@ _REFUSALS = {
     "credit. Release nothing about a batch, not even its size, without noise",
     "coins_reused": "the sampling coins of {place} repeat from step to step, so the sampling earns "
     "no credit. Draw them with a new key in each step",
-    "factor": "the noise is scaled at {place} by a factor that depends on the batch that was drawn, "
-    "such as its size: it is {detail} in two runs. Divide by the expected size",
+    "factor": "the noise is scaled at {place} by a factor that depends on the batch that was "
+    "drawn, such as its size: it is {detail} in two runs. Divide by the expected size",
     "scale": "the scale of {place} depends on the batch that was drawn: it is {detail} in two runs",
     "steps": "the noisy steps at {place} depend on the batch that was drawn. Add noise even to an "
     "empty batch",
@@ -74,7 +75,9 @@ def cause_of(accounts: PairAccounts, attempt: Attempt) -> tuple[Account, str | N
     if account.fault and account.fault.kind.endswith("_by_size"):
         if refusal and refusal.kind == "factor":
             return replace(account, loss=math.inf), _text(_REFUSALS, refusal)
-        return account, _text(_FAULTS, account.fault)
+        is_shuffled = refusal and refusal.kind == "shuffle"
+        also = f". Also, {_text(_REFUSALS, refusal)}" if refusal and is_shuffled else ""
+        return account, _text(_FAULTS, account.fault) + also
     _require_known_draws(accounts, attempt, replay)
     is_of_data = account.fault and accounts.twin_fault(plan)
     if refusal and refusal.kind in _REFUSALS and not is_of_data:
@@ -94,13 +97,18 @@ def _require_known_draws(accounts: PairAccounts, attempt: Attempt, replay: Tape)
         raise Obstacle(f"the noise of {fault.place} is mixed too widely. Audit a smaller instance")
     if refusal and refusal.kind == "tangled" and not fault:
         raise Obstacle(
-            f"the claim needs credit for the sampling at {refusal.place}, and accounting gives that "
-            "only where each selection feeds one step with noise of its own"
+            f"the claim needs credit for the sampling at {refusal.place}, and accounting gives "
+            "that only where each selection feeds one step with noise of its own"
         )
     if accounts.survey.selectors and not accounts.selectors and not fault:
         raise Obstacle(
             f"the claim may need credit for the sampling at {accounts.survey.selectors[0].place}, "
             "and accounting gives that only where neighbours differ in one record"
+        )
+    if accounts.survey.ranked and not (fault and fault.kind in ("release", "form", "reused")):
+        raise Obstacle(
+            f"the values with the noise of {accounts.survey.ranked} are put in order, and "
+            "accounting cannot tell how much of that order is released. Select with argmax"
         )
     charged = {step.place for step in attempt.account.steps}
     if charged and all(charge.masses for charge in attempt.account.charges):
@@ -194,12 +202,12 @@ def _no_rule(record: Tape, place: Place) -> str:
     laws = {draw.law for draw in record.draws.register.draws if draw.place == place}
     if laws & NOISE_LAWS:
         return (
-            f"accounting could not follow the noise of {place} to the data that it may hide. Add it "
-            "to the value directly, scaled by a constant at most"
+            f"accounting could not follow the noise of {place} to the data that it may hide. Add "
+            "it to the value directly, scaled by a constant at most"
         )
     return (
-        f"the release is randomised by {place}, for which accounting has no rule. It knows additive "
-        "Gaussian, Laplace and like noise, and discrete draws whose probabilities read the data"
+        f"the release is randomised by {place}, for which accounting has no rule. It knows "
+        "additive noise such as Gaussian or Laplace, and choices whose probabilities read the data"
     )
 
 
@@ -225,8 +233,8 @@ def _misplaced_clip(accounts: PairAccounts, account: Account, replay: Tape) -> s
         )
     if arrays > 1:
         return (
-            f"each of several arrays moves by the same {largest:.4g}, as when each layer is clipped "
-            "by itself. Clip the whole gradient, or raise the noise"
+            f"each of several arrays moves by the same {largest:.4g}, as when each layer is "
+            "clipped by itself. Clip the whole gradient, or raise the noise"
         )
     return None
 

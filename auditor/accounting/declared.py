@@ -95,13 +95,16 @@ def _added(
     return final if isinstance(result, np.ndarray) else final.tolist()
 
 
+def _argument(_: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Return the one argument of a method."""
+    return (*args, *kwargs.values())[0]
+
+
 def _additive(distribution: str, scale: Callable[[Any], float]) -> StandIn:
     """Describe a method that adds noise to its one argument, with a scale that its object holds."""
-
-    def value(_: Any, *args: Any, **kwargs: Any) -> Any:
-        return (*args, *kwargs.values())[0]
-
-    noise = Noise(value, distribution, value=value, scale=lambda owner, *_, **__: scale(owner))
+    noise = Noise(
+        _argument, distribution, value=_argument, scale=lambda owner, *_, **__: scale(owner)
+    )
     return functools.partial(_added, noise)
 
 
@@ -117,14 +120,14 @@ def _exponential(session: Session, place: Place, _: Any, __: Any, args: Any, ___
 
 
 def _binary(session: Session, place: Place, _: Any, __: Any, args: Any, kwargs: Any) -> Any:
-    owner, value = (*args, *kwargs.values())
+    owner, value = args[0], _argument(*args, **kwargs)
     kept = (math.exp(owner.epsilon) + owner.delta) / (math.exp(owner.epsilon) + 1)
     masses = [kept, 1 - kept] if value == owner.value0 else [1 - kept, kept]
     return (owner.value0, owner.value1)[int(session.rules.categories(place, None, masses, ()))]
 
 
 def _partition(session: Session, place: Place, _: Any, __: Any, args: Any, kwargs: Any) -> bool:
-    owner, users = (*args, *kwargs.values())
+    owner, users = args[0], _argument(*args, **kwargs)
     return session.tape.keep(place, None, owner.probability_of_keep(users))
 
 

@@ -21,7 +21,8 @@ UNIFORM = "uniform"
 _HIGHEST = 1 - 2.0**-24
 _FAR = 30.0
 
-_STANDARD: dict[str, Callable[[Generator, Shape], np.ndarray]] = {
+Sampler = Callable[[Generator, Shape], np.ndarray]
+_STANDARD: dict[str, Sampler] = {
     "normal": lambda rng, shape: rng.standard_normal(shape),
     "laplace": lambda rng, shape: rng.laplace(size=shape),
     "logistic": lambda rng, shape: rng.logistic(size=shape),
@@ -165,14 +166,20 @@ class Draws:
         return {place: Selector(place, "coins") for place in singly} | self.candidates
 
     def standard(
-        self, place: Place, identity: Hashable, law: str, shape: Shape, lattice: float = 0.0
+        self,
+        place: Place,
+        identity: Hashable,
+        law: str,
+        shape: Shape,
+        lattice: float = 0.0,
+        sampler: Sampler | None = None,
     ) -> tuple[int, np.ndarray]:
         """Return a draw's number and its noise, whose log density falls by 1 over a unit at most.
 
-        Gaussian noise has unit variance instead.
+        Gaussian noise has unit variance instead. A library may bring a quicker `sampler`.
         """
         number = self._number(place, identity, law)
-        values = np.asarray(_STANDARD[law](self._generator(number), shape))
+        values = np.asarray((sampler or _STANDARD[law])(self._generator(number), shape))
         if place in self.chance.steered and law != "two_sided_geometric":
             values = self._steered(place, values, is_positive=law in ("exponential", "geometric"))
         elif self.chance.volume != 1:
@@ -187,7 +194,7 @@ class Draws:
         return number, values
 
     def _steered(self, place: Place, values: np.ndarray, *, is_positive: bool) -> np.ndarray:
-        """Push noise to one side until the place's turn, and after that to the side that it is on."""
+        """Push noise to one side until the place's turn, and after that to either side."""
         turn, start = self.chance.steered[place], self.entries[place]
         past = np.arange(start, start + values.size).reshape(values.shape) - max(turn, ~turn)
         is_high = np.where(past > 0, values > 0.5, past == 0) == (turn >= 0)

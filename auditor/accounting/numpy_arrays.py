@@ -27,6 +27,7 @@ _DESCRIBING = {
     *("shape", "ndim", "size", "zeros_like", "ones_like", "empty_like", "result_type"),
     *("iscomplexobj", "isrealobj"),
 }
+_OF_LISTS = "argmax", "argmin", "argsort", "array", "asarray"
 # For each comparison, this says whether the operands change places, and whether ties count.
 _COMPARISONS = {
     np.greater: (False, False),
@@ -122,6 +123,8 @@ def _by_function(
         return _moved(rules, [_operand(rules, x) for x in args[0]], lambda *parts: call(parts))
     operand = _operand(rules, args[0])
     compute, dimensions = _computing(call, [operand]), np.ndim(value_of(operand))
+    if name in ("argsort", "argpartition"):
+        rules.note_ranking(operand)
     if name in _MOVING:
         return rules.copy([operand], call, compute)
     axis = args[1] if args[1:] else kwargs.get("axis")
@@ -223,7 +226,7 @@ class Tracked(NDArrayOperatorsMixin):
             return np.transpose(self)
         if name in ("reshape", "transpose"):
             return lambda *to: getattr(np, name)(self, *(to if len(to) < 2 else [to]))
-        if name in _MOVING or name in ("sum", "mean", "cumsum", "dot", "argmax", "argmin"):
+        if name in _MOVING or name in ("sum", "mean", "cumsum", "dot") or name.startswith("arg"):
             return partial(getattr(np, name), self)
         if name in ("astype", "flatten"):
             return partial(self._kept, name)
@@ -266,7 +269,7 @@ class TrackedNumber(Tracked):
     __iadd__, __isub__ = Tracked.__add__, Tracked.__sub__
     __imul__, __itruediv__ = Tracked.__mul__, Tracked.__truediv__
 
-    def __hash__(self) -> int:  # type: ignore[override]
+    def __hash__(self) -> int:
         return hash(self._closed())
 
     def __round__(self, digits: int | None = None) -> Any:
@@ -308,7 +311,7 @@ class TrackedArray(Tracked):
 
 
 def follow_lists(session: Session) -> None:
-    """Let `np.argmax([a, b])` and the like see the wrappers in a list, which NumPy would close."""
+    """Let `np.argmax([a, b])`, `max(items, key=...)` and the like see a list as one array."""
     if session.tape.plan.closing is Closing.AT_ONCE:
         return
 
@@ -330,6 +333,23 @@ def follow_lists(session: Session) -> None:
 
         def __getattr__(self, name: str) -> Any:
             found = getattr(np, name)
-            return following(found) if name in ("argmax", "argmin", "array", "asarray") else found
+            return following(found) if name in _OF_LISTS else found
 
+    def extreme(builtin: Callable[..., Any], sign: int) -> Callable[..., Any]:
+        def call(*given: Any, **named: Any) -> Any:
+            if len(given) != 1 or not callable(key := named.get("key")):
+                return builtin(*given, **named)
+            items = list(given[0])
+            keys = [key(item) for item in items]
+            if Session.active is session and keys and all(type(x) is TrackedNumber for x in keys):
+                return items[int(session.rules.argmax(_operand(session.rules, keys), None, sign))]
+            return (
+                items[builtin(range(len(keys)), key=keys.__getitem__)]
+                if keys
+                else builtin(items, **named)
+            )
+
+        return call
+
+    session.shadow_builtins({"max": extreme(max, 1), "min": extreme(min, -1)})
     session.rebind(lambda value: Following() if value is np else None)

@@ -19,7 +19,7 @@ from auditor.accounting.shadows import Shape
 
 _NOT_DRAWS = {"bit_generator", "spawn", "seed", "get_state", "set_state"}
 _WIDEST_RANGE = 2**53
-_GLOBAL: RandomState = np.random.mtrand._rand  # type: ignore[attr-defined]
+_GLOBAL: RandomState = np.random.mtrand._rand
 _GLOBAL_NAMES = [x for x in dir(RandomState) if x in np.random.__all__ and x not in _NOT_DRAWS]
 _default_rng = np.random.default_rng
 
@@ -170,9 +170,9 @@ def _taking(base: type, name: str) -> Callable[..., Any]:
                 return original(self, *plain(args), **plain(kwargs))
         bits = self.bit_generator if base is Generator else self._bit_generator
         identity = tuple(bits.random_raw(2).tolist())
-        if rule := getattr(_Draw(session, place, identity), name, None):
-            if (result := rule(*args, **kwargs)) is not NotImplemented:
-                return result
+        rule = getattr(_Draw(session, place, identity), name, None)
+        if rule and (result := rule(*args, **kwargs)) is not NotImplemented:
+            return result
         args, kwargs = plain(args), plain(kwargs)
         given = [np.asarray(each).tobytes() for each in (*args, *kwargs.values())]
         seed = session.tape.draws.seed(place, identity, hash(tuple(given)))

@@ -88,6 +88,12 @@ class PairAccounts:
                 continue
             if best is None or _is_better(attempt.account, best.account):
                 best = attempt
+        if best and not best.account.fault and self.runs.has_rounded:
+            # Adam undoes a divisor that depends on the number of records, all but its last bits.
+            with suppress(Obstacle):
+                held = self._best_with(replace(best.strategy.plan, closing=Closing.AFTER_SUMS))
+                fault = held.account.fault
+                best = held if fault and fault.kind == "factor_by_size" else best
         if best and best.account.fault and self.survey.has_gate:
             with suppress(Obstacle):
                 gated = self._through_gates()
@@ -157,7 +163,7 @@ class PairAccounts:
         return None
 
     def _best_with(self, plan: Plan) -> Attempt:
-        """Credit the first selector that earns it. The account with no credit is the last resort."""
+        """Credit the first selector that earns it. Failing that, give no credit."""
         refusals = []
         for selector, is_low in itertools.product(self.selectors, (True, False)):
             if not is_low and selector.kind != "coins":

@@ -46,6 +46,8 @@ def followed(
 
         return compute
 
+    if name in ("sort", "top_k") and len(types) > 1:
+        rules.note_ranking(*operands)
     if name in _MOVING:
         return _moved(rules, op, operands, types)
     if name in ("add", "add_any", "sub"):

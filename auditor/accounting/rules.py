@@ -214,6 +214,8 @@ class Rules:
         shadows = [shadow for shadow in (high, low) if shadow]
         is_gate = len(shadows) == 1 and shadows[0].has_met
         self.tape.has_gate |= is_gate
+        if high and low and self.tape.place_of(high.source) == self.tape.place_of(low.source):
+            self.note_ranking(left)
         shape = np.broadcast_shapes(np.shape(value_of(left)), np.shape(value_of(right)))
         terms = sum(shadow.terms for shadow in shadows)
         is_followed = self._closing is Closing.LAST and self._can_follow(shadows, terms, shape)
@@ -230,6 +232,11 @@ class Rules:
         parts = [high, low.scaled(-1)] if low else [high]
         margin = Noisy(np.asarray(first - second), total(parts, shape))
         return self.tape.compare(margin, size, outcomes, is_gate=is_gate)
+
+    def note_ranking(self, *operands: Any) -> None:
+        for shadow in map(shadow_of, operands):
+            if shadow and shadow.has_met:
+                self.tape.ranked = self.tape.place_of(shadow.source)
 
     def argmax(self, operand: Any, axis: int | None, sign: int = 1) -> np.ndarray:
         """Return the index of the greatest entry, or of the least if `sign` is −1."""

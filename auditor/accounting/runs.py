@@ -33,6 +33,10 @@ class Obstacle(Exception):
     """The noise cannot be accounted for. The message says why, and what the user can do."""
 
 
+class OutOfCalls(Exception):
+    """The user's budget allows no further run."""
+
+
 class Survey(NamedTuple):
     """A survey is what a few runs on a typical dataset show of a mechanism's draws."""
 
@@ -45,6 +49,8 @@ class Survey(NamedTuple):
     compared: dict[Place, int]
     # A noisy value is compared with a threshold that has no noise.
     has_gate: bool
+    # The values with this place's noise are put in order.
+    ranked: Place | None
     # Some draws are not additive noise.
     has_choices: bool
     # One run records so many numbers.
@@ -75,16 +81,19 @@ class Runs:
 
     def __init__(self, execute: Execute, chance: Chance) -> None:
         self._execute, self.chance = execute, chance
-        self.register, self.count = Register(), 0
+        self.register = Register()
+        # Some replay's release agreed with its record's only up to rounding.
+        self.has_rounded = False
 
     def run(self, dataset: Dataset, plan: Plan, record: Tape | None = None, **changes: Any) -> Tape:
         """Record a run, or replay one with the record's own `Chance`, but for `changes` to it."""
         chance = record.draws.chance if record else self.chance
         chance = replace(chance, **changes)
         tape = Tape(self.register, chance, size_of(dataset), plan, record)
-        self.count += 1
         self._execute(dataset, tape)
         tape.finish()
+        if record and (differs := differing(record, tape)) is not None and not differs.any():
+            self.has_rounded |= not np.array_equal(record.release, tape.release, equal_nan=True)
         if tape.obstacle:
             raise Obstacle(tape.obstacle)
         return tape
@@ -95,8 +104,8 @@ class Runs:
             raise Obstacle(UNSEEN)
 
 
-def survey_of(execute: Execute, dataset: Dataset, seed: int) -> tuple[Survey, int]:
-    """Run with two seeds, and check that one seed repeats its run. Return the calls made too."""
+def survey_of(execute: Execute, dataset: Dataset, seed: int) -> Survey:
+    """Run with two seeds, and check that one seed repeats its run."""
     runs, plan = Runs(execute, Chance(seed)), Plan(Closing.AT_ONCE)
     first, second = (runs.run(dataset, plan, seed=seed + turn) for turn in (0, 1))
     runs.require_repeatable(dataset, second)
@@ -108,17 +117,17 @@ def survey_of(execute: Execute, dataset: Dataset, seed: int) -> tuple[Survey, in
     selectors = {**first.draws.selectors, **second.draws.selectors}.values()
     comparisons = (each for each in first.observations if each.outcomes is not None)
     compared = {first.place_of(draw) for each in comparisons for draw in draws_in(each.columns)}
-    survey = Survey(
+    return Survey(
         constant,
         tuple(each for each in selectors if each.place not in constant),
         frozenset(draw.place for draw in runs.register.draws if draw.is_mixed),
         {place: first.draws.entries[place] for place in sorted(compared, key=str)},
         first.has_gate or second.has_gate,
+        first.ranked,
         any(draw.law in ("uniform", "picks", "order") for draw in runs.register.draws),
         numbers,
         size_of(dataset),
     )
-    return survey, runs.count
 
 
 def differing(first: Tape, second: Tape) -> np.ndarray | None:

@@ -10,8 +10,16 @@ from typing import Any
 import numpy as np
 
 from auditor.accounting import programs
-from auditor.accounting.calls import Answer, Question, answer, in_worker, shifts_for, surveyed
-from auditor.accounting.runs import LARGE_RUN, Obstacle, Subject, Survey, size_of
+from auditor.accounting.calls import Answer, Question, answer, counted, in_worker, shifts_for
+from auditor.accounting.runs import (
+    LARGE_RUN,
+    Obstacle,
+    OutOfCalls,
+    Subject,
+    Survey,
+    size_of,
+    survey_of,
+)
 from auditor.backends.compiled import CompiledRunner
 from auditor.backends.remote import BlackBoxRunner
 from auditor.backends.shifted import NoiseShift
@@ -54,7 +62,7 @@ class Search:
         self._sizes: set[Any] = set()
         budget, is_counted = job.budget, job.runner.setting.mechanism.is_black_box
         is_limited = is_counted and budget.is_given
-        self._most_calls = _SHARE_OF_BUDGET * budget.left if is_limited else math.inf
+        self._most_calls = _allowance(budget.left) if is_limited else math.inf
         self._usual_calls = min(self._most_calls / 1.5, _MOST_CALLS)
         left = _SHARE_OF_BUDGET * budget.seconds_left if budget.has_time_limit else math.inf
         self._most_seconds = min(_MOST_SECONDS, left)
@@ -62,9 +70,6 @@ class Search:
     def explore(self) -> None:
         """Try the domain's seeds, and then climb from the best. This may raise Obstacle."""
         domain, hints = self._job.domain, self._job.runner.hints
-        if self._most_calls < _LEAST_CALLS:
-            least = math.ceil(_LEAST_CALLS / _SHARE_OF_BUDGET)
-            raise Obstacle(f"the budget leaves too few calls for it. Raise --samples to {least}")
         seeds = interleave(domain._seeds(hints), domain._isolated_seeds(hints))
         fresh = (pair for pair in seeds if pair.unordered_key not in self.pairs)
         for pair in itertools.islice(fresh, _SEEDS):
@@ -74,12 +79,20 @@ class Search:
         for _ in range(_MUTATIONS):
             if not (self.worst and self._goes_on(1.0)):
                 break
-            if pair := domain._mutated(self._rng, self.worst.subject.pair, hints):
-                self.consider(pair)
+            if mutated := domain._mutated(self._rng, self.worst.subject.pair, hints):
+                self.consider(mutated)
         if self.worst and self.worst.is_adaptive:
-            self.dwell_on(self.worst.subject.pair, 1.2)
+            self._dwell_on(self.worst.subject.pair, 1.2)
 
-    def dwell_on(self, pair: Pair, share: float = 1.5) -> None:
+    def revisit(self, pair: Pair) -> None:
+        """Try a pair after the audit, with such calls of a black box as that has left."""
+        budget = self._job.budget
+        if budget.is_given and math.isfinite(self._most_calls):
+            self._most_calls = min(self._most_calls, self.calls + budget.left)
+        if not budget.is_overdue():
+            self._dwell_on(pair, 1.5)
+
+    def _dwell_on(self, pair: Pair, share: float) -> None:
         """Try one pair with several seeds, since each takes another path through the mechanism."""
         for turn in range(_RERUNS):
             if turn and not (self._goes_on(share) and self.worst and self.worst.is_adaptive):
@@ -145,24 +158,24 @@ class Search:
 
     def _asked(self, function: Callable[..., Any], *arguments: Any) -> Any:
         require_time()
-        found, calls = self._ask(function, *arguments)
+        found, calls = self._ask(self._most_calls - self.calls, function, *arguments)
         self.calls += calls
         if self._job.runner.setting.mechanism.is_black_box:
             self._job.spend(calls)
-        if isinstance(found, Obstacle):
+        if isinstance(found, Obstacle | OutOfCalls):
             raise found
         return found
 
     def _surveyed(self) -> Survey:
         if self._survey is None:
-            self._survey = self._asked(surveyed, self._job.domain._typical(), 1)
+            self._survey = self._asked(survey_of, self._job.domain._typical(), 1)
         return self._survey
 
     def _goes_on(self, share: float) -> bool:
         if self.worst is None:
             return True
         has_room = self.seconds < share * self._most_seconds
-        has_room &= self.calls + _LEAST_CALLS / 2 < share * self._usual_calls
+        has_room &= self.calls < share * self._usual_calls
         return has_room and math.isfinite(self.worst.account.loss)
 
     def _subject(self, pair: Pair, seed: int) -> Subject:
@@ -189,6 +202,11 @@ class Search:
         return Subject(pair, rows[0], None if twin is None else with_public(twin, public), seed)
 
 
+def _allowance(calls: float) -> float:
+    """Share out a black box's calls. A few say nothing by counting, so more of those go here."""
+    return max(_SHARE_OF_BUDGET * calls, min(calls / 2, _LEAST_CALLS))
+
+
 def _landmarks(records: Records) -> Iterator[Any]:
     marks = records._record._landmarks(())
     return (take(marks, [mark]) for mark in range(length(marks)))
@@ -202,12 +220,12 @@ def _is_worse(new: Answer, old: Answer) -> bool:
 
 
 def _asker(job: Job) -> Callable[..., tuple[Any, int]]:
-    """Give a function that calls `function(execute, *arguments)` wherever the mechanism runs."""
+    """Give a function that does as `counted` does, wherever the mechanism runs."""
     runner = job.runner
     if isinstance(runner, BlackBoxRunner):
         return partial(runner.call_once, in_worker, runner.setting.domain._typical())
     if isinstance(runner, CompiledRunner):
-        return lambda function, *arguments: function(partial(programs.execute, runner), *arguments)
+        return partial(counted, partial(programs.execute, runner))
     if runner.is_posterior:
         raise Obstacle(
             "a posterior sampler adds no noise to a value, so there are no steps to replay"

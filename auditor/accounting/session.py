@@ -80,6 +80,13 @@ class Session:
                     space[name] = new
                     self.patches.callback(_put_back, space, name, new, old)
 
+    def shadow_builtins(self, stand_ins: dict[str, Any]) -> None:
+        """Give the mechanism's own module these names, unless it defines them itself."""
+        space = getattr(self._function, "__globals__", {})
+        for name in stand_ins.keys() - space.keys():
+            space[name] = stand_ins[name]
+            self.patches.callback(space.pop, name, None)
+
     def place(self, name: str) -> Place:
         """Locate the current call: the user's innermost line, and the library's if it is in one."""
         frame: types.FrameType | None = sys._getframe(1)
@@ -93,7 +100,8 @@ class Session:
                 elif own is None and within is None:
                     within = f"{file.rpartition('site-packages/')[2]}:{frame.f_lineno}"
             frame = frame.f_back
-        return Place(name, *(own or (None, None)), within, hash(tuple(lines)))
+        shown, line = own or (None, None)
+        return Place(name, shown, line, within, hash(tuple(lines)))
 
 
 def _put_back(space: MutableMapping[str, Any], name: str, new: Any, old: Any) -> None:

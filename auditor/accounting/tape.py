@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import log_expit, log_ndtr
 
-from auditor.accounting.draws import UNIFORM, Chance, Draws, Place, Register
+from auditor.accounting.draws import UNIFORM, Chance, Draws, Place, Register, Sampler
 from auditor.accounting.shadows import ENTRY_BITS, NO_COLUMN, Shadow, Shape, compact, total
 from auditor.core.releases import Structure
 
@@ -124,6 +124,8 @@ class Tape:
         # This says why the run cannot be trusted, if it cannot.
         self.obstacle: str | None = None
         self.gates, self.has_gate, self.shut_chance = 0, False, 0.0
+        # The values with this place's noise are sorted, or compared with each other in turn.
+        self.ranked: Place | None = None
         self.shut_place: Place | None = None
         self.compared: Counter[Place] = Counter()
         # These are the least and the greatest probability of each selector's coins.
@@ -141,13 +143,20 @@ class Tape:
         return self.draws.register.draws[number].place
 
     def noise(
-        self, place: Place, identity: Hashable, law: str, scale: Any, shape: Shape, dtype: Any
+        self,
+        place: Place,
+        identity: Hashable,
+        law: str,
+        scale: Any,
+        shape: Shape,
+        dtype: Any,
+        sampler: Sampler | None = None,
     ) -> Noisy:
         """Draw additive noise at location 0. A geometric law's log mass falls by 1 per `scale`."""
         lattice = 1 / float(scale) if law.endswith("geometric") else 0.0
-        number, standard = self.draws.standard(place, identity, law, shape, lattice)
-        value = standard * scale
-        value = np.array(np.round(value) if lattice else value, dtype)
+        number, standard = self.draws.standard(place, identity, law, shape, lattice, sampler)
+        value = standard * np.asarray(scale, standard.dtype)
+        value = np.asarray(np.round(value) if lattice else value, dtype)
         if place in self.plan.shared:
             return Noisy(value, None)
         law = self.draws.register.draws[number].law
@@ -257,7 +266,10 @@ class Tape:
         )
         winners = np.take_along_axis(values, at, -1)
         leads = total([top, shadow.scaled(-1)], values.shape)
-        details = {"signs": np.ones(values.size), "size": (abs(winners) + abs(values)).ravel()}
+        details: dict[str, Any] = {
+            "signs": np.ones(values.size),
+            "size": (abs(winners) + abs(values)).ravel(),
+        }
         self._observe("lead", winners - values, leads, **details)
         return best
 
@@ -359,6 +371,8 @@ class Tape:
         if fault := _mismatch(recorded, own, pairs_draws=self.draws.chance.volume > 0):
             self.faults.append(Fault(*fault[:1], place, fault[1], place))
             return recorded if recorded.shape == own.shape else None
+        if np.array_equal(recorded.value, values):
+            return recorded
         with np.errstate(all="ignore"):
             is_equal = (recorded.value == values) | (np.isnan(recorded.value) & np.isnan(values))
             move = np.subtract(recorded.value, values, dtype=np.result_type(values, np.float32))
@@ -375,7 +389,8 @@ def _flat(shadow: Shadow) -> tuple[np.ndarray | range, np.ndarray]:
     columns, weights = shadow.columns.reshape(shadow.terms, -1), compact(shadow.weights)
     weights = weights.reshape(1, 1) if weights.size == 1 else shadow.weights.reshape(columns.shape)
     first = int(columns[0, 0])
-    if shadow.terms == 1 and first != NO_COLUMN and (np.diff(columns[0]) == 1).all():
+    has_span = shadow.terms == 1 and int(columns[0, -1]) - first == columns.size - 1
+    if has_span and first != NO_COLUMN and (columns[0, 1:] > columns[0, :-1]).all():
         return range(first, first + columns.size), weights
     return columns, weights
 
@@ -404,7 +419,7 @@ def _mismatch(
         return "steps", ""
     weights = np.broadcast_arrays(first.weights, second.weights)
     floor = _SAME * float(np.abs(np.nan_to_num(first.weights)).max())
-    differs = ~np.isclose(*weights, rtol=_SAME, atol=floor * _SAME, equal_nan=True)
+    differs = ~np.isclose(weights[0], weights[1], rtol=_SAME, atol=floor * _SAME, equal_nan=True)
     if differs.any():
         return "scale", " and ".join(f"{abs(each[differs][0]):.6g}" for each in weights)
     return None

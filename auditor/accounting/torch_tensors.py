@@ -114,6 +114,8 @@ class TorchNoise(TorchFunctionMode):
         )
         name = func.__self__.__name__ if name == "__get__" else name.strip("_")
         name, given = _SYNONYMS.get(name, name), [*args, *kwargs.values()]
+        if name in ("topk", "argsort", "sort"):
+            self._rules.note_ranking(*map(self._noisy_in, given))
         if name in _DESCRIBING:
             return func(*args, **kwargs)
         results: list[torch.Tensor] = []
@@ -189,7 +191,7 @@ class TorchNoise(TorchFunctionMode):
         if name == "sum":
             axes = range(args[0].ndim) if axis is None else np.atleast_1d(axis).tolist()
             return rules.sum(first, axes, compute)
-        if name == "cumsum":
+        if name == "cumsum" and axis is not None:
             return rules.cumsum(first, axis, compute)
         if name in ("argmax", "argmin"):
             return Noisy(np.array(rules.argmax(first, axis, 1 if name == "argmax" else -1)), None)
@@ -272,13 +274,19 @@ class TorchNoise(TorchFunctionMode):
             return result
         drawn = self._noisy_in(result)
         like.detach().copy_(result)
-        return self._note(like, Noisy(_array(like), drawn and drawn.shadow))
+        return self._note(like, Noisy(_array(like), shadow_of(drawn)))
 
     def _noise(
         self, who: tuple[Place, Hashable], law: str, loc: Any, scale: Any, shape: Any, kind: Any
     ) -> torch.Tensor:
         self._close(scale)
-        noise = self._tape.noise(*who, law, _array(scale), shape, _FLOATS[kind])
+
+        def normal(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+            generator = torch.Generator().manual_seed(int(rng.integers(2**62)))
+            return torch.randn(shape, generator=generator, dtype=kind).numpy()
+
+        sampler = normal if law == "normal" else None  # NumPy's takes four times as long.
+        noise = self._tape.noise(*who, law, _array(scale), shape, _FLOATS[kind], sampler)
         is_zero = not isinstance(loc, torch.Tensor) and loc == 0
         noisy = self._rules.centred(noise, self._operand(loc), is_zero=is_zero)
         return self._note(torch.from_numpy(noisy.value), noisy)

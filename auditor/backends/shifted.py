@@ -83,7 +83,7 @@ class ShiftedGenerator(Generator):
     def exponential(self, scale: Any = 1.0, size: Any = None) -> Any:
         return self._shifted("exponential", 0.0, scale, size)
 
-    def standard_normal(self, size: Any = None, *others: Any, **named: Any) -> Any:  # type: ignore[override]
+    def standard_normal(self, size: Any = None, *others: Any, **named: Any) -> Any:
         if others or named:
             return super().standard_normal(size, *others, **named)
         return self.normal(size=size)

@@ -21,7 +21,7 @@ import numpy as np
 
 from auditor.errors import AuditError, summary
 
-MAX_RELEASE_NUMBERS = 1_000_000
+MAX_RELEASE_NUMBERS = 2_000_000
 STRUCTURE_ROW = 0
 # From this size on, floats that differ by rounding error can be whole numbers apart.
 LARGE_INTEGER = 2**50

@@ -152,7 +152,8 @@ class Audit(Series[Result]):
             self._keep_for_saving(number, job)
             crosscheck(job)
             result = result_of(case, job, is_finished=True)
-            accounting = accountant and accountant.fields(is_verified=result.verdict == "verified")
+            is_verified = result.verdict == "verified"
+            accounting = accountant.fields(is_verified=is_verified) if accountant else None
             return replace(result, sites=sites, accounting=accounting)
 
         run = partial(self._runners.run, case, on_progress=partial(self._progress, number))

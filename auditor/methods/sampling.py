@@ -97,7 +97,7 @@ class Sampling(Method[_Witness]):
             return [traced]
         by_pair, self._search_runs = find_black_box_witnesses(job, self._margin)
         if traced and all(traced.forecast > group[0].forecast for group in by_pair[:1]):
-            return [traced, *by_pair][:_MOST_WITNESSES]
+            return [traced, *by_pair[: _MOST_WITNESSES - 1]]
         return by_pair[:_MOST_WITNESSES]
 
     def confirm(self, witnesses: Sequence[_Witness], errors: ErrorBudget) -> Iterator[Finding]:

@@ -149,7 +149,7 @@ def propose_by_shift(job: Job, margin_in_nats: float) -> tuple[Proposal | None, 
         sample = Sample.drawn(runner, pair, job.fresh_seed(), runs, is_traced=True)
         job.spend(3 * runs)
         job.note_pair(pair)
-        a, b = (side[:, : runs // 2] for side in sample[:2])  # type: ignore[index]
+        a, b = (side[:, : runs // 2] for side in (sample.on_a, sample.on_b))
         rounding, structure = rounding_of(runner, *pair), runner.widest_structure
         candidates = _partitions(a, b, rounding, structure, are_coupled=False)
         proposals.append(best_of(candidates, pair, sample, plan)[0])

@@ -6,7 +6,7 @@ import numpy as np
 from diffprivlib import mechanisms, models
 
 from auditor import Integer, PureDP, Queries, Real, Records, black_box
-from auditor.audits.shipped.setup import CLAIM
+from auditor.audits.shipped.problem import CLAIM
 
 _ONE = PureDP(1.0)
 

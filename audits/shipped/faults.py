@@ -5,7 +5,16 @@ from typing import Any
 import numpy as np
 
 from auditor import black_box
-from auditor.audits.shipped.setup import CLAIM, CLIP, EXAMPLES, FEATURES, RATE, STEPS, N, multiplier
+from auditor.audits.shipped.problem import (
+    CLAIM,
+    CLIP,
+    EXAMPLES,
+    FEATURES,
+    RATE,
+    STEPS,
+    N,
+    multiplier,
+)
 
 FAULTS = (
     *("clips_each_layer", "clips_the_mean", "shuffles", "reuses_noise", "releases_noise"),

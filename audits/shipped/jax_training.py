@@ -9,7 +9,16 @@ import optax
 from jax import Array
 
 from auditor import mechanism
-from auditor.audits.shipped.setup import CLAIM, CLIP, EXAMPLES, FEATURES, RATE, STEPS, N, multiplier
+from auditor.audits.shipped.problem import (
+    CLAIM,
+    CLIP,
+    EXAMPLES,
+    FEATURES,
+    RATE,
+    STEPS,
+    N,
+    multiplier,
+)
 
 START = {"w": np.zeros(FEATURES), "b": np.zeros(())}
 

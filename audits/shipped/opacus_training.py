@@ -11,7 +11,7 @@ from opacus.optimizers import DPOptimizer
 from torch.utils.data import DataLoader, TensorDataset
 
 from auditor import Records, black_box
-from auditor.audits.shipped.setup import (
+from auditor.audits.shipped.problem import (
     CLAIM,
     CLIP,
     EXAMPLE,
@@ -33,8 +33,8 @@ def _rows(x: np.ndarray, y: np.ndarray) -> TensorDataset:
     return TensorDataset(torch.tensor(x, dtype=torch.float32), torch.tensor(y))
 
 
-def _trained(model: Any, optimiser: Any, batches: Any) -> torch.Tensor:
-    for x, y in itertools.islice(itertools.chain.from_iterable(itertools.repeat(batches)), STEPS):
+def trained(model: Any, optimiser: Any, batches: Any, steps: int = STEPS) -> torch.Tensor:
+    for x, y in itertools.islice(itertools.chain.from_iterable(itertools.repeat(batches)), steps):
         optimiser.zero_grad()
         torch.nn.functional.cross_entropy(model(x), y).backward()
         optimiser.step()
@@ -51,7 +51,7 @@ def opacus(x: np.ndarray, y: np.ndarray, rule: str, share: float = 1.0) -> torch
         max_grad_norm=CLIP,
         expected_batch_size=int(RATE * N),
     )
-    return _trained(model, optimiser, DPDataLoader(_rows(x, y), sample_rate=RATE))
+    return trained(model, optimiser, DPDataLoader(_rows(x, y), sample_rate=RATE))
 
 
 @black_box(claim=CLAIM, data=Records(EXAMPLE, n=N, neighbours="add_remove", min_n=N - 1))
@@ -65,4 +65,4 @@ def stock_make_private(x: np.ndarray, y: np.ndarray, share: float = 1.0) -> torc
         noise_multiplier=share * multiplier(),
         max_grad_norm=CLIP,
     )
-    return _trained(*private)
+    return trained(*private)

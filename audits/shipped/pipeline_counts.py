@@ -6,7 +6,7 @@ import numpy as np
 import pipeline_dp as dp
 
 from auditor import Integer, Users, black_box
-from auditor.audits.shipped.setup import CLAIM
+from auditor.audits.shipped.problem import CLAIM
 
 
 @black_box(claim=CLAIM, data=Users(Integer(0, 2), n=60, max_records=3))

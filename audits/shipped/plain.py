@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 
 from auditor import PureDP, Queries, Real, Records, black_box, mechanism
-from auditor.audits.shipped.setup import CLAIM, multiplier
+from auditor.audits.shipped.problem import CLAIM, multiplier
 
 _VECTOR = Queries(3, norm="l2")
 

@@ -66,7 +66,7 @@ LAPLACE_BOXES = [
     lambda data, rng: data.sum() + rng.exponential() - rng.exponential(),
     lambda data, rng: data.sum() + rng.spawn(1)[0].laplace(),
     lambda data, rng: data.sum() + stats.laplace.rvs(random_state=rng),
-    lambda data: data.sum() + np.random.laplace(),  # noqa: NPY002
+    lambda data: data.sum() + np.random.laplace(),
     lambda data: data.sum() + imported_laplace(),
     lambda data: data.sum() + np.random.default_rng().laplace(),
     lambda data: data.sum() + np.random.RandomState().laplace(),
@@ -100,7 +100,7 @@ def test_a_short_scale_names_its_line_and_the_scale_that_covers_it():
 
 
 def test_the_users_generators_are_left_as_they_were():
-    before = np.random.get_state()[1].copy(), np.random.laplace, np.random.default_rng  # noqa: NPY002
+    before = np.random.get_state()[1].copy(), np.random.laplace, np.random.default_rng
     lock = threading.Lock()  # It cannot be pickled, so the box runs in this process.
 
     def box(data, rng):
@@ -108,8 +108,8 @@ def test_the_users_generators_are_left_as_they_were():
             return data.sum() + rng.laplace()
 
     assert of_box(box).status == "covered"
-    assert np.array_equal(np.random.get_state()[1], before[0])  # noqa: NPY002
-    assert (np.random.laplace, np.random.default_rng) == before[1:]  # noqa: NPY002
+    assert np.array_equal(np.random.get_state()[1], before[0])
+    assert (np.random.laplace, np.random.default_rng) == before[1:]
 
 
 @pytest.mark.parametrize(
@@ -185,6 +185,7 @@ SELECTIONS = [
     lambda x, rng: (x - rng.gumbel(0, 2, len(x)) * -1).argmax(),
     lambda x, rng: np.argmax([each + rng.exponential(2) for each in x]),
     lambda x, rng: np.argmin(np.array([each + rng.laplace(0, 2) for each in x])),
+    lambda x, rng: max(range(len(x)), key=lambda k: x[k] + rng.laplace(0, 2)),
     sparse_vector,
 ]
 
@@ -261,6 +262,7 @@ def own_laplace(value, spread):
         (lambda data, rng: data.sum() + np.sinh(rng.normal()), "could not follow"),
         (lambda data, rng: data.sum() + rng.normal(0, rng.rayleigh()), "itself random"),
         (lambda data, rng: (data[0] > 0.5) ^ (rng.random() < 0.001), "no rule"),
+        (lambda data, rng: np.argsort(data + rng.gumbel(0, 9, 5))[:2], "put in order"),
         (lambda data: data.sum() + stats.laplace.rvs(), "global generator"),
     ],
 )

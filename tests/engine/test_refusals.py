@@ -65,7 +65,7 @@ def refusal(path, **overrides):
         (HEAD + "  if data[0] > -1:\n    raise ValueError('always')", 6, "always"),
         (HEAD + "  return numpyro.sample('x', dist.Laplace(0.0, -1.0))", 5, "invalid scale"),
         (HEAD + "  return numpyro.sample('x', dist.Laplace(0.0, -jnp.exp(1.0)))", 5, "invalid"),
-        (HEAD + "  return jnp.zeros(2_000_000)", 3, "limit is 1,000,000"),
+        (HEAD + "  return jnp.zeros(3_000_000)", 3, "limit is 2,000,000"),
         (HEAD + "  return numpyro.sample('x', dist.Normal().expand([10**8])).sum()", 3, "limit is"),
         (
             HEAD + "  return numpyro.sample('y', dist.Normal(" + LAPLACE + "), obs=data)",
