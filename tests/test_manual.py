@@ -27,6 +27,10 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 def run_section(blocks, folder):
     printed, commands = None, "".join(block.text for block in blocks if block.kind == "sh")
+    if any("import torch" in block.text for block in blocks) and not importlib.util.find_spec(
+        "opacus"
+    ):
+        pytest.skip("it needs the training extra")
     for kind, file_name, text in blocks:
         if file_name and kind in ("python", "csv", "toml"):
             assert kind != "python" or file_name in commands, f"no command runs {file_name}"
@@ -60,6 +64,8 @@ def run_line(line, folder):
         arguments.append("--quick")
     if "auditor.audits.libraries" in line and not importlib.util.find_spec("opendp"):
         pytest.skip("it needs the libraries extra")
+    if "auditor.audits.shipped.size" in line and not importlib.util.find_spec("opacus"):
+        pytest.skip("it needs the training extra")
     done = warm.python(*PROGRAMS[program], *arguments, cwd=folder)
     status = re.search(r"# exits (\d+)$", line)
     assert done.returncode == (int(status[1]) if status else 0), done.stdout + done.stderr
