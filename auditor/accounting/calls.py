@@ -15,7 +15,7 @@ from auditor.accounting import black_boxes
 from auditor.accounting.accounts import Account, shifts_of
 from auditor.accounting.causes import cause_of
 from auditor.accounting.pairs import PairAccounts, Strategy
-from auditor.accounting.runs import Execute, Obstacle, OutOfCalls, Subject, Survey, fault_of
+from auditor.accounting.runs import Execute, NoEnd, Obstacle, OutOfCalls, Subject, Survey, fault_of
 from auditor.accounting.shadows import ENTRY_BITS
 from auditor.accounting.shifts import Unaccounted
 from auditor.accounting.tape import Closing, Tape
@@ -61,9 +61,13 @@ def answer(execute: Execute, question: Question) -> Answer | None:
         is_covered = account.is_within(question.claim)
         if not is_covered and (account.fault or account.loss > question.bar):
             account, cause = cause_of(accounts, attempt)
-    except Obstacle:
+    except Obstacle as obstacle:
         if question.is_extra:
             return None
+        if isinstance(obstacle, NoEnd) and question.subject.is_steered:
+            return answer(
+                execute, question._replace(subject=question.subject._replace(is_steered=False))
+            )
         raise
     is_adaptive = attempt.strategy.plan.closing is Closing.LAST or len(account.steps) > 1
     is_adaptive &= math.isfinite(account.loss)

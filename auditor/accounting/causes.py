@@ -11,7 +11,7 @@ import numpy as np
 
 from auditor.accounting.accounts import Account, norm_of
 from auditor.accounting.composition import NORMAL, needed_growth
-from auditor.accounting.draws import NOISE_LAWS, UNTAKEN, Place
+from auditor.accounting.draws import NOISE_LAWS, UNIFORM, UNTAKEN, Place
 from auditor.accounting.pairs import Attempt, PairAccounts
 from auditor.accounting.runs import Obstacle, differing, fault_of, size_of, unpaired_place
 from auditor.accounting.tape import Fault, Tape, draws_in
@@ -72,6 +72,7 @@ def cause_of(accounts: PairAccounts, attempt: Attempt) -> tuple[Account, str | N
     record = runs.run(a, plan)
     runs.require_repeatable(a, record)
     replay = runs.run(b, plan, record)
+    _require_one_noise_a_line(accounts, account.fault)
     if account.fault and account.fault.kind.endswith("_by_size"):
         if refusal and refusal.kind == "factor":
             return replace(account, loss=math.inf), _text(_REFUSALS, refusal)
@@ -89,6 +90,17 @@ def cause_of(accounts: PairAccounts, attempt: Attempt) -> tuple[Account, str | N
 
 def _text(texts: dict[str, str], fault: Fault) -> str:
     return texts[fault.kind].format(place=fault.place, detail=fault.detail)
+
+
+def _require_one_noise_a_line(accounts: PairAccounts, fault: Fault | None) -> None:
+    """Raise if a line has a site for each size of batch, of which the model then picks one."""
+    if fault and fault.place and fault.kind.startswith("steps") and accounts.selectors:
+        places = {draw.place for draw in accounts.runs.register.draws}
+        if any(each[1:] == fault.place[1:] for each in places - {fault.place}):
+            raise Obstacle(
+                f"{fault.place} is one of several sites that the batch chooses among, so the runs "
+                "cannot share its noise. Mask the records, and add the noise once"
+            )
 
 
 def _require_known_draws(accounts: PairAccounts, attempt: Attempt, replay: Tape) -> None:
@@ -124,6 +136,8 @@ def _require_known_draws(accounts: PairAccounts, attempt: Attempt, replay: Tape)
     _require_fixed_scale(
         accounts, replay, charged | {fault.noise} if fault and fault.noise else charged
     )
+    if not (fault or refusal or attempt.strategy.selector or accounts.survey.compared):
+        _require_no_other_sampling(accounts, replay)
     if not (fault and fault.place) and (place := unpaired_place(replay)):
         raise Obstacle(
             f"the law of {place} differs between the datasets, and accounting has no rule for it"
@@ -137,12 +151,29 @@ def _require_fixed_scale(accounts: PairAccounts, replay: Tape, noises: set[Place
     steps = {draw.place for draw in accounts.runs.register.draws if draw.has_met}
     others = frozenset(record.draws.counts) - noises - selectors - steps - record.plan.shared
     a, plan = accounts.subject.pair.a, replace(record.plan, shared=record.plan.shared | others)
-    again = accounts.runs.run(a, plan, accounts.runs.run(a, plan), redrawn=others, attempt=3)
-    for fault in again.faults:
+    first, attempts = accounts.runs.run(a, plan), (1, 2, 3) if others - {UNTAKEN} else ()
+    replays = (accounts.runs.run(a, plan, first, redrawn=others, attempt=k) for k in attempts)
+    for fault in (fault for again in replays for fault in again.faults):
         if fault.kind in ("scale", "factor") and fault.noise in noises:
             raise Obstacle(
                 f"the scale of {fault.noise} is itself random, and accounting has no rule for such "
                 "a mixture. It knows noise whose scale is fixed, or set by earlier noisy values"
+            )
+
+
+def _require_no_other_sampling(accounts: PairAccounts, replay: Tape) -> None:
+    """Raise if a draw that is no known selector decides whether the record counts at all."""
+    (a, b), record, draws = accounts.subject.pair, replay.record, accounts.runs.register.draws
+    assert record is not None
+    selectors = {each.place for each in accounts.selectors}
+    places = {x.place for x in draws if x.law in (UNIFORM, "picks", "order", "categorical")}
+    places -= selectors | {choice.place for choice in replay.choices}
+    for attempt in range(1, 2 * _REDRAWS) if places and replay.moves else ():
+        other = accounts.runs.run(a, record.plan, redrawn=frozenset(places), attempt=attempt)
+        if len(accounts.runs.run(b, record.plan, other).moves) != len(replay.moves):
+            raise Obstacle(
+                f"{min(places, key=str)} decides whether the record is used, and accounting gives "
+                "credit only for a coin on each record, or a uniform sample of the records"
             )
 
 

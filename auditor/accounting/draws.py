@@ -35,6 +35,10 @@ _STANDARD: dict[str, Sampler] = {
 NOISE_LAWS = frozenset(_STANDARD)
 
 
+class Endless(BaseException):
+    """A run on a forced path does not end. No library's `except Exception` catches this."""
+
+
 class Place(NamedTuple):
     """A place is a call in the user's code, with the library line inside it that does the work."""
 
@@ -119,6 +123,8 @@ class Chance:
     # The noise of these places is far below 0 for so many entries, and far above 0 for the next.
     # A negative count swaps the two sides.
     steered: Mapping[Place, int] = field(default_factory=dict)
+    # A run is given up after so many draws and comparisons.
+    most_events: float = math.inf
 
 
 @dataclass
@@ -149,12 +155,18 @@ class Draws:
     counts: Counter[Place] = field(default_factory=Counter)
     # This lists each draw of additive noise, by its number, with its size.
     additive: list[tuple[int, int]] = field(default_factory=list)
+    events: int = 0
     _known: dict[Hashable, int] = field(default_factory=dict)
     _single_coins: Counter[Place] = field(default_factory=Counter)
 
     @property
     def leading(self) -> Place | None:
         return self.chance.selectors[0].place if self.chance.selectors else None
+
+    def note_event(self) -> None:
+        self.events += 1
+        if self.events > self.chance.most_events:
+            raise Endless
 
     def is_constant(self, place: Place) -> bool:
         return place in self.chance.constant
@@ -285,6 +297,7 @@ class Draws:
         return 0.0 if self._is_low(place, None) else _HIGHEST
 
     def _number(self, place: Place, identity: Hashable, law: str) -> int:
+        self.note_event()
         number = self.register.number(place, self.counts[place])
         self.counts[place] += 1
         if identity is not None:

@@ -22,6 +22,7 @@ from auditor.accounting.draws import Chance, Place, Selector
 from auditor.accounting.runs import (
     LARGE_RUN,
     Execute,
+    NoEnd,
     Obstacle,
     Runs,
     Subject,
@@ -34,7 +35,7 @@ from auditor.accounting.tape import Closing, Fault, Plan, Tape
 from auditor.spec.claims import Claim
 from auditor.spec.datasets import Dataset
 
-_MOST_GATE_TRIALS = 300
+_MOST_GATE_TRIALS, _MOST_EVENTS = 300, 300
 # These faults show where a draw is mixed with data by something other than a sum.
 _MIXED = ("scale", "factor", "shape", "steps")
 
@@ -64,7 +65,10 @@ class PairAccounts:
         self._execute, self.subject, self.survey, self.claim = execute, subject, survey, claim
         self.selectors = survey.selectors if subject.row is not None else ()
         chance = Chance(subject.seed, survey.constant, self.selectors, subject.row or 0)
-        self.runs = Runs(execute, _on_a_rare_path(chance, survey.compared))
+        chance = replace(chance, most_events=_MOST_EVENTS + 20 * survey.events)
+        self.runs = Runs(
+            execute, _on_a_rare_path(chance, survey.compared if subject.is_steered else {})
+        )
         self._goal = Goal(claim, -1.0)
         self._obstacle: Obstacle | None = None
         self._has_fault_of_size = False
@@ -88,6 +92,16 @@ class PairAccounts:
                 continue
             if best is None or _is_better(attempt.account, best.account):
                 best = attempt
+        if best and (fault := best.account.fault) and fault.kind == "rate":
+            # Coins whose chances read the data may be the noise itself, as in randomized response.
+            others = tuple(each for each in self.selectors if each.place != fault.place)
+            survey = self.survey._replace(selectors=others)
+            plain = PairAccounts(self._execute, self.subject, survey, self.claim).cheapest(
+                None, bar
+            )
+            is_of_coins = all(charge.masses for charge in plain.account.charges)
+            if not plain.account.fault and (is_of_coins or plain.account.is_within(self.claim)):
+                return plain
         if best and not best.account.fault and self.runs.has_rounded:
             # Adam undoes a divisor that depends on the number of records, all but its last bits.
             with suppress(Obstacle):
@@ -111,11 +125,13 @@ class PairAccounts:
         """
         if not self.survey.compared:
             return None
-        with suppress(Obstacle):
+        try:
             attempt = self._best_with(Plan(Closing.LAST))
-            if attempt.replay and not fault_of(attempt.replay):
-                return attempt
-        return None
+        except NoEnd:
+            raise
+        except Obstacle:
+            return None
+        return attempt if attempt.replay and not fault_of(attempt.replay) else None
 
     def _is_enough(self, attempt: Attempt, bar: float) -> bool:
         account = attempt.account

@@ -269,8 +269,8 @@ class _Stepper:
             is_located = isinstance(draw.site.family, LocationScale)
             value = self._uses.constant_value(first) if is_located else None
             self._zeros[first] = value is not None and not value.any()
-        params = [known[var] for var in draw.params]
-        return _sampled(rules, draw.site, None, params, kind.dtype, is_zero=self._zeros[first])
+        params, site = [known[var] for var in draw.params], draw.site
+        return _sampled(rules, site, None, params, kind.dtype, is_zero=self._zeros[first])
 
     def _draw_by_key(self, rules: Rules, op: Op, operands: list[Any]) -> list[Any] | None:
         """Make a draw whose key may repeat, and so is its identity."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from auditor.accounting.draws import Chance, Place, Register, Selector
+from auditor.accounting.draws import Chance, Endless, Place, Register, Selector
 from auditor.accounting.tape import ROUNDINGS, Closing, Fault, Plan, Tape, draws_in
 from auditor.core.releases import Structure
 from auditor.spec.datasets import Dataset, Pair, length, split_public
@@ -22,6 +22,7 @@ Execute = Callable[[Dataset, Tape], None]
 # Past this many recorded numbers, a run is too dear to try every way of accounting for it.
 LARGE_RUN = 20_000
 
+_ENDLESS = "a replay went on drawing far longer than a plain call does. Bound the loop that draws"
 UNSEEN = (
     "two calls on the same data and the same draws gave different results, so there is randomness "
     "or state that accounting cannot see. Draw from `rng`, NumPy or PyTorch, or name the functions "
@@ -31,6 +32,10 @@ UNSEEN = (
 
 class Obstacle(Exception):
     """The noise cannot be accounted for. The message says why, and what the user can do."""
+
+
+class NoEnd(Obstacle):
+    """A run was given up."""
 
 
 class OutOfCalls(Exception):
@@ -55,6 +60,8 @@ class Survey(NamedTuple):
     has_choices: bool
     # One run records so many numbers.
     numbers: int
+    # It makes so many draws and comparisons.
+    events: int
     # The dataset has so many records.
     size: int
 
@@ -70,6 +77,8 @@ class Subject(NamedTuple):
     seed: int
     # The run takes the path on which every noisy threshold is passed.
     opens_gates: bool = False
+    # Its noise may be steered onto a rare path.
+    is_steered: bool = True
 
 
 def size_of(dataset: Dataset) -> int:
@@ -90,7 +99,10 @@ class Runs:
         chance = record.draws.chance if record else self.chance
         chance = replace(chance, **changes)
         tape = Tape(self.register, chance, size_of(dataset), plan, record)
-        self._execute(dataset, tape)
+        try:
+            self._execute(dataset, tape)
+        except Endless:
+            raise NoEnd(_ENDLESS) from None
         tape.finish()
         if record and (differs := differing(record, tape)) is not None and not differs.any():
             self.has_rounded |= not np.array_equal(record.release, tape.release, equal_nan=True)
@@ -126,6 +138,7 @@ def survey_of(execute: Execute, dataset: Dataset, seed: int) -> Survey:
         first.ranked,
         any(draw.law in ("uniform", "picks", "order") for draw in runs.register.draws),
         numbers,
+        first.draws.events,
         size_of(dataset),
     )
 
@@ -149,6 +162,9 @@ def fault_of(replay: Tape) -> Fault | None:
     assert record is not None
     for place, rates in replay.rate_ranges.items():
         recorded = record.rate_ranges.get(place, rates)
+        own = [[rate or 0.0 for rate in each.draws.rates] for each in (record, replay)]
+        if place == replay.draws.leading and len(own[0]) == len(own[1]):
+            recorded, rates = (*recorded, *own[0]), (*rates, *own[1])
         for ours, theirs in zip(recorded, rates, strict=True):
             if not math.isclose(ours, theirs, rel_tol=1e-6):
                 return Fault("rate", place, f"{ours:.6g} and {theirs:.6g}")

@@ -129,7 +129,7 @@ class Tape:
         self.shut_place: Place | None = None
         self.compared: Counter[Place] = Counter()
         # These are the least and the greatest probability of each selector's coins.
-        self.rate_ranges: dict[Place, tuple[float, float]] = {}
+        self.rate_ranges: dict[Place, tuple[float, ...]] = {}
         # By observation, this counts the first comparisons, which alone were held.
         self.held: dict[int, int] = {}
         # The discrete draws of these places could not be matched with the record's.
@@ -137,6 +137,8 @@ class Tape:
         # The mechanism's output is filled in by the caller, as its form and its numbers.
         self.form, self.release, self.spacing = Structure(""), np.zeros(0), 0.0
         self._events: dict[tuple[str, Place], list[Any]] = defaultdict(list)
+        self._coin_columns: dict[int, set[int]] = {}
+        self._doubled: set[Place] = set()
         self._read: Counter[tuple[str, Place]] = Counter()
 
     def place_of(self, number: int) -> Place:
@@ -201,7 +203,10 @@ class Tape:
 
     def close(self, noisy: Noisy) -> None:
         shadow, noisy.shadow = noisy.shadow, None
-        if shadow is None or not noisy.value.size or UNIFORM in shadow.laws:
+        if shadow is None or not noisy.value.size:
+            return
+        if UNIFORM in shadow.laws:
+            self._note_use_of_uniforms(shadow)
             return
         if self.draws.register.draws[shadow.source].scale is None:
             self.note_meeting(shadow, 0)
@@ -217,6 +222,7 @@ class Tape:
         A gate compares a noisy value with a threshold that has no noise.
         """
         assert margin.shadow is not None
+        self.draws.note_event()
         shape, shadow = outcomes.shape, margin.shadow.reshaped((outcomes.size,))
         values, size, outcomes = margin.value.ravel(), size.ravel(), outcomes.flatten()
         is_shut = np.zeros(values.size, bool)
@@ -280,6 +286,7 @@ class Tape:
         rates = np.broadcast_to(np.clip(np.asarray(rates, float), 0, 1), shape)
         place, outcomes = self.place_of(uniforms.shadow.source), np.asarray(uniforms.value < rates)
         if not self.draws.selector_at(place):
+            self._note_use_of_uniforms(uniforms.shadow.broadcast(shape), is_coin=True)
             return self.choose(place, np.stack([1 - rates, rates], -1), outcomes)
         columns = uniforms.shadow.broadcast(shape).columns[0]
         is_forced = np.isin(columns, list(self.draws.forced))
@@ -289,6 +296,14 @@ class Tape:
             seen = *self.rate_ranges.get(place, ()), float(rates.min()), float(rates.max())
             self.rate_ranges[place] = min(seen), max(seen)
         return outcomes
+
+    def _note_use_of_uniforms(self, shadow: Shadow, *, is_coin: bool = False) -> None:
+        """Note a uniform that decides a coin and something else too. They are not independent."""
+        columns, known = shadow.columns.ravel(), self._coin_columns.get(shadow.source, set())
+        if is_coin or known:
+            if not known.isdisjoint(columns.tolist()) or np.unique(columns).size < columns.size:
+                self._doubled.add(self.place_of(shadow.source))
+            self._coin_columns.setdefault(shadow.source, known).update(columns.tolist())
 
     def choose(self, place: Place, masses: np.ndarray, outcomes: np.ndarray) -> np.ndarray:
         """Return the outcomes of a discrete draw, whose masses lie along their last axis."""
@@ -318,6 +333,11 @@ class Tape:
 
     def finish(self) -> None:
         """Note any step of the record that this run did not take."""
+        for place in self._doubled.intersection(choice.place for choice in self.choices):
+            self.obstacle = (
+                f"a uniform of {place} decides a coin that reads the data, and something else too. "
+                "Draw a fresh one for each coin, or draw the outcome with its probabilities"
+            )
         for key, events in self.record._events.items() if self.record else ():
             kind, place = key
             if self._read[key] < len(events):

@@ -166,7 +166,8 @@ class Combination:
                 extras.append("rng")
             function = self._function(body, extras)
             changes |= {"function": function, "is_black_box": is_black_box}
-            changes |= {"draws": 1, "release": None}
+            noise = dict.fromkeys(each for part in self.parts for each in part.mechanism.noise)
+            changes |= {"draws": 1, "release": None, "noise": tuple(noise)}
         tables: dict[str, Any] = {
             name: table._from(Path(first.file).parent)
             for name in ("population", "dataset")

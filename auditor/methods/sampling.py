@@ -162,7 +162,8 @@ class QuickCounts(Sampling):
         return is_wanted and self.job.budget.planned > 5 * _QUICK_RUNS
 
     def planned(self) -> AbstractContextManager[None]:
-        return self.job.budget.limited_to(_QUICK_RUNS)
+        budget = self.job.budget  # Accounting's calls are part of this first look.
+        return budget.limited_to(max(_QUICK_RUNS - budget.used, _QUICK_RUNS // 2))
 
 
 def _stops_once_refuted(job: Job) -> bool:

@@ -109,6 +109,10 @@ class Users(Domain):
             varied = self._record._all() if self._record._count <= 4096 else marks
             owns.insert(1, take(varied, np.arange(own) % length(varied)))
             owns += [take(marks, (np.arange(own) + first) % 2) for first in (0, 1)]
+        if own > 1 and others:
+            # Thresholds on a group's size matter where the others are spread over the groups too.
+            spread = _with_users(take(owns[1], np.arange(users.size) % own), users)
+            yield Pair(concatenate(spread, _with_users(owns[1], np.full(own, others))), spread)
         fills = [np.zeros_like(users), np.ones_like(users), users % 2] if others else [users]
         for is_first, fill, records in itertools.product((False, True), fills, owns):
             shared = _with_users(take(marks, fill), users + 1 if is_first else users)

@@ -1,4 +1,4 @@
-"""Measures what accounting costs on a large network. Run `python -m auditor.audits.shipped.size`."""
+"""Measures accounting's cost on a large network. Run `python -m auditor.audits.shipped.size`."""
 
 import resource
 import time

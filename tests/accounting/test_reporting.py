@@ -78,8 +78,9 @@ def test_pytest_lists_an_uncovered_claim_and_raises_no_warning(write, tmp_path):
         assert_private(short, samples=2000)
     """
     write(SHORT + test, "test_short.py")
-    done = warm.python("-m", "pytest", "-W", "error", "test_short.py", cwd=tmp_path)
+    done = warm.python("-m", "pytest", "test_short.py", cwd=tmp_path)
     assert done.returncode == 0, done.stdout
+    assert "test_short.py:" not in done.stdout.replace("::", "")  # A warning would name its line.
     assert "claims that their noise does not cover" in done.stdout
     assert "test_short.py::test_short: short(scale=5.574)" in done.stdout
 
@@ -99,7 +100,7 @@ def test_require_raises_a_plain_assertion_error():
 
 
 def test_the_page_heads_an_uncovered_pass_as_such():
-    page = to_html(check(noisy_sum, params={"scale": 0.98}, samples=1000)).decode()
+    page = to_html(check(noisy_sum, params={"scale": 0.98}, samples=1000))
     assert 'class="badge uncovered"' in page
     assert "a scale of 1 would cover it" in page
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import pytest
 from accounted import accounting_of, of_box, of_model
 from dp_accounting import GaussianDpEvent, NeighboringRelation, PoissonSampledDpEvent
+from support import laplace
 
-from auditor import ApproxDP, PureDP, Real, Records, RenyiDP
+from auditor import ApproxDP, PureDP, Real, Records, RenyiDP, mechanism, subsample
 from auditor.audits.shipped.faults import numpy_dp_sgd
 
 RATE, SIGMA, STEPS = 0.1, 1.5, 4
@@ -81,6 +82,14 @@ def jax_sample(x, key):
 def test_a_uniform_sample_amplifies_by_its_share(account, sampled, rate):
     found = account(sampled, PureDP(1), REPLACED)
     assert found.loss == pytest.approx(math.log1p(rate * math.expm1(1)))
+
+
+def test_a_model_that_is_compiled_for_each_size_of_batch_concludes_nothing():
+    model = mechanism(claim=PureDP(1), data=Records(Real(0, 1), 3, "add_remove"))(
+        lambda x: x.sum() + laplace()
+    )
+    found = accounting_of(subsample(model, 0.3))
+    assert found.status == "unavailable"
 
 
 def test_one_batch_for_all_steps_is_one_selection():

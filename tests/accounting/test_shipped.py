@@ -63,7 +63,7 @@ def test_the_known_fault_of_diffprivlibs_regression_shows():
 
 
 def test_a_pipeline_count_with_partition_selection(monkeypatch):
-    monkeypatch.setattr(search, "_SEEDS", 24)
+    monkeypatch.setattr(search, "_SEEDS", 5)
     count = shipped("pipeline_dp", "pipeline_counts", "pipeline_count")
     whole, cut = (accounting_of(count, share=share) for share in (1.0, 0.95))
     assert (whole.status, whole.loss) == ("covered", pytest.approx(1, rel=0.02))

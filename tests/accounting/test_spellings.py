@@ -206,6 +206,25 @@ def test_a_coin_whose_chance_reads_the_data_is_a_step():
     assert (found.status, found.loss) == ("uncovered", pytest.approx(math.log(3)))
 
 
+def test_a_coin_for_each_record_whose_chance_reads_it_is_no_batch():
+    found = of_box(lambda bits, rng: rng.random(4) < np.where(bits, 0.7, 0.3), data=BITS)
+    assert (found.status, found.loss) == ("covered", pytest.approx(math.log(7 / 3)))
+
+
+def test_a_uniform_that_decides_a_coin_and_is_released_concludes_nothing():
+    found = of_box(lambda bits, rng: ((u := rng.random()) < 0.4 + 0.2 * bits[0], u), data=BITS)
+    assert found.status == "unavailable"
+
+
+def test_a_rejection_sampler_does_not_hang_on_a_forced_path():
+    def box(data, rng):
+        while not -9 <= (noisy := data.sum() + rng.laplace()) <= 14:
+            pass
+        return noisy
+
+    assert of_box(box, PureDP(9)).status == "covered"
+
+
 def keys_over(threshold):
     def box(data, rng):
         keys, counts = np.unique(data, return_counts=True)
@@ -258,6 +277,11 @@ def own_laplace(value, spread):
     ("box", "obstacle"),
     [
         (lambda data: own_laplace(data.sum(), 1), "noise="),
+        (lambda data, rng: data.sum() + rng.choice([-1, 1]) * rng.exponential(), "itself random"),
+        (
+            lambda data, rng: data[rng.choice(5, p=[0.2] * 5)] + rng.laplace(0, 0.5),
+            "record is used",
+        ),
         (lambda data, rng: data.sum() + rng.standard_t(3), "no rule"),
         (lambda data, rng: data.sum() + np.sinh(rng.normal()), "could not follow"),
         (lambda data, rng: data.sum() + rng.normal(0, rng.rayleigh()), "itself random"),
