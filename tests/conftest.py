@@ -9,6 +9,8 @@ import pytest
 import warm
 from hypothesis import HealthCheck, settings
 
+from auditor.engine.series import Audit
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -39,6 +41,13 @@ def pytest_configure(config):
 def own_cache(monkeypatch, tmp_path_factory):
     """Keeps the command's compiled programs out of the user's cache."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def accounts_only_where_wanted(request, monkeypatch):
+    """Tests of one method or bound skip the accounting, which would double their time."""
+    if request.path.parent.name not in ("accounting", "released", "report", "cli", "tests"):
+        monkeypatch.setattr(Audit, "_accountant", lambda *_: None)
 
 
 @pytest.fixture

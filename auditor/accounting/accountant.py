@@ -1,6 +1,7 @@
 """Accounts for one job's noise beside its audit, and writes the result's `accounting` field."""
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -14,8 +15,11 @@ from auditor.accounting.draws import Place
 from auditor.accounting.runs import Obstacle, OutOfCalls
 from auditor.accounting.search import Search
 from auditor.backends.remote import NoAnswer
+from auditor.cutoff import CutOff
+from auditor.errors import AuditError, summary
 from auditor.job import Job
 from auditor.options import ONE_RUN
+from auditor.program.tracing import NotTraceable
 from auditor.report.model import COVERED, PROVED, UNAVAILABLE, UNCOVERED, Fields
 from auditor.spec.datasets import Pair, pair_as_data
 
@@ -72,6 +76,15 @@ class Accountant:
             # A pair that is not covered stays so, whatever happens on another.
             if not (self.worst and not self.worst.is_covered):
                 self._reason = str(obstacle)
+        except (AuditError, CutOff, NotTraceable):
+            raise
+        except Exception as error:  # The verdict does not rest on accounting, so the audit goes on.
+            if os.environ.get("DPAUDIT_DEBUG"):
+                raise
+            self._reason = (
+                f"accounting itself failed with {summary(error).rstrip('.')}. Please report this, "
+                "with the traceback that DPAUDIT_DEBUG=1 shows"
+            )
 
     @property
     def seconds_per_call(self) -> float:

@@ -146,7 +146,7 @@ class Rules:
                 start += math.prod(shape)
         if not shadows:
             return Noisy(compute(), None)
-        numbers = np.asarray(move(*numbered))
+        numbers = np.asarray(move(*numbered)).astype(np.int64)
         has_uniform = any(UNIFORM in shadow.laws for shadow in shadows)
         # A value that is repeated for each record would be closed once for each.
         is_repeated = numbers.size > sum(each.size for each in numbered)

@@ -11,10 +11,10 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from accounted import of_box, of_model
+from accounted import accounting_of, of_box, of_model
 from numpy.random import laplace as imported_laplace
 from scipy import stats
-from support import UNIT_ADD_REMOVE, laplace, normal, two_sided_geometric
+from support import UNIT, UNIT_ADD_REMOVE, laplace, normal, two_sided_geometric
 
 from auditor import (
     ZCDP,
@@ -28,6 +28,7 @@ from auditor import (
     Records,
     RenyiDP,
     TVPrivacy,
+    mechanism,
 )
 
 KEPT = np.random.default_rng()
@@ -302,6 +303,12 @@ def test_a_sampler_of_ones_own_can_be_declared(spread, status):
     found = of_box(lambda data: own_laplace(data.sum(), spread=spread), noise=noise)
     assert (found.status, found.loss) == (status, pytest.approx(1 / spread))
     assert found.steps[0].name == "own_laplace"
+
+
+def test_several_draws_compose():
+    stated = mechanism(claim=PureDP(1), data=UNIT, draws=3)
+    found = accounting_of(stated(lambda data: ((noisy := data.sum() + laplace(3)), noisy > 0)))
+    assert (found.status, found.loss) == ("covered", pytest.approx(1))
 
 
 def test_a_pure_claim_is_never_covered_by_a_gaussian():

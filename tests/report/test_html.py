@@ -81,8 +81,14 @@ def hostile(report):
         progress=[Fields(samples=n, lower=n / 100) for n in (50, 200)],
         sites=[site, Fields(site, share=0.75)],
     )
-    stopped = replace(result, verdict="inconclusive", estimate=None, notes=["interrupted"])
-    passed = replace(result, verdict="not_refuted", scope="population", lower=0.5, witness=None)
+    step = Fields(result.accounting.steps[0], name=ODD, file=ODD, distribution=ODD)
+    accounting = Fields(result.accounting, reason=ODD, pair=Fields(difference=ODD), steps=[step])
+    stopped = replace(
+        result, verdict="inconclusive", estimate=None, notes=["interrupted"], accounting=accounting
+    )
+    passed = replace(
+        result, verdict="not_refuted", scope="population", lower=0.5, witness=None, accounting=None
+    )
     change = Fields(
         about, claim=result.claim, change="rose", before=[0, 1], now=[2, 3], notes=[ODD]
     )
