@@ -22,6 +22,7 @@ from auditor.accounting.rules import Rules, shadow_of, value_of
 from auditor.accounting.runs import Obstacle
 from auditor.accounting.tape import Noisy, Tape
 from auditor.backends.compiled import CompiledRunner
+from auditor.core.releases import LOW_BITS, has_vast_integer
 from auditor.program.families import LocationScale
 from auditor.program.interpreter import compiled, run_without_draws
 from auditor.program.ir import Draw, Loop, Op, Origin, Program, Site, Step, Var
@@ -55,6 +56,8 @@ def execute(runner: CompiledRunner, dataset: Dataset, tape: Tape) -> None:
         draws = enumerate(tape.draws.register.draws)
         tape.draws.entangled.update(number for number, draw in draws if draw.place in known)
     arrays = [_on_host(value_of(leaf)) for leaf in leaves]
+    # A float cannot tell a huge integer from the next one, and its low bits can.
+    arrays += [each % LOW_BITS for each in arrays if has_vast_integer(each)]
     tape.form = program.structure
     tape.release = np.concatenate([np.zeros(0), *(each.ravel().astype(float) for each in arrays)])
     floats = (jnp.finfo(x.dtype).eps for x in arrays if jnp.issubdtype(x.dtype, jnp.floating))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from auditor.accounting.draws import Chance, Endless, Place, Register, Selector
+from auditor.accounting.draws import UNTAKEN, Chance, Endless, Place, Register, Selector
 from auditor.accounting.tape import ROUNDINGS, Closing, Fault, Plan, Tape, draws_in
 from auditor.core.releases import Structure
 from auditor.spec.datasets import Dataset, Pair, length, split_public
@@ -54,6 +54,8 @@ class Survey(NamedTuple):
     compared: dict[Place, int]
     # A noisy value is compared with a threshold that has no noise.
     has_gate: bool
+    # This draw is never added to a value.
+    loose: Place | None
     # The values with this place's noise are put in order.
     ranked: Place | None
     # Some draws are not additive noise.
@@ -135,6 +137,7 @@ def survey_of(execute: Execute, dataset: Dataset, seed: int) -> Survey:
         frozenset(draw.place for draw in runs.register.draws if draw.is_mixed),
         {place: first.draws.entries[place] for place in sorted(compared, key=str)},
         first.has_gate or second.has_gate,
+        next((x.place for x in runs.register.draws if not x.has_met and x.place != UNTAKEN), None),
         first.ranked,
         any(draw.law in ("uniform", "picks", "order") for draw in runs.register.draws),
         numbers,

@@ -83,6 +83,13 @@ class Search:
                 self.consider(mutated)
         if self.worst and self.worst.is_adaptive:
             self._dwell_on(self.worst.subject.pair, 1.2)
+        is_blank = self.worst and self.worst.is_covered and not self.worst.account.charges
+        if is_blank and (loose := self._surveyed().loose):
+            # With shared draws, a coarse release is often equal on both datasets by luck alone.
+            raise Obstacle(
+                f"no replay showed the data reaching any noise, and {loose} may hide them in a way "
+                "that accounting has no rule for"
+            )
 
     def revisit(self, pair: Pair) -> None:
         """Try a pair after the audit, with such calls of a black box as that has left."""

@@ -283,6 +283,7 @@ def own_laplace(value, spread):
             lambda data, rng: data[rng.choice(5, p=[0.2] * 5)] + rng.laplace(0, 0.5),
             "record is used",
         ),
+        (lambda data, rng: data.sum() + rng.standard_t(3) > 99, "no replay showed"),
         (lambda data, rng: data.sum() + rng.standard_t(3), "no rule"),
         (lambda data, rng: data.sum() + np.sinh(rng.normal()), "could not follow"),
         (lambda data, rng: data.sum() + rng.normal(0, rng.rayleigh()), "itself random"),
@@ -303,6 +304,10 @@ def test_a_sampler_of_ones_own_can_be_declared(spread, status):
     found = of_box(lambda data: own_laplace(data.sum(), spread=spread), noise=noise)
     assert (found.status, found.loss) == (status, pytest.approx(1 / spread))
     assert found.steps[0].name == "own_laplace"
+
+
+def test_a_leak_in_the_low_bits_of_a_huge_integer_shows():
+    assert of_model(lambda bits: bits.sum() + 2**60, data=BITS).loss == math.inf
 
 
 def test_several_draws_compose():
