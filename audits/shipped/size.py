@@ -1,7 +1,9 @@
 """Measures accounting's cost on a large network. Run `python -m auditor.audits.shipped.size`."""
 
+import logging
 import resource
 import time
+import warnings
 from functools import partial
 from typing import Any
 
@@ -50,6 +52,9 @@ def _megabytes() -> float:
 def main() -> None:
     """Time two plain training runs, and then one pair's accounting, in this process."""
     torch.set_num_threads(1)
+    # Opacus remarks on every empty batch, and PyTorch on Opacus's hooks.
+    logging.disable(logging.WARNING)
+    warnings.filterwarnings("ignore", "Full backward hook")
     found = mechanism_of(black_box(claim=CLAIM, data=EXAMPLES)(large_network))
     assert found is not None
     (case,) = expand([found], sized({}, {"width": 4, "steps": 4}))
