@@ -13,7 +13,7 @@ from auditor.accounting.accounts import Account, norm_of
 from auditor.accounting.composition import NORMAL, needed_growth
 from auditor.accounting.draws import NOISE_LAWS, UNIFORM, UNTAKEN, Place
 from auditor.accounting.pairs import Attempt, PairAccounts
-from auditor.accounting.runs import Obstacle, differing, fault_of, size_of, unpaired_place
+from auditor.accounting.runs import UNSEEN, Obstacle, differing, fault_of, size_of, unpaired_place
 from auditor.accounting.tape import Fault, Tape, draws_in
 from auditor.spec.datasets import Dataset, split_public, take, with_public
 
@@ -47,6 +47,8 @@ _REFUSALS = {
     "Poisson sampling does. Give each record its own coin in each step",
     "coins_released": "the sampling coins of {place} show in the release, so the sampling earns no "
     "credit. Release nothing about a batch, not even its size, without noise",
+    "coins_constant": "the draws of {place} are the same in every run, since their key or seed is "
+    "a constant, so any batches that they pick earn no credit",
     "coins_reused": "the sampling coins of {place} repeat from step to step, so the sampling earns "
     "no credit. Draw them with a new key in each step",
     "factor": "the noise is scaled at {place} by a factor that depends on the batch that was "
@@ -57,7 +59,7 @@ _REFUSALS = {
     "gate": "a key that only one dataset has passes the threshold on {place} with probability "
     "{detail}, which δ must cover. Raise the threshold",
 }
-_REDRAWS = 4
+_REDRAWS, _REPEATS = 4, 32
 
 
 def cause_of(accounts: PairAccounts, attempt: Attempt) -> tuple[Account, str | None]:
@@ -70,7 +72,16 @@ def cause_of(accounts: PairAccounts, attempt: Attempt) -> tuple[Account, str | N
     if plan.opens_gates and not account.fault:
         return account, _text(_REFUSALS, refusal) if refusal else None
     record = runs.run(a, plan)
-    runs.require_repeatable(a, record)
+    is_leak = account.fault is not None and account.fault.kind in ("release", "form")
+    if is_leak and record.has_unseen_draws:
+        raise Obstacle(UNSEEN)
+    # A coarse release may repeat by luck, even where a library's own sampler randomises it.
+    is_coarse = (
+        is_leak
+        and not record.observations
+        and np.array_equal(record.release, record.release.round())
+    )
+    runs.require_repeatable(a, record, _REPEATS if is_coarse else 1)
     replay = runs.run(b, plan, record)
     _require_one_noise_a_line(accounts, account.fault)
     if account.fault and account.fault.kind.endswith("_by_size"):
@@ -85,6 +96,8 @@ def cause_of(accounts: PairAccounts, attempt: Attempt) -> tuple[Account, str | N
         return account, _text(_REFUSALS, refusal)
     if account.fault:
         return account, _text(_FAULTS, _root_of(accounts, attempt, record, replay))
+    if place := accounts.survey.constant_selector:
+        return account, _text(_REFUSALS, Fault("coins_constant", place))
     return account, _misplaced_clip(accounts, account, replay)
 
 

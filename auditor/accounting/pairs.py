@@ -92,30 +92,38 @@ class PairAccounts:
                 continue
             if best is None or _is_better(attempt.account, best.account):
                 best = attempt
-        if best and (fault := best.account.fault) and fault.kind == "rate":
-            # Coins whose chances read the data may be the noise itself, as in randomized response.
-            others = tuple(each for each in self.selectors if each.place != fault.place)
-            survey = self.survey._replace(selectors=others)
-            plain = PairAccounts(self._execute, self.subject, survey, self.claim).cheapest(
-                None, bar
-            )
-            is_of_coins = all(charge.masses for charge in plain.account.charges)
-            if not plain.account.fault and (is_of_coins or plain.account.is_within(self.claim)):
-                return plain
-        if best and not best.account.fault and self.runs.has_rounded:
-            # Adam undoes a divisor that depends on the number of records, all but its last bits.
-            with suppress(Obstacle):
-                held = self._best_with(replace(best.strategy.plan, closing=Closing.AFTER_SUMS))
-                fault = held.account.fault
-                best = held if fault and fault.kind == "factor_by_size" else best
-        if best and best.account.fault and self.survey.has_gate:
-            with suppress(Obstacle):
-                gated = self._through_gates()
-                best = best if gated.account.fault else gated
+        if best and best.account.fault:
+            best = self._without_fault(best.account.fault, bar) or best
+        elif best and self.runs.has_rounded:
+            best = self._with_hidden_divisor(best.strategy.plan) or best
         if self._obstacle and (best is None or best.account.fault):
             raise self._obstacle
         assert best is not None
         return best
+
+    def _without_fault(self, fault: Fault, bar: float) -> Attempt | None:
+        """Try the two accounts in which the runs are meant to differ."""
+        if fault.kind == "rate":
+            # Coins whose chances read the data may be the noise itself, as in randomized response.
+            others = tuple(each for each in self.selectors if each.place != fault.place)
+            survey = self.survey._replace(selectors=others)
+            plain = PairAccounts(self._execute, self.subject, survey, self.claim)
+            account = (found := plain.cheapest(None, bar)).account
+            is_of_coins = all(charge.masses for charge in account.charges)
+            if not account.fault and (is_of_coins or account.is_within(self.claim)):
+                return found
+        with suppress(Obstacle):
+            if self.survey.has_gate and not (found := self._through_gates()).account.fault:
+                return found
+        return None
+
+    def _with_hidden_divisor(self, plan: Plan) -> Attempt | None:
+        """Look for a divisor that depends on the size, which Adam undoes but for its last bits."""
+        with suppress(Obstacle):
+            found = self._best_with(replace(plan, closing=Closing.AFTER_SUMS))
+            if found.account.fault and found.account.fault.kind == "factor_by_size":
+                return found
+        return None
 
     def _with_comparisons_seen(self) -> Attempt | None:
         """Account with values closed last, if noise is compared and the two runs then match.

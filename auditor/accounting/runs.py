@@ -24,9 +24,8 @@ LARGE_RUN = 20_000
 
 _ENDLESS = "a replay went on drawing far longer than a plain call does. Bound the loop that draws"
 UNSEEN = (
-    "two calls on the same data and the same draws gave different results, so there is randomness "
-    "or state that accounting cannot see. Draw from `rng`, NumPy or PyTorch, or name the functions "
-    "that add noise in noise="
+    "the mechanism has randomness or state that accounting cannot replay. Draw from `rng`, NumPy "
+    "or PyTorch, or name the functions that add noise in noise="
 )
 
 
@@ -60,6 +59,8 @@ class Survey(NamedTuple):
     ranked: Place | None
     # Some draws are not additive noise.
     has_choices: bool
+    # This place draws for each record, and always the same values.
+    constant_selector: Place | None
     # One run records so many numbers.
     numbers: int
     # It makes so many draws and comparisons.
@@ -112,10 +113,11 @@ class Runs:
             raise Obstacle(tape.obstacle)
         return tape
 
-    def require_repeatable(self, dataset: Dataset, record: Tape) -> None:
-        again = self.run(dataset, record.plan, record)
-        if again.moves or again.choices or fault_of(again):
-            raise Obstacle(UNSEEN)
+    def require_repeatable(self, dataset: Dataset, record: Tape, times: int = 1) -> None:
+        for _ in range(times):
+            again = self.run(dataset, record.plan, record)
+            if again.moves or again.choices or fault_of(again):
+                raise Obstacle(UNSEEN)
 
 
 def survey_of(execute: Execute, dataset: Dataset, seed: int) -> Survey:
@@ -139,7 +141,11 @@ def survey_of(execute: Execute, dataset: Dataset, seed: int) -> Survey:
         first.has_gate or second.has_gate,
         next((x.place for x in runs.register.draws if not x.has_met and x.place != UNTAKEN), None),
         first.ranked,
-        any(draw.law in ("uniform", "picks", "order") for draw in runs.register.draws),
+        any(
+            x.law in ("uniform", "picks", "order") and x.place not in constant
+            for x in runs.register.draws
+        ),
+        next((each.place for each in selectors if each.place in constant), None),
         numbers,
         first.draws.events,
         size_of(dataset),

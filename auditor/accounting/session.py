@@ -3,6 +3,7 @@
 Worker processes import this module, so it must not import JAX.
 """
 
+import random
 import sys
 import types
 from collections.abc import Callable, Iterator, MutableMapping
@@ -38,19 +39,35 @@ class Session:
     def __enter__(self) -> "Session":
         self._entry = sys._getframe(1)
         self.patch(Session, "active", self)
+        self._python_state = random.getstate()
+        for name in ("random", "getrandbits"):
+            self.patch(random.SystemRandom, name, self._noting(getattr(random.SystemRandom, name)))
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._note_python_draws()
         self.patches.close()
         del self._entry
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
+        """Let a library draw for itself, without that counting as unseen randomness."""
+        self._note_python_draws()
         Session.active = None
         try:
             yield
         finally:
-            Session.active = self
+            Session.active, self._python_state = self, random.getstate()
+
+    def _note_python_draws(self) -> None:
+        self.tape.has_unseen_draws |= random.getstate() != self._python_state
+
+    def _noting(self, draw: Callable[..., Any]) -> Callable[..., Any]:
+        def noted(*args: Any) -> Any:
+            self.tape.has_unseen_draws |= Session.active is self
+            return draw(*args)
+
+        return noted
 
     def patch(self, owner: Any, name: str, replacement: Any) -> None:
         before = vars(owner).get(name, _MISSING)

@@ -126,6 +126,8 @@ class Tape:
         self.gates, self.has_gate, self.shut_chance = 0, False, 0.0
         # The values with this place's noise are sorted, or compared with each other in turn.
         self.ranked: Place | None = None
+        # The run drew from Python's `random` or `secrets`, which is noticed and not replayed.
+        self.has_unseen_draws = False
         self.shut_place: Place | None = None
         self.compared: Counter[Place] = Counter()
         # These are the least and the greatest probability of each selector's coins.

@@ -5,6 +5,7 @@ import math
 import dp_accounting
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from accounted import accounting_of, of_box, of_model
 from dp_accounting import GaussianDpEvent, NeighboringRelation, PoissonSampledDpEvent
@@ -111,6 +112,16 @@ def test_coins_that_repeat_earn_no_credit():
     found = of_model(model, ApproxDP(epsilon(), 1e-5), ADDED)
     assert found.status == "uncovered"
     assert "repeat from step to step" in found.reason
+
+
+def test_coins_from_a_constant_seed_earn_no_credit():
+    def box(x, rng):
+        batches = np.random.default_rng(0).random((STEPS, len(x))) < 0.5
+        return batches @ x + rng.normal(0, SIGMA, STEPS)
+
+    found = of_box(box, ApproxDP(epsilon(), 1e-5), ADDED)
+    assert found.status == "uncovered"
+    assert "is a constant" in found.reason
 
 
 def test_a_rate_from_the_size_is_a_finding():

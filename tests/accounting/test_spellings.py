@@ -2,6 +2,7 @@
 
 import math
 import random
+import secrets
 import threading
 
 import jax
@@ -283,6 +284,8 @@ def own_laplace(value, spread):
             lambda data, rng: data[rng.choice(5, p=[0.2] * 5)] + rng.laplace(0, 0.5),
             "record is used",
         ),
+        (lambda data: (data[0] > 0.5) ^ (random.random() < 0.001), "noise="),
+        (lambda data: (data[0] > 0.5) ^ (secrets.randbelow(1000) == 0), "noise="),
         (lambda data, rng: data.sum() + rng.standard_t(3) > 99, "no replay showed"),
         (lambda data, rng: data.sum() + rng.standard_t(3), "no rule"),
         (lambda data, rng: data.sum() + np.sinh(rng.normal()), "could not follow"),
