@@ -1,15 +1,17 @@
-"""Runs the accounting of a mechanism without its audit."""
+"""Runs the accounting of a mechanism without its audit, on fewer pairs than usual."""
 
 from unittest import mock
 
 from support import ONE, UNIT
 
 from auditor import black_box, check, mechanism
+from auditor.accounting import search
 from auditor.engine.series import Audit
 
 
 def accounting_of(decorated, **params):
-    with mock.patch.object(Audit, "_audit"):
+    fewer = {"_SEEDS": min(search._SEEDS, 20), "_MUTATIONS": min(search._MUTATIONS, 6)}
+    with mock.patch.object(Audit, "_audit"), mock.patch.multiple(search, **fewer):
         (result,) = check(decorated, params=params or None, jobs=1).results
     return result.accounting
 

@@ -149,7 +149,8 @@ def _require_known_draws(accounts: PairAccounts, attempt: Attempt, replay: Tape)
     _require_fixed_scale(
         accounts, replay, charged | {fault.noise} if fault and fault.noise else charged
     )
-    if not (fault or refusal or attempt.strategy.selector or accounts.survey.compared):
+    has_paths = accounts.survey.compared or accounts.survey.has_gate
+    if not (fault or refusal or attempt.strategy.selector or has_paths):
         _require_no_other_sampling(accounts, replay)
     if not (fault and fault.place) and (place := unpaired_place(replay)):
         raise Obstacle(

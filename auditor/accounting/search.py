@@ -70,7 +70,7 @@ class Search:
     def explore(self) -> None:
         """Try the domain's seeds, and then climb from the best. This may raise Obstacle."""
         domain, hints = self._job.domain, self._job.runner.hints
-        seeds = interleave(domain._seeds(hints), domain._isolated_seeds(hints))
+        seeds = interleave(domain._seeds(hints), domain._further_seeds(hints))
         fresh = (pair for pair in seeds if pair.unordered_key not in self.pairs)
         for pair in itertools.islice(fresh, _SEEDS):
             if not self._goes_on(0.6):

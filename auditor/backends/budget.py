@@ -130,7 +130,7 @@ class Budget:
             if runner.is_slow_to_compile:
                 seconds = max(seconds / 4, min(seconds, _LEAST_TRAINING_SECONDS))
             speed = self._runs_per_second(runner)
-            is_slow = 6 * speed * _BRIEF_SECONDS < runner.default_runs
+            is_slow = speed * _PLANNED_SECONDS < runner.default_runs
             affordable = speed * (
                 min(seconds, _BRIEF_SECONDS) if self._is_brief and is_slow else seconds
             )

@@ -125,6 +125,10 @@ class Domain(ABC):
         """Yield pairs whose b is as near empty as can be, so that nothing masks what a adds."""
         return (ordered for pair in self._seeds(hints) for ordered in (pair, pair.reversed()))
 
+    def _further_seeds(self, hints: Sequence[float]) -> Iterator[Pair]:
+        """Yield pairs that are worth the few calls of accounting, besides the `_seeds`."""
+        return self._isolated_seeds(hints)
+
     def _mutated(self, rng: np.random.Generator, pair: Pair, hints: Sequence[float]) -> Pair | None:
         """Return a random pair near `pair`, or None if the domain has only its seeds."""
         return None

@@ -100,19 +100,25 @@ class Users(Domain):
             *(self._seeds_of_size(marks, *layout) for layout in dict.fromkeys(layouts))
         )
 
+    def _further_seeds(self, hints: Sequence[float]) -> Iterator[Pair]:
+        """Start with users who are all spread over the same groups, and so fill them evenly."""
+        most, marks = self.max_records, self._record._landmarks(hints)
+        rows = np.arange(self.n * most)
+        everyone = _with_users(take(self._varied_records(marks, most), rows % most), rows // most)
+        yield Pair(everyone, take(everyone, rows[:-most]))
+
+    def _varied_records(self, marks: Any, count: int) -> Any:
+        varied = self._record._all() if self._record._count <= 4096 else marks
+        return take(varied, np.arange(count) % length(varied))
+
     def _seeds_of_size(self, marks: Any, others: int, each: int, own: int) -> Iterator[Pair]:
         """Yield pairs that add a user with `own` records to `others` users with `each`."""
         kinds, users = length(marks), np.repeat(np.arange(others), each)
         owns = [take(marks, np.full(own, mark)) for mark in (1, 0, *range(2, kinds))]
         if own > 1:
             # A user whose records are all different touches the most groups.
-            varied = self._record._all() if self._record._count <= 4096 else marks
-            owns.insert(1, take(varied, np.arange(own) % length(varied)))
+            owns.insert(1, self._varied_records(marks, own))
             owns += [take(marks, (np.arange(own) + first) % 2) for first in (0, 1)]
-        if own > 1 and others:
-            # Thresholds on a group's size matter where the others are spread over the groups too.
-            spread = _with_users(take(owns[1], np.arange(users.size) % own), users)
-            yield Pair(concatenate(spread, _with_users(owns[1], np.full(own, others))), spread)
         fills = [np.zeros_like(users), np.ones_like(users), users % 2] if others else [users]
         for is_first, fill, records in itertools.product((False, True), fills, owns):
             shared = _with_users(take(marks, fill), users + 1 if is_first else users)
