@@ -8,9 +8,11 @@ from auditor import black_box, check, mechanism
 from auditor.accounting import search
 from auditor.engine.series import Audit
 
+SEEDS, MUTATIONS = 20, 6
+
 
 def accounting_of(decorated, **params):
-    fewer = {"_SEEDS": min(search._SEEDS, 20), "_MUTATIONS": min(search._MUTATIONS, 6)}
+    fewer = {"_SEEDS": min(search._SEEDS, SEEDS), "_MUTATIONS": min(search._MUTATIONS, MUTATIONS)}
     with mock.patch.object(Audit, "_audit"), mock.patch.multiple(search, **fewer):
         (result,) = check(decorated, params=params or None, jobs=1).results
     return result.accounting

@@ -210,7 +210,14 @@ class _Race(Schedule):
         if job.claim._claimed == 0 or job.is_refuted:
             return trials
         # A black box's runs go to the witnesses that are about to refute, if any are.
-        suspects = [t for t in standing.findings if isinstance(t, SharedRunsTrial) and t.is_suspect]
+        suspects: list[Trial] = [
+            t for t in standing.findings if isinstance(t, SharedRunsTrial) and t.is_suspect
+        ]
+        if job.runner.noise_shifts:  # A count's lucky estimate must not crowd out a steady weight.
+            traced = ((t, x) for t, x in standing.findings.items() if x.method == "trace")
+            suspects = [
+                t for t, x in traced if job.claim._is_refuted_by(x.estimate or 0)
+            ] or suspects
         if suspects and budget.left < budget.planned / 5:
             budget.allow_overtime()
         return [*suspects] or trials

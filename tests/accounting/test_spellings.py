@@ -174,6 +174,13 @@ def test_two_laplace_steps_compose_in_each_notion(claim, loss):
     assert loss * (1 - 1e-5) <= found.loss <= loss * 1.01
 
 
+@pytest.fixture
+def usual_search(monkeypatch):
+    """The dearest path needs a pair whose answers move both ways, which is not among the first."""
+    monkeypatch.setattr("accounted.SEEDS", math.inf)
+    monkeypatch.setattr("accounted.MUTATIONS", math.inf)
+
+
 def sparse_vector(answers, rng, scale=4):
     threshold = rng.laplace(0, 2)
     for number, answer in enumerate(answers):
@@ -193,11 +200,13 @@ SELECTIONS = [
 
 
 @pytest.mark.parametrize("box", SELECTIONS)
+@pytest.mark.usefixtures("usual_search")
 def test_a_selection_is_covered_by_an_alignment(box):
     found = of_box(box, data=Queries(6))
     assert (found.status, found.loss) == ("covered", pytest.approx(1))
 
 
+@pytest.mark.usefixtures("usual_search")
 def test_a_sparse_vector_with_too_little_noise_is_uncovered():
     found = of_box(lambda x, rng: sparse_vector(x, rng, scale=2), data=Queries(6))
     assert (found.status, found.loss) == ("uncovered", pytest.approx(1 / 2 + 2 / 2))
