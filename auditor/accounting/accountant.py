@@ -37,20 +37,22 @@ class Accountant:
         self._search: Search | None = None
         self._reason: str | None = None
         self._is_started = False
+        self.stored_loss: float | None = None
 
-    def explore(self, stored: Iterable[tuple[Pair, int, bool]] = ()) -> list[float | None]:
+    def explore(self, stored: tuple[Pair, int, bool] | None) -> None:
         """Search for the dearest pair, before the audit does.
 
-        Each `stored` pair is accounted first, on its seed and its path, and its loss is returned.
+        A `stored` pair is accounted first, on its seed and its path, and gives `stored_loss`.
         """
-        job, losses = self._job, list[float | None]()
+        job = self._job
 
         def work() -> None:
             if job.method == ONE_RUN:
                 raise Obstacle(_ONE_RUN)
             job.stage = "accounting"
             self._search = Search(job, self._seed)
-            losses.extend(self._search.loss_of(*each) for each in stored)
+            if stored:
+                self.stored_loss = self._search.loss_of(*stored)
             self._search.explore()
             if job.runner.setting.mechanism.is_black_box:
                 job.runner.noise_shifts = self._search.noise_shifts()
@@ -59,7 +61,6 @@ class Accountant:
         self._is_started = True
         if (worst := self.worst) and not worst.is_covered:
             job.leads.add(worst.subject.pair)
-        return losses
 
     def revisit(self) -> None:
         """Account for the audit's own worst pair too, if the claim is covered so far."""
@@ -140,7 +141,6 @@ def _listed(steps: Iterable[Step], growth: float | None) -> list[Fields]:
     listed: list[tuple[float, Fields]] = []
     for place, own in by_place.items():
         top = max(own, key=size)
-        is_scaled = top.scale and growth and math.isfinite(growth)
         entry: dict[str, Any] = {
             "name": place.name,
             "file": place.file,
@@ -151,7 +151,9 @@ def _listed(steps: Iterable[Step], growth: float | None) -> list[Fields]:
             "sensitivity": top.sensitivity,
             "count": len(own),
             "sampling_rate": top.rate,
-            "needed_scale": top.scale * growth if top.scale and growth and is_scaled else None,
+            "needed_scale": top.scale * growth
+            if top.scale and growth and growth < math.inf
+            else None,
         }
         listed.append((-sum(map(size, own)), Fields(entry)))
     return [entry for _, entry in sorted(listed, key=lambda each: each[0])]

@@ -119,7 +119,7 @@ class Account:
                     place = draws[number].place
                     raise Unaccounted(Fault("reused", place, noise=place))
             for place, numbers in by_place.items():
-                draw, size = draws[max(numbers, key=costs.__getitem__)], 0.0
+                draw = draws[max(numbers, key=costs.__getitem__)]
                 size = float(sum(costs[number] for number in numbers)) ** power
                 name = _NAMES.get(draw.law, draw.law.title())
                 self.steps.append(Step(place, name, draw.scale, size * (draw.scale or 1), rate))

@@ -28,13 +28,7 @@ _DESCRIBING = {
     *("iscomplexobj", "isrealobj"),
 }
 _OF_LISTS = "argmax", "argmin", "argsort", "array", "asarray"
-# For each comparison, this says whether the operands change places, and whether ties count.
-_COMPARISONS = {
-    np.greater: (False, False),
-    np.greater_equal: (False, True),
-    np.less: (True, False),
-    np.less_equal: (True, True),
-}
+_COMPARISONS = {np.greater: "gt", np.greater_equal: "ge", np.less: "lt", np.less_equal: "le"}
 
 
 def wrapped(session: Session, noisy: Noisy, base: "Tracked | None" = None) -> Any:
@@ -92,9 +86,7 @@ def _by_ufunc(session: Session, ufunc: np.ufunc, operands: Sequence[Any]) -> Noi
     if ufunc is np.matmul:
         return rules.matmul(operands[0], operands[1], compute)
     if ufunc in _COMPARISONS:
-        is_swapped, or_equals = _COMPARISONS[ufunc]
-        left, right = operands[::-1] if is_swapped else operands
-        return Noisy(np.asarray(rules.exceeds(left, right, or_equals=or_equals)), None)
+        return rules.compare(_COMPARISONS[ufunc], operands[0], operands[1])
     return None
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from auditor.accounting.draws import Place
-from auditor.accounting.rules import Rules, shadow_of, value_of
+from auditor.accounting.rules import COMPARISONS, Rules, shadow_of, value_of
 from auditor.accounting.tape import Noisy
 from auditor.program.ir import Op
 
@@ -20,7 +20,6 @@ _MOVING = {
     "select_n": slice(1, None),
     "scatter": slice(0, 3, 2),
 }
-_COMPARISONS = {"gt": (False, False), "ge": (False, True), "lt": (True, False), "le": (True, True)}
 
 
 def followed(
@@ -75,10 +74,8 @@ def followed(
         return [
             rules.keep(product, lambda: np.array(product.value, kind.dtype).reshape(kind.shape))
         ]
-    if name in _COMPARISONS:
-        is_swapped, or_equals = _COMPARISONS[name]
-        left, right = operands[::-1] if is_swapped else operands
-        return [Noisy(np.asarray(rules.exceeds(left, right, or_equals=or_equals)), None)]
+    if name in COMPARISONS:
+        return [rules.compare(name, first, operands[1])]
     if name in ("argmax", "argmin"):
         best = rules.argmax(first, params["axes"][0], 1 if name == "argmax" else -1)
         return [Noisy(np.array(best, kind.dtype), None)]

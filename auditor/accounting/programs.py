@@ -24,13 +24,13 @@ from auditor.accounting.tape import Noisy, Tape
 from auditor.backends.compiled import CompiledRunner
 from auditor.core.releases import LOW_BITS, has_vast_integer
 from auditor.program.families import LocationScale
+from auditor.program.flow import Flow, Flows, analyse
 from auditor.program.interpreter import compiled, run_without_draws
 from auditor.program.ir import Draw, Loop, Op, Origin, Program, Site, Step, Var
 from auditor.program.jaxprs import evaluate, location_of, read_body
 from auditor.program.keys import releases_key
 from auditor.program.samplers import SAMPLERS
 from auditor.program.uses import Uses
-from auditor.program.walk import Analysis
 from auditor.spec.datasets import Dataset, columns
 
 Values = dict[Var, Any]
@@ -79,18 +79,13 @@ def _place(name: str, location: str | None) -> Place:
     return Place(name, file, int(line)) if line.isdigit() else Place(name)
 
 
-class _ReadsData(Analysis[bool]):
-    """A variable's value is true if it is computed from the data, even where it comes out as 0."""
+def _computed_from_data(program: Program) -> set[Var]:
+    """Find the variables that read the data, even where they come out as 0."""
 
-    unknown = True
+    def of_draw(draw: Draw, flows: Flows) -> Flow:
+        return Flow.DATA if any(Flow.DATA in flows[var] for var in draw.inputs) else Flow.NONE
 
-    def of_step(self, step: Step) -> bool:
-        return any(self.values[var] for var in step.inputs)
-
-    def into_pass(self, var: Var) -> bool:
-        return self.values[var]
-
-    stacked = into_pass
+    return {var for var, flow in analyse(program, of_draw).items() if Flow.DATA in flow}
 
 
 class _Stepper:
@@ -104,9 +99,7 @@ class _Stepper:
         self._drawing: set[Step] = set()
         # A loop's body is traced apart, so its draws may have no line but the loop's.
         self._fallback: str | None = None
-        self._reads_data = _ReadsData(dict.fromkeys(program.data, not is_body), False).walk(
-            program.steps
-        )
+        self._of_data = set() if is_body else _computed_from_data(program)
         self.shows_key = releases_key(program)
         self.other_place = next((_place("its sampler", at) for at in program.untrusted if at), None)
         self._find_draws(program.steps)
@@ -214,7 +207,7 @@ class _Stepper:
                 [known[var] for var in step.inputs],
                 types,
                 place,
-                has_data=self._reads_data[step.outputs[0]],
+                has_data=step.outputs[0] in self._of_data,
             )
         if outputs is not None:
             known.update(zip(step.outputs, outputs, strict=True))
@@ -272,8 +265,8 @@ class _Stepper:
             is_located = isinstance(draw.site.family, LocationScale)
             value = self._uses.constant_value(first) if is_located else None
             self._zeros[first] = value is not None and not value.any()
-        params, site = [known[var] for var in draw.params], draw.site
-        return _sampled(rules, site, None, params, kind.dtype, is_zero=self._zeros[first])
+        params = [known[var] for var in draw.params]
+        return _sampled(rules, draw.site, None, params, kind.dtype, is_zero=self._zeros[first])
 
     def _draw_by_key(self, rules: Rules, op: Op, operands: list[Any]) -> list[Any] | None:
         """Make a draw whose key may repeat, and so is its identity."""

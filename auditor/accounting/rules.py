@@ -18,6 +18,7 @@ from auditor.accounting.tape import Closing, Noisy, Tape
 
 Compute = Callable[[], np.ndarray]
 
+COMPARISONS = "gt", "ge", "lt", "le"
 # A shadow may grow to this many terms for each entry, and to this many in all.
 _MOST_TERMS, _MOST_NUMBERS = 4096, 20_000_000
 
@@ -204,7 +205,12 @@ class Rules:
         numbers = math.prod(np.broadcast_shapes(*shapes))
         return self.linear((left, right)[own], change, numbers, compute)
 
-    def exceeds(self, left: Any, right: Any, *, or_equals: bool) -> np.ndarray:
+    def compare(self, name: str, first: Any, second: Any) -> Noisy:
+        """Follow one of the `COMPARISONS`."""
+        left, right = (first, second) if name in ("gt", "ge") else (second, first)
+        return Noisy(np.array(self._exceeds(left, right, or_equals=name in ("ge", "le"))), None)
+
+    def _exceeds(self, left: Any, right: Any, *, or_equals: bool) -> np.ndarray:
         """Return the outcome of `left > right`, or of `left >= right`."""
         high, low = shadow_of(left), shadow_of(right)
         if bool(high) != bool(low) and UNIFORM in (high or low).laws:  # type: ignore[union-attr]

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from auditor.accounting.draws import Place
 from auditor.accounting.numpy_arrays import Tracked, operand_of
-from auditor.accounting.rules import shadow_of
+from auditor.accounting.rules import COMPARISONS, shadow_of
 from auditor.accounting.session import Session
 from auditor.accounting.tape import Noisy
 
@@ -35,7 +35,6 @@ _DESCRIBING = {
     *("zeros_like", "ones_like", "empty_like", "is_contiguous", "requires_grad", "element_size"),
     *("shape", "dtype", "device", "ndim", "grad", "grad_fn", "layout", "is_sparse", "is_leaf"),
 }
-_COMPARISONS = {"gt": (False, False), "ge": (False, True), "lt": (True, False), "le": (True, True)}
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul"}
 _SYNONYMS |= {"subtract": "sub", "radd": "add", "rmul": "mul", "mm": "matmul", "mv": "matmul"}
 _SYNONYMS |= {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "div", "idiv": "div"}
@@ -166,10 +165,8 @@ class TorchNoise(TorchFunctionMode):
             return rules.keep(first, compute)
         if name == "matmul":
             return rules.matmul(first, second, compute)
-        if name in _COMPARISONS:
-            is_swapped, or_equals = _COMPARISONS[name]
-            left, right = (second, first) if is_swapped else (first, second)
-            return Noisy(np.array(rules.exceeds(left, right, or_equals=or_equals)), None)
+        if name in COMPARISONS:
+            return rules.compare(name, first, second)
         if name == "where" and len(args) == 3:
             choose = partial(np.where, _array(args[0]))
             return rules.copy([second, self._operand(args[2])], choose, compute)

@@ -182,8 +182,8 @@ class Audit(Series[Result]):
         return Accountant(job, self._options.seed)
 
     def _account(self, number: int, job: Job, accountant: Accountant) -> None:
-        stored = [self.stored_pairs[number]] if number in self.stored_pairs else []
-        self.stored_losses[number] = next(iter(accountant.explore(stored)), None)
+        accountant.explore(self.stored_pairs.get(number))
+        self.stored_losses[number] = accountant.stored_loss
         is_brief = accountant.worst is not None and job.runner.setting.mechanism.is_black_box
         job.budget.plan_after_accounting(is_brief=is_brief)
         if isinstance(job.runner, BlackBoxRunner):

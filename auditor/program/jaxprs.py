@@ -99,8 +99,9 @@ def through_bodies(
     """Make an `apply` for a `cond` or a `while` that runs each body by `run(body, arguments)`."""
 
     def runner(closed: Any) -> Callable[..., list[Any]]:
-        keyed = jax.make_jaxpr(lambda _, *given: evaluate(closed, *given))(0, *closed.in_avals)
-        body = replace(read_program(keyed, {}, Structure("")), unfused=frozenset())
+        body = replace(
+            read_program(_with_unused_key(closed), {}, Structure("")), unfused=frozenset()
+        )
         return lambda *given: run(body, given)
 
     def switch(index: Any, *operands: Any) -> Sequence[Any]:
@@ -120,8 +121,12 @@ def through_bodies(
 
 def read_body(closed: Any, own_file: str) -> Program:
     """Read the body of a `while`, whose arguments are the program's data and may include keys."""
-    keyed = jax.make_jaxpr(lambda _, *given: evaluate(closed, *given))(0, *closed.in_avals)
-    return read_model(keyed, {}, Structure(""), own_file)
+    return read_model(_with_unused_key(closed), {}, Structure(""), own_file)
+
+
+def _with_unused_key(closed: Any) -> Any:
+    """Give a body the first argument that the reader takes for a program's key."""
+    return jax.make_jaxpr(lambda _, *given: evaluate(closed, *given))(0, *closed.in_avals)
 
 
 def evaluate(closed: Any, *arguments: Any) -> list[Any]:
