@@ -22,7 +22,7 @@ from auditor.engine.series import Series
 from auditor.errors import AuditError, Inconclusive, display_path
 from auditor.job import Finding, Job, Leads
 from auditor.options import ONE_RUN, Options
-from auditor.report.columns import NOT_ASKED_FOR
+from auditor.report.columns import LEAVE_ONE_OUT, NOT_ASKED_FOR
 from auditor.report.losses import is_growing
 from auditor.report.model import Column, Fields
 from auditor.spec.cases import Case, Setting
@@ -48,7 +48,8 @@ class Comparison(Series[Column]):
     """A comparison runs the tasks of `compare`, each with randomness and an error share of its own.
 
     The worst-case variants pool their pairs. Each starts from the best of those before it, and then
-    has a second try on the best of those after it.
+    has a second try on the best of those after it. Each person's KL comes before all of them, since
+    it is quick and is often what the user is waiting for.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Comparison(Series[Column]):
         delta: float,
         failure_probability: float,
         only: Sequence[str] = (),
+        posterior: Any = None,
     ) -> None:
         if options.method == ONE_RUN:
             raise AuditError(
@@ -65,19 +67,28 @@ class Comparison(Series[Column]):
                 "runs. Use it with check, or leave the method out."
             )
         super().__init__(settings, options)
-        self._held, self._wanted = (delta, failure_probability), _entries_named(only)
+        self._held, self._posterior = (delta, failure_probability), posterior
+        self._wanted = _entries_named(only or ([] if posterior is None else [LEAVE_ONE_OUT]))
+        if posterior is not None and LEAVE_ONE_OUT not in self._wanted:
+            raise AuditError(
+                f"the fit would not be used: only {LEAVE_ONE_OUT} reads a given posterior, and it "
+                f"was not asked for. Add {LEAVE_ONE_OUT} to the entries, or leave the fit out."
+            )
         self._found: list[dict[str, dict[int, _Measured]]] = [{} for _ in settings]
         self._notes: list[dict[str, None]] = [{} for _ in settings]
         self._spent = np.zeros((len(settings), 2))
 
     def _measure(self, number: int, seconds: float | None, errors: ErrorBudget) -> None:
-        planned = enumerate(Planner(self.settings[number]).tasks(*self._held))
+        planned = enumerate(Planner(self.settings[number], self._posterior).tasks(*self._held))
         tasks = {place: task for place, task in planned if self._wanted.intersection(task.names)}
         searches = [place for place, task in tasks.items() if task.is_worst_case]
         # A step is a task's place, and then a 1 for a second try, which the last search lacks.
         weights: dict[tuple[int, ...], float] = {(place,): tasks[place].weight for place in tasks}
         weights |= {(place, 1): _SECOND_TRY * tasks[place].weight for place in searches[:-1]}
-        order = sorted(weights, key=lambda step: (step[0] not in searches, len(step)))
+        leading = [place for place, task in tasks.items() if LEAVE_ONE_OUT in task.names]
+        order = sorted(weights, key=lambda x: (x[0] not in leading, x[0] not in searches, len(x)))
+        # An entry is announced after the last of its first tries.
+        lasts = {name: (place,) for place, task in tasks.items() for name in task.names}
         shares = {step: errors.take(1 / len(order), tasks[step[0]].names[0]) for step in order}
         jobs, leads, started = dict[int, Job](), Leads(), time.monotonic()
         self._try_population(self.settings[number])
@@ -108,6 +119,13 @@ class Comparison(Series[Column]):
             for name, entry in zip(task.names, found, strict=True):
                 self._keep(number, name, place, _Measured(entry, task.case.domain, *witness))
             self._spent[number] = runs + budget.used, time.monotonic() - started
+            for name in task.names:
+                if name in self._wanted and lasts[name] == step:
+                    self._announce(number, name)
+
+    def _announce(self, number: int, name: str) -> None:
+        own = [each.entry for each in self._found[number][name].values()]
+        self.on_entry(number, name, measures.of_people(own) if name == "personal_dp" else own[0])
 
     def _shown_by(self, best: Finding) -> tuple[Pair | None, float]:
         """Return a witness's pair, and the ε that its curve shows at our δ or a larger one."""

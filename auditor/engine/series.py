@@ -50,6 +50,8 @@ class Series(ABC, Generic[Outcome]):
     def __init__(self, settings: Sequence[Setting], options: Options) -> None:
         self.settings, self._options, self._runners = settings, options, RunnerCache(options)
         self._progress: Progress = lambda *_: None
+        # A comparison passes it a result's number, and each entry's name and first figures.
+        self.on_entry: Callable[[int, str, Fields], None] = lambda *_: None
         self._errors: dict[int, AuditError] = {}
         self.error_budget = ErrorBudget(1 - options.confidence)
         # By result, a job on a posterior sampler whose draws could be saved.

@@ -13,6 +13,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from auditor.core.error_budget import ErrorBudget
+from auditor.engine.comparison import Comparison
 from auditor.engine.series import Audit, Series
 from auditor.errors import AuditError, display_path
 from auditor.methods.retrial import Shown
@@ -211,6 +212,8 @@ class AgainstBaseline(Series[Any]):
         self._main = plan(replace(options, samples=rest))
         super().__init__(self._main.settings, options)
         self._stored, self.sampled = stored, self._main.sampled
+        if isinstance(self._main, Comparison):  # A given posterior narrows what is measured.
+            only = sorted(self._main._wanted)
         self._cases = self._main.cases if isinstance(self._main, Audit) else ()
         if stored.data.results and stored.is_comparison == bool(self._cases):
             was, wanted = ("compare", "check") if self._cases else ("check", "compare")
@@ -270,7 +273,7 @@ class AgainstBaseline(Series[Any]):
         return [t for t in tasks if not only or {t.case.claim._notion, "variants"} & {*only}]
 
     def _measure(self, number: int, seconds: float | None, errors: ErrorBudget) -> None:
-        self._main._progress = self._progress
+        self._main._progress, self._main.on_entry = self._progress, self.on_entry
         self._replay._progress = lambda _, job: self._progress(number, job)
         places, started = self._places.get(number, ()), time.monotonic()
         errors.take(_FOR_STORED, "the stored limits").spend()

@@ -18,6 +18,7 @@ from auditor.spec.datasets import format_value
 from auditor.spec.domain import describe_neighbours
 
 NOT_ASKED_FOR = "it was not asked for"
+LEAVE_ONE_OUT = "leave_one_out"
 # Each entry has a label and a meaning.
 _ROWS = {
     "pure_dp": (
@@ -38,6 +39,10 @@ _ROWS = {
     "on_average_kl": (
         "on-average KL",
         "KL averaged over such pairs; γ times the gap for a Gibbs posterior",
+    ),
+    LEAVE_ONE_OUT: (
+        "each person's KL, left out",
+        "KL between the releases with and without one person of the dataset at hand",
     ),
     "random_replacement": (
         "per-instance ε, random change",
@@ -206,8 +211,8 @@ def words_for_part(spread: Fields, field: str) -> str | None:
 
 
 def _rows_of(columns: list[Column]) -> dict[str, tuple[str, str]]:
-    skipped = {k for k, v in columns[0]._entries.items() if v.get("unavailable") == NOT_ASKED_FOR}
-    return {name: row for name, row in _ROWS.items() if name not in skipped}
+    asked = {k for k, v in columns[0]._entries.items() if v.get("unavailable") != NOT_ASKED_FOR}
+    return {name: row for name, row in _ROWS.items() if name in asked}
 
 
 def _grid(everything: list[Column], columns: list[Column], footnotes: _Footnotes) -> TextTable:
@@ -218,7 +223,7 @@ def _grid(everything: list[Column], columns: list[Column], footnotes: _Footnotes
 
     for name, (label, _) in _rows_of(columns).items():
         found = [column._entries[name] for column in columns]
-        if name.endswith("replacement"):
+        if name in columns[0].per_instance:
             add(label, [_people_cell(entry, footnotes) for entry in found])
         else:
             add(label + _held_parameter(found), [_cell(entry, footnotes) for entry in found])
