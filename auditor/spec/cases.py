@@ -314,7 +314,7 @@ def _dataset(mechanism: Mechanism, domain: Domain) -> Rows | None:
     count = length(rows.records)
     if count > domain.n or (count < domain.n and domain._replaces):
         raise AuditError(
-            f"{mechanism.dataset.path} holds {count:,} records, but the domain has "
+            f"{mechanism.dataset._name} holds {count:,} records, but the domain has "
             f"n={domain.n}. Write n={count} in Records."
         )
     return rows

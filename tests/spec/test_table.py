@@ -3,14 +3,18 @@ import gzip
 import io
 import math
 import zipfile
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from auditor import AuditError, Ball, Integer, OneOf, Real
+from auditor import AuditError, Ball, Integer, OneOf, Real, Records, mechanism
+from auditor.spec.cases import settings_of
 from auditor.spec.datasets import as_data, signature
+from auditor.spec.mechanism import mechanism_of
 from auditor.spec.record_types import record_type
 from auditor.spec.table import Table
 
@@ -323,3 +327,114 @@ def test_an_archive_is_refused_whatever_encoding_is_given(read):
 
 def test_an_unquoted_cell_may_be_long(read):
     assert read(f"x,note,y\n1,{'a' * 140_000},2\n", XY)[0] == {"x": [1], "y": [2]}
+
+
+@pytest.fixture(params=["dict", "pandas", "polars"])
+def frame_of(request):
+    """Makes each kind of frame from a dict of lists."""
+    if request.param == "polars":
+        return pytest.importorskip("polars").DataFrame
+    return {"dict": dict, "pandas": pd.DataFrame}[request.param]
+
+
+def read_frame(frame, record, **options):
+    record = record_type(record)
+    records, numbers = Table(frame, **options)._from(Path("elsewhere"))._read(record, Path())
+    assert signature(records) == signature(record._random(np.random.default_rng(0), len(numbers)))
+    return as_data(records), numbers.tolist()
+
+
+def test_a_frame_gives_the_records_and_row_numbers_of_its_file(read, frame_of):
+    columns = pd.read_csv(io.StringIO(CLEAN.replace("net_pay", "Net Pay"))).to_dict("list")
+    assert read_frame(frame_of(columns), PERSON) == read(CLEAN, PERSON) == (PEOPLE, [2, 3])
+
+
+@pytest.mark.parametrize(
+    ("text", "record"),
+    [
+        (",a,b,\n0,1,2,\n1,3,-4,\n", PAIR),
+        ("x2,y,x1\n1,2,3\n", {"x": PAIR, "y": ANY}),
+        ("smokes,adult\nyes,True\nno,False\n", {"smokes": Integer(0, 1), "adult": OneOf(0, 1)}),
+        ("grade\n1\n2\n", OneOf("1", "2", "none")),
+    ],
+)
+def test_what_pandas_reads_from_a_file_is_read_as_the_file_is(read, text, record):
+    assert read_frame(pd.read_csv(io.StringIO(text)), record) == read(text, record)
+
+
+def test_a_frames_floats_are_exact_and_no_row_is_taken_for_a_total(frame_of):
+    values = [0.1 + 0.2, 1 / 3, 5e-324, 1.234, *map(float, range(7))]
+    values.append(sum(values))
+    frame = frame_of({"note": ["Total"] * len(values), "x": values})
+    assert read_frame(frame, ANY, columns="x")[0] == values
+
+
+def test_a_column_may_hold_vectors(frame_of):
+    vectors = [[1.0, 2.0], [3.0, 4.5]]
+    for frame in frame_of({"v": vectors}), {"v": np.array(vectors, np.float32)}:
+        assert read_frame(frame, {"x": PAIR}, columns={"x": "v"})[0] == {"x": vectors}
+        assert read_frame(frame, PAIR)[0] == vectors
+
+
+@pytest.mark.parametrize(
+    ("values", "kind", "words"),
+    [
+        ([1.0, None, None], ANY, "missing value .* 1 more bad value"),
+        ([1.0, math.nan], ANY, "missing value"),
+        (["none", None], OneOf("none", "some"), "missing value"),
+        ([1.0, math.inf], ANY, "not finite"),
+        ([1.0, 9.5], Real(0, 9), "'9.5', which is outside Real"),
+        ([1.0, 2.5], Integer(0, 9), "not a whole number"),
+        (["1", "1,500"], ANY, "'1,500', which is not a number"),
+        (["a", "c"], OneOf("a", "b"), "none of 'a', 'b'"),
+        ([[0.0, 1.0], [1.0, 1.0]], Ball(1, 2), "of norm 1.41"),
+        ([[0.0, 1.0], [1.0], [1.0, 0.0]], PAIR, r"shape \(1,\), but the others have shape \(2,\)"),
+        ([[0.0, 1.0], None], PAIR, "no vector"),
+    ],
+)
+def test_a_bad_value_in_a_frame_is_named_by_its_row(frame_of, values, kind, words):
+    with pytest.raises(AuditError, match=rf"^in row 3 of the Table's \w+ \(position 1,.*{words}"):
+        read_frame(frame_of({"x": values}), {"x": kind})
+
+
+@pytest.mark.parametrize(
+    ("frame", "options", "words"),
+    [
+        ({"x": [1, 2], "y": [3]}, {}, "row 3 .* column 'y' has no value"),
+        ({"x": [1], "yy": [3]}, {"columns": {"y": "yyy"}}, "no column 'yyy'.*Did you mean 'yy'"),
+        ({"x": [1], "y": 731}, {}, "column 'y' is of type int"),
+        ({"x": [], "y": []}, {}, "holds no records"),
+        ({"x": [1], "y": [2]}, {"decimal": ","}, "decimal is for reading a file"),
+        ({"x": [1], "y": np.ma.masked_all(1)}, {}, "missing value"),
+        ({"x": [1], "y": np.array(["2024-01-01"], "datetime64[ns]")}, {}, "not a number"),
+        (pd.DataFrame({"x": [1], "y": pd.array([None], "Int64")}), {}, "missing value"),
+        (pd.DataFrame([[1, 2, 3]], columns=["x", "y", "y"]), {}, "Rename all but one"),
+        (pd.DataFrame([[731, 731]]), {}, "no column 'x'. The header has '0', '1'"),
+        (pd.Series([731]), {}, "not a value of type Series"),
+    ],
+)
+def test_a_frame_that_does_not_fit_is_refused(frame, options, words):
+    with pytest.raises(AuditError, match=words) as raised:
+        read_frame(frame, XY, **options)
+    assert "731" not in str(raised.value)
+
+
+def test_a_matrix_is_not_rearranged_to_fit():
+    with pytest.raises(AuditError, match=r"shape \(3, 2\), but .* takes \(2, 3\)"):
+        read_frame({"x": np.zeros((1, 3, 2))}, Real(0, 1, shape=(2, 3)))
+
+
+def test_a_table_keeps_its_own_copy_and_shows_none_of_it():
+    columns = {"x": [[1.0, 2.0]], "y": np.array([731.0])}
+    table = Table(columns)
+    columns["x"][0][0] = columns["y"][0] = 0.0
+    records, _ = table._read(record_type({"x": PAIR, "y": ANY}), Path())
+    assert as_data(records) == {"x": [[1.0, 2.0]], "y": [731.0]}
+    assert (repr(table), table.path) == ("Table(<dict of 1 row>)", None)
+
+
+def test_a_frame_of_the_wrong_size_is_called_by_its_kind():
+    table = Table(pd.DataFrame({"x": [1, 2]}))
+    model = mechanism(data=Records(ANY, 3), dataset=table)(lambda data: data.sum())
+    with pytest.raises(AuditError, match="the Table's DataFrame holds 2 records"):
+        settings_of([mechanism_of(model)], {})
