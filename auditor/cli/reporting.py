@@ -1,7 +1,8 @@
 """Writes a run's progress, results and errors to the terminal, and its report to files.
 
 Each result and error is printed as soon as it is final, and the rest at the end. Standard output is
-kept for the report, so progress and whatever the user's code prints go to stderr.
+kept for the report, so progress, a comparison's first figures and whatever the user's code prints
+go to stderr.
 """
 
 import codecs
@@ -26,12 +27,13 @@ from auditor.cli.interrupts import INTERRUPT
 from auditor.errors import LOG, AuditError
 from auditor.report.accounting import shortfall_of
 from auditor.report.changes import print_changes
-from auditor.report.columns import print_comparison
+from auditor.report.columns import describe_briefly, heading_of, label_of
 from auditor.report.files import OutputFile
 from auditor.report.junit import to_junit
 from auditor.report.losses import at_least
-from auditor.report.model import Report
+from auditor.report.model import Fields, Report
 from auditor.report.results import print_report, print_result
+from auditor.report.terminal import print_comparison, wrapped
 from auditor.spec.cases import Setting
 
 if TYPE_CHECKING:
@@ -188,7 +190,11 @@ class Reporter(logging.Handler):
     def start(self) -> None:
         LOG.addHandler(self)
         LOG.propagate = False  # The user's file may have set up logging too.
-        is_table = self._series.report()._is_comparison
+        first = self._series.report()
+        is_table = first._is_comparison
+        if is_table:
+            headings = [heading_of(column, first.results) for column in first.results]
+            self._series.on_entry = partial(self._show_entry, headings, time.monotonic())
         with INTERRUPT.deferred():
             self._display.start(self._note if is_table else None)
         self.show_final(0)
@@ -263,6 +269,19 @@ class Reporter(logging.Handler):
         with INTERRUPT.deferred(), self._display.paused():
             complain(message, "note")
 
+    def _show_entry(
+        self, headings: list[str], started: float, number: int, name: str, entry: Fields
+    ) -> None:
+        """Note a comparison's entry as it is first measured. The table may have tighter bounds."""
+        subject = " ".join(headings[number].split("\n")) + ": " if headings[1:] else ""
+        figure = describe_briefly(name, entry)
+        row = f"{label_of(name)}{'' if figure[0] in '=≈≥' else ':'} {figure}"
+        line = f"after {time.monotonic() - started:.0f} s, {subject}{row}"
+        if sys.stderr.isatty():
+            indent = " " * len("note: ")
+            line = f"\n{indent}".join(wrapped(line, console_on(sys.stderr).width - len(indent)))
+        self._note(line)
+
     def _show_errors(self, report: Report[Any]) -> None:
         is_alone = len(report.results) + len(report.errors) == 1
         for error in report.errors:
@@ -290,6 +309,9 @@ class Reporter(logging.Handler):
 
 def _print(report: Report[Any], console: Console, start: int = 0) -> None:
     if report._is_comparison:
+        # A pipe has no width, but the user may be sending a table through one to a terminal.
+        if not console.is_terminal and (columns := os.environ.get("COLUMNS", "")).isdecimal():
+            console.width = int(columns) or console.width
         print_comparison(report, console)
     else:
         print_report(report, console, start)

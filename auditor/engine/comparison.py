@@ -87,7 +87,7 @@ class Comparison(Series[Column]):
         weights |= {(place, 1): _SECOND_TRY * tasks[place].weight for place in searches[:-1]}
         leading = [place for place, task in tasks.items() if LEAVE_ONE_OUT in task.names]
         order = sorted(weights, key=lambda x: (x[0] not in leading, x[0] not in searches, len(x)))
-        # An entry is announced after the last of its first tries.
+        # An entry is announced after the last of its first tries, unless the report follows.
         lasts = {name: (place,) for place, task in tasks.items() for name in task.names}
         shares = {step: errors.take(1 / len(order), tasks[step[0]].names[0]) for step in order}
         jobs, leads, started = dict[int, Job](), Leads(), time.monotonic()
@@ -119,8 +119,9 @@ class Comparison(Series[Column]):
             for name, entry in zip(task.names, found, strict=True):
                 self._keep(number, name, place, _Measured(entry, task.case.domain, *witness))
             self._spent[number] = runs + budget.used, time.monotonic() - started
+            is_end = step == order[-1] and number == len(self.settings) - 1
             for name in task.names:
-                if name in self._wanted and lasts[name] == step:
+                if name in self._wanted and lasts[name] == step and not is_end:
                     self._announce(number, name)
 
     def _announce(self, number: int, name: str) -> None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from auditor.report.columns import is_exact, label_of, upper_limit, words_for
+from auditor.report.columns import LEAVE_ONE_OUT, is_exact, label_of, upper_limit, words_for
 from auditor.report.losses import UNBOUNDED, is_growing
 from auditor.report.model import Fields
 
@@ -82,12 +82,15 @@ def reconciled(
     Assumes: each relation is symmetric, and the population lies inside the domain.
     Source: Kairouz, Oh and Viswanath (2015) for the extreme pair of distributions under (ε, δ).
     """
-    rows = {name: Fields(entry) for name, entry in entries.items() if "lower" in entry}
-    # Figures from the user's own dataset are confidential, and stay in their row.
+    # An unreliable entry is unavailable too, and its figures are no bounds.
+    known = {name: entry for name, entry in entries.items() if "unavailable" not in entry}
+    rows = {name: Fields(entry) for name, entry in known.items() if "lower" in entry}
+    # Figures from the user's own dataset are confidential, and stay in their row. So does each
+    # person's KL, whose pairs are removals whatever the domain's are.
     sources = rows | {
         name: Fields(entry, lower=entry.maximum_lower, upper=None, scope="population", witness=None)
-        for name, entry in entries.items()
-        if "maximum_lower" in entry and entry.source == "population"
+        for name, entry in known.items()
+        if "maximum_lower" in entry and entry.source == "population" and name != LEAVE_ONE_OUT
     }
     theorems = [
         each

@@ -328,7 +328,7 @@ class AgainstBaseline(Series[Any]):
         elif not self._cases:
             compared = {self._tasks[place].case.claim._notion for place in places}
             entries = self._main._result(number)._entries
-            rest = [key for key in entries if key not in compared and "method" in entries[key]]
+            rest = [k for k, v in entries.items() if k not in compared and "unavailable" not in v]
             if rest:
                 note = f"the baseline holds no pair and event for {', '.join(rest)}"
                 yield Fields(about | _change("not_compared", note))

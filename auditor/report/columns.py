@@ -1,19 +1,15 @@
 """Lays out a comparison as text, with a column for each mechanism and setting."""
 
+import itertools
 import math
 from decimal import ROUND_CEILING, ROUND_FLOOR
 from typing import NamedTuple
 
-from rich import box
-from rich.console import Console
-from rich.padding import Padding
-from rich.table import Table
-from rich.text import Text
-
 from auditor.report.charts import number
 from auditor.report.losses import format_figure, in_words, is_growing, notes_on_pairs
 from auditor.report.model import Column, Fields, Report
-from auditor.report.text import format_parameter, print_trimmed
+from auditor.report.people import Tie, ranking, who_is_measured, without_spread, words_for_part
+from auditor.report.text import format_parameter
 from auditor.spec.datasets import format_value
 from auditor.spec.domain import describe_neighbours
 
@@ -42,7 +38,7 @@ _ROWS = {
     ),
     LEAVE_ONE_OUT: (
         "each person's KL, left out",
-        "KL between the releases with and without one person of the dataset at hand",
+        "KL between the releases with and without that person; beside it, their ε at δ",
     ),
     "random_replacement": (
         "per-instance ε, random change",
@@ -70,7 +66,13 @@ _ROWS = {
     ),
 }
 _SPREAD = {"median": "median", "percentile_95": "95th percentile", "maximum": "maximum"}
-_MOST_ROWS_NAMED = 5
+_LATER_PLACES = "2nd", "3rd", "4th", "5th"
+_MOST_ROWS_NAMED = 1 + len(_LATER_PLACES)
+# Each integrator that has chains gives its label to a row of their diagnostics.
+_SAMPLERS = {"nuts": "NUTS", "given": "the given fit"}
+_UNRELIABLE = "unreliable"
+# These are not privacy losses, so a huge one keeps its number.
+_IN_OWN_UNITS = "risk", "empirical_risk", "gap", "stability", "excess_empirical_risk"
 
 
 class _Footnotes(dict[str, int]):
@@ -106,30 +108,10 @@ def sheet_of(report: Report[Column], width: int = 6) -> ComparisonText:
         f"(intervals) hold together with {100 * report.confidence:.12g}% confidence; upper limits, "
         "intervals and integration are asymptotic."
     )
+    if any("unreliable" in entry for column in columns for entry in column._entries.values()):
+        key += " An unreliable figure is an estimate that failed its diagnostics, and is no bound."
     notes = [(f"[{mark}]", text) for text, mark in footnotes.items()]
     return ComparisonText(grids, list(_rows_of(columns).values()), notes, key)
-
-
-def print_comparison(report: Report[Column], console: Console) -> None:
-    sheet = sheet_of(report, max(1, (console.width - 32) // 22))
-    for headings, rows in sheet.grids:
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-        table.add_column(no_wrap=True)
-        for heading in headings:
-            table.add_column(Text(heading), overflow="fold")
-        for row in rows:
-            table.add_row(*map(Text, row))
-        print_trimmed(table, console)
-        console.print()
-    for lines in (sheet.meanings, sheet.footnotes):
-        grid = Table.grid(padding=(0, 2))
-        grid.add_column(style="dim", no_wrap=True)
-        for label, text in lines:
-            grid.add_row(Text(label), Text(text))
-        print_trimmed(Padding.indent(grid, 1), console)
-        if lines:
-            console.print()
-    console.print(Text(sheet.key))
 
 
 def heading_of(column: Column, columns: list[Column]) -> str:
@@ -204,10 +186,16 @@ def words_for(entry: Fields) -> str | None:
     return in_words(entry.lower, entry.notes)
 
 
-def words_for_part(spread: Fields, field: str) -> str | None:
-    """Return the words that replace a quantile over people, if it is huge or still growing."""
-    value, notes = spread[field], spread.notes  # If anyone's loss is growing, the maximum is.
-    return in_words(value, notes if field == "maximum" else notes_on_pairs(value, notes))
+def describe_briefly(name: str, entry: Fields) -> str:
+    """Describe any entry on one line, without its notes."""
+    if "median" not in entry:
+        return _figure(name, entry)
+    mark = f"{_UNRELIABLE}: " if "unreliable" in entry else ""
+    if words := without_spread(entry):
+        return mark + words
+    parts = [f"{part} {_quantile(entry, part)}" for part in ("median", "maximum")]
+    highest = _highest_rows(entry)
+    return mark + ", ".join(parts) + (f"; highest in rows: {highest}" if highest else "")
 
 
 def _rows_of(columns: list[Column]) -> dict[str, tuple[str, str]]:
@@ -224,20 +212,17 @@ def _grid(everything: list[Column], columns: list[Column], footnotes: _Footnotes
     for name, (label, _) in _rows_of(columns).items():
         found = [column._entries[name] for column in columns]
         if name in columns[0].per_instance:
-            add(label, [_people_cell(entry, footnotes) for entry in found])
+            add(label, [_people_cell(name, entry, footnotes) for entry in found])
+            grid.rows.extend(_parts(name, found))
         else:
-            add(label + _held_parameter(found), [_cell(entry, footnotes) for entry in found])
-        if any("median" in entry for entry in found):
-            for field, part in _SPREAD.items():
-                add(f"  {part}", [_spread_cell(entry, field) for entry in found])
+            add(label + _held_parameter(found), [_cell(name, x, footnotes) for x in found])
         if name == "personal_dp" and any("lower" in entry for entry in found):
             add("  record", [format_value(x.record, 4, 3) if "lower" in x else "" for x in found])
-        if any("rows" in entry for entry in found):
-            add("  highest in rows", [_highest_rows(entry) for entry in found])
     if len({column.neighbours for column in everything}) > 1 or columns[0].neighbours != "replace":
         add("neighbours", [describe_neighbours(column.neighbours) for column in columns])
-    if any(map(_nuts_diagnostics, columns)):
-        add("NUTS", [_nuts_diagnostics(column) for column in columns])
+    for integrator, label in _SAMPLERS.items():
+        if any(cells := [_diagnostics(column, integrator) for column in columns]):
+            add(label, cells)
     add("seconds", [f"{column.seconds:.1f}" for column in columns])
     return grid
 
@@ -254,41 +239,119 @@ def _held_parameter(found: list[Fields]) -> str:
     return f", {100 * (1 - held['failure_probability']):g}% of pairs" if held else ""
 
 
-def _nuts_diagnostics(column: Column) -> str:
+def _diagnostics(column: Column, integrator: str) -> str:
+    """Give the worst diagnostics of a column's chains. A user's own draws may lack some."""
     every = (entry.get("diagnostics") for entry in column._entries.values())
-    found = [each for each in every if each and each.integrator == "nuts"]
-    if not found:
-        return ""
-    r_hat, ess = max(each.r_hat for each in found), min(each.ess for each in found)
-    return f"R-hat ≤ {r_hat:.3f}, ESS ≥ {ess:,.0f}"
+    found = [each for each in every if each and each["integrator"] == integrator]
+    r_hat, ess, divergences = (
+        [each[name] for each in found if each.get(name) is not None and not math.isnan(each[name])]
+        for name in ("r_hat", "ess", "divergences")
+    )
+    parts = [f"R-hat ≤ {max(r_hat):.3f}"] if r_hat else []
+    parts += [f"ESS ≥ {min(ess):,.0f}"] if ess else []
+    if most := max(divergences, default=0):
+        parts.append(f"{most:,.0f} divergence{'' if most == 1 else 's'}")
+    return ", ".join(parts)
 
 
-def _missing_cell(entry: Fields, footnotes: _Footnotes) -> str:
-    word = "inconclusive" if "inconclusive" in entry else "unavailable"
-    return word + footnotes.marks(entry.unavailable)
+def _figure(name: str, entry: Fields) -> str:
+    """Return an entry's figure, its estimate marked as unreliable, or the word for neither."""
+    if "unavailable" not in entry:
+        return describe_entry(entry)
+    estimate = entry.get("estimate") if "unreliable" in entry else None
+    if estimate is None or math.isnan(estimate):
+        return "inconclusive" if "inconclusive" in entry else "unavailable"
+    words = None if name in _IN_OWN_UNITS else in_words(estimate)
+    return f"{_UNRELIABLE}: {words or number(estimate)}"
 
 
-def _cell(entry: Fields, footnotes: _Footnotes) -> str:
-    if "unavailable" in entry:
-        return _missing_cell(entry, footnotes)
-    return describe_entry(entry) + footnotes.marks(*entry.notes)
+def _marks(entry: Fields, footnotes: _Footnotes) -> str:
+    return footnotes.marks(*([entry.unavailable] if "unavailable" in entry else entry.notes))
 
 
-def _people_cell(entry: Fields, footnotes: _Footnotes) -> str:
-    if "unavailable" in entry:
-        return _missing_cell(entry, footnotes)
-    kind = "rows" if entry.source == "dataset" else "resampled people"
-    who = "the whole population" if entry.people is None else f"{entry.people:,} {kind}"
-    return who + footnotes.marks(*entry.notes)
+def _cell(name: str, entry: Fields, footnotes: _Footnotes) -> str:
+    return _figure(name, entry) + _marks(entry, footnotes)
 
 
-def _spread_cell(entry: Fields, field: str) -> str:
-    if field not in entry:
-        return ""
-    sign = "≥" if is_lower_figure(entry) else "≈"
-    return words_for_part(entry, field) or f"{sign} {number(entry[field])}"
+def _people_cell(name: str, entry: Fields, footnotes: _Footnotes) -> str:
+    if "median" not in entry:
+        return _cell(name, entry, footnotes)
+    mark = f"{_UNRELIABLE}: " if "unreliable" in entry else ""
+    return mark + (without_spread(entry) or who_is_measured(entry)) + _marks(entry, footnotes)
+
+
+def _parts(name: str, found: list[Fields]) -> list[list[str]]:
+    """Return the rows under a per-person entry: its quantiles, and then the most exposed people."""
+    labels = [*_SPREAD.values()]
+    if name == LEAVE_ONE_OUT:
+        labels += [f"most exposed{_held_parameter(found)}", *_LATER_PLACES]
+    else:
+        labels.append("highest in rows")
+
+    def cells(entry: Fields) -> list[str]:
+        if "median" not in entry or without_spread(entry):
+            return []
+        mark = f"{_UNRELIABLE}: " if "unreliable" in entry else ""
+        own = [mark + _quantile(entry, field) for field in _SPREAD]
+        if name == LEAVE_ONE_OUT:
+            return own + [_exposed(entry, tie) for tie in ranking(entry)[:_MOST_ROWS_NAMED]]
+        return [*own, mark + rows] if (rows := _highest_rows(entry)) else own
+
+    rows = itertools.zip_longest(labels, *map(cells, found), fillvalue="")
+    return [[f"  {label}", *own] for label, *own in rows if any(own)]
+
+
+def _sign(entry: Fields) -> str:
+    """Return what stands before an estimate over people. An unreliable one earns no sign."""
+    return "" if "unreliable" in entry else "≥ " if is_lower_figure(entry) else "≈ "
+
+
+def _quantile(entry: Fields, field: str) -> str:
+    return words_for_part(entry, field) or _sign(entry) + number(entry[field])
+
+
+def _exposed(entry: Fields, tie: Tie) -> str:
+    """Describe a place in the ranking by leave-one-out KL: who has it, their KL and their ε."""
+    row, count = tie.rows[0], len(tie.rows)
+    who = f"row {row.row}" if count == 1 else f"{count:,} rows tie ({tie.numbers(3)})"
+    who += f", {_UNRELIABLE}" if "unreliable" in entry else ""
+    if tie.words:
+        return f"{who}: KL {tie.words}"
+    if "unreliable" in entry:
+        figure = number(row.estimate)
+    else:
+        uppers = [each.upper for each in tie.rows]
+        limits = Fields(
+            lower=min(each.lower for each in tie.rows),
+            estimate=row.estimate,
+            upper=None if None in uppers else max(uppers),
+        )
+        about = {"guarantee": entry.guarantee, "biased_low": is_lower_figure(entry)}
+        figure = describe_entry(Fields(limits, **about, scope="population", notes=[]))
+    epsilons = [each.epsilon for each in tie.rows if each.get("epsilon") is not None]
+    if not epsilons or math.isnan(epsilon := max(epsilons)):
+        return f"{who}: KL {figure}"
+    words = "= ∞" if epsilon == math.inf and _sign(entry) else in_words(epsilon)
+    return f"{who}: KL {figure}, ε {words or _sign(entry) + number(epsilon)}"
 
 
 def _highest_rows(entry: Fields) -> str:
-    rows = sorted(entry.get("rows", []), key=lambda row: -row.estimate)
-    return ", ".join(str(row.row) for row in rows[:_MOST_ROWS_NAMED])
+    """List the rows with the highest losses. A tie that is not listed in full is counted."""
+    ties = ranking(entry)
+    if len(ties) == 1 and ties[0].rows[1:]:
+        return "all tie"
+    if ties and ties[0].words:
+        first, rest = ties[0], _listed(ties[1:])
+        count = f" for {len(first.rows):,}, who tie" if first.rows[1:] else ""
+        return f"{first.numbers()} ({first.words}{count})" + (f"; then {rest}" if rest else "")
+    return _listed(ties)
+
+
+def _listed(ties: list[Tie]) -> str:
+    parts, room = [], _MOST_ROWS_NAMED
+    for tie in ties:
+        if room <= 0:
+            break
+        parts.append(tie.numbers(room) + (" (a tie)" if tie.rows[1:] else ""))
+        room -= len(tie.rows)
+    return ("; " if any(" " in part for part in parts) else ", ").join(parts)

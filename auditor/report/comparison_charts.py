@@ -17,13 +17,7 @@ from auditor.report.charts import (
     label_powers,
     number,
 )
-from auditor.report.columns import (
-    heading_of,
-    is_lower_figure,
-    label_of,
-    words_for,
-    words_for_part,
-)
+from auditor.report.columns import LEAVE_ONE_OUT, heading_of, is_lower_figure, label_of, words_for
 from auditor.report.losses import UNBOUNDED
 from auditor.report.marks import (
     HOW_TO_READ,
@@ -40,6 +34,7 @@ from auditor.report.marks import (
     why_not,
 )
 from auditor.report.model import Column, Fields
+from auditor.report.people import INFINITE, words_for_part
 from auditor.report.sweep_charts import sweep_charts
 
 if TYPE_CHECKING:
@@ -130,15 +125,15 @@ def _draw_variant(axes: "Axes", entry: Fields, scale: LogScale, row: float, mark
 
 
 def _spread_charts(named: list[_Named]) -> list[Chart | NoChart]:
-    boxes = [
+    epsilons = [
         (f"{name}: {key.replace('_replacement', ' change')}", entry)
         for name, column in named
         for key, entry in column.per_instance.items()
-        if "minimum" in entry
+        if key != LEAVE_ONE_OUT
     ]
+    boxes = [(name, entry) for name, entry in epsilons if "unavailable" not in entry]
     if not boxes:
-        entries = (entry for each in named for entry in each.column.per_instance.values())
-        return [NoChart(_SPREAD, why_not(entries))]
+        return [NoChart(_SPREAD, why_not(entry for _, entry in epsilons))]
     if all(words_for_part(entry, "percentile_25") for _, entry in boxes):
         words = words_for_part(boxes[0][1], "percentile_25")
         verb = "" if words == UNBOUNDED else "is "
@@ -208,7 +203,8 @@ def _spread_chart(boxes: Sequence[tuple[str, Fields]], values: list[float]) -> C
         if math.inf in values:
             ticks = [tick for tick in axes.get_xticks() if 0 <= tick <= highest]
             beyond = {_part_in_words(x, "maximum") for _, x in boxes if _drawn(x, "maximum") > end}
-            last = (beyond.pop() if len(beyond) == 1 else "off the scale").replace(" ", "\n", 1)
+            last = beyond.pop() if len(beyond) == 1 else "off the scale"
+            last = "∞" if last == INFINITE else last.replace(" ", "\n", 1)
             axes.set_xticks([*ticks, end], [*map(number, ticks), last])
         axes.set_xlabel("one person's ε (log scale)" if is_log else "one person's ε")
         axes.grid(axis="x")

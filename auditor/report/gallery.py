@@ -10,10 +10,11 @@ import jinja2
 from auditor.report.accounting import heading_of
 from auditor.report.bound_charts import curve_chart, progress_chart, range_chart
 from auditor.report.charts import Chart, NoChart, folded, legible
-from auditor.report.columns import describe_entry, label_of
+from auditor.report.columns import describe_briefly, label_of
 from auditor.report.comparison_charts import comparison_charts
 from auditor.report.model import COVERED, Report, Result
 from auditor.report.output_charts import outputs_chart
+from auditor.report.people_charts import people_charts
 from auditor.report.text import describe_setting, rows_of
 from auditor.spec.claims.base import describe_claim
 
@@ -80,8 +81,13 @@ def in_brief(report: Report[Any]) -> str:
             found = "; ".join([f"claims {claim}", *filter(None, rest)])
             lines.append(f"{verdict.replace('_', ' ').upper()}  {subject}: {found}")
         else:
-            known = {name: entry for name, entry in result._entries.items() if "lower" in entry}
-            found = ", ".join(f"{label_of(k)} {describe_entry(v)}" for k, v in known.items())
+            found = ", ".join(
+                f"{label_of(name)} ({describe_briefly(name, entry)})"
+                if "median" in entry
+                else f"{label_of(name)} {describe_briefly(name, entry)}"
+                for name, entry in result._entries.items()
+                if "unavailable" not in entry or "unreliable" in entry
+            )
             lines.append(f"{describe_setting(result.mechanism, result.params)}: {found}")
     return "\n".join(lines)
 
@@ -97,7 +103,9 @@ def charts_of(result: Result) -> list[Chart | NoChart]:
 def titled_charts(report: Report[Any]) -> Iterator[tuple[str, Chart | NoChart]]:
     """Yield each chart with a title that says what it is about, for use outside the page."""
     if report._is_comparison:
-        yield from ((chart.title, chart) for chart in comparison_charts(report.results))
+        # The people come last, since a program may pick the other figures by their places.
+        charts = [*comparison_charts(report.results), *people_charts(report.results)]
+        yield from ((chart.title, chart) for chart in charts)
         return
     for result in report.results:
         line = line_of(result, report.confidence)

@@ -8,9 +8,10 @@ from xml.etree import ElementTree
 from auditor.report.accounting import shortfall_of
 from auditor.report.changes import details_of, subject_of
 from auditor.report.charts import legible
-from auditor.report.columns import words_for
+from auditor.report.columns import describe_briefly, words_for
 from auditor.report.losses import at_least, in_words
 from auditor.report.model import Column, Report, Result
+from auditor.report.people import words_for_part
 from auditor.report.results import as_text
 from auditor.report.text import describe_setting
 from auditor.spec.claims.base import describe_claim
@@ -105,7 +106,10 @@ def _of_column(column: Column) -> Iterator[_TestCase]:
         name = f"{describe_setting(column.mechanism, column.params)}: {key}"
         if "unavailable" in entry:
             outcome = "inconclusive" if "inconclusive" in entry else "unavailable"
-            yield _TestCase(column.file, name, outcome, entry.unavailable)
+            text = describe_briefly(key, entry) if "unreliable" in entry else ""
+            yield _TestCase(column.file, name, outcome, entry.unavailable, text)
+        elif "median" in entry and words_for_part(entry, "maximum"):
+            yield _TestCase(column.file, name, "measured", describe_briefly(key, entry))
         else:
             numbers = (f"{k} = {v:.6g}" for k, v in entry.items() if isinstance(v, float))
             words = words_for(entry) if "scope" in entry else None

@@ -6,7 +6,7 @@ from decimal import ROUND_CEILING, ROUND_FLOOR
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from auditor.report.charts import BLUE, INK, ORANGE, number, power_of_ten
-from auditor.report.columns import is_exact, is_lower_figure, upper_limit, words_for
+from auditor.report.columns import NOT_ASKED_FOR, is_exact, is_lower_figure, upper_limit, words_for
 from auditor.report.losses import format_bound, is_growing
 from auditor.report.model import Fields
 
@@ -46,7 +46,9 @@ def in_groups(items: Sequence[Any], size: int = len(MARKS)) -> list[Sequence[Any
 
 
 def why_not(entries: Iterable[Fields]) -> str:
-    return next(entry.unavailable for entry in entries if "unavailable" in entry)
+    """Return why these entries have no figure, from one that was asked for if there is any."""
+    reasons = (entry.unavailable for entry in entries if "unavailable" in entry)
+    return min(reasons, key=lambda reason: reason == NOT_ASKED_FOR)
 
 
 def is_estimate(entry: Fields) -> bool:

@@ -12,6 +12,7 @@ from auditor.report.columns import sheet_of
 from auditor.report.comparison_charts import comparison_charts
 from auditor.report.gallery import MEANINGS, VerdictLine, charts_of, headline_of, line_of, render
 from auditor.report.model import Column, Report, Result
+from auditor.report.people_charts import people_charts
 from auditor.report.results import pasteable_test
 from auditor.report.text import describe_setting, details_of
 from auditor.spec.datasets import format_value
@@ -101,8 +102,9 @@ def _of_comparison(report: Report[Column]) -> dict[str, Any]:
     for column in report.results:
         own = settings.setdefault((column.mechanism, column.file, column.description), [])
         own.append(describe_setting(column.mechanism, column.params))
+    charts = [*people_charts(report.results), *comparison_charts(report.results)]
     return {
         "sheet": sheet_of(report),
-        "figures": _Figures.of(comparison_charts(report.results), "figure"),
+        "figures": _Figures.of(charts, "figure"),
         "settings": settings,
     }

@@ -64,7 +64,7 @@ def test_a_comparison_shows_no_vast_figure():
 def test_a_persons_worst_change_among_unbounded_records_looks_unbounded():
     stated = mechanism(data=Records(Real(0, math.inf), n=1), population=dist.Uniform())
     report = compare(stated(lambda data: data.sum() + laplace(30.0)), only=["worst_replacement"])
-    assert ["  median", "looks unbounded"] in sheet_of(report).grids[0].rows
+    assert sheet_of(report).grids[0].rows[0][1].startswith("looks unbounded for everyone")
 
 
 def test_a_comparison_keeps_a_large_finite_loss():
