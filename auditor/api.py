@@ -71,6 +71,7 @@ def compare(
     delta: float = DEFAULT_DELTA,
     failure_probability: float = DEFAULT_FAILURE_PROBABILITY,
     only: str | Iterable[str] | None = None,
+    posterior: Any = None,
     seed: int = 0,
     confidence: float = DEFAULT_CONFIDENCE,
     samples: int | None = None,
@@ -89,6 +90,8 @@ def compare(
         delta: for approximate DP.
         failure_probability: for random DP.
         only: the names of the entries to measure, such as "pure_dp" or "gap"; by default all.
+        posterior: your own fit to the mechanism's `dataset`, as a NumPyro MCMC, ArviZ data, a dict
+            of draws or a NetCDF file's path. By default only "leave_one_out" is then measured.
 
     The other arguments, and the errors, are those of `check`.
     """
@@ -106,9 +109,11 @@ def compare(
     import jax
 
     from auditor.engine.comparison import Comparison
+    from auditor.posterior.given import read_fit
 
+    fit = None if posterior is None else read_fit(posterior)
     with jax.enable_x64(True):
-        comparison = Comparison(settings_of(found, params or {}), options, *held, names)
+        comparison = Comparison(settings_of(found, params or {}), options, *held, names, fit)
     comparison.run(keep_going=False)
     return ShownReport.of(comparison.report())
 

@@ -5,7 +5,7 @@ import logging
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -41,6 +41,18 @@ class NotApplicable(Exception):
 
 class Inconclusive(Exception):
     """A number could not be measured well enough to report. The message says why."""
+
+
+class Unmeasurable(Exception):
+    """An entry of a comparison has no meaning for this mechanism. The message says why."""
+
+
+class Unreliable(Inconclusive):
+    """The chains behind these estimates failed their diagnostics. The message says how."""
+
+    def __init__(self, reason: str, estimates: Sequence[float]) -> None:
+        super().__init__(reason)
+        self.estimates = estimates
 
 
 class Failure(NamedTuple):

@@ -54,6 +54,8 @@ class Finding:
     # However many runs were made, `estimate` would stay under the loss, as a sampled event's ratio
     # or a critic's mean does. It is then never shown. The best pair of a search is low in any case.
     is_biased_low: bool = False
+    # `estimate` comes from chains that failed their diagnostics, and nothing rests on it.
+    is_unreliable: bool = False
 
     @classmethod
     def of_nothing(cls, method: str, *notes: str) -> "Finding":

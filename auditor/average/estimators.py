@@ -84,6 +84,20 @@ class Estimator(ABC):
     def diagnostics(self) -> dict[str, Any] | None:
         return None
 
+    @property
+    def all_notes(self) -> list[str]:
+        return sorted(self.notes)
+
+    @property
+    def fault(self) -> str | None:
+        """Say why the losses measured so far cannot be trusted, if they cannot."""
+        return None
+
+    @property
+    def has_enough(self) -> bool:
+        """Return whether an average should take no more pairs than it has."""
+        return False
+
     def expect(self, pairs: int, rivals: int = 1) -> None:
         """Plan for a number of losses that the caller has fixed, each the worst of some rivals."""
         return

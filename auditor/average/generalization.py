@@ -14,7 +14,7 @@ from auditor.average.typical import PRECISION
 from auditor.backends.single import flattened
 from auditor.backends.threads import parallel_map_after_first
 from auditor.core import releases
-from auditor.errors import AuditError, Inconclusive, NotApplicable, blame
+from auditor.errors import AuditError, Inconclusive, NotApplicable, Unreliable, blame
 from auditor.job import Finding, Job
 from auditor.methods.enumerators import enumerator_for
 from auditor.population import Loss, Population, Weighted, finite
@@ -74,11 +74,16 @@ def measure_generalization(job: Job, population: Population) -> list[Finding]:
     job.stage, sampler = "measuring risk", release_sampler_for(job)
     with suppress(NotApplicable):
         return _exact_risks(_enumerated_releases(job, population, sampler), population)
+    least = BLOCK * _LEAST_BLOCKS
+    job.budget.require(least * sampler.runs, f"an interval from {least} datasets")
     limit = 2_000_000 if job.budget.is_given else sampler.affordable
     most = int(min(job.budget.left / sampler.runs, limit))
     risks = _BlockRisks(job, population, sampler)
     first = min(most, max(4 * sampler.batch, 256))
-    blocks = risks.blocks(first)
+    known = risks.of_known(most)
+    first = max(first - BLOCK * known.shape[1], 0)
+    blocks = np.concatenate([known, risks.blocks(first)], axis=1)
+    first += BLOCK * known.shape[1]
     if blocks.size:
         gaps, wanted = blocks[2], most
         if not job.budget.is_given:
@@ -87,9 +92,10 @@ def measure_generalization(job: Job, population: Population) -> list[Finding]:
             [blocks, risks.blocks(int(min(wanted, most, risks.affordable)) - first)], axis=1
         )
     if blocks.shape[1] < _LEAST_BLOCKS:
-        raise Inconclusive(
-            f"an interval takes {BLOCK * _LEAST_BLOCKS} datasets: raise --samples or --time"
-        )
+        advice = job.budget.advice(_LEAST_BLOCKS / max(blocks.shape[1], 1))
+        raise Inconclusive(f"an interval takes {least} datasets: {advice}")
+    if fault := sampler.fault:
+        raise Unreliable(fault, blocks.mean(axis=1))
     rate = job.errors.spend(2 * len(NAMES))
     limits = [mean_interval(each, error_rate=rate) for each in blocks]
     about: Any = {"notes": sampler.notes, "diagnostics": sampler.diagnostics}
@@ -148,7 +154,7 @@ class _BlockRisks:
 
         def tasks() -> Iterator[tuple[int, int]]:
             for _ in range(datasets // step):
-                if self._loss and job.budget.is_late():
+                if self._loss and (job.budget.is_late() or sampler.has_enough):
                     return
                 job.spend(step * sampler.runs)
                 yield step, job.fresh_seed()
@@ -158,10 +164,20 @@ class _BlockRisks:
         )
         return np.concatenate([np.zeros((len(NAMES), 0)), *found], axis=1)
 
+    def of_known(self, most: int) -> np.ndarray:
+        """Return the estimates of `blocks`, on datasets whose posteriors another measure left."""
+        job, sampler, found = self._job, self._sampler, [np.zeros((len(NAMES), 0))]
+        for stack, nodes in sampler.known(most):
+            job.spend(length(stack) * sampler.runs)
+            found.append(self._scored(stack, sampler.from_nodes(stack, nodes, job.rng), job.rng))
+        return np.concatenate(found, axis=1)
+
     def _batch(self, count: int, seed: int) -> np.ndarray:
         rng = np.random.default_rng(seed)
         stack = self._population.datasets(rng, count)
-        entries = self._sampler.draw(stack, rng)
+        return self._scored(stack, self._sampler.draw(stack, rng), rng)
+
+    def _scored(self, stack: Dataset, entries: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         self._loss = self._loss or Loss(self._job.runner.setting, self._sampler.template)
         if not self._loss.is_compiled:
             entries = entries[:, [rng.integers(entries.shape[1])]]
@@ -208,24 +224,26 @@ def _exact_excess(job: Job, listed: EnumeratedReleases) -> Finding:
 
 def _sampled_excess(job: Job, population: Population, sampler: ReleaseSampler) -> Finding:
     setting, budget = job.runner.setting, job.budget
+    budget.require(_LEAST_DATASETS * sampler.runs, f"an interval from {_LEAST_DATASETS} datasets")
     affordable = min(
         budget.left / sampler.runs, np.inf if budget.is_given else sampler.affordable / 4
     )
     most = int(min(affordable, _MOST_DATASETS / (8 if setting.erm else 1)))
     step = max(BLOCK, min(sampler.batch, most, 256) // BLOCK * BLOCK)
     stacks, drawn, loss = list[Dataset](), list[np.ndarray](), None
+    known = [each for each in sampler.known(most) if length(each[0]) == step]
     while (len(drawn) + 1) * step <= most and not (drawn and budget.is_late(0.5)):
         job.spend(step * sampler.runs)
-        stack = population.datasets(job.rng, step)
-        drawn.append(sampler.draw(stack, job.rng))
+        stack, nodes = known.pop() if known else (population.datasets(job.rng, step), None)
+        fresh = sampler.from_nodes(stack, nodes, job.rng) if nodes else sampler.draw(stack, job.rng)
+        drawn.append(fresh)
         stacks.append(split_public(stack)[0])
         loss = loss or Loss(setting, sampler.template)
         most = min(most, max(2 * _LEAST_DATASETS, loss.affordable // (64 * population.n)))
     count = len(drawn) * step
     if loss is None or count < _LEAST_DATASETS:
-        raise Inconclusive(
-            f"an interval takes {_LEAST_DATASETS} datasets: raise --samples or --time"
-        )
+        advice = budget.advice(2 * _LEAST_DATASETS / max(count, 1))
+        raise Inconclusive(f"an interval takes {_LEAST_DATASETS} datasets: {advice}")
     private, entries = concatenate(*stacks), np.concatenate(drawn)
     if not loss.is_compiled:
         entries = entries[:, job.rng.integers(entries.shape[1], size=1)]
@@ -239,6 +257,8 @@ def _sampled_excess(job: Job, population: Population, sampler: ReleaseSampler) -
             own.min(axis=1), _least_loss(loss, job.rng.permutation(candidates)[:room], private)
         )
     by_block = (own.mean(axis=1) - finite(least)).reshape(-1, BLOCK).mean(axis=1)
+    if fault := sampler.fault:
+        raise Unreliable(fault, [by_block.mean()])
     lower, estimate, upper = mean_interval(by_block, error_rate=job.errors.spend(2))
     limits = lower if setting.erm else max(lower, 0.0), estimate, upper if setting.erm else None
     notes = sampler.notes + (() if setting.erm else (_WITHOUT_ERM.format("were drawn"),))

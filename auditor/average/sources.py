@@ -17,7 +17,7 @@ from auditor.errors import Inconclusive, NotApplicable
 from auditor.job import Job
 from auditor.methods.enumerators import enumerator_for
 from auditor.population import Loss, width_of
-from auditor.posterior.nodes import UNSEEN_MODES, Nodes
+from auditor.posterior.nodes import UNSEEN_MODES, Nodes, resampled
 from auditor.posterior.runner import PosteriorRunner
 from auditor.program.calling import run_model
 from auditor.program.interpreter import compiled
@@ -30,6 +30,8 @@ from auditor.spec.datasets import Dataset, columns, length, numbers_in, stacked,
 # Datasets come in blocks of this many, and serve as each other's held-out records.
 BLOCK = 4
 REPLICATE_DRAWS = 512
+# A replicate of a costly release gets as many draws as this many operations allow.
+_SIMULATED_WORK = 2**17
 _DEFAULT_WORK, _MOST_BLOCKS_IN_CALL = 500_000_000, 64
 _CHANGES_STRUCTURE = "the release changes its shape or its text from run to run, or some runs raise"
 
@@ -38,7 +40,6 @@ class ReleaseSampler(ABC):
     """A release sampler draws releases as flat vectors of entries, all of one structure."""
 
     method = "counts"
-    notes: tuple[str, ...] = ()
     template: Any
     # Each dataset gives `draws` releases and costs `runs` runs. One call takes `batch` datasets,
     # and the default budget allows `affordable` of them.
@@ -54,8 +55,29 @@ class ReleaseSampler(ABC):
     def diagnostics(self) -> dict[str, Any] | None:
         return None
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def fault(self) -> str | None:
+        """Say why the releases drawn so far cannot be trusted, if they cannot."""
+        return None
+
+    @property
+    def has_enough(self) -> bool:
+        return False
+
     def loss(self) -> Loss:
         return Loss(self._runner.setting, self.template)
+
+    def known(self, most: int) -> list[tuple[Dataset, Nodes]]:
+        """Return at most this many datasets from the population whose posteriors are at hand."""
+        return []
+
+    def from_nodes(self, stack: Dataset, nodes: Nodes, rng: np.random.Generator) -> np.ndarray:
+        """Do as `draw` does, for datasets that are `known`."""
+        raise NotImplementedError
 
     def replicated(self, dataset: Dataset, seed: int, count: int) -> np.ndarray:
         """Return entries by (independent replicate, draw), with noise that the seed fixes."""
@@ -91,19 +113,45 @@ def release_sampler_for(job: Job) -> ReleaseSampler:
 class _PosteriorSampler(ReleaseSampler):
     """This resamples the nodes of a posterior that has continuous latents."""
 
-    method, notes, draws = "posterior", (UNSEEN_MODES,), 32
+    method, draws = "posterior", 32
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
+        assert isinstance(job.runner, PosteriorRunner)
         self._job, self._posteriors = job, Posteriors(job)
         integrator = self._posteriors.integrator
-        self.template = integrator.density.model.template
+        self._channel = channel = job.runner.channel(job.domain._typical())
+        self.template = (channel or integrator.density.model).template
         self.runs, self.batch = integrator.quick_runs, integrator.batch
-        self.affordable = self._posteriors.affordable(BLOCK * self.draws)
+        cost = channel.cost if channel else 1
+        self.draws = int(np.clip(_SIMULATED_WORK // 4 // cost, 1, self.draws))
+        self._replicate_draws = int(np.clip(_SIMULATED_WORK // cost, 1, REPLICATE_DRAWS))
+        work = 20 * self.draws * cost if channel else 0
+        self.affordable = self._posteriors.affordable(BLOCK * self.draws, work)
 
     @property
     def diagnostics(self) -> dict[str, Any] | None:
         return self._posteriors.diagnostics
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return *self._posteriors.notes, UNSEEN_MODES
+
+    @property
+    def fault(self) -> str | None:
+        return self._posteriors.fault
+
+    @property
+    def has_enough(self) -> bool:
+        return self._posteriors.has_enough
+
+    def known(self, most: int) -> list[tuple[Dataset, Nodes]]:
+        assert isinstance(self._runner, PosteriorRunner)
+        kept = [each for _, each in sorted(self._runner.resampled.items())]
+        return [each for each in kept if length(each[0]) % BLOCK == 0][: most // self.batch]
+
+    def from_nodes(self, stack: Dataset, nodes: Nodes, rng: np.random.Generator) -> np.ndarray:
+        return self._drawn(stack, self._posteriors.counted(nodes), self.draws, rng, BLOCK)
 
     def draw(self, stack: Dataset, rng: np.random.Generator) -> np.ndarray:
         return self._drawn(stack, self._posteriors.of(stack, rng), self.draws, rng, BLOCK)
@@ -111,7 +159,13 @@ class _PosteriorSampler(ReleaseSampler):
     def replicated(self, dataset: Dataset, seed: int, count: int) -> np.ndarray:
         """Integrate each replicate anew, without a fit from any other dataset."""
         stack, rng = stacked([dataset] * count), np.random.default_rng(seed)
-        return self._drawn(stack, Posteriors(self._job).of(stack, rng), REPLICATE_DRAWS, rng, 1)
+        own, parts = Posteriors(self._job), []
+        for rows in np.array_split(np.arange(count), max(count // self.batch, 1)):
+            part = take(stack, rows)
+            parts.append(self._drawn(part, own.of(part, rng), self._replicate_draws, rng, 1))
+            if own.fault:
+                raise Inconclusive(own.fault)
+        return np.concatenate(parts)
 
     def sketched(self, dataset: Dataset, seed: int, count: int) -> np.ndarray:
         assert isinstance(self._runner, PosteriorRunner)
@@ -119,15 +173,20 @@ class _PosteriorSampler(ReleaseSampler):
         nodes, _ = integrator.sketch(integrator.density.targets(stack), np.random.default_rng(seed))
         if not np.isfinite(nodes.log_mass.max()):
             raise Inconclusive("the model has no posterior on the datasets that were tried")
-        return self._drawn(stack, nodes, REPLICATE_DRAWS, np.random.default_rng(seed), 1)
+        return self._drawn(stack, nodes, self._replicate_draws, np.random.default_rng(seed), 1)
 
     def _drawn(
         self, stack: Dataset, nodes: Nodes, draws: int, rng: np.random.Generator, block: int
     ) -> np.ndarray:
         assert isinstance(self._runner, PosteriorRunner)
-        places = _resampled(nodes.log_mass, draws, rng, block)
-        values = np.take_along_axis(nodes.values, places[..., None], 1)
-        return self._runner.density(take(stack, (0, ...))).releases(values, stack)
+        density = self._runner.density(take(stack, (0, ...)))
+        if self._channel is None:
+            places = _resampled(nodes.log_mass, draws, rng, block)
+            return density.releases(np.take_along_axis(nodes.values, places[..., None], 1), stack)
+        seeds = np.repeat(rng.integers(2**62, size=length(stack)), block)
+        rngs = map(np.random.default_rng, seeds)
+        each = zip(density.releases(nodes.values, stack), nodes.log_mass, rngs, strict=False)
+        return np.array([self._channel.simulated(x, mass, draws, own) for x, mass, own in each])
 
 
 class _EnumeratedSampler(ReleaseSampler):
@@ -249,16 +308,6 @@ class _PlainSampler(ReleaseSampler):
 def _resampled(
     log_mass: np.ndarray, draws: int, rng: np.random.Generator, block: int = BLOCK
 ) -> np.ndarray:
-    """Choose indices along the last axis by systematic resampling (Kitagawa 1996).
-
-    The rows of a block share one uniform offset.
-    """
-    totals = np.exp(log_mass).cumsum(axis=1)
-    offsets = np.repeat(rng.random(-(-len(totals) // block)), block)[: len(totals), None]
-    levels = (offsets + np.arange(draws)) / draws
-    return np.array(
-        [
-            np.searchsorted(row, row[-1] * own, "right")
-            for row, own in zip(totals, levels, strict=True)
-        ]
-    )
+    """Choose indices along the last axis, with one uniform offset for the rows of each block."""
+    offsets = np.repeat(rng.random(-(-len(log_mass) // block)), block)[: len(log_mass)]
+    return resampled(log_mass, draws, offsets)

@@ -144,20 +144,16 @@ def _plan(job: Job, sampler: ReleaseSampler, loss: Loss, records: int) -> _Plan:
             raise Inconclusive("it could not be listed: raise --samples, or audit a smaller case")
         pairs = max(2, min(pairs, loss.affordable // (4 * REPLICATE_DRAWS * records)))
         plan = _Plan(pairs, 1, _LEAST_REPLICATES, 1, sampler.runs)
-        is_affordable = budget.left >= 2 * (pairs + plan.in_call * plan.runs)
-    else:
-        budget.plan_for_speed(job.runner)
-        each_side = min(budget.planned, loss.affordable // (4 * records)) // 2
-        searched = int(_SHARE_FOR_SEARCH * each_side)
-        pairs, left = min(pairs, searched // _LEAST_REPLICATES), each_side - searched
-        in_call = max(
-            1, min(left, _NUMBERS_IN_CALL // (records + job.runner.widest_structure.rows))
-        )
-        plan = _Plan(pairs, min(searched // max(pairs, 1), in_call), in_call, left // in_call, 1)
-        is_affordable = pairs > 0
-    if not is_affordable:
+        budget.require(2 * (pairs + plan.in_call * plan.runs), "measuring a pair")
+        return plan
+    budget.plan_for_speed(job.runner)
+    each_side = min(budget.planned, loss.affordable // (4 * records)) // 2
+    searched = int(_SHARE_FOR_SEARCH * each_side)
+    pairs, left = min(pairs, searched // _LEAST_REPLICATES), each_side - searched
+    if not pairs > 0:
         raise Inconclusive("the budget is too small to measure it: raise --samples or --time")
-    return plan
+    in_call = max(1, min(left, _NUMBERS_IN_CALL // (records + job.runner.widest_structure.rows)))
+    return _Plan(pairs, min(searched // pairs, in_call), in_call, left // in_call, 1)
 
 
 def _by_sampling(job: Job, sampler: ReleaseSampler, loss: Loss, test_set: _TestSet) -> Finding:

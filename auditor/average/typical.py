@@ -24,13 +24,14 @@ from auditor.average.pooled import bound_mean_kl
 from auditor.average.posterior_estimator import PosteriorEstimator
 from auditor.backends.decoded import RECOVERED
 from auditor.core.error_budget import ErrorBudget
-from auditor.errors import Inconclusive, NotApplicable
+from auditor.errors import Inconclusive, NotApplicable, Unreliable
 from auditor.job import Finding, Job
 from auditor.methods.base import Method, refusal
 from auditor.methods.enumeration import EnumeratedTraces, shuffled
 from auditor.methods.posterior import OBSERVES_NOTHING
 from auditor.methods.reading import reader_for
 from auditor.population import Population
+from auditor.posterior.nodes import unreliable
 from auditor.posterior.runner import PosteriorRunner
 from auditor.program.enumeration import StatedLaw
 from auditor.spec.claims import RELATIVE_SLACK
@@ -57,6 +58,7 @@ _SPOT_CHECKS = 4
 _SHARE_FOR_PAIRS = 1 / 3
 _MOST_LISTED_PAIRS = 200_000
 _LEAST_FOR_A_MEAN = 16
+_FAIR = 1.1
 # With no budget given, a mean is measured to this standard error, as a share of itself.
 PRECISION = 0.005
 
@@ -102,10 +104,10 @@ def measure_typical(job: Job, errors: ErrorBudget) -> Typical:
             found = _on_every_pair(estimator, claim, population)
             found = found or sampled(estimator, claim, population, own)
         except Inconclusive as reason:
-            found = _inconclusive(estimator, str(reason))
-        notes = (*found.finding.notes, *sorted(estimator.notes))
+            found = _inconclusive(estimator, reason)
+        notes = (*found.finding.notes, *estimator.all_notes * (not estimator.fault))
         finding = replace(found.finding, notes=notes, diagnostics=estimator.diagnostics)
-        return found._replace(finding=finding, notes=tuple(sorted(estimator.notes)))
+        return found._replace(finding=finding, notes=tuple(estimator.all_notes))
 
     return with_best_estimator(job, errors, work)
 
@@ -256,8 +258,13 @@ def _drawn_pairs(
         records = population.records(rng, size * each)
         owners = np.repeat(np.arange(step), neighbours)
         for at in range(0, size, step):
+            if estimator.has_enough:
+                return
             new = take(records, slice(at * each, (at + step) * each))
             positions = _positions(rng, owners.size, population.n, changing)
+            if changing == 1:  # One dataset's neighbours change different records where they can.
+                firsts = np.repeat(positions[::neighbours], neighbours, axis=0)
+                positions = (firsts + np.arange(owners.size)[:, None] % neighbours) % population.n
             yield replaced(take(datasets, slice(at, at + step)), owners, positions, new)
 
 
@@ -275,17 +282,32 @@ def independent_pairs(job: Job, population: Population, count: int) -> Pair:
     return replaced(datasets, np.arange(count), positions, new).stacks
 
 
-def _inconclusive(estimator: Estimator, reason: str) -> Typical:
+def _inconclusive(estimator: Estimator, reason: Inconclusive) -> Typical:
     finding = _finding(estimator, estimator.guarantee, 0.0, 0.0, math.inf)
-    finding = replace(finding, estimate=None, could_refute=False, notes=(reason,))
+    finding = replace(finding, estimate=None, could_refute=False, notes=(str(reason),))
+    if isinstance(reason, Unreliable):
+        estimate = max(reason.estimates[0], 0.0)
+        notes = (unreliable(estimate, str(reason)),)
+        finding = replace(finding, estimate=estimate, notes=notes, is_unreliable=True)
     return Typical(finding, np.zeros(0), np.zeros(0))
 
 
-def _too_few(count: int, needed: int) -> Inconclusive:
+def _require_runs(estimator: Estimator, datasets: int, neighbours: int) -> None:
+    runs = datasets * estimator.runs(1, neighbours)
+    estimator.job.budget.require(runs, f"a bound from {datasets:,} resampled datasets")
+
+
+def _too_few(job: Job, count: int, needed: int) -> Inconclusive:
     return Inconclusive(
-        f"{count:,} resampled datasets are too few for a bound, which takes {needed:,}: raise "
-        "--samples or --time"
+        f"{count:,} resampled datasets are too few for a bound, which takes {needed:,}: "
+        + job.budget.advice(needed / max(count, 1))
     )
+
+
+def _whole_batches(estimator: Estimator, datasets: int) -> int:
+    """Round up, since only whole batches are measured once there is more than one."""
+    batch = min(estimator.batch, datasets)
+    return -(-datasets // batch) * batch
 
 
 def _require_power(claim: PopulationClaim, detectable_loss: float) -> None:
@@ -307,6 +329,7 @@ def _sampled_mean(
     Student's interval on the estimates, whose errors average out.
     """
     job, each = estimator.job, estimator.neighbours
+    _require_runs(estimator, _whole_batches(estimator, _LEAST_FOR_A_MEAN), each)
     most, is_asymptotic = estimator.bases_within_budget(each), estimator.guarantee == "asymptotic"
     for_pairs = errors.take(_SHARE_FOR_PAIRS, "each pair's loss")
     query = LossQuery(claim._distance, False, None if is_asymptotic else for_pairs, most * each)
@@ -322,9 +345,11 @@ def _sampled_mean(
         means = np.concatenate([means, by_base(min(wanted, most) - first)], axis=1)
     count = means.shape[1]
     if count < _LEAST_FOR_A_MEAN:
-        raise _too_few(count, _LEAST_FOR_A_MEAN)
+        raise _too_few(job, count, _LEAST_FOR_A_MEAN)
+    if fault := estimator.fault:
+        raise Unreliable(fault, [means[1].mean()])
     rate = errors.take(errors.share_left, "the mean").spend(2)
-    lower, estimate, _ = mean_interval(means[1], error_rate=rate)
+    lower, estimate = mean_interval(means[0], error_rate=rate)[0], float(means[1].mean())
     detectable_loss = estimator.detectable_loss
     if not is_asymptotic:
         lower, detectable_loss = (
@@ -334,11 +359,13 @@ def _sampled_mean(
     _require_power(claim, max(detectable_loss, lower))
     bias = estimator.bias(estimate) if math.isfinite(estimate) else 0.0
     # One infinite loss makes the mean infinite, since pairs like it have a positive probability.
-    lower = math.inf if np.isinf(means[1 if is_asymptotic else 0]).any() else lower - bias
+    lower = math.inf if (means[0] == np.inf).any() else lower - bias
     upper = mean_interval(means[2], error_rate=rate)[2] + bias if means[2].any() else math.inf
     finding = _finding(
         estimator, "asymptotic" if is_asymptotic else "finite_sample", lower, estimate, upper
     )
+    if is_asymptotic:  # The estimates are fair if an upper figure confirms them.
+        finding = replace(finding, is_biased_low=bool(means[2].mean() > _FAIR * estimate + bias))
     note = f"datasets rarer than 1 in {count:,} were not seen, and could raise the mean"
     return Typical(replace(finding, notes=(note,)), means[1], np.ones(count))
 
@@ -385,14 +412,17 @@ def _sampled_quantile(
     count = estimator.bases_within_budget(1)
     count = count if job.budget.is_given else min(count, estimator.most_for_a_quantile)
     for_pairs = errors.take(_SHARE_FOR_PAIRS, "each pair's loss")
+    rate = errors.take(errors.share_left, "the quantile").spend(2)
+    needed = math.ceil(math.log(rate) / math.log1p(-np.clip(level, 1e-9, 1 - 1e-9)))
+    _require_runs(estimator, _whole_batches(estimator, needed), 1)
     query = LossQuery(claim._distance, True, for_pairs, count)
     bounds: Bounds = estimator.measure_all(_drawn_pairs(estimator, population, count, 1), query)
-    count, rate = bounds.lower.size, errors.take(errors.share_left, "the quantile").spend(2)
+    count = bounds.lower.size
     lower = quantile_lower_bound(bounds.lower, level, error_rate=rate)
     if lower == -math.inf:
-        raise _too_few(
-            count, math.ceil(math.log(rate) / math.log1p(-np.clip(level, 1e-9, 1 - 1e-9)))
-        )
+        raise _too_few(job, count, needed)
+    if fault := estimator.fault:
+        raise Unreliable(fault, [quantile(bounds.estimate, np.ones(count), level)])
     _require_power(claim, max(estimator.detectable_loss, lower))
     upper = -quantile_lower_bound(-bounds.upper, 1 - level, error_rate=rate)
     weights = np.ones(bounds.lower.size)

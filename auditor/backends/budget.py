@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from auditor.backends.runner import Runner
+from auditor.errors import Inconclusive
 
 # By default, a slow mechanism's runs are planned to fit the first limit and stopped at the second.
 # With start-up and a last batch, an audit then takes under two minutes.
@@ -19,6 +20,8 @@ _LEAST_TRAINING_SECONDS = 3.0
 _MOST_SHARED_RUNS = 32_000_000
 _OVERTIME = 2
 _LEAST_CUTOFF = 20.0
+# A part of a comparison gets at least its share over this, since some runs go to second tries.
+_SPARE = 1.25
 
 
 class Budget:
@@ -29,7 +32,7 @@ class Budget:
 
     def __init__(self, samples: int | None, seconds: float | None, *, part: float = 1.0) -> None:
         """If neither limit is given, plan the work for this `part` of the default time."""
-        self._part = part
+        self.part = part
         # A budget that the user chose is spent in full.
         self.is_given = samples is not None or seconds is not None
         self.has_time_limit = seconds is not None
@@ -76,6 +79,28 @@ class Budget:
     def share_spent(self) -> float:
         return min(1.0, max(self.used / self._most_runs, self.elapsed / max(self._seconds, 1e-9)))
 
+    def require(self, runs: int, purpose: str) -> None:
+        """Raise Inconclusive, naming a value of --samples that would do, if fewer runs are left."""
+        if runs > self.left:
+            raise Inconclusive(self.shortfall(runs, purpose))
+
+    def shortfall(self, runs: int, purpose: str) -> str:
+        enough = self._in_all(self.used + runs)
+        return f"{purpose} takes {runs:,} runs: raise --samples to {enough:,}"
+
+    def advice(self, factor: float) -> str:
+        """Say how to raise the budget, for work that needs this many times what it has had."""
+        if self.has_time_limit and self.is_late(0.5):
+            seconds = self._in_all(factor * self.elapsed + 1)
+            return f"raise --time to about {seconds:,} for each result"
+        return "raise --samples or --time"
+
+    def _in_all(self, own: float) -> int:
+        """Return what the whole result needs for this part to get so much, to two digits."""
+        total = max(own, 1) * (1 if self.part == 1 else _SPARE / self.part)
+        unit = 10 ** max(int(math.log10(total)) - 1, 0)
+        return math.ceil(total / unit) * unit
+
     def plan(self, runner: Runner) -> None:
         """Plan to spend the runs that are left, or the runner's default if there is no limit."""
         self._planned_at, self._is_timed = self.elapsed, False
@@ -111,7 +136,7 @@ class Budget:
         If the user limited the runs, the stage gets `share` of those that are left.
         """
         if not self.is_given:
-            worthwhile = int(worthwhile * min(1.0, 3 * self._part))
+            worthwhile = int(worthwhile * min(1.0, 3 * self.part))
             self._most_runs = self.used + worthwhile
         elif math.isfinite(self.left):
             return int(share * self.left)
@@ -125,7 +150,7 @@ class Budget:
         if self.has_time_limit:
             affordable = self._runs_per_second(runner) * (self._seconds - self.elapsed) / 2
         elif not self.is_given:
-            seconds = self._part * _PLANNED_SECONDS
+            seconds = self.part * _PLANNED_SECONDS
             # Replaying a training run takes several times as long as the plain runs timed here.
             if runner.is_slow_to_compile:
                 seconds = max(seconds / 4, min(seconds, _LEAST_TRAINING_SECONDS))
@@ -135,7 +160,7 @@ class Budget:
                 min(seconds, _BRIEF_SECONDS) if self._is_brief and is_slow else seconds
             )
         if not self.is_given:
-            self._most_runs = min(self._most_runs, self.used + int(self._part * _MOST_SHARED_RUNS))
+            self._most_runs = min(self._most_runs, self.used + int(self.part * _MOST_SHARED_RUNS))
         if affordable < self.left and not self.is_given:
             # Rounding to a power of two keeps small changes of speed from changing the result.
             self._most_runs = self.used + 2 ** int(math.log2(max(affordable, _LEAST_PLANNED_RUNS)))

@@ -167,11 +167,15 @@ def check(targets: tuple[str, ...], baseline: str | None, **given: Any) -> int:
     help="For random DP.",
 )
 @click.option("--only", multiple=True, metavar="NAME", help="Measure just this entry, as in gap.")
+@click.option(
+    "--posterior", metavar="FIT.nc", help="Find who is exposed from your own fit to the dataset."
+)
 @_search_options
 def compare(
     delta: float,
     failure_probability: float,
     only: tuple[str, ...],
+    posterior: str | None,
     targets: tuple[str, ...],
     baseline: str | None,
     **given: Any,
@@ -185,8 +189,10 @@ def compare(
 
     def comparison(settings: list[Setting], options: Options) -> Any:
         from auditor.engine.comparison import Comparison
+        from auditor.posterior.given import read_fit
 
-        return Comparison(settings, options, delta, failure_probability, only)
+        fit = None if posterior is None else read_fit(posterior)
+        return Comparison(settings, options, delta, failure_probability, only, fit)
 
     return measure(search_plan(settings_of, comparison, targets, baseline, only), **given)
 

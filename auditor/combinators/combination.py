@@ -167,6 +167,7 @@ class Combination:
             function = self._function(body, extras)
             changes |= {"function": function, "is_black_box": is_black_box}
             noise = dict.fromkeys(each for part in self.parts for each in part.mechanism.noise)
+            changes = {"postprocessing": None} | changes
             changes |= {"draws": 1, "release": None, "noise": tuple(noise)}
         tables: dict[str, Any] = {
             name: table._from(Path(first.file).parent)

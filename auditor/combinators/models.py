@@ -20,7 +20,7 @@ from numpyro import handlers
 from numpyro.primitives import Messenger
 
 from auditor.errors import AuditError
-from auditor.posterior import model
+from auditor.posterior import sites
 from auditor.program.calling import IsPosterior, release_of, run_model
 from auditor.program.tracing import NotTraceable
 from auditor.spec.cases import Setting
@@ -95,7 +95,7 @@ class JointModel:
         is_posterior = _is_posterior(setting, dataset)
         if is_posterior:
             with handlers.block():
-                latents = model.latents_of(model.run_with(setting, dataset, model.any_value)[1])
+                latents = sites.latents_of(sites.run_with(setting, dataset, sites.any_value)[1])
             if latents and all(latent.outcomes for latent in latents):
                 return _draw_enumerated(setting, dataset, latents)
             if exact_reason:
@@ -144,18 +144,18 @@ def _is_posterior(setting: Setting, dataset: Any) -> bool:
     return False
 
 
-def _draw_enumerated(setting: Setting, dataset: Any, latents: list[model.Latent]) -> Any:
+def _draw_enumerated(setting: Setting, dataset: Any, latents: list[sites.Latent]) -> Any:
     """Draw exactly from a discrete posterior, through one site that observes nothing."""
-    shapes, choices = {latent.name: latent.shape for latent in latents}, model.every_choice(latents)
+    shapes, choices = {latent.name: latent.shape for latent in latents}, sites.every_choice(latents)
 
-    def run(choice: jax.Array) -> tuple[Any, dict[str, model.Site]]:
-        values = model.split_by_site(choice, shapes)
+    def run(choice: jax.Array) -> tuple[Any, dict[str, sites.Site]]:
+        values = sites.split_by_site(choice, shapes)
         with handlers.block():
-            return model.run_with(setting, dataset, lambda site: values[site["name"]])
+            return sites.run_with(setting, dataset, lambda site: values[site["name"]])
 
     def log_mass(choice: Any) -> Any:
         drawn = (site for site in run(choice)[1].values() if site["type"] == "sample")
-        return sum(model.log_terms(site, 0.0).sum() for site in drawn)
+        return sum(sites.log_terms(site, 0.0).sum() for site in drawn)
 
     number = numpyro.sample("posterior", dist.Categorical(logits=jax.vmap(log_mass)(choices)))
     returned, found = run(jnp.asarray(choices)[number])

@@ -24,7 +24,7 @@ from auditor.spec.arguments import real_number, whole_number
 from auditor.spec.claims import BaseClaim
 from auditor.spec.datasets import length, take
 from auditor.spec.domain import Domain
-from auditor.spec.mechanism import Claims, arguments_of, wanted_by
+from auditor.spec.mechanism import Claims, Postprocessing, arguments_of, wanted_by
 from auditor.spec.records import Records
 from auditor.spec.relaxations import PopulationClaim
 from auditor.spec.users import Group
@@ -167,7 +167,13 @@ def postprocess(
             return run.joint.apply(lambda: function(release), "after")
         return function(release, rng=run.rng) if takes_rng else function(release)
 
-    stated: Any = {"claim": claim, "loss": loss, "erm": None}
+    after = Postprocessing(part.setting, function)
+    if earlier := part.mechanism.postprocessing:
+        after = Postprocessing(
+            lambda params: earlier.setting(part.setting(params).params),
+            lambda release: function(earlier.function(release)),
+        )
+    stated: Any = {"claim": claim, "loss": loss, "erm": None, "postprocessing": after}
     return combined.build(body, domain=combined.domain, theorem=part.claims, **stated)
 
 

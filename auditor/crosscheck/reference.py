@@ -23,8 +23,9 @@ from auditor.backends.plain import BatchedRunner, LoopedRunner
 from auditor.backends.runner import Runner
 from auditor.core.releases import Structure, as_matrix, split
 from auditor.job import Job
-from auditor.posterior.model import split_by_site
-from auditor.posterior.runner import PosteriorRunner
+from auditor.posterior.model import Model
+from auditor.posterior.runner import PosteriorRunner, density_of
+from auditor.posterior.sites import any_value, split_by_site
 from auditor.program.calling import release_of, run_model
 from auditor.program.interpreter import compiled
 from auditor.program.ir import Program
@@ -194,20 +195,19 @@ def _every_choice(setting: Setting, dataset: Dataset) -> tuple[Any, int]:
 def flaw_in_density(runner: PosteriorRunner, pair: Pair, rng: np.random.Generator) -> str | None:
     """Describe how the audit's densities or releases differ from NumPyro's, or return None.
 
-    A model that has discrete latents beside continuous ones is not checked.
+    A model that has discrete latents beside continuous ones is not checked. A latent that was
+    integrated out is checked as it was before that.
     """
-    released: list[Any] = []
-    at_points = compiled(jax.vmap(partial(_at, runner.setting), (0, None)), quick_compile=True)
+    released, free = list[Any](), np.zeros((_POINTS, 0))
     for dataset in pair:
-        density = runner.density(dataset)
+        density = density_of(runner.whole_model(dataset))
         if density.model.discrete:
             return None
-        if not (released and runner.shares_values(pair)):
+        if not (released and runner.shares_values(pair) and free.shape[1] == density.dimension):
             free = rng.normal(size=(_POINTS, density.dimension)) / 2
-        shapes = {each.name: each.free_shape for each in density.model.continuous}
-        points = split_by_site(free, shapes)
+        points = split_by_site(free, density.model.free_shapes)
         with warnings.catch_warnings(action="ignore"):
-            energies, values, arrays = at_points(points, dataset)
+            energies, values, arrays = _at_points(density.model)(points, dataset)
         ours = density.at_free(free[None], density.targets(stacked([dataset])))[0]
         theirs = np.nan_to_num(-np.asarray(energies), nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
         tolerance = runner.float_spacing**0.4
@@ -215,18 +215,27 @@ def flaw_in_density(runner: PosteriorRunner, pair: Pair, rng: np.random.Generato
             return f"its log densities {ours.round(4)} are not NumPyro's, {theirs.round(4)}"
         released.append(jax.device_get((values, arrays)))
     (values_a, on_a), (values_b, on_b) = released
-    if not (
-        runner.shares_values(pair) and density.is_one_to_one and _are_close(values_a, values_b)
-    ):
+    is_whole = density.is_one_to_one and density is runner.density(pair.b)
+    if not (runner.shares_values(pair) and is_whole and _are_close(values_a, values_b)):
         return None
     return None if _are_close(on_a, on_b) else "the same latents give two different releases"
 
 
-def _at(setting: Setting, free: Mapping[str, Any], data: Any) -> Any:
-    """Return the potential energy, the latents and the release at an unconstrained point."""
-    model = _on(setting, data)
-    values = constrain_fn(model, (), {}, free)
-    return potential_energy(model, (), {}, free), values, _release(setting, model, values)[1]
+@lru_cache(maxsize=4)
+def _at_points(traced: Model) -> Callable[..., Any]:
+    """Compile the potential energy, the latents and the release at unconstrained points."""
+
+    def filler(site: dict[str, Any]) -> Any:
+        return any_value(site) if site.get("name") in traced.left_out else None
+
+    def at(free: Mapping[str, Any], data: Any) -> Any:
+        filled = handlers.substitute(_on(traced.setting, data), substitute_fn=filler)
+        model = handlers.block(filled, hide=list(traced.left_out))
+        values = constrain_fn(model, (), {}, free)
+        release = _release(traced.setting, filled, values)[1]
+        return potential_energy(model, (), {}, free), values, release
+
+    return compiled(jax.vmap(at, (0, None)), quick_compile=True)
 
 
 def _are_close(first: Any, second: Any) -> bool:

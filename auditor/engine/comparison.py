@@ -156,7 +156,7 @@ class Comparison(Series[Column]):
         try:
             found = task.measure(job)
         except Inconclusive as reason:
-            found = [measures.inconclusive(str(reason)) for _ in task.names]
+            found = measures.of_failure(reason, len(task.names))
         self._notes[number] |= job.runner.notes
         self._keep_for_saving(number, job)
         if task.is_worst_case and job.best and job.best.pair and job.best.lower > 0:

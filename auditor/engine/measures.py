@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from auditor.average import generalization, information
+from auditor.average.exposure import Exposure, measure_exposure
 from auditor.average.generalization import measure_excess
 from auditor.average.instances import Instances, measure_instances
 from auditor.average.stability import measure_stability
@@ -15,10 +17,11 @@ from auditor.average.typical import Typical, measure_typical, quantile
 from auditor.crosscheck.witnesses import crosscheck, keeping_calls_back
 from auditor.engine.pipeline import bound_loss
 from auditor.engine.verdict import scope_of, witness_of
-from auditor.errors import NotApplicable
+from auditor.errors import AuditError, Inconclusive, NotApplicable, Unmeasurable, Unreliable
 from auditor.job import Finding, Job
 from auditor.methods.integration import with_growth_noted
 from auditor.methods.reading import as_read
+from auditor.posterior.given import Fit
 from auditor.report.model import Fields
 from auditor.spec.cases import (
     NEEDS_ONE_PERSON,
@@ -29,7 +32,15 @@ from auditor.spec.cases import (
     case_of,
 )
 from auditor.spec.claims import ApproxDP, BaseClaim, KLPrivacy, PureDP, TVPrivacy
-from auditor.spec.datasets import as_data, pair_as_data, stacked, take, unstacked, with_public
+from auditor.spec.datasets import (
+    Dataset,
+    as_data,
+    pair_as_data,
+    stacked,
+    take,
+    unstacked,
+    with_public,
+)
 from auditor.spec.domain import Domain
 from auditor.spec.public import WithPublic
 from auditor.spec.relaxations import OnAverageKL, PersonalDP, PopulationClaim, RandomDP
@@ -37,7 +48,7 @@ from auditor.spec.relaxations import OnAverageKL, PersonalDP, PopulationClaim, R
 # The entries of a result, by its fields.
 GROUPS = {
     "variants": ("pure_dp", "approx_dp", "personal_dp", "kl", "tv", "random_dp", "on_average_kl"),
-    "per_instance": ("random_replacement", "worst_replacement"),
+    "per_instance": ("leave_one_out", "random_replacement", "worst_replacement"),
     "generalization": generalization.NAMES,
     "learning": ("stability", "excess_empirical_risk"),
     "information": information.NAMES,
@@ -56,6 +67,17 @@ def inconclusive(reason: str) -> Fields:
     return Fields(unavailable=reason, inconclusive=True)
 
 
+def unreliable(reason: str, estimate: float) -> Fields:
+    return Fields(inconclusive(reason), unreliable=True, estimate=float(estimate))
+
+
+def of_failure(reason: Inconclusive, count: int) -> list[Fields]:
+    """Make the entries of a task that could not be measured, with any unreliable estimates."""
+    if isinstance(reason, Unreliable):
+        return [unreliable(str(reason), estimate) for estimate in reason.estimates]
+    return [inconclusive(str(reason)) for _ in range(count)]
+
+
 def of_finding(case: Case, finding: Finding | None) -> Fields:
     held = {
         name: value
@@ -66,6 +88,8 @@ def of_finding(case: Case, finding: Finding | None) -> Fields:
         del held["delta"]
     if finding is None:
         return Fields(inconclusive("the budget ran out before any bound was confirmed") | held)
+    if finding.is_unreliable and finding.estimate is not None:
+        return Fields(unreliable(finding.notes[0].partition(": ")[2], finding.estimate) | held)
     if not finding.could_refute:
         return Fields(inconclusive(finding.notes[0]) | held)
     entry = of_limits(finding, scope_of(case, finding))
@@ -119,7 +143,24 @@ def of_instances(setting: Setting, instances: Instances) -> Fields:
         ]
         for place, row in enumerate(entry.rows if setting.mechanism.dataset.show_values else ()):
             row["record"] = as_data(take(setting.dataset.records, (place, ...)))
+    return _withdrawn(entry, instances.fault) if instances.fault else entry
+
+
+def of_exposure(setting: Setting, exposure: Exposure, delta: float) -> Fields:
+    entry = Fields(of_instances(setting, exposure.kl), delta=delta)
+    for place, row in enumerate(entry.get("rows", ())):
+        row["epsilon"] = float(exposure.epsilon[place])
+        if exposure.pareto_k is not None:
+            row["pareto_k"] = float(exposure.pareto_k[place])
     return entry
+
+
+def _withdrawn(entry: Fields, reason: str) -> Fields:
+    """Mark a per-person entry as unreliable, and keep its estimates but none of its bounds."""
+    kept = Fields({k: v for k, v in entry.items() if k != "maximum_lower"})
+    for row in kept.get("rows", ()):
+        del row["lower"], row["upper"]
+    return Fields(kept | inconclusive(reason), unreliable=True)
 
 
 def of_limits(finding: Finding, scope: str) -> Fields:
@@ -177,7 +218,9 @@ def obstacle(setting: Setting, name: str) -> str | None:
     if records._changing > 1 and name in ("personal_dp", *GROUPS["per_instance"]):
         return f"it {NEEDS_ONE_PERSON}"
     lacks_loss = name in (*generalization.NAMES, *GROUPS["learning"]) and setting.loss is None
-    if name == "worst_replacement" and not isinstance(setting.domain, WithPublic):
+    if name in ("leave_one_out", "worst_replacement") and not isinstance(
+        setting.domain, WithPublic
+    ):
         if not (has_people or setting.dataset):
             return 'it needs people. Add dataset=Table("file.csv") or population= to the decorator'
     elif name not in ("personal_dp", "stability") and not has_people:
@@ -190,11 +233,19 @@ class Planner:
     """The planner makes a setting's tasks. Each variant is measured against a claim of 0."""
 
     setting: Setting
+    # This is the user's own fit to the setting's dataset.
+    posterior: Fit | None = None
 
     def tasks(self, delta: float, failure_probability: float) -> Iterator[Task]:
         def can_measure(name: str) -> bool:
             return obstacle(self.setting, name) is None
 
+        if self.posterior and not (self.setting.dataset and can_measure("leave_one_out")):
+            raise AuditError(
+                "a fit is read as the posterior of the mechanism's own dataset. Add "
+                'dataset=Table("file.csv") to the decorator, with the records that were fitted.',
+                self.setting.mechanism.location,
+            )
         # A person's worst pair is a pair for the other variants too, so these come first.
         if can_measure("personal_dp"):
             yield from self._personal()
@@ -219,6 +270,9 @@ class Planner:
             case = case_of(one_draw, OnAverageKL(0))
             yield Task(("excess_empirical_risk",), case, 0.5, self._excess)
             yield Task(generalization.NAMES, case, 3.0, self._generalization)
+        if can_measure("leave_one_out"):
+            case = case_of(self.setting, KLPrivacy(0))
+            yield Task(("leave_one_out",), case, 1.0, partial(self._exposure, delta))
 
     def _worst_case(self, claim: BaseClaim, weight: float) -> Task:
         case = case_of(self.setting, claim)
@@ -257,22 +311,32 @@ class Planner:
 
         return Task((claim._notion, *["random_replacement"] * has_spread), case, 3.0, measure)
 
-    def _instances(self, job: Job) -> list[Fields]:
+    def _people(self, job: Job) -> Dataset:
+        """Return the user's dataset as a stack of one, or else a few from the population."""
         setting = self.setting
         if setting.dataset is not None:
-            datasets = stacked([setting.dataset.records])
-            if isinstance(setting.domain, WithPublic):
-                public = job.population().public_samples(job.rng, 1)
-                datasets = with_public(datasets, public)
-        else:
-            population = job.population()
-            if population.n > _MOST_PEOPLE:
-                reason = (
-                    f"it takes at most {_MOST_PEOPLE:,} resampled people. Give dataset= for more"
-                )
-                return [unavailable(reason)]
-            datasets = population.datasets(job.rng, min(-(-_LEAST_PEOPLE // population.n), 25))
-        return [of_instances(setting, measure_instances(job, datasets))]
+            has_public = isinstance(setting.domain, WithPublic)
+            public = job.population().public_samples(job.rng, 1) if has_public else None
+            return with_public(stacked([setting.dataset.records]), public)
+        population = job.population()
+        if population.n > _MOST_PEOPLE:
+            raise Unmeasurable(
+                f"it takes at most {_MOST_PEOPLE:,} resampled people. Give dataset= for more"
+            )
+        return population.datasets(job.rng, min(-(-_LEAST_PEOPLE // population.n), 25))
+
+    def _instances(self, job: Job) -> list[Fields]:
+        try:
+            return [of_instances(self.setting, measure_instances(job, self._people(job)))]
+        except Unmeasurable as reason:
+            return [unavailable(str(reason))]
+
+    def _exposure(self, delta: float, job: Job) -> list[Fields]:
+        try:
+            found = measure_exposure(job, self._people(job), delta, self.posterior)
+        except Unmeasurable as reason:
+            return [unavailable(str(reason))]
+        return [of_exposure(self.setting, found, delta)]
 
     def _information(self, job: Job) -> list[Fields]:
         try:

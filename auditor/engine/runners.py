@@ -23,7 +23,7 @@ from auditor.errors import LOG, AuditError
 from auditor.job import Job
 from auditor.options import ONE_RUN, Options
 from auditor.population import Population
-from auditor.posterior.runner import PosteriorRunner
+from auditor.posterior.runner import NeedsChains, PosteriorRunner
 from auditor.program.calling import IsPosterior
 from auditor.program.ir import Program
 from auditor.program.tracing import NotTraceable
@@ -142,6 +142,8 @@ class RunnerCache:
             while True:
                 try:
                     runner = self._runner = self._runner or self._prepared(setting)
+                    if isinstance(runner, PosteriorRunner):
+                        runner = runner.for_claim(case.claim)
                     if not (runner.is_posterior or options.method == ONE_RUN):
                         # The runner remembers a hang, and `work` then meets it.
                         with suppress(NoAnswer):
@@ -173,6 +175,8 @@ class RunnerCache:
                     self._runner = None
                 except IsPosterior:
                     self._runner = PosteriorRunner(setting)
+                except NeedsChains:
+                    continue
                 except NoAnswer as failure:
                     raise AuditError(f"{failure}.", setting.mechanism.location) from failure
 

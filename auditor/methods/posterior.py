@@ -1,5 +1,6 @@
 """Bounds the loss of a draw from a posterior that has continuous latents."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -45,7 +46,14 @@ class Posterior(Method[CandidatePair]):
         """Find the worst pair for each aim, which a pass needs, and then any close runners-up."""
         job, runner = self.job, self.job.runner
         assert isinstance(runner, PosteriorRunner)
+        least = runner.integrator(job.domain._typical()).least_careful_runs
         aims = _aims(job.claim, runner.density(job.domain._typical()))
+        needed = math.ceil(2 * least / (1 - _SHARE_FOR_SEARCH))
+        # A pure ε can be refuted without integrating.
+        if needed > job.budget.left and not isinstance(job.claim, PureDP):
+            note = job.budget.shortfall(needed * len(aims), "searching and integrating a pair")
+            job.best = replace(Finding.of_nothing("posterior", note), guarantee="asymptotic")
+            return []
         most_runs = _SHARE_FOR_SEARCH * job.budget.left / len(aims)
         found = [Search(job, aim, most_runs, job.effort / len(aims)).worst() for aim in aims]
         if job.pairs_tried and not any(found):

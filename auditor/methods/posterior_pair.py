@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,33 +11,37 @@ import numpy as np
 
 from auditor.core.counts import DELTAS
 from auditor.core.error_budget import ErrorBudget
+from auditor.errors import Inconclusive
 from auditor.job import Finding, Job
 from auditor.methods.plot_data import of_posteriors
 from auditor.posterior import divergences, witnesses
-from auditor.posterior.extremes import GROWING, Peak
+from auditor.posterior.extremes import GROWING, VAST, Peak
 from auditor.posterior.gaussians import Gaussians
+from auditor.posterior.marginal import MarginalModel
 from auditor.posterior.nodes import (
     UNSEEN_MODES,
     Nodes,
+    caveats,
     typical_rounding,
+    unreliable,
     worst_diagnostics,
 )
-from auditor.posterior.pairing import Paired, paired
+from auditor.posterior.pairing import UNLIKE, Paired, paired
 from auditor.posterior.recoverable import why_hidden
 from auditor.posterior.runner import PosteriorRunner
 from auditor.posterior.search import CandidatePair, Surrogate
 from auditor.posterior.witnesses import highest_marginal_ratio
 from auditor.report.model import Fields
-from auditor.spec.claims import ApproxDP, PureDP
+from auditor.spec.claims import ApproxDP, EventClaim, PureDP
 from auditor.spec.datasets import Pair, magnitude, map_columns, stacked
 from auditor.spec.record_types import FAR
 from auditor.stats.intervals import Bounds
 
 # A pair has at most this many bounds, counting those of its curve as one.
 _BOUNDS = 8
-# A loss that only the limits of floats can have kept finite.
-_VAST = 1e30
 _GROWTH = 1.2
+# Draws follow a tail to a tenth of δ, but within these chances.
+_RARITIES = 1e-13, 1e-6
 
 _GROWING_WITH_DATA = "the loss was still growing with the size of the records, which have no bound"
 _NO_TAILS = "the chains show no event rarer than about 1 in 100, so a loss in the tails is missed"
@@ -44,7 +49,7 @@ _HIDDEN = (
     "the ratio of the two posteriors is not the release's own, because {} ({}), so the loss was "
     "bounded through {}; the bound may be loose"
 )
-_UNLIKE = "its latents, or the function of them that it releases, differ between the two datasets"
+_RARE_OUTPUTS = "the release's rarest outputs were not examined, and their loss may be higher"
 
 
 def _no_curve() -> tuple[float, ...]:
@@ -72,6 +77,7 @@ class Confirmation:
         # Only the reported finding's curve is ever worked out.
         self._curve_rate = self._spend(1, "the curve") / len(DELTAS)
         self._both: Paired | None = None
+        self._caveats: tuple[str, ...] = ()
         self._notes = (_GROWING_WITH_DATA,) if self._grows_with_data() else ()
 
     def _spend(self, bounds: int, purpose: str) -> float:
@@ -92,7 +98,7 @@ class Confirmation:
         nearer = Pair(*(map_columns(pulled_in, dataset) for dataset in self._pair))
         surrogate = Surrogate(self._runner, self._job.claim, np.random.default_rng(0))
         losses = [surrogate.both_ways([pair])[0].loss for pair in (self._pair, nearer)]
-        return losses[0] > _GROWTH * losses[1] or losses[0] > _VAST
+        return losses[0] > _GROWTH * losses[1] or losses[0] > VAST
 
     def stages(self) -> Iterator[Finding | None]:
         """Yield `best` before the slow integration, and again at the end."""
@@ -111,6 +117,8 @@ class Confirmation:
         yield self.best
 
     def _by_integrals(self, both: Paired, peaks: list[Peak] | None) -> None:
+        if both.channel:
+            return self._by_channel(both)
         if peaks:
             for way, peak in zip((both, both.reversed()), peaks, strict=True):
                 self._by_peak(way, peak)
@@ -121,6 +129,7 @@ class Confirmation:
             self._by_marginals(both)
         if not both.is_one_to_one:
             self._by_cells(both)
+        return None
 
     def _keep(
         self,
@@ -134,7 +143,7 @@ class Confirmation:
         job, lower = self._job, max(float(lower), 0.0)
         notes = more.pop("notes", ()) + (self._notes if lower > 100 else ())
         if guarantee != "exact":
-            notes += (UNSEEN_MODES,)
+            notes += (*self._caveats, UNSEEN_MODES)
         # Half the range says nothing of any δ above 0.
         zeros = (lower if isinstance(job.claim, PureDP) else 0.0, *[0.0] * (len(DELTAS) - 1))
         more = {"curve": lambda: zeros, "upper": None} | more
@@ -157,7 +166,7 @@ class Confirmation:
 
     def _distributions(self, pair: Pair, event: dict[str, Any]) -> Fields | None:
         """Return the plot data, unless a bound ended the audit before any integration."""
-        if self._both is None:
+        if self._both is None or self._both.channel:
             return None
         return of_posteriors(self._both if pair.a is self._pair.a else self._both.reversed(), event)
 
@@ -185,8 +194,9 @@ class Confirmation:
         top = half + self._draws * sum(map(self._rounding, peaks)) / 2
         evidence = witnesses.of_range(self._density, *(peak.values[0] for peak in peaks))
         evidence["interval"] = [max(half, 0.0), max(top, 0.0)]
-        notes = (GROWING,) * (half > _VAST or any(peak.is_growing[0] for peak in peaks))
-        self._keep("exact", half, half, self._pair, evidence, notes=notes)
+        notes = (GROWING,) * (half > VAST or any(peak.is_growing[0] for peak in peaks))
+        guarantee = "asymptotic" if isinstance(self._density.model, MarginalModel) else "exact"
+        self._keep(guarantee, half, half, self._pair, evidence, notes=notes)
 
     def _rounding(self, peak: Peak) -> float:
         """Return how far the true log ratio at a peak may lie above the certified one."""
@@ -199,19 +209,21 @@ class Confirmation:
         most_runs = job.budget.left / (2 if self._density.is_one_to_one else 4)
         needed = max(integrator.least_careful_runs for integrator in integrators)
         if job.budget.left < 2 * needed:
-            self._give_up(f"integrating a pair takes {2 * needed:,} runs: raise --samples")
+            self._give_up(job.budget.shortfall(4 * needed, "integrating a pair"))
             return None
         for integrator, stack in zip(integrators, self._stacks, strict=True):
             targets = integrator.density.targets(stack)
             nodes.append(integrator.careful(targets, job.rng, most_runs, job.budget.is_overdue))
             job.spend(nodes[-1].runs)
+            self._runner.require_one_mode(nodes[-1].reports)
         self._diagnostics = worst_diagnostics([each.reports[0] for each in nodes])
         job.posteriors |= {
             id(dataset): (dataset, each) for dataset, each in zip(self._pair, nodes, strict=True)
         }
         if failure := next(filter(None, (each.reports[0].failure for each in nodes)), None):
-            self._give_up(f"on the worst pair found, {failure}", diagnostics=self._diagnostics)
+            self._unreliable(f"on the worst pair found, {failure}", nodes)
             return None
+        self._caveats = tuple(caveats([each.reports[0] for each in nodes]))
         both = self._both = paired(self._runner, self._stacks, nodes[0], nodes[1], job.rng)
         if both.laws is None:
             return both
@@ -219,6 +231,19 @@ class Confirmation:
             map(typical_rounding, (each.density for each in integrators), nodes, self._stacks)
         )
         return both._replace(laws=both.laws._replace(slack=both.laws.slack + rounding))
+
+    def _unreliable(self, reason: str, nodes: list[Nodes]) -> None:
+        """Give up on failed diagnostics, and show what the draws say if nothing else is known."""
+        job, estimate = self._job, math.nan
+        if self.best is None and all(x.are_draws and np.isfinite(x.log_mass).all() for x in nodes):
+            with np.errstate(all="ignore"), suppress(Inconclusive, np.linalg.LinAlgError):
+                both = paired(self._runner, self._stacks, nodes[0], nodes[1], job.rng)
+                estimate = float(both.loss(job.claim, None, job.rng).estimate[0])
+        shown: dict[str, Any] = {}
+        if 0 <= estimate < VAST:
+            reason, shown = unreliable(estimate, reason), {"is_unreliable": True}
+            shown["estimate"] = estimate
+        self._give_up(reason, diagnostics=self._diagnostics, **shown)
 
     def _give_up(self, reason: str, **more: Any) -> None:
         best = self.best or Finding(
@@ -242,6 +267,11 @@ class Confirmation:
         rate, is_pure = self._curve_rate, isinstance(self._job.claim, PureDP)
 
         def curve() -> tuple[float, ...]:
+            if both.channel or (both.laws and both.laws.has_tail):
+                rng = np.random.default_rng(0)
+                ends = (both.loss(ApproxDP(0, delta), rate, rng).lower[0] for delta in DELTAS[1:])
+                shown = np.maximum.accumulate(np.nan_to_num([*ends])[::-1])[::-1].tolist()
+                return max(shown[0], lower if is_pure else 0.0), *shown
             laws = both.laws if both.reveals_all else None
             partition = divergences.by_ratio(laws, 0) if laws else both.partition(0)
             each = [
@@ -255,7 +285,7 @@ class Confirmation:
             return max(float(lowers[0]), lower if is_pure else 0.0), *map(float, lowers[1:])
 
         pair = self._pair if both.stacks.a is self._stacks.a else self._pair.reversed()
-        known = upper if both.is_one_to_one and math.isfinite(upper) else None
+        known = upper if math.isfinite(upper) else None
         more = {"upper": known, "curve": curve, "notes": notes, "diagnostics": self._diagnostics}
         return self._keep("asymptotic", lower, estimate, pair, evidence, **more)
 
@@ -275,11 +305,37 @@ class Confirmation:
 
     def _by_nodes(self, way: Paired) -> None:
         assert way.laws is not None
-        rate = self._spend(2, "the nodes")
-        bounds = divergences.on_nodes(way.laws, self._job.claim, self._draws, rate)
-        is_blind = way.laws.are_draws and bounds.upper[0] == np.inf
-        evidence = witnesses.of_ratio(way.laws, self._job.claim, self._draws)
+        rate, claim = self._spend(2, "the nodes"), self._job.claim
+        if not (claim._is_mean or self._job.budget.is_overdue()) and isinstance(claim, EventClaim):
+            way = way.with_tail(np.clip(claim._delta / 10, *_RARITIES), self._job.rng)
+        assert way.laws is not None
+        bounds = divergences.on_nodes(way.laws, claim, self._draws, rate)
+        is_blind = way.laws.are_draws and not way.laws.has_tail and bounds.upper[0] == np.inf
+        evidence = witnesses.of_ratio(way.laws, claim, self._draws)
+        if not way.is_one_to_one:
+            bounds = bounds._replace(upper=bounds.upper + np.inf)
         self._found(way, bounds, evidence, *[_NO_TAILS] * bool(is_blind))
+
+    def _by_channel(self, both: Paired) -> None:
+        channel, claim, laws = both.channel, self._job.claim, both.laws
+        assert channel is not None
+        if laws is None:
+            return self._give_up(UNLIKE)
+        notes = channel.notes + (() if claim._is_mean else (_RARE_OUTPUTS,))
+        try:
+            for way in (both, both.reversed()):
+                bounds = way.loss(claim, self._spend(3, "the release's law"), self._job.rng)
+                self._found(way, bounds, witnesses.of_law(channel.name), *notes)
+        except Inconclusive as reason:
+            return self._give_up(str(reason))
+        detectable_loss = channel.detectable_loss(claim, self._draws, is_careful=True)
+        return None if claim._is_refuted_by(detectable_loss) else self._too_weak(detectable_loss)
+
+    def _too_weak(self, detectable_loss: float) -> None:
+        self._give_up(
+            f"this release can show a loss of at most {detectable_loss:.2g}: "
+            "audit at a smaller claim"
+        )
 
     def _by_marginals(self, both: Paired) -> None:
         ways = zip(
@@ -304,7 +360,7 @@ class Confirmation:
 
     def _on_hidden(self, means: str) -> str:
         mechanism = self._runner.setting.mechanism
-        cause = why_hidden(self._density.model, mechanism.file) or _UNLIKE
+        cause = why_hidden(self._density.model, mechanism.file) or UNLIKE
         return _HIDDEN.format(cause, mechanism.location, means)
 
     def _by_cells(self, both: Paired) -> None:
@@ -326,10 +382,7 @@ class Confirmation:
             claim, self._draws, partition.table.unseen
         )
         if not (both.reveals_all or has_marginal or claim._is_refuted_by(detectable_loss)):
-            self._give_up(
-                f"this release can show a loss of at most {detectable_loss:.2g}: "
-                "audit at a smaller claim"
-            )
+            self._too_weak(detectable_loss)
 
 
 class Recheck(Confirmation):

@@ -9,6 +9,7 @@ import tempfile
 import warnings
 from contextlib import ExitStack
 from functools import cache
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import jax
@@ -16,21 +17,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro.infer.hmc import hmc
-from scipy.special import expit, log_expit, logsumexp
+from scipy.special import expit, log_expit
 
+from auditor.cutoff import require_time
 from auditor.posterior.density import Density, Targets
 from auditor.posterior.gaussians import Gaussians
 from auditor.program.interpreter import compiled
 from auditor.quiet import without_matplotlib_log
+from auditor.stats.divergences import log_total
 
 # One compiled call advances this many chains by this many draws.
 CHAINS_PER_CALL = 32
 DRAWS_PER_CALL = 50
 WARM_UP = 150
 _MOST_DENSE_DIMENSION = 30
-
-_MOST_R_HAT = 1.05
-_LEAST_ESS = 100
+_SHORTER = 0.4
 
 _LEAST_SHARED_DRAWS = 20
 
@@ -42,13 +43,34 @@ class Chains(NamedTuple):
     log_density: np.ndarray
     is_divergent: np.ndarray
 
+    def take(self, chains: slice) -> "Chains":
+        return Chains(*(part[chains] for part in self))
+
+    def followed_by(self, *more: "Chains") -> "Chains":
+        return Chains(*(np.concatenate(parts, axis=1) for parts in zip(self, *more, strict=True)))
+
 
 class NutsSampler:
-    """This runs NUTS in coordinates that are whitened by a Gaussian fit to each target."""
+    """This runs NUTS in coordinates that are whitened by a Gaussian fit to each target.
 
-    def __init__(self, density: Density) -> None:
+    If it `is_non_centred`, the fits and the starts are in the non-centred form of the model's
+    funnels. The draws are in the model's own form in either case.
+    """
+
+    def __init__(self, density: Density, *, is_non_centred: bool) -> None:
+        centring = density.model.traced_centring() if is_non_centred else None
+
+        def as_written(point: Array, target: Targets) -> tuple[Array, Any]:
+            if centring is None:
+                return point, 0.0
+            return centring(point, density.model.first_outcomes, target.data)
+
         def potential_of(target: Targets, fit: Gaussians) -> Any:
-            return lambda x: -density.free_log_density(fit.centre + fit.root @ x, target)
+            def potential(standard: Array) -> Array:
+                free, log_jacobian = as_written(fit.centre + fit.root @ standard, target)
+                return -density.free_log_density(free, target) - log_jacobian
+
+            return potential
 
         begin, step = hmc(potential_fn_gen=potential_of, algo="NUTS")
 
@@ -68,27 +90,26 @@ class NutsSampler:
         def advance(state: Any, target: Targets, fit: Gaussians) -> Any:
             def one(state: Any, _: None) -> Any:
                 state = step(state, (target, fit))
-                return state, (
-                    fit.centre + fit.root @ state.z,
-                    -state.potential_energy,
-                    state.diverging,
-                )
+                point = fit.centre + fit.root @ state.z
+                free, log_jacobian = as_written(point, target)
+                return state, (point, free, -state.potential_energy - log_jacobian, state.diverging)
 
             return jax.lax.scan(one, state, length=DRAWS_PER_CALL)
 
-        self._started, self._advance = compiled(jax.vmap(started)), compiled(jax.vmap(advance))
+        self._started = compiled(jax.vmap(started), quick_compile=True)
+        self._advance = compiled(jax.vmap(advance))
 
     def warmed_up(
         self, targets: Targets, fit: Gaussians, starts: np.ndarray, seed: int
-    ) -> "RunningChains":
-        """Start one chain for each row of the arguments, and run its warm-up."""
+    ) -> tuple["RunningChains", np.ndarray]:
+        """Start and warm up a chain for each row of the arguments, and give its last points too."""
         seeds = np.random.default_rng(seed).integers(2**62, size=CHAINS_PER_CALL)
         state = self._started(fit.standardised(starts[:, None])[:, 0], seeds, targets, fit)
         # Weak types would make the first call compile separately from the later ones.
         state = jax.tree.map(lambda x: x.astype(x.dtype) if jax.typeof(x).weak_type else x, state)
         run = RunningChains(self._advance, state, (targets, fit))
-        run.draw(WARM_UP)
-        return run
+        points = [run.advanced()[0] for _ in range(WARM_UP // DRAWS_PER_CALL)]
+        return run, np.concatenate(points[1:], axis=1)
 
 
 class RunningChains:
@@ -98,26 +119,42 @@ class RunningChains:
         self._advance, self._state = advance, state
         self._context = jax.tree.map(jnp.asarray, context)
 
+    def advanced(self) -> Any:
+        require_time()
+        self._state, drawn = self._advance(self._state, *self._context)
+        return drawn
+
     def draw(self, count: int) -> Chains:
         """Return the next `count` draws of each chain, rounded down to whole compiled calls."""
-        parts = []
-        for _ in range(count // DRAWS_PER_CALL):
-            self._state, drawn = self._advance(self._state, *self._context)
-            parts.append(drawn)
-        return Chains(*(np.concatenate(part, axis=1) for part in zip(*parts, strict=True)))
+        parts = [Chains(*self.advanced()[1:]) for _ in range(count // DRAWS_PER_CALL)]
+        return parts[0].followed_by(*parts[1:])
+
+    def shorten_steps(self, chosen: np.ndarray) -> None:
+        adapted = self._state.adapt_state
+        sizes = jnp.asarray(np.asarray(adapted.step_size) * np.where(chosen, _SHORTER, 1.0))
+        self._state = self._state._replace(adapt_state=adapted._replace(step_size=sizes))
 
 
 def moment_fit(free: np.ndarray) -> Gaussians:
     """Fit a Gaussian to each target's draws, which have the axes (target, chain, draw, coordinate).
 
-    The covariance is pooled within chains, and is diagonal in high dimensions.
+    The covariance is pooled within chains, and is diagonal if the draws are too few for more.
     """
     count, *_, dimension = free.shape
     offsets = (free - free.mean(axis=2, keepdims=True)).reshape(count, -1, dimension)
     covariance, identity = offsets.swapaxes(1, 2) @ offsets / offsets.shape[1], np.eye(dimension)
     diagonal = covariance * identity
-    covariance = diagonal if dimension > _MOST_DENSE_DIMENSION else covariance + 1e-9 * diagonal
+    is_dense = dimension <= max(_MOST_DENSE_DIMENSION, offsets.shape[1] // 20)
+    covariance = covariance + 1e-9 * diagonal if is_dense else diagonal
     return Gaussians(free.mean(axis=(1, 2)), np.linalg.cholesky(covariance + 1e-24 * identity))
+
+
+class Limits(NamedTuple):
+    """Chains pass with at most this R-hat and share of divergent draws, and at least this ESS."""
+
+    r_hat: float = 1.05
+    ess: float = 100
+    divergent: float = 0.0
 
 
 class ChainDiagnostics(NamedTuple):
@@ -126,26 +163,29 @@ class ChainDiagnostics(NamedTuple):
     r_hat: float
     ess: float
     divergences: int
+    draws: int
 
     @property
     def failure(self) -> str | None:
+        return self.fault(Limits())
+
+    def fault(self, limits: Limits) -> str | None:
         """Return why the chains cannot be trusted, or None if they pass."""
-        if self.divergences:
-            return (
-                f"NUTS had {self.divergences:,} divergent transitions. Their usual cause is a "
-                "funnel: use the non-centred form of a hierarchical prior, and bound a learned "
-                "scale away from 0"
-            )
-        if not self.r_hat <= _MOST_R_HAT:
+        if self.divergences > limits.divergent * self.draws:
+            return f"NUTS had {self.divergences:,} divergent transitions in {self.draws:,}"
+        if not self.r_hat <= limits.r_hat:
             return (
                 f"chains that started far apart disagree (R-hat {self.r_hat:.3g}, above "
-                f"{_MOST_R_HAT}), so the posterior may have several modes"
+                f"{limits.r_hat}), so the posterior may have several modes"
             )
-        if not self.ess >= _LEAST_ESS:
-            return (
-                f"the chains mix slowly (effective sample size {self.ess:.0f}, under {_LEAST_ESS})"
-            )
+        if not self.ess >= limits.ess:
+            size = f"effective sample size {self.ess:.0f}, under {limits.ess}"
+            return f"the chains mix slowly ({size})"
         return None
+
+    def as_data(self, integrator: str) -> dict[str, Any]:
+        figures = {"r_hat": self.r_hat, "ess": self.ess, "divergences": self.divergences}
+        return {"integrator": integrator} | figures
 
 
 def diagnose(chains: Chains) -> ChainDiagnostics:
@@ -162,7 +202,20 @@ def diagnose(chains: Chains) -> ChainDiagnostics:
     with np.errstate(all="ignore"):
         r_hat = np.max([_arviz().rhat(each) for each in series])
         ess = np.min([_arviz().ess(each) for each in series])
-    return ChainDiagnostics(float(r_hat), float(ess), int(chains.is_divergent.sum()))
+    divergent = chains.is_divergent
+    return ChainDiagnostics(float(r_hat), float(ess), int(divergent.sum()), divergent.size)
+
+
+def smoothed_weights(log_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's Pareto-smoothed log importance weights, normalised, and its Pareto k.
+
+    Source: Vehtari, Simpson, Gelman, Yao and Gabry (2024), as ArviZ computes it.
+    """
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        if hasattr(_arviz(), "psislw"):
+            return _arviz().psislw(log_weights)
+        # From version 1, ArviZ takes the log likelihood.
+        return import_module("arviz_stats.base").array_stats.psislw(-log_weights)
 
 
 def bridge_log_ratio(on_a: np.ndarray, on_b: np.ndarray) -> tuple[float, float]:
@@ -194,8 +247,8 @@ def _bridge_estimate(
         ]
         c = (guesses[0] + guesses[1]) / 2
         for _ in range(100):
-            step = logsumexp(log_mass_b + log_expit(on_b - c), axis=-1, keepdims=True)
-            step -= logsumexp(log_mass_a + log_expit(c - on_a), axis=-1, keepdims=True)
+            step = log_total(log_mass_b + log_expit(on_b - c))[..., None]
+            step -= log_total(log_mass_a + log_expit(c - on_a))[..., None]
             step = np.nan_to_num(step, posinf=0, neginf=0) * 0.8
             c += step
             if np.abs(step).max() < 1e-7:

@@ -22,7 +22,9 @@ from jax import Array
 from auditor.cutoff import require_time
 from auditor.errors import AuditError
 from auditor.posterior.discrete import DiscreteLatents
+from auditor.posterior.marginal import MarginalModel
 from auditor.posterior.model import Model
+from auditor.posterior.pointwise import pointwise_likelihood
 from auditor.posterior.recoverable import revealed_by_release
 from auditor.program.interpreter import NO_DERIVATIVE, compiled, results_of
 from auditor.program.ir import Draw, Op, Program, Step, all_steps, holds_floats, rewritten
@@ -110,12 +112,16 @@ class Density:
         self.discrete = DiscreteLatents(model)
         self.keeps_discrete = bool(model.discrete) and model.release.reads_discrete
         self.width = model.width + (model.first_outcomes.size if self.keeps_discrete else 0)
-        self.revealed = revealed_by_release(model)[: self.width]
-        self.cost = model.terms.cost * self.discrete.choices
+        self.revealed = revealed_by_release(model)[: self.width] & (not model.is_indirect)
+        # A sufficient release shows as much as all the latents would, so it counts as all of them.
+        self.hidden_prior = None if self.revealed.all() else self._sufficiency()
+        self.revealed |= self.hidden_prior is not None
+        self.cost = model.terms.cost * self.discrete.choices * model.effort
         self.at_free = self.over_points(self.free_log_density, 128)
         self.slopes = self.over_points(
             derivative(self.free_log_density), 2 * min(self.dimension, 16)
         )
+        self.many_slopes = self.over_points(derivative(self.free_log_density), 128)
         self.at_values = self.over_points(self.log_density, 128)
         self.constrained = OverPoints(self.constrain, 128, model.constrain.cost)
         self.releases = OverPoints(self._release, 128, model.release.cost)
@@ -130,8 +136,24 @@ class Density:
 
     @property
     def is_one_to_one(self) -> bool:
-        """Return whether the release is a one-to-one function of the values, and reads no data."""
+        """Return whether the release determines the values or is sufficient, and reads no data."""
         return bool(self.revealed.all()) and not self.model.release.reads_data
+
+    @cached_property
+    def by_record(self) -> Callable[[Array, Any], Array] | None:
+        """Return a function for each record's log likelihood, if each has terms of its own."""
+        return pointwise_likelihood(self.model)
+
+    @cached_property
+    def at_records(self) -> OverPoints:
+        assert self.by_record is not None
+        return self.over_points(self.by_record, 128)
+
+    @cached_property
+    def unconstrained(self) -> OverPoints:
+        """Map continuous values back to unconstrained points."""
+        inverse, discrete = self.model.traced_inverse(), self.model.first_outcomes
+        return OverPoints(lambda values, data: inverse(values, discrete, data), 128, inverse.cost)
 
     def over_points(self, function: Callable[[Any, Any], Any], width: int) -> OverPoints:
         return OverPoints(function, width, self.cost)
@@ -166,6 +188,12 @@ class Density:
         return np.repeat([each.is_unconstrained for each in latents], sizes)
 
     @cached_property
+    def sites(self) -> list[str]:
+        """Name the latent of each coordinate."""
+        shapes = self.model.free_shapes
+        return [name for name, shape in shapes.items() for _ in range(math.prod(shape))]
+
+    @cached_property
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
         """Return how far each coordinate can go down and up before its value rounds to a bound."""
         limits = np.full((2, self.dimension), _PROBE_DISTANCES[-1])
@@ -191,6 +219,14 @@ class Density:
         is_determined = behind.any() and np.linalg.matrix_rank(rows) == behind.sum()
         return behind & bool(is_determined and not self.model.constrain.reads_data)
 
+    def _sufficiency(self) -> str | None:
+        model = self.model
+        if model.is_indirect or self.keeps_discrete:
+            return None
+        local = [model.local] if isinstance(model, MarginalModel) else []
+        integrated = [each.name for each in (*model.discrete, *local)]
+        return model.graph.hidden_prior(model.left_out, integrated)
+
     def _parts(self, values: Array) -> tuple[Array, Any]:
         discrete = values[self.model.width :] if self.keeps_discrete else self.model.first_outcomes
         return values[: self.model.width], discrete
@@ -206,9 +242,13 @@ class Density:
         return jax.vmap(lambda choice: function(program, continuous, [choice, *columns]))(choices)
 
     def _error(self, values: Array, data: Any) -> Array:
+        if isinstance(self.model, MarginalModel):
+            return self.model.error(values, data)
         return self._for_each_choice(rounding_error, values, data).sum()
 
     def _is_excluded(self, values: Array, data: Any) -> Array:
+        if isinstance(self.model, MarginalModel):
+            return jnp.asarray(False)
         is_listed = self.keeps_discrete or not self.discrete.has_plate
         return self._for_each_choice(is_excluded, values, data).all() & is_listed
 

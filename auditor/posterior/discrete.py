@@ -15,7 +15,8 @@ from jax import Array
 from jax.scipy.special import logsumexp
 
 from auditor.errors import AuditError
-from auditor.posterior.model import Latent, Model
+from auditor.posterior.model import Model
+from auditor.posterior.sites import Latent
 from auditor.spec.datasets import Dataset
 
 _MOST_CHOICES = 64

@@ -12,7 +12,7 @@ from scipy.special import expit, log_expit, logit
 
 from auditor.core.releases import is_finely_varied
 from auditor.posterior.nodes import NodeMasses, effective_size
-from auditor.spec.claims import Claim, EventClaim
+from auditor.spec.claims import Claim, EventClaim, KLPrivacy
 from auditor.stats.divergences import log_total, normalised
 from auditor.stats.intervals import Bounds, jackknife, standard_errors
 
@@ -83,14 +83,15 @@ class Partition(NamedTuple):
 def on_nodes(laws: NodeMasses, claim: Claim, draws: int, error_rate: float | None) -> Bounds:
     """Bound each pair's loss, for a release that determines every latent.
 
-    With no error rate, only the estimate is computed.
+    With no error rate, the limits leave out the numerical error.
 
     Guarantee: the bounds are asymptotic in the number of nodes. `upper` is finite only for a loss
     that is a mean, since rare events could raise any other.
     Assumes: the nodes cover both posteriors, and the replicates are independent.
     """
     is_mean = claim._is_mean and (draws == 1 or claim._adds_over_draws)
-    if laws.are_draws and not is_mean:  # The last few draws of a tail say nothing of its mass.
+    # The last few draws of a tail say nothing of its mass.
+    if laws.are_draws and not (is_mean or laws.has_tail):
         each = [
             on_cells(by_ratio(laws, row), claim, draws, error_rate)
             for row in range(laws.offset.size)
@@ -108,12 +109,40 @@ def on_nodes(laws: NodeMasses, claim: Claim, draws: int, error_rate: float | Non
 
     if error_rate is None:
         estimate = loss(*laws.flat)
-        return Bounds(np.zeros(estimate.shape), estimate, np.full(estimate.shape, np.inf))
-    estimate, error = laws.jackknifed(loss)
+        return Bounds(estimate, estimate, estimate + (0 if is_mean else np.inf))
+    if isinstance(claim, KLPrivacy):
+        with np.errstate(invalid="ignore"):
+            ratios = laws.log_p - laws.log_q
+        of_one = jackknifed_kl(laws.log_p, ratios, laws.log_q, laws.log_p)
+        estimate, error = draws * np.array(of_one)
+    else:
+        estimate, error = laws.jackknifed(loss)
     width = laws.standard_errors(error_rate) * error
     with np.errstate(invalid="ignore"):
         bounds = Bounds(estimate - width, estimate, estimate + (width if is_mean else np.inf))
     return widened(bounds, laws, draws, error_rate)
+
+
+@np.errstate(all="ignore")
+def jackknifed_kl(
+    log_p: np.ndarray, scores: np.ndarray, log_q: np.ndarray, log_tilted: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return E_p T − log E_q exp T and its standard error, from arrays by (pair, replicate, node).
+
+    The masses need not be normalised. `log_tilted` is `log_q` plus the scores T.
+    """
+    count, p = log_p.shape[1], np.exp(log_p)
+    # The first row keeps all the replicates, and each later row leaves one out.
+    is_kept = np.eye(count + 1, count, -1)[:, None] == 0
+    weighted, total = (
+        np.where(is_kept, part.sum(axis=2), 0.0).sum(axis=2)
+        for part in (np.where(p > 0, p * scores, 0.0), p)
+    )
+    tilted, plain = (
+        log_total(np.where(is_kept, log_total(side), -np.inf)) for side in (log_tilted, log_q)
+    )
+    each = weighted / total - tilted + plain
+    return each[0], jackknife(each[0], each[1:])[1]
 
 
 def best_threshold(laws: NodeMasses, row: int, claim: EventClaim) -> tuple[float, np.ndarray]:
@@ -180,9 +209,10 @@ def at_peak(ratio: np.ndarray, offset: Bounds, draws: int) -> Bounds:
 
 def widened(bounds: Bounds, laws: NodeMasses, draws: int, error_rate: float | None) -> Bounds:
     """Widen the bounds by the errors that the spread of the replicates cannot show."""
-    errors = laws.standard_errors(error_rate) if error_rate else 0.0
+    if error_rate is None:
+        return bounds
     with np.errstate(invalid="ignore"):
-        width = draws * (errors * laws.offset_error + laws.slack)
+        width = draws * (laws.standard_errors(error_rate) * laws.offset_error + laws.slack)
         return Bounds(np.fmax(bounds.lower - width, 0.0), bounds.estimate, bounds.upper + width)
 
 
@@ -224,9 +254,17 @@ def by_ratio(laws: NodeMasses, row: int) -> Partition:
     log_p, log_q = laws.log_p[row], laws.log_q[row]
     with np.errstate(invalid="ignore"):
         ratios = np.nan_to_num(log_p - log_q)
-    table = _cell_masses((ratios, ratios), (log_p, log_q), 0.5 if laws.are_draws else 1.0)
+    table = by_score(ratios, log_p, log_q, are_draws=laws.are_draws).table
     # Each node's own ratio is known, so no cell can hide mass on b.
     return Partition(None, table._replace(unseen=0.0), laws.are_draws)
+
+
+def by_score(
+    scores: np.ndarray, log_p: np.ndarray, log_q: np.ndarray, *, are_draws: bool
+) -> Partition:
+    """Partition shared nodes, by (replicate, node), by a score that was not fitted on them."""
+    table = _cell_masses((scores, scores), (log_p, log_q), 0.5 if are_draws else 1.0)
+    return Partition(None, table, are_draws)
 
 
 def by_release(a: WeightedReleases, b: WeightedReleases, *, are_draws: bool) -> Partition:
@@ -289,7 +327,7 @@ def on_cells(
 ) -> tuple[float, float, float]:
     """Return a partition's lower bound on the loss, its estimate, and an infinite upper bound.
 
-    Guarantee: the lower bound is asymptotic.
+    Guarantee: the lower bound is asymptotic. With no error rate, it holds only on average.
     Assumes: the replicates are independent, and the score was not fitted on them.
     Source: this is the data-processing inequality, with a jackknife over the replicates.
     """
@@ -303,7 +341,7 @@ def on_cells(
     unbiased, error = map(float, jackknife(whole, left_out))
     estimate = unbiased if claim._is_smooth else float(whole)
     if not error_rate:
-        return 0.0, estimate, np.inf
+        return estimate, estimate, np.inf
     errors = standard_errors(len(p), error_rate / p.shape[1], are_draws=partition.are_draws)
     return max(0.0, min(estimate, float(whole)) - errors * error), estimate, np.inf
 

@@ -15,6 +15,9 @@ GROWING = (
     "is only the largest value that was certified"
 )
 
+# A loss that only the limits of floats can have kept finite.
+VAST = 1e30
+
 _POINTS_PER_SCALE, _STARTS = 8, 4
 # Rounding may spoil the optimum, so these shares of the way to it from the centre are tried too.
 _BACKTRACKS = np.array([0.5, 0.03, 1e-3, 3e-5])

@@ -12,7 +12,8 @@ from jax import Array
 from scipy.special import logsumexp
 
 from auditor.posterior.density import OverPoints, coarsest_spacing, is_excluded
-from auditor.posterior.model import Model, every_choice
+from auditor.posterior.model import Model
+from auditor.posterior.sites import every_choice
 from auditor.program.enumeration import Traces
 from auditor.program.interpreter import results_of
 from auditor.program.ir import Program

@@ -13,9 +13,13 @@ from scipy.special import logsumexp, softmax
 
 from auditor.posterior.density import Density, Targets
 from auditor.posterior.gaussians import Gaussians, laplace_fit
+from auditor.spec.datasets import take
+from auditor.stats.divergences import log_total
 
 MAX_DIMENSION = 3
 _MOST_ADAPTATIONS = 40
+# Beyond so many standard deviations, a node with a notable share of the mass is tested.
+_FAR, _LOG_NOTABLE, _TESTED_AT_ONCE, _MOST_ROUNDING = 12, -7, 8, 30
 
 
 class Lattice(NamedTuple):
@@ -61,7 +65,28 @@ def evaluate_grid(
     free = fit.placed(standard.reshape(count, -1, dimension))
     log_volumes = log_volumes.reshape(count, -1) + fit.log_volume[:, None] - np.log(replicates)
     log_density = density.at_free(free, targets)
-    return GridNodes(free, log_density + log_volumes, log_density)
+    log_mass = log_density + log_volumes
+    is_noise = _rounding_noise(density, targets, free, standard.reshape(free.shape), log_mass)
+    return GridNodes(free, *(np.where(is_noise, -np.inf, x) for x in (log_mass, log_density)))
+
+
+def _rounding_noise(
+    density: Density, targets: Targets, free: np.ndarray, standard: np.ndarray, log_mass: np.ndarray
+) -> np.ndarray:
+    """Mark the far nodes that seem to hold mass only because their density has no right digits."""
+    is_far = np.broadcast_to((standard**2).sum(axis=-1) > _FAR**2, log_mass.shape)
+    near = log_total(np.where(is_far, -np.inf, log_mass))[:, None]
+    is_suspect, is_noise = is_far & (log_mass > near + _LOG_NOTABLE), np.zeros(log_mass.shape, bool)
+    is_plain = np.isnan(targets.held).all() and not density.keeps_discrete
+    rows = np.flatnonzero(is_suspect.any(axis=1) & is_plain)
+    while rows.size:  # Heavy tails are real, so a target is left once its heaviest are sound.
+        order = np.argsort(np.where(is_suspect, -log_mass, np.inf)[rows], axis=1)
+        chosen, data = (rows[:, None], order[:, :_TESTED_AT_ONCE]), take(targets.data, rows)
+        errors = density.errors(density.constrained(free[chosen], data)[0], data)
+        is_noise[chosen] = is_suspect[chosen] & ~(errors < _MOST_ROUNDING)
+        is_suspect[chosen] = False
+        rows = rows[is_noise[chosen].any(axis=1) & is_suspect[rows].any(axis=1)]
+    return is_noise
 
 
 def adapted_fit(density: Density, targets: Targets, start: Gaussians) -> Gaussians:
@@ -75,7 +100,9 @@ def adapted_fit(density: Density, targets: Targets, start: Gaussians) -> Gaussia
     active = np.arange(len(fit.centre))
     for _ in range(_MOST_ADAPTATIONS):
         now = fit.take(active)
-        log_mass = density.at_free(now.placed(standard), targets.take(active)) + log_weights
+        own, free = targets.take(active), now.placed(standard)
+        log_mass = density.at_free(free, own) + log_weights
+        log_mass[_rounding_noise(density, own, free, standard, log_mass)] = -np.inf
         is_found = log_mass.max(axis=1) > -np.inf
         shares = softmax(np.where(is_found[:, None], log_mass, 0.0), axis=1)
         mean = shares @ standard

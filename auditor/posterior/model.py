@@ -6,254 +6,37 @@ take the latents as two flat vectors: the continuous values, and the discrete on
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 from jax import Array
-from numpyro import handlers
-from numpyro.distributions import constraints
-from numpyro.distributions.util import sum_rightmost
-from numpyro.primitives import Messenger
 
 from auditor.core import releases
 from auditor.core.releases import Structure
 from auditor.errors import AuditError, blame
+from auditor.posterior.graph import SiteGraph
+from auditor.posterior.sites import (
+    Site,
+    any_value,
+    bijection_of,
+    centred,
+    constrained,
+    latents_of,
+    log_jacobian,
+    log_terms,
+    run_with,
+    split_by_site,
+)
 from auditor.program.calling import refusal, refusing_host_randomness, release_of
-from auditor.program.enumeration import MAX_TRACES
-from auditor.program.families import Finite, Shape, recognise, unwrapped
 from auditor.program.ir import Program, all_steps
 from auditor.program.jaxprs import calls_out, digest, digest_of_program, evaluate, read_program
 from auditor.program.tracing import as_output
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, in_order, signature
-
-Site = dict[str, Any]
-
-_SITE_TYPES = ("sample", "deterministic")
-_PROBE = "_dpaudit_jacobian_"
-
-
-@dataclass(frozen=True)
-class Latent:
-    """A latent sample site has a name, a shape, and a continuous or discrete support."""
-
-    name: str
-    shape: Shape
-    # This is a continuous site's shape in unconstrained space.
-    free_shape: Shape = (0,)
-    is_unconstrained: bool = False
-    is_positive: bool = False
-    # Each entry of a discrete site takes one of these values.
-    outcomes: range | None = None
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-
-class _NoOtherRandomness(Messenger):
-    """This handler refuses subsampling and raw keys, which would make the density random."""
-
-    def process_message(self, msg: Site) -> None:
-        is_subsample = msg["type"] == "plate" and msg["args"][1] not in (None, msg["args"][0])
-        if msg["type"] == "prng_key" or is_subsample:
-            cause = "subsamples a plate" if is_subsample else "takes a random key"
-            raise AuditError(
-                f"this model observes data and also {cause}, "
-                "so it has no one posterior. Remove subsample_size, prng_key() or a key argument."
-            )
-
-
-def run_with(
-    setting: Setting, dataset: Any, value_of: Callable[[Site], Any]
-) -> tuple[Any, dict[str, Site]]:
-    """Run the model on given latents, and return its result and its sample and deterministic sites.
-
-    NumPyro's inference adds a constrained latent's log Jacobian as a factor, which the handlers
-    around the site then scale or mask. Where they would, the site gets a `jacobian_weight`.
-    """
-
-    def substituted(site: Site) -> Any:
-        if site["type"] != "sample" or site["is_observed"]:
-            return None
-        if _has_jacobian(site["fn"].support):
-            probe = dist.Unit(jnp.ones(site["fn"].batch_shape))
-            nothing = jnp.zeros(probe.shape())
-            numpyro.sample(_PROBE + site["name"], probe, obs=nothing, infer={_PROBE: site["name"]})
-        return value_of(site)
-
-    with handlers.trace() as sites, handlers.substitute(substitute_fn=substituted):  # noqa: SIM117
-        with _NoOtherRandomness():
-            returned = setting.call(dataset)
-    found = {name: site for name, site in sites.items() if site["type"] in _SITE_TYPES}
-    for probe in [found.pop(name) for name in [*found] if _PROBE in found[name].get("infer", ())]:
-        is_weighed = probe["scale"] is not None or _is_masked(probe["fn"])
-        if is_weighed and probe["infer"][_PROBE] in found:
-            found[probe["infer"][_PROBE]]["jacobian_weight"] = log_terms(probe, None)
-    return returned, found
-
-
-def any_value(site: Site) -> Array:
-    """Return some value in a latent site's support."""
-    shape = site["kwargs"]["sample_shape"] + site["fn"].shape()
-    if site["fn"].support.is_discrete:
-        return jnp.full(shape, _outcomes(site).start)
-    transform = _transform(site)
-    return transform(jnp.zeros(transform.inverse_shape(shape)))
-
-
-def latents_of(sites: Mapping[str, Site]) -> list[Latent]:
-    """Return the latent sites, with the continuous ones first."""
-    found = []
-    for name, site in sites.items():
-        if site["type"] == "sample" and not site["is_observed"]:
-            shape, support = jnp.shape(site["value"]), site["fn"].support
-            if support.is_discrete:
-                found.append(Latent(name, shape, outcomes=_outcomes(site)))
-            else:
-                each = getattr(support, "base_constraint", support)
-                free_shape = _transform(site).inverse_shape(shape)
-                found.append(
-                    Latent(name, shape, free_shape, each == constraints.real, _is_positive(each))
-                )
-    return sorted(found, key=lambda latent: latent.outcomes is not None)
-
-
-def every_choice(latents: Sequence[Latent]) -> np.ndarray:
-    """Return a row for each joint outcome of the discrete latents."""
-    ranges = [each.outcomes or range(1) for each in latents for _ in range(each.size)]
-    if sum(math.log2(len(each)) for each in ranges) > math.log2(MAX_TRACES) + 1e-9:
-        raise AuditError(
-            f"its latents are all discrete, with more than {MAX_TRACES:,} outcomes together. "
-            "Audit a smaller instance."
-        )
-    return np.stack(np.meshgrid(*ranges, indexing="ij"), -1).reshape(-1, len(ranges))
-
-
-def split_by_site(vector: Any, shapes: dict[str, Shape]) -> dict[str, Any]:
-    """Split the last axis of a flat vector into named arrays of the given shapes."""
-    ends = itertools.accumulate(map(math.prod, shapes.values()), initial=0)
-    return {
-        name: vector[..., start:end].reshape(vector.shape[:-1] + shape)
-        for (name, shape), (start, end) in zip(
-            shapes.items(), itertools.pairwise(ends), strict=True
-        )
-    }
-
-
-def log_terms(site: Site, rounding: float | None) -> Array:
-    """Return a site's terms of the log density that NumPyro's inference would use.
-
-    Outside its support a latent gets −inf, and an observation whatever its `log_prob` says.
-    NumPyro clamps probabilities away from 0, which suits continuous latents. With `rounding`,
-    finite families get their true masses instead, rounded up by that much.
-    """
-    value = jnp.asarray(site["value"])
-    terms = _log_prob(site["fn"], value, rounding, site["is_observed"])
-    terms = terms if site["scale"] is None else site["scale"] * terms
-    if "jacobian_weight" not in site:
-        return terms
-    transform = _transform(site)
-    each = transform.log_abs_det_jacobian(transform.inv(value), value)
-    summed = sum_rightmost(each, each.ndim - value.ndim + site["fn"].event_dim)
-    is_inside = site["fn"].support(value)
-    return jnp.where(is_inside, terms + (site["jacobian_weight"] - 1) * summed, -jnp.inf)
-
-
-def _log_prob(law: Any, value: Array, rounding: float | None, is_observed: bool) -> Array:
-    if type(law) is dist.MaskedDistribution:
-        mask = jnp.asarray(law._mask)
-        if law._mask is not False:  # A masked-out value may be NaN, which would spoil gradients.
-            kept = mask.reshape(mask.shape + (1,) * law.event_dim)
-            value = jnp.where(kept, value, law.support.feasible_like(value))
-        return jnp.where(mask, _log_prob(law.base_dist, value, rounding, is_observed), 0.0)
-    if type(law) is dist.Independent:
-        axes = tuple(range(-law.reinterpreted_batch_ndims, 0))
-        return _log_prob(law.base_dist, value, rounding, is_observed).sum(axes)
-    if type(law) is dist.ExpandedDistribution:
-        terms = _log_prob(law.base_dist, value, rounding, is_observed)
-        return jnp.broadcast_to(terms, jnp.broadcast_shapes(terms.shape, law.batch_shape))
-    if isinstance(law, dist.Unit) or constraints.is_dependent(law.support):
-        return law.log_prob(value)
-    known = recognise(law) if rounding is not None else None
-    if known and isinstance(known[0], Finite):
-        params = [jnp.asarray(param, float) for param in known[1]]
-        spread = jnp.broadcast_to(value, jnp.broadcast_shapes(value.shape, law.batch_shape))
-        terms = known[0].log_mass(params, spread, rounding or 0.0)
-    else:
-        terms = law.log_prob(value)
-    is_unchecked = is_observed and not law._validate_args
-    return jnp.where(law.support(value), terms, law.log_prob(value) if is_unchecked else -jnp.inf)
-
-
-def _constrained(site: Site, free: Array) -> Array:
-    """Map unconstrained values to the site's support, taking one step's part inside a `scan`."""
-    transform, step = _transform(site), site["infer"].get("_scan_current_index")
-    is_series = step is not None and free.ndim > len(transform.inverse_shape(site["fn"].shape()))
-    return transform(free[step] if is_series else free)
-
-
-def _log_jacobian(site: Site, free: Array) -> Array:
-    return jnp.sum(_transform(site).log_abs_det_jacobian(free, site["value"]))
-
-
-def _is_positive(support: Any) -> bool:
-    bound = getattr(support, "lower_bound", None)
-    return support == constraints.simplex or (isinstance(bound, int | float) and bound >= 0)
-
-
-def _has_jacobian(support: Any) -> bool:
-    return (
-        not support.is_discrete and getattr(support, "base_constraint", support) != constraints.real
-    )
-
-
-def _is_masked(law: Any) -> bool:
-    is_wrapped = type(law) is dist.ExpandedDistribution and _is_masked(law.base_dist)
-    return is_wrapped or type(law) is dist.MaskedDistribution
-
-
-def _transform(site: Site) -> Any:
-    try:
-        if not isinstance(unwrapped(site["fn"]), dist.Delta):
-            return dist.biject_to(site["fn"].support)
-    except NotImplementedError:
-        pass
-    raise AuditError(
-        f"latent site {site['name']!r} has no density on unconstrained numbers, so its posterior "
-        "cannot be computed. Write it as a function of other latents, with numpyro.deterministic."
-    )
-
-
-def _outcomes(site: Site) -> range:
-    law, known = unwrapped(site["fn"]), recognise(site["fn"])
-    outcomes = known[0].outcomes(known[1]) if known and isinstance(known[0], Finite) else None
-    if outcomes is None and not known and law.has_enumerate_support:
-        outcomes = _enumerated_support(law)
-    if outcomes is None:
-        raise AuditError(
-            f"latent site {site['name']!r} is discrete, and its values cannot be listed. Give it "
-            "a fixed range of consecutive whole numbers, as Categorical and DiscreteUniform have."
-        )
-    return outcomes
-
-
-def _enumerated_support(law: Any) -> range | None:
-    """Return `enumerate_support` as a range, or None if it is traced or is not a range."""
-    with jax.ensure_compile_time_eval():
-        support = law.enumerate_support(expand=False)
-    if isinstance(support, jax.core.Tracer) or law.event_shape:
-        return None
-    values = np.unique(support)
-    outcomes = range(int(values[0]), int(values[0]) + values.size)
-    return outcomes if np.array_equal(values, outcomes) else None
 
 
 class TracedFunction:
@@ -297,32 +80,30 @@ class TracedFunction:
 class Model:
     """A model holds the traced density, constraint and release for one shape of dataset.
 
+    Sites that no observation depends on are `left_out` of the posterior, unless the release needs
+    them there. If the release is just some of them, as predictive data are, they are `published`
+    and `release` gives the latents that they are drawn from. Without `separates`, such sites stay.
+
     Models that trace alike are equal, so that one traced again is not compiled again. The
     constructor raises EmptyPlate, or an AuditError if there is no posterior to compute.
     """
 
-    def __init__(self, setting: Setting, dataset: Dataset) -> None:
-        self._setting, self.example = setting, dataset
+    # An evaluation takes about this many times the work that the size of its arrays suggests.
+    effort = 1
+
+    def __init__(
+        self, setting: Setting, dataset: Dataset, *, separates: bool, is_summarised: bool
+    ) -> None:
+        self.setting, self.example = setting, dataset
         mechanism = setting.mechanism
         try:
             with refusing_host_randomness(mechanism.file):
-                jax.eval_shape(self._discover, dataset)
-            self.continuous = [each for each in self.latents if each.outcomes is None]
-            self.discrete = [each for each in self.latents if each.outcomes is not None]
-            self.dimension = sum(math.prod(each.free_shape) for each in self.continuous)
-            self.width = sum(each.size for each in self.continuous)
-            self.first_outcomes = np.array(
-                [
-                    each.outcomes[0]
-                    for each in self.discrete
-                    if each.outcomes
-                    for _ in range(each.size)
-                ],
-                float,
-            )
-            self.terms, again = (self.traced_terms([None]) for _ in range(2))
-            self.constrain = self._traced(self._constrain, self.dimension)
-            self.release = self._traced(self._release, self.width)
+                self.graph = SiteGraph(setting, dataset)
+            self.left_out, self.published = self.graph.downstream(separates=separates)
+            # What `release` gives is then not published itself, but only something drawn from it.
+            self.is_indirect = is_summarised or bool(self.published)
+            self._trace()
+            again = self.traced_terms([None])
         except (Exception, SystemExit) as error:
             raise self._explained(error) from error
         if calls_out(self.terms.closed):
@@ -333,11 +114,25 @@ class Model:
         if digest(self.terms.closed) != digest(again.closed):
             cause = f"{mechanism.name} uses a value that changes between calls"
             raise refusal(cause, mechanism.location)
-        traced = (self.terms, self.constrain, self.release)
-        digests = [digest(each.closed) for each in traced]
-        self._identity = repr(
-            (digests, self.latents, self.structure, self.template, signature(dataset))
+
+    def _trace(self) -> None:
+        """Find the latents that are not left out, and trace the functions of them."""
+        jax.eval_shape(self._discover, self.example)
+        self.continuous = [each for each in self.latents if each.outcomes is None]
+        self.discrete = [each for each in self.latents if each.outcomes is not None]
+        self.dimension = sum(math.prod(each.free_shape) for each in self.continuous)
+        self.width = sum(each.size for each in self.continuous)
+        self.first_outcomes = np.array(
+            [each.outcomes[0] for each in self.discrete if each.outcomes for _ in range(each.size)],
+            float,
         )
+        self.terms = self.traced_terms([None])
+        self.constrain = self._traced(self._constrain, self.dimension)
+        self.release = self._traced(self._release, self.width)
+        digests = [digest(each.closed) for each in (self.terms, self.constrain, self.release)]
+        whole = self.graph.digest if self.continuous else None
+        form = self.latents, self.structure, self.template, self.is_indirect
+        self._identity = repr((digests, whole, form, signature(self.example)))
 
     def __hash__(self) -> int:
         return hash(self._identity)
@@ -364,22 +159,72 @@ class Model:
             continuous, {each.name: each.shape for each in self.continuous}
         ) | split_by_site(discrete.astype(int), {each.name: each.shape for each in self.discrete})
 
+    @property
+    def free_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {each.name: each.free_shape for each in self.continuous}
+
+    @cached_property
+    def second_stage(self) -> str | None:
+        """Return a digest of how the `published` sites are drawn, if there are any."""
+        return self.graph.law_of(self.published) if self.published else None
+
+    @property
+    def funnels(self) -> list[str]:
+        """Name the latents whose scale is learned, and which are drawn in the centred form."""
+        return [name for name in self.free_shapes if name in self.graph.learned_scales]
+
+    def traced_inverse(self) -> TracedFunction:
+        """Trace the inverse of `constrain`, without its Jacobian."""
+
+        def inverse(continuous: Array, discrete: Array, data: Any) -> Array:
+            values = self.named(continuous, discrete)
+            found = self.run(data, lambda site: values[site["name"]])[1]
+            parts = (bijection_of(found[name]).inv(values[name]) for name in self.free_shapes)
+            return jnp.concatenate([jnp.ravel(part) for part in parts])
+
+        return self._traced(inverse, self.width)
+
+    def traced_centring(self) -> TracedFunction:
+        """Trace the map from the funnels' non-centred form to the free point, with its Jacobian."""
+
+        def centring(point: Array, discrete: Array, data: Any) -> tuple[Array, Array]:
+            parts = split_by_site(point, self.free_shapes)
+            given, volumes = self.named(jnp.zeros(self.width), discrete), []
+
+            def value_of(site: Site) -> Array:
+                name = site["name"]
+                if name in self.funnels:
+                    parts[name], volume = centred(site, parts[name])
+                    volumes.append(volume)
+                return constrained(site, parts[name]) if name in parts else given[name]
+
+            self.run(data, value_of)
+            return jnp.concatenate([*map(jnp.ravel, parts.values())]), jnp.sum(jnp.array(volumes))
+
+        return self._traced(centring, self.dimension)
+
     def _traced(self, function: Callable[..., Any], size: int) -> TracedFunction:
         return TracedFunction(function, np.zeros(size), self.first_outcomes, self.example)
 
-    def _run(self, data: Any, value_of: Callable[[Site], Any]) -> Any:
-        return run_with(self._setting, in_order(data, self.example), value_of)
+    def run(self, data: Any, value_of: Callable[[Site], Any]) -> Any:
+        """Run the model on the latents of `value_of`, and any values for the sites left out."""
+        return self.run_whole(
+            data, lambda site: (any_value if site["name"] in self.left_out else value_of)(site)
+        )
+
+    def run_whole(self, data: Any, value_of: Callable[[Site], Any]) -> Any:
+        return run_with(self.setting, in_order(data, self.example), value_of)
 
     def _discover(self, data: Any) -> None:
         """Find the latent sites, and refuse a model that has none or returns its observed data."""
-        returned, found = self._run(data, any_value)
-        self.latents = latents_of(found)
+        returned, found = self.run(data, any_value)
+        self.latents = latents_of({k: v for k, v in found.items() if k not in self.left_out})
         self.tempered = [name for name, site in found.items() if "jacobian_weight" in site]
         if not self.latents:
             raise AuditError(
                 "this model observes data, but has no latent site to draw. Add a prior."
             )
-        leaves = [] if self._setting.mechanism.release else jax.tree.leaves(returned)
+        leaves = [] if self.setting.mechanism.release else jax.tree.leaves(returned)
         for name, site in found.items():
             if site["type"] == "sample" and site["is_observed"]:  # noqa: SIM102
                 if any(leaf is site["value"] for leaf in leaves):
@@ -392,8 +237,8 @@ class Model:
         self, roundings: Sequence[float | None], continuous: Array, discrete: Array, data: Any
     ) -> Any:
         values = self.named(continuous, discrete)
-        found = self._run(data, lambda site: values[site["name"]])[1].values()
-        drawn = [site for site in found if site["type"] == "sample"]
+        found = self.run(data, lambda site: values[site["name"]])[1]
+        drawn = [v for k, v in found.items() if v["type"] == "sample" and k not in self.left_out]
         each = itertools.cycle(roundings)
         return tuple(
             [log_terms(site, next(each)) for site in drawn if site["is_observed"] == kind]
@@ -401,30 +246,30 @@ class Model:
         )
 
     def _constrain(self, free: Array, discrete: Array, data: Any) -> tuple[Array, Array]:
-        parts = split_by_site(free, {each.name: each.free_shape for each in self.continuous})
+        parts = split_by_site(free, self.free_shapes)
         given = self.named(jnp.zeros(self.width), discrete)
 
         def value_of(site: Site) -> Array:
             name = site["name"]
-            return _constrained(site, parts[name]) if name in parts else given[name]
+            return constrained(site, parts[name]) if name in parts else given[name]
 
-        found = self._run(data, value_of)[1]
+        found = self.run(data, value_of)[1]
         values = [jnp.ravel(found[name]["value"]) for name in parts]
-        total = sum((_log_jacobian(found[name], parts[name]) for name in parts), 0.0)
+        total = sum((log_jacobian(found[name], parts[name]).sum() for name in parts), 0.0)
         return jnp.concatenate([jnp.zeros(0), *values]), jnp.asarray(total, float)
 
     def _release(self, continuous: Array, discrete: Array, data: Any) -> list[Array]:
         values = self.named(continuous, discrete)
-        returned, found = self._run(data, lambda site: values[site["name"]])
+        returned, found = self.run(data, lambda site: values[site["name"]])
         drawn = {name: [site["value"]] for name, site in found.items()}
-        release = release_of(self._setting, returned, drawn, [each.name for each in self.latents])
+        release = release_of(self.setting, returned, drawn, list(self.graph.latents))
         self.structure, arrays = releases.split(release)
         self.template = releases.template_of(release)
-        return [jnp.ravel(array) for array in arrays]
+        return [continuous] if self.published else [jnp.ravel(array) for array in arrays]
 
     def _explained(self, error: BaseException) -> AuditError:
-        mechanism = self._setting.mechanism
-        structure = as_output(self._setting, error)
+        mechanism = self.setting.mechanism
+        structure = as_output(self.setting, error)
         if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
             return AuditError(
                 f"a posterior model must compile, but this line raises {type(error).__name__}. "

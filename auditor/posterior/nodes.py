@@ -3,7 +3,8 @@
 A node is a quadrature point or an MCMC draw.
 """
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,14 @@ UNDEFINED = "the model gives the data no probability under any latent value that
 UNSEEN_MODES = (
     "the posterior was integrated numerically, from starts far apart; unseen modes are not excluded"
 )
+ALIKE_MODES = (
+    "the chains lie in different modes that fit the data alike, as when labels switch, and these "
+    "were taken to be equally likely"
+)
+FEW_DIVERGENCES = (
+    "a few NUTS transitions diverged even with smaller steps, so a narrow part of the posterior "
+    "may have been missed"
+)
 
 
 class IntegrationReport(NamedTuple):
@@ -28,6 +37,8 @@ class IntegrationReport(NamedTuple):
     failure: str | None = None
     diagnostics: dict[str, Any] | None = None
     chains: Chains | None = None
+    # The starts found separate modes. Chains pass in spite of that if the modes are alike.
+    has_modes: bool = False
 
 
 class Nodes(NamedTuple):
@@ -74,12 +85,21 @@ class NodeMasses(NamedTuple):
     # Nor do they show this error, which is from rounding and from the mass beyond a grid.
     slack: np.ndarray
     are_draws: bool
+    # Draws were added far into the tail where a is more likely than b.
+    has_tail: bool = False
 
     def reversed(self) -> "NodeMasses":
-        return self._replace(log_p=self.log_q, log_q=self.log_p, offset=-self.offset)
+        swapped = self._replace(log_p=self.log_q, log_q=self.log_p, offset=-self.offset)
+        return swapped._replace(has_tail=False)
 
-    def take(self, rows: np.ndarray) -> "NodeMasses":
-        return NodeMasses._make([*(np.asarray(array)[rows] for array in self[:-1]), self.are_draws])
+    def take(self, rows: np.ndarray | slice) -> "NodeMasses":
+        return NodeMasses._make([*(np.asarray(array)[rows] for array in self[:-2]), *self[-2:]])
+
+    def sharing_nodes(self) -> Iterator[slice]:
+        """Yield each run of pairs that have the same nodes, as the neighbours of one dataset do."""
+        sample = self.values[:, :, [0, self.values.shape[2] // 2, -1]]
+        changes = np.flatnonzero((sample[1:] != sample[:-1]).any(axis=(1, 2, 3))) + 1
+        yield from itertools.starmap(slice, itertools.pairwise([0, *changes, len(sample)]))
 
     @property
     def flat(self) -> tuple[np.ndarray, np.ndarray]:
@@ -106,6 +126,33 @@ def worst_diagnostics(reports: Sequence[IntegrationReport]) -> dict[str, Any]:
     found = [account.diagnostics for account in reports if account.diagnostics]
     worst: dict[str, Any] = {"integrator": min, "ess": min, "divergences": sum}
     return {name: worst.get(name, max)(each[name] for each in found) for name in found[0]}
+
+
+def unreliable(estimate: float, reason: str) -> str:
+    """Word the note that gives an estimate from chains that failed, with the reason."""
+    return f"the estimate of {estimate:.3g} is unreliable: {reason}"
+
+
+def caveats(reports: Sequence[IntegrationReport]) -> list[str]:
+    """Return the notes on posteriors that passed their checks, but not cleanly."""
+    passed = [report for report in reports if not report.failure]
+    diverged = any((report.diagnostics or {}).get("divergences") for report in passed)
+    return [ALIKE_MODES] * any(x.has_modes for x in passed) + [FEW_DIVERGENCES] * diverged
+
+
+def resampled(log_mass: np.ndarray, count: int, offsets: np.ndarray) -> np.ndarray:
+    """Choose indices along the last axis by systematic resampling (Kitagawa 1996).
+
+    Each row has a uniform number among the `offsets`.
+    """
+    with np.errstate(invalid="ignore"):
+        mass = np.exp(log_mass - log_mass.max(axis=-1, keepdims=True))
+    totals = np.nan_to_num(mass, nan=1.0).reshape(offsets.size, -1).cumsum(axis=1)
+    rows = np.arange(offsets.size)[:, None]
+    levels = (offsets.reshape(-1, 1) + np.arange(count)) / count
+    places = np.searchsorted((totals / totals[:, -1:] + rows).ravel(), levels + rows, "right")
+    size = totals.shape[1]
+    return (places - rows * size).clip(0, size - 1).reshape(*offsets.shape, count)
 
 
 def nodes_at(
@@ -158,14 +205,18 @@ def effective_size(log_mass: np.ndarray) -> np.ndarray:
         return np.nan_to_num(mass.sum(axis=-1) ** 2 / (mass**2).sum(axis=-1))
 
 
-def log_ratios(nodes: Nodes, other: Density, stack: Dataset) -> np.ndarray:
-    """Return each node's log density, less its log density on the other dataset.
+def log_ratios(
+    nodes: Nodes, other: Density, stack: Dataset, known: np.ndarray | None = None
+) -> np.ndarray:
+    """Return each node's log density, less its log density on the other dataset, unless `known`.
 
     It is +inf only where the other's support provably ends. Any other zero is taken to be an
     underflow, and gets the highest finite ratio.
     """
     with np.errstate(invalid="ignore"):
-        ratios = nodes.log_density - other.at_values(nodes.values, stack)
+        ratios = known
+        if ratios is None:
+            ratios = nodes.log_density - other.at_values(nodes.values, stack)
     is_live = nodes.log_mass > -np.inf
     is_lost = is_live & ~np.isfinite(ratios)
     ratios = np.where(is_live & ~is_lost, ratios, -np.inf)

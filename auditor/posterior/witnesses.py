@@ -169,6 +169,11 @@ def of_nothing() -> Evidence:
     return _event("none was confirmed")
 
 
+def of_law(name: str) -> Evidence:
+    """Describe a witness that is the whole law of the release, and no event."""
+    return _event(f"the likelihood ratio of {name}")
+
+
 def of_structure(runner: PosteriorRunner, pair: Pair) -> Evidence:
     """Describe the event that the release has the structure that it has on a."""
     structure = runner.model(pair.a).structure

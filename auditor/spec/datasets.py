@@ -189,6 +189,15 @@ def inserted(shared: Dataset, position: int, *owns: Dataset) -> Pair:
     return Pair(*(concatenate(before, own, after) for own in owns))
 
 
+def without_each(base: Dataset, positions: np.ndarray) -> Dataset:
+    """Return a copy of a stack's one dataset for each position, without the record there."""
+    private, public = split_public(base)
+    rows = np.arange(length(take(private, (0, ...))) - 1)
+    kept = rows + (rows >= positions[:, None])
+    repeated = None if public is None else take(public, np.zeros(positions.size, int))
+    return with_public(map_columns(lambda column: column[0][kept], private), repeated)
+
+
 def with_row(dataset: Dataset, position: int, record: Dataset) -> Dataset:
     """Return a copy in which one row is replaced by `record`, a dataset of length 1."""
     return concatenate(

@@ -28,6 +28,14 @@ _GIVEN_BY_POSITION = {"loss": 2, "erm": 1}
 
 
 @dataclass(frozen=True, eq=False)
+class Postprocessing:
+    """A mechanism releases a function of another's release, whose setting its parameters give."""
+
+    setting: Callable[[Mapping[str, Any]], Any]
+    function: Callable[[Any], Any]
+
+
+@dataclass(frozen=True, eq=False)
 class Mechanism:
     """A mechanism is a function together with the arguments of its decorator."""
 
@@ -47,6 +55,7 @@ class Mechanism:
     public: Domain | Callable[..., Domain] | None = None
     erm: Callable[..., Any] | None = None
     noise: tuple[Noise, ...] = ()
+    postprocessing: Postprocessing | None = None
 
     @property
     def location(self) -> str:
@@ -168,14 +177,18 @@ def _decorator(
     if not (population is None or callable(population) or isinstance(population, Table)):
         raise AuditError(
             "population must be a NumPyro distribution over one record, a NumPyro model that "
-            f'returns one, or Table("file.csv"), but is a {type(population).__name__}.'
+            f'returns one, or Table("file.csv"), but is a {type(population).__name__}. A '
+            "DataFrame goes in a Table too."
         )
     if not (loss is None or callable(loss)):
         raise AuditError(f"loss must be a function, loss(release, record), but is {loss!r}.")
     if not (erm is None or (callable(erm) and loss)):
         raise AuditError("erm must be a function, erm(data), and needs loss= beside it.")
     if not (dataset is None or isinstance(dataset, Table)):
-        raise AuditError(f'dataset must be Table("file.csv"), but is a {type(dataset).__name__}.')
+        raise AuditError(
+            f'dataset must be Table("file.csv"), but is a {type(dataset).__name__}. A DataFrame '
+            "goes in a Table too."
+        )
     stated |= {"population": population, "loss": loss, "erm": erm, "dataset": dataset}
     swept = _sweep_values(sweep)
 
