@@ -64,9 +64,8 @@ def _of_posteriors(job: Job, datasets: Dataset, delta: float, fit: Fit | None) -
     found, count = [], length(datasets)
     for done, dataset in enumerate(unstacked(datasets)):
         leaving = LeaveOneOut(job, dataset, fit, job.budget.left / (count - done))
-        failure = leaving.report.failure
-        if failure and not (leaving.has_posterior and leaving.report.chains):
-            raise Inconclusive(f"on the dataset, {failure}")
+        if not leaving.report.has_estimates:
+            raise Inconclusive(f"on the dataset, {leaving.report.failure}")
         # Each record has two limits on its loss, and its release may have one more.
         rate = job.errors.take(1 / count, "a dataset").spend(3 * length(dataset))
         found.append(leaving.measure(delta, rate))

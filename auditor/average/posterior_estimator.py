@@ -18,7 +18,7 @@ from auditor.job import Job
 from auditor.posterior import divergences
 from auditor.posterior.density import Density
 from auditor.posterior.divergences import LEAST_NODES
-from auditor.posterior.extremes import GROWING, VAST
+from auditor.posterior.extremes import GROWING, HUGE, VAST
 from auditor.posterior.nodes import (
     UNSEEN_MODES,
     IntegrationReport,
@@ -42,12 +42,10 @@ _WORK = 2_500_000_000
 _CPU_SECONDS, _CPU_SECONDS_OF_A_PART = 120, (20, 60)
 _LEAST_DATASETS = 32
 # The chains may fail on this share of the datasets.
-_MOST_FAILING = 0.05
+_MOST_FAILING = 0.1
 _LEAST_PASSING_ESS = 40
 # A neighbour whose weights keep less of the effective sample gets nodes of its own.
 _LEAST_OVERLAP = 0.3
-# Normalisers cannot matter to a log ratio that peaks above this.
-_HUGE = 1e6
 _MOST_KEPT = 2**24
 
 
@@ -70,7 +68,8 @@ class Posteriors:
         integrator, cost = self.integrator, self.integrator.density.cost
         least = int(np.clip(400_000 // cost, 32, 160)) if integrator.name == "nuts" else 64
         each = (integrator.quick_work + evaluations) * cost + work
-        return int(np.clip(_WORK // each, least, 60_000))
+        share = min(2 * self._job.budget.part, 1.0) if integrator.name == "nuts" else 1.0
+        return int(np.clip(share * _WORK // each, least, 60_000))
 
     @property
     def has_enough(self) -> bool:
@@ -120,8 +119,8 @@ class Posteriors:
     def counted(self, nodes: Nodes) -> Nodes:
         """Add these posteriors' diagnostics to the others'."""
         self._reports += [report._replace(chains=None) for report in nodes.reports]
-        for report, log_mass in zip(nodes.reports, nodes.log_mass, strict=True):
-            if report.failure and not (report.chains and np.isfinite(log_mass).all()):
+        for report in nodes.reports:
+            if not report.has_estimates:
                 raise Inconclusive(f"on one of the datasets, {report.failure}")
         return nodes
 
@@ -261,7 +260,7 @@ class PosteriorEstimator(Estimator):
         is_growing = peaks[0].is_growing | peaks[1].is_growing
         if (is_growing | ((ratios > VAST) & (ratios < np.inf)).any(axis=0)).any():
             self.notes[GROWING] = None
-        is_huge = is_growing | (ratios > _HUGE).any(axis=0)
+        is_huge = is_growing | (ratios > HUGE).any(axis=0)
         return ratios, is_huge | (np.abs(ratios) < 1e-6).all(axis=0)
 
     def _paired(

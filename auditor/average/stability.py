@@ -13,6 +13,7 @@ from auditor.methods.enumeration import whole_listing
 from auditor.methods.enumerators import MOST_NUMBERS, Enumerator, enumerator_for
 from auditor.population import Loss, finite
 from auditor.posterior.runner import PosteriorRunner
+from auditor.posterior.search import MILDER, milder
 from auditor.search.pairs import affordable_pairs, climb
 from auditor.spec.datasets import (
     Dataset,
@@ -180,19 +181,28 @@ def _by_sampling(job: Job, sampler: ReleaseSampler, loss: Loss, test_set: _TestS
         pair = (
             climb(job, score, max(1, plan.pairs - 1), time_share=0.5, resolution=1e-3).best[0].pair
         )
-        means = sketch(pair)
-    worst, drawn = int(np.abs(means).argmax()), list[np.ndarray]()
-    record = take(test_set.on(pair), [worst])
-    while len(drawn) < plan.calls and not (drawn and job.budget.is_late()):
-        job.spend(2 * plan.in_call * plan.runs)
-        fresh = job.fresh_seed()
-        sides = [sampler.replicated(dataset, fresh, plan.in_call) for dataset in pair]
-        drawn.append(changes_of(sides, record)[:, 0])
-    sign = 1 if means[worst] >= 0 else -1
-    changes = sign * finite(np.hstack(drawn))
-    lower, estimate, _ = mean_interval(changes, error_rate=job.errors.spend())
-    limits, ordered = (max(lower, 0.0), max(estimate, 0.0), None), pair[::sign]
-    evidence = {"record": as_data(take(record, (0, ...)))}
-    return Finding(
-        sampler.method, "asymptotic", *limits, Pair(*ordered), evidence, tuple, notes=sampler.notes
-    )
+
+    def measured(pair: Pair, *notes: str) -> Finding:
+        with job.runner.repeating(seed):
+            means = sketch(pair)
+        worst, drawn = int(np.abs(means).argmax()), list[np.ndarray]()
+        record = take(test_set.on(pair), [worst])
+        while len(drawn) < plan.calls and not (drawn and job.budget.is_late()):
+            job.spend(2 * plan.in_call * plan.runs)
+            fresh = job.fresh_seed()
+            sides = [sampler.replicated(dataset, fresh, plan.in_call) for dataset in pair]
+            drawn.append(changes_of(sides, record)[:, 0])
+        sign = 1 if means[worst] >= 0 else -1
+        changes = sign * finite(np.hstack(drawn))
+        lower, estimate, _ = mean_interval(changes, error_rate=job.errors.spend())
+        limits, ordered = (max(lower, 0.0), max(estimate, 0.0), None), Pair(*pair[::sign])
+        evidence, notes = {"record": as_data(take(record, (0, ...)))}, notes + sampler.notes
+        return Finding(sampler.method, "asymptotic", *limits, ordered, evidence, tuple, notes=notes)
+
+    try:
+        return measured(pair)
+    except Inconclusive:
+        can_repeat = job.runner.is_posterior and job.budget.left >= 2 * plan.in_call * plan.runs
+        if not (mild := can_repeat and milder(job, pair)):
+            raise
+        return measured(mild, MILDER)

@@ -15,7 +15,7 @@ from auditor.posterior.nodes import (
     UNDEFINED,
 )
 from auditor.posterior.runner import PosteriorRunner
-from auditor.posterior.search import CandidatePair, Search
+from auditor.posterior.search import MILDER, CandidatePair, Search, Surrogate, milder
 from auditor.spec.claims import Claim, KLPrivacy, PureDP
 
 OBSERVES_NOTHING = "it observes nothing (it has no obs= or factor site)"
@@ -70,15 +70,28 @@ class Posterior(Method[CandidatePair]):
     def confirm(self, witnesses: Sequence[CandidatePair], errors: ErrorBudget) -> Iterator[Finding]:
         job, best = self.job, None
         shares = errors.split(_MOST_WITNESSES, "a pair")
-        for number, (guess, own) in enumerate(zip(witnesses, shares, strict=False)):
+        guesses, mild = list(witnesses), None
+        for number, (guess, own) in enumerate(zip(guesses, shares, strict=False)):
             is_needed = number < self._needed
             if number and (job.budget.is_late() or (job.is_refuted and not is_needed)):
                 break
             confirmation = Confirmation(job, guess, own, best, is_needed=is_needed)
             yield from filter(None, confirmation.stages())
+            if guess is mild and confirmation.best is not best and confirmation.best:
+                confirmation.best = replace(
+                    confirmation.best, notes=(MILDER, *confirmation.best.notes)
+                )
             best = confirmation.best
+            if confirmation.has_failed_diagnostics and not mild and (mild := self._milder(guess)):
+                guesses[max(number + 1, self._needed) :] = [mild]
         if best:
             yield _doubting_a_noisy_pass(job.claim, best)
+
+    def _milder(self, guess: CandidatePair) -> CandidatePair | None:
+        """Offer a pair that may still refute the claim, though it cannot let it pass."""
+        job, pair = self.job, milder(self.job, guess.pair)
+        assert isinstance(job.runner, PosteriorRunner)
+        return pair and Surrogate(job.runner, None, job.rng).both_ways([pair])[0]
 
     def reconfirm(self, retrial: Retrial) -> Iterable[Finding] | None:
         return self._rechecked(retrial) if self.applies() else None

@@ -15,7 +15,7 @@ from auditor.errors import Inconclusive
 from auditor.job import Finding, Job
 from auditor.methods.plot_data import of_posteriors
 from auditor.posterior import divergences, witnesses
-from auditor.posterior.extremes import GROWING, VAST, Peak
+from auditor.posterior.extremes import GROWING, HUGE, VAST, Peak
 from auditor.posterior.gaussians import Gaussians
 from auditor.posterior.marginal import MarginalModel
 from auditor.posterior.nodes import (
@@ -76,6 +76,7 @@ class Confirmation:
         self.best, self._errors = best, errors
         # Only the reported finding's curve is ever worked out.
         self._curve_rate = self._spend(1, "the curve") / len(DELTAS)
+        self.has_failed_diagnostics = False
         self._both: Paired | None = None
         self._caveats: tuple[str, ...] = ()
         self._notes = (_GROWING_WITH_DATA,) if self._grows_with_data() else ()
@@ -110,7 +111,7 @@ class Confirmation:
             self._keep("exact", math.inf, math.inf, self._pair, evidence)
         elif is_pure and runner.shares_values(self._pair) and self._density.revealed.all():
             peaks = self._by_range()
-            is_endless = any(peak.is_growing[0] or peak.ratio[0] == np.inf for peak in peaks)
+            is_endless = any(peak.is_growing[0] or peak.ratio[0] > HUGE for peak in peaks)
         yield self.best
         if not (is_endless and self._is_refuted) and (both := self._integrated()):
             self._by_integrals(both, peaks)
@@ -216,9 +217,11 @@ class Confirmation:
             nodes.append(integrator.careful(targets, job.rng, most_runs, job.budget.is_overdue))
             job.spend(nodes[-1].runs)
             self._runner.require_one_mode(nodes[-1].reports)
+            if not nodes[-1].reports[0].has_estimates:
+                break
         self._diagnostics = worst_diagnostics([each.reports[0] for each in nodes])
         job.posteriors |= {
-            id(dataset): (dataset, each) for dataset, each in zip(self._pair, nodes, strict=True)
+            id(dataset): (dataset, each) for dataset, each in zip(self._pair, nodes, strict=False)
         }
         if failure := next(filter(None, (each.reports[0].failure for each in nodes)), None):
             self._unreliable(f"on the worst pair found, {failure}", nodes)
@@ -234,8 +237,8 @@ class Confirmation:
 
     def _unreliable(self, reason: str, nodes: list[Nodes]) -> None:
         """Give up on failed diagnostics, and show what the draws say if nothing else is known."""
-        job, estimate = self._job, math.nan
-        if self.best is None and all(x.are_draws and np.isfinite(x.log_mass).all() for x in nodes):
+        job, estimate, self.has_failed_diagnostics = self._job, math.nan, True
+        if self.best is None and all(x.reports[0].has_estimates for x in nodes):
             with np.errstate(all="ignore"), suppress(Inconclusive, np.linalg.LinAlgError):
                 both = paired(self._runner, self._stacks, nodes[0], nodes[1], job.rng)
                 estimate = float(both.loss(job.claim, None, job.rng).estimate[0])

@@ -157,6 +157,10 @@ class Limits(NamedTuple):
     divergent: float = 0.0
 
 
+# Past these, neither smaller steps nor longer chains are likely to help.
+HOPELESS = Limits(r_hat=1.5, ess=0, divergent=0.3)
+
+
 class ChainDiagnostics(NamedTuple):
     """These diagnostics say whether a set of chains has converged."""
 

@@ -48,8 +48,16 @@ class OverPoints:
     the function is compiled at most twice.
     """
 
-    def __init__(self, function: Callable[[Any, Any], Any], width: int, cost: int) -> None:
-        self._compiled = compiled(jax.vmap(jax.vmap(function, (0, None))))
+    def __init__(
+        self,
+        function: Callable[[Any, Any], Any],
+        width: int,
+        cost: int,
+        *,
+        quick_compile: bool = False,
+    ) -> None:
+        over_rows = jax.vmap(jax.vmap(function, (0, None)))
+        self._compiled = compiled(over_rows, quick_compile=quick_compile)
         self._width = max(1, min(width, 2**22 // cost))
         self._few, self._many = (
             int(np.clip(work // (self._width * cost), 1, most))
@@ -156,7 +164,8 @@ class Density:
         return OverPoints(lambda values, data: inverse(values, discrete, data), 128, inverse.cost)
 
     def over_points(self, function: Callable[[Any, Any], Any], width: int) -> OverPoints:
-        return OverPoints(function, width, self.cost)
+        """Wrap a function of the density. One that takes few points is compiled quickly."""
+        return OverPoints(function, width, self.cost, quick_compile=width < 128)
 
     def targets(self, stack: Dataset, *, observes: bool = True) -> Targets:
         """Return the posterior on each dataset of a stack, or without `observes` the prior."""

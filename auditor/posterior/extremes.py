@@ -17,6 +17,8 @@ GROWING = (
 
 # A loss that only the limits of floats can have kept finite.
 VAST = 1e30
+# Normalisers cannot matter to a log ratio that peaks above this.
+HUGE = 1e6
 
 _POINTS_PER_SCALE, _STARTS = 8, 4
 # Rounding may spoil the optimum, so these shares of the way to it from the centre are tried too.

@@ -113,7 +113,9 @@ def nodes_from(fit: Fit, density: Density, dataset: Dataset, most: int, rng: Any
     drawn = Chains(*(part.reshape(chains, -1, *part.shape[1:]) for part in each))
     report = Nuts(density).judged(targets, drawn, rng)
     report = report._replace(diagnostics={**(report.diagnostics or {}), "integrator": "given"})
-    return nodes_of(density, targets, [report], rng)._replace(replicates=_REPLICATES)
+    return nodes_of(density, targets, [report], kept // chains, rng)._replace(
+        replicates=_REPLICATES
+    )
 
 
 def _draws_of(fit: Fit, latent: Latent) -> np.ndarray:

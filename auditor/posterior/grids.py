@@ -19,7 +19,7 @@ from auditor.stats.divergences import log_total
 MAX_DIMENSION = 3
 _MOST_ADAPTATIONS = 40
 # Beyond so many standard deviations, a node with a notable share of the mass is tested.
-_FAR, _LOG_NOTABLE, _TESTED_AT_ONCE, _MOST_ROUNDING = 12, -7, 8, 30
+_FAR, _LOG_NOTABLE, _TESTED_AT_ONCE, _MOST_ROUNDING = 12, -11, 8, 30
 
 
 class Lattice(NamedTuple):
@@ -70,6 +70,11 @@ def evaluate_grid(
     return GridNodes(free, *(np.where(is_noise, -np.inf, x) for x in (log_mass, log_density)))
 
 
+def _can_test(density: Density, targets: Targets) -> bool:
+    """Tell whether a free point gives all the values at which the rounding error is bounded."""
+    return bool(np.isnan(targets.held).all()) and not density.keeps_discrete
+
+
 def _rounding_noise(
     density: Density, targets: Targets, free: np.ndarray, standard: np.ndarray, log_mass: np.ndarray
 ) -> np.ndarray:
@@ -77,13 +82,12 @@ def _rounding_noise(
     is_far = np.broadcast_to((standard**2).sum(axis=-1) > _FAR**2, log_mass.shape)
     near = log_total(np.where(is_far, -np.inf, log_mass))[:, None]
     is_suspect, is_noise = is_far & (log_mass > near + _LOG_NOTABLE), np.zeros(log_mass.shape, bool)
-    is_plain = np.isnan(targets.held).all() and not density.keeps_discrete
-    rows = np.flatnonzero(is_suspect.any(axis=1) & is_plain)
+    rows = np.flatnonzero(is_suspect.any(axis=1) & _can_test(density, targets))
     while rows.size:  # Heavy tails are real, so a target is left once its heaviest are sound.
         order = np.argsort(np.where(is_suspect, -log_mass, np.inf)[rows], axis=1)
         chosen, data = (rows[:, None], order[:, :_TESTED_AT_ONCE]), take(targets.data, rows)
         errors = density.errors(density.constrained(free[chosen], data)[0], data)
-        is_noise[chosen] = is_suspect[chosen] & ~(errors < _MOST_ROUNDING)
+        is_noise[chosen] |= is_suspect[chosen] & ~(errors < _MOST_ROUNDING)
         is_suspect[chosen] = False
         rows = rows[is_noise[chosen].any(axis=1) & is_suspect[rows].any(axis=1)]
     return is_noise
@@ -139,9 +143,13 @@ def find_modes(
     )
     found = laplace_fit(density, targets.take(np.repeat(np.arange(count), each)), start)
     modes = found.centre.reshape(starts.shape)
-    return found.take(
-        np.arange(count) * each + density.at_free(modes, targets).argmax(axis=1)
-    ), modes
+    heights = density.at_free(modes, targets)
+    is_apart = np.ptp(np.nan_to_num(heights, neginf=-1e300), axis=1) > 1
+    if is_apart.any() and _can_test(density, targets):  # A climb may have ended in rounding noise.
+        errors = density.errors(density.constrained(modes, targets.data)[0], targets.data)
+        heights = np.where(errors < _MOST_ROUNDING, heights, -np.inf)
+    best = np.arange(count) * each + heights.argmax(axis=1)
+    return found.take(best), np.where(heights[..., None] > -np.inf, modes, found.centre[best, None])
 
 
 def misses_a_mode(

@@ -169,8 +169,7 @@ class LeaveOneOut:
             job.runner.require_one_mode(nodes.reports)
             job.posteriors[id(dataset)] = dataset, nodes
         self.report, self._notes = nodes.reports[0], list[str]()
-        self.has_posterior = bool(np.isfinite(nodes.log_mass.max()))
-        is_too_large = self.has_posterior and not nodes.are_draws and nodes.runs > most
+        is_too_large = not (self.report.failure or nodes.are_draws) and nodes.runs > most
         self._nodes = self._as_draws(nodes) if is_too_large else nodes
 
     def measure(self, delta: float, error_rate: float) -> People:
@@ -270,7 +269,7 @@ class LeaveOneOut:
         return np.maximum(*(claim._loss_of_draws(*way, self._draws) for way in sides))
 
     def _refitted(self, doubts: np.ndarray) -> Iterator[tuple[np.ndarray, NodeMasses]]:
-        """Carry the draws to q for the most doubtful people, and yield both laws on shared nodes."""
+        """Carry the draws to q for the most doubtful people, and yield both laws together."""
         people = np.argsort(-doubts, kind="stable")[: (doubts > _NOISY_K).sum()]
         if not people.size or self._density.keeps_discrete:
             return

@@ -17,7 +17,8 @@ from jax.scipy.special import logsumexp
 from auditor.posterior.model import Model, TracedFunction
 from auditor.posterior.pointwise import random_like, random_values, record_axes, summed_by_record
 from auditor.posterior.sites import Latent, Site, any_value, constrained, log_jacobian, log_terms
-from auditor.program.interpreter import NO_DERIVATIVE, compiled
+from auditor.program.interpreter import NO_DERIVATIVE, compiled, finite_or_zero, run_without_draws
+from auditor.program.ir import Op
 from auditor.spec.datasets import length
 
 
@@ -32,8 +33,9 @@ class _Rule(NamedTuple):
 _USUAL, _FINE = _Rule(17, 0.8, 12), _Rule(121, 0.17, 80)
 # Newton's method stops once every step is under this many standard deviations.
 _CONVERGED = 0.5
-# Where rounding alone moves a record's log density by this much, it has no value.
-_MOST_NOISE = 0.05
+# Where rounding could move a record's log density by this much, it has no value.
+_MOST_ROUNDING = 0.01
+_SUMS = ("add", "sub", "reduce_sum")
 _TRIAL_POINTS, _MOST_ERROR_PER_RECORD = 16, 2e-3
 
 
@@ -99,17 +101,29 @@ class MarginalModel(Model):
     def error(self, values: Array, data: Any) -> Array:
         """Estimate the error of the log density, by a rule with many more nodes and steps."""
         usual, fine = (self._integrals(values, data, rule) for rule in (_USUAL, _FINE))
-        terms = jax.tree.leaves(self._given_local(values, fine.mode, data))
-        size = sum(jnp.abs(term).sum() for term in terms)
-        error = (2 * jnp.abs(usual.log_total - fine.log_total) + 32 * fine.noise).sum()
-        return jnp.where(fine.has_converged & (error < jnp.inf), error + 1e-13 * size, jnp.inf)
+        error = 2 * jnp.abs(usual.log_total - fine.log_total).sum()
+        error += 32 * self.local.size * self._rounding(values, fine, data)
+        return jnp.where(fine.has_converged & (error < jnp.inf), error, jnp.inf)
 
     def _terms(
         self, roundings: Sequence[float | None], continuous: Array, discrete: Array, data: Any
     ) -> Any:
         found = self._integrals(continuous, data, _USUAL)
         prior, likelihood, _ = self._given_local(continuous, found.mode, data)
-        return prior, [*likelihood, jnp.where(found.noise < _MOST_NOISE, found.log_total, jnp.nan)]
+        rounding = self._rounding(*jax.lax.stop_gradient((continuous, found, data)))
+        return prior, [*likelihood, jnp.where(rounding < _MOST_ROUNDING, found.log_total, jnp.nan)]
+
+    def _rounding(self, continuous: Array, found: "_Integrals", data: Any) -> Array:
+        """Estimate the rounding of a term, by the largest number in it, and that of the nodes."""
+        program = self._given_local.program
+        known = run_without_draws(program, [found.mode, *jax.tree.leaves(data)], continuous).known
+        sums = (step for step in program.steps if isinstance(step, Op) and step.name in _SUMS)
+        added = {var for step in sums for var in step.inputs if program.is_float(var)}
+        sizes = [finite_or_zero(known[var]) for var in sorted(added)] + [found.mode / found.width]
+        by_shape: dict[Any, Array] = {}  # Few reductions compile far more quickly than many.
+        for size in sizes:
+            by_shape[size.shape] = jnp.maximum(by_shape.get(size.shape, 0.0), jnp.abs(size))
+        return jnp.array([size.max(initial=0) for size in by_shape.values()]).max() * 2**-52
 
     def _integrals(self, continuous: Array, data: Any, rule: _Rule) -> "_Integrals":
         # The nodes' places hardly matter to an integral, so no gradient passes through them.
@@ -146,8 +160,7 @@ class _Integrals(NamedTuple):
 
     log_total: Array
     mode: Array
-    # Rounding moves the log density near the mode by about this much.
-    noise: Array
+    width: Array
     has_converged: Array
 
 
@@ -161,15 +174,10 @@ def _integrated(
     Source: Trefethen and Weideman (2014).
     """
     along = (np.arange(rule.nodes) - rule.nodes // 2) * rule.spacing
-    places = np.append(2 * np.sinh(along / 2), [-1e-3, 1e-3])
-    heights = jax.vmap(rows)(mode + places[:, None] * width)
-    noise = jnp.abs(heights[-1] + heights[-2] - 2 * heights[rule.nodes // 2])
-    # Heights that are equal across the middle of the lattice have lost all their digits.
-    middle = heights[rule.nodes // 2 - 1 : rule.nodes // 2 + 2]
-    noise = jnp.where((middle == middle[0]).all(axis=0), jnp.inf, noise)
-    heights = jnp.where(heights[:-2] < jnp.inf, heights[:-2], -jnp.inf)
+    heights = jax.vmap(rows)(mode + 2 * np.sinh(along / 2)[:, None] * width)
+    heights = jnp.where(heights < jnp.inf, heights, -jnp.inf)
     log_total = logsumexp(heights + np.log(rule.spacing * np.cosh(along / 2))[:, None], axis=0)
-    return _Integrals(log_total + jnp.log(width), mode, jnp.abs(noise - 1e-6), has_converged)
+    return _Integrals(log_total + jnp.log(width), mode, width, has_converged)
 
 
 def _modes(rows: Callable[[Array], Array], n: int, most_steps: int) -> tuple[Array, Array, Array]:
@@ -181,13 +189,15 @@ def _modes(rows: Callable[[Array], Array], n: int, most_steps: int) -> tuple[Arr
         return jnp.stack([point, height, slope, jnp.clip(jnp.abs(bend), 1e-100, 1e100)])
 
     def is_near(state: Array) -> Array:
-        return ~(jnp.abs(state[2]) > _CONVERGED * jnp.sqrt(state[3])).any()
+        return ~(jnp.abs(state[2]) > _CONVERGED * jnp.sqrt(state[3]))
 
     def step(carried: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         count, state, radius = carried
         move = jnp.clip(jnp.nan_to_num(state[2] / state[3]), -radius, radius)
         tried = state_at(state[0] + move)
-        gains = (count == 0) | ((tried[1] >= state[1]) & jnp.isfinite(tried).all(axis=0))
+        # An entry stays once it is near, so that its result does not depend on the others'.
+        gains = (tried[1] >= state[1]) & jnp.isfinite(tried).all(axis=0) & ~is_near(state)
+        gains |= count == 0
         # An overshoot into an exponential tail may be by many orders of magnitude.
         shrunk = jnp.minimum(jnp.abs(move) / 4, 2 * jnp.sqrt(jnp.abs(move)))
         radius = jnp.where(gains, jnp.maximum(radius, 2 * jnp.abs(move)), shrunk)
@@ -195,6 +205,6 @@ def _modes(rows: Callable[[Array], Array], n: int, most_steps: int) -> tuple[Arr
 
     start = jnp.zeros((), int), jnp.zeros((4, n)).at[3].set(1.0), jnp.full(n, jnp.inf)
     state = jax.lax.while_loop(
-        lambda now: (now[0] == 0) | ((now[0] < most_steps) & ~is_near(now[1])), step, start
+        lambda now: (now[0] == 0) | ((now[0] < most_steps) & ~is_near(now[1]).all()), step, start
     )[1]
-    return state[0], jax.lax.rsqrt(state[3]), is_near(state)
+    return state[0], jax.lax.rsqrt(state[3]), is_near(state).all()

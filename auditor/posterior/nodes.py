@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import log_expit, logsumexp
 
-from auditor.posterior.chains import Chains
+from auditor.posterior.chains import HOPELESS, Chains
 from auditor.posterior.density import Density, Targets
 from auditor.spec.datasets import Dataset, take
 from auditor.stats.divergences import log_total, normalised
@@ -39,6 +39,15 @@ class IntegrationReport(NamedTuple):
     chains: Chains | None = None
     # The starts found separate modes. Chains pass in spite of that if the modes are alike.
     has_modes: bool = False
+
+    @property
+    def has_estimates(self) -> bool:
+        """Return whether the nodes give estimates, which are unreliable if there is a failure."""
+        chains = self.chains
+        is_moving = chains is not None and chains.is_divergent.mean() <= HOPELESS.divergent
+        return not self.failure or bool(
+            is_moving and chains and np.isfinite(chains.log_density).all()
+        )
 
 
 class Nodes(NamedTuple):

@@ -15,6 +15,7 @@ import numpy as np
 from auditor.posterior import chains
 from auditor.posterior.chains import (
     CHAINS_PER_CALL,
+    HOPELESS,
     ChainDiagnostics,
     Chains,
     Limits,
@@ -57,8 +58,6 @@ class _Plan(NamedTuple):
 _QUICK = _Plan(4, 150, (1, 3), Limits(r_hat=1.1, ess=40, divergent=0.02), True)
 _CAREFUL = _Plan(16, 400, (1, 3, 9), Limits(divergent=0.005), False)
 _MOST_PILOTS, _MOST_SHORTENINGS, _PROBES = 3, 2, 6
-# Past these, neither smaller steps nor longer chains are likely to help.
-_HOPELESS = Limits(r_hat=1.5, ess=0, divergent=0.3)
 
 
 class _Tuning(NamedTuple):
@@ -151,7 +150,7 @@ class Nuts(Integrator):
             call = _Call(own, min(room, count - start), plan, rng, is_overdue)
             found, tuning = self._in_either_form(call, tuning)
             reports += found
-        return nodes_of(self.density, targets, reports, rng), tuning
+        return nodes_of(self.density, targets, reports, plan.draws, rng), tuning
 
     def _in_either_form(
         self, call: _Call, earlier: _Tuning | None
@@ -174,8 +173,8 @@ class Nuts(Integrator):
         drawn, tuning = _with_short_enough_steps(call, run, tuning)
         reports: dict[int, IntegrationReport] = {}
         for thinning in plan.thinnings:
-            if missing := thinning * plan.draws - drawn.free.shape[1]:
-                drawn = drawn.followed_by(run.draw(missing))
+            if thinning > 1:
+                drawn = drawn.followed_by(run.draw(thinning * plan.draws - drawn.free.shape[1]))
             for row in range(call.wanted):
                 if row not in reports or reports[row].failure:
                     own = drawn.take(slice(row * plan.chains, (row + 1) * plan.chains))
@@ -222,7 +221,7 @@ class Nuts(Integrator):
         if health.fault(limits._replace(divergent=1)) and np.isnan(call.targets.held).all():
             watched = self._watched(call, take(call.targets.data, [row]), kept)
             if not (alike := diagnose(watched)._replace(**counts)).fault(limits):
-                health, has_modes = alike, health.r_hat > _HOPELESS.r_hat
+                health, has_modes = alike, health.r_hat > HOPELESS.r_hat
         fault = health.fault(limits)
         failure = fault and f"{fault}. {_advice(self.density, drawn, health, call.plan)}"
         return IntegrationReport(failure, health.as_data(self.name), kept, has_modes)
@@ -261,10 +260,18 @@ class Nuts(Integrator):
 
 
 def nodes_of(
-    density: Density, targets: Targets, reports: list[IntegrationReport], rng: np.random.Generator
+    density: Density,
+    targets: Targets,
+    reports: list[IntegrationReport],
+    draws: int,
+    rng: np.random.Generator,
 ) -> Nodes:
     """Make each target's draws its nodes."""
     drawn = [report.chains for report in reports if report.chains]
+    # Chains that were given up early are repeated to the full number of draws.
+    steps = np.arange(draws)
+    drawn = [Chains(*(part[:, steps % part.shape[1]] for part in each)) for each in drawn]
+    reports = [report._replace(chains=each) for report, each in zip(reports, drawn, strict=True)]
     free = np.array([each.free.reshape(-1, density.dimension) for each in drawn])
     log_density = np.array([each.log_density.ravel() for each in drawn])
     nodes = nodes_at(density, targets, free, np.zeros(log_density.shape), log_density, rng)
@@ -322,10 +329,14 @@ def _with_short_enough_steps(
     plan, count = call.plan, len(call.targets.held)
     if tuning.shortens:
         run.shorten_steps(np.ones(CHAINS_PER_CALL, bool))
-    drawn = run.draw(plan.draws)
+    drawn = run.draw(chains.DRAWS_PER_CALL)
+    shares = drawn.is_divergent.reshape(count, -1).mean(axis=1)
+    if (shares[: call.wanted] > HOPELESS.divergent).all():
+        return drawn, tuning
+    drawn = drawn.followed_by(run.draw(plan.draws - chains.DRAWS_PER_CALL))
     for done in range(int(tuning.shortens), _MOST_SHORTENINGS):
         shares = drawn.is_divergent.reshape(count, -1).mean(axis=1)
-        again = (shares > (plan.limits.divergent if done else 0)) & (shares < _HOPELESS.divergent)
+        again = (shares > (plan.limits.divergent if done else 0)) & (shares < HOPELESS.divergent)
         if not again[: call.wanted].any() or call.is_overdue():
             break
         tuning = tuning._replace(shortens=tuning.shortens or again.mean() > 0.5)

@@ -19,7 +19,13 @@ from auditor.posterior.gaussians import Gaussians
 from auditor.posterior.pairing import Paired, paired
 from auditor.posterior.runner import PosteriorRunner
 from auditor.spec.claims import Claim, EventClaim, PureDP
-from auditor.spec.datasets import Pair, columns, map_columns, signature, stacked
+from auditor.spec.datasets import (
+    Pair,
+    columns,
+    map_columns,
+    signature,
+    stacked,
+)
 from auditor.stats.divergences import log_total, normalised
 
 _SEEDS, _MUTANTS = 96, 32
@@ -29,9 +35,11 @@ _ASCENTS = ((6, 24, 0.15, 0.04), (1, 50, 0.04, 0.001))
 _MOST_REGROUPINGS, _AFTER_REGROUPING = 6, (0.01, 0.001, 16)
 _FULL_EFFORT_COST = 600
 _KEPT = 16
+_MILDER_BY = 0.15
 # A loss that is past this and still growing needs no better pair.
 _LARGE_LOSS = 300.0
 
+MILDER = "the chains failed on the worst pair found, so this bound is of a milder one"
 _SKIPPED = "datasets on which the model has no posterior were not checked"
 
 
@@ -173,6 +181,20 @@ class Surrogate:
             )
             for k, guess in enumerate(guesses)
         ]
+
+
+def jittered(job: Job, pair: Pair, size: float) -> Pair:
+    """Move a pair's real values at random, by about this share of their ranges."""
+    noise = jax.tree.map(lambda x: job.rng.normal(size=x.shape) * size / 2, pair)
+    return job.domain._stepped(pair, job.domain._tied(pair, noise) or noise)
+
+
+def milder(job: Job, pair: Pair) -> Pair | None:
+    """Move a pair out of its corner, where a posterior may be improper, if it can be moved."""
+    if job.domain._tied(pair, pair) is None:
+        return None
+    moved = jittered(job, pair, _MILDER_BY)
+    return moved if moved.key != pair.key and job.domain._are_neighbours(moved) else None
 
 
 def _with_separation(guess: CandidatePair, sketched: Paired, row: int) -> CandidatePair:
@@ -329,13 +351,8 @@ class Search:
 
     def _stepped(self, candidates: list[CandidatePair], sizes: list[float]) -> list[CandidatePair]:
         """Move each pair by a random step of the given size."""
-        domain, rng, pairs = self._job.domain, self._job.rng, []
-        for guess, size in zip(candidates, sizes, strict=True):
-            noise = jax.tree.map(
-                lambda x, size=size: rng.normal(size=x.shape) * size / 2, guess.pair
-            )
-            pairs.append(domain._stepped(guess.pair, domain._tied(guess.pair, noise) or noise))
-        return self._moved_to(pairs, candidates)
+        each = zip(candidates, sizes, strict=True)
+        return self._moved_to([jittered(self._job, x.pair, size) for x, size in each], candidates)
 
     def _moved_to(self, pairs: list[Pair], candidates: list[CandidatePair]) -> list[CandidatePair]:
         if len(pairs) > self._pairs_left():
