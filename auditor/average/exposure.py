@@ -8,19 +8,23 @@ import numpy as np
 
 from auditor.average.instances import Instances, measure_instances
 from auditor.backends.budget import Budget
+from auditor.backends.compiled import CompiledRunner
 from auditor.core.releases import STRUCTURE_ROW
+from auditor.core.rounding import relative_tolerance
 from auditor.errors import AuditError, Inconclusive, NotApplicable, Unmeasurable
 from auditor.job import Job
 from auditor.posterior.given import Fit
 from auditor.posterior.leaving import LeaveOneOut
 from auditor.posterior.nodes import worst_diagnostics
 from auditor.posterior.runner import PosteriorRunner
+from auditor.program.ir import Program
 from auditor.spec.claims import ApproxDP, Claim, KLPrivacy
 from auditor.spec.datasets import Dataset, length, take, unstacked, without_each
 from auditor.spec.records import Records
 from auditor.stats.intervals import Bounds
 
-_MOST_POSTERIORS = 5
+_MOST_POSTERIORS, _MOST_NUMBERS = 5, 20_000_000
+_TOLD_APART = "the shape of the release shows the number of records"
 
 
 class Exposure(NamedTuple):
@@ -53,7 +57,11 @@ def measure_exposure(job: Job, datasets: Dataset, delta: float, fit: Fit | None)
             f"a fit cannot be used for {mechanism.name}, because {reason}. Leave the fit out.",
             mechanism.location,
         )
-    _require_fewer(job, datasets)
+    if found := _of_enumerated(job, datasets, delta):
+        return found
+    if _changes_structure(job, datasets):
+        infinite = np.full(length(datasets) * length(take(datasets, (0, ...))), np.inf)
+        return Exposure(_exact(infinite, infinite, infinite, [_TOLD_APART]), infinite)
     kl = _on_fewer(job, datasets, KLPrivacy(0), 1 / 2)
     epsilon = _on_fewer(job, datasets, ApproxDP(0, delta), 1.0)
     notes = ["each ε is only a lower bound"] * epsilon.is_biased_low
@@ -85,8 +93,35 @@ def _of_posteriors(job: Job, datasets: Dataset, delta: float, fit: Fit | None) -
     return Exposure(kl, epsilon, pareto_k)
 
 
-def _require_fewer(job: Job, datasets: Dataset) -> None:
-    """Raise Unmeasurable unless the mechanism gives a release on one record fewer."""
+def _exact(lower: np.ndarray, loss: np.ndarray, upper: np.ndarray, notes: list[str]) -> Instances:
+    return Instances(Bounds(lower, loss, upper), loss, "exact", "exact", notes, None, False)
+
+
+def _of_enumerated(job: Job, datasets: Dataset, delta: float) -> Exposure | None:
+    """Drop each record's terms from a posterior whose latents are all discrete, if it has some."""
+    runner, example = job.runner, take(datasets, (0, ...))
+    if not (isinstance(runner, PosteriorRunner) and runner.is_finite):
+        return None
+    finite, draws, claim = runner.finite(example), runner.setting.draws, ApproxDP(0, delta)
+    if finite.count * length(example) * length(datasets) > _MOST_NUMBERS:
+        return None
+    job.budget.require(finite.count * length(datasets), "listing the posterior")
+    tables = [finite.without_each(dataset) for dataset in unstacked(datasets)]
+    if any(table is None for table in tables):
+        return None
+    job.spend(finite.count * length(datasets))
+    laws = [np.broadcast_arrays(table[:1], table[1:]) for table in tables if table is not None]
+    kl, there, back = (
+        np.concatenate([each._loss_of_draws(both[side], both[1 - side], draws) for both in laws])
+        for each, side in ((KLPrivacy(0), 0), (claim, 0), (claim, 1))
+    )
+    kl = np.maximum(kl, 0.0)
+    error = relative_tolerance(runner.float_spacing) * draws * (1 + kl) * length(example)
+    return Exposure(_exact(np.maximum(kl - error, 0), kl, kl + error, []), np.maximum(there, back))
+
+
+def _changes_structure(job: Job, datasets: Dataset) -> bool:
+    """Tell whether one record fewer changes the release's shape, or raise if it gives none."""
     runner, domain = job.runner, job.domain._private
     assert isinstance(domain, Records)
     fewer = take(without_each(take(datasets, [0]), np.zeros(1, int)), (0, ...))
@@ -94,11 +129,16 @@ def _require_fewer(job: Job, datasets: Dataset) -> None:
         raise Unmeasurable("without one record, the dataset is smaller than the domain's min_n")
     with suppress(AuditError):
         if runner.can_run(fewer) and runner.is_posterior:
-            return
+            return False
         if runner.can_run(fewer):
             codes = runner.run(fewer, job.fresh_seed(), 4)[STRUCTURE_ROW]
             if not all(runner.structures[code].raised for code in codes):
-                return
+                whole = runner.typical_program
+                own = runner.traced(fewer) if isinstance(runner, CompiledRunner) else None
+                is_full = length(fewer) + 1 == domain.n
+                if not (whole and is_full and isinstance(own, Program)):
+                    return False
+                return own.structure != whole.structure
     raise Unmeasurable(
         f"the mechanism cannot run on {length(fewer):,} records. Take its sizes from len(data)"
     )

@@ -1,7 +1,8 @@
-"""Bounds the ε of each of many pairs from below, by runs on common noise and a soft event.
+"""Bounds the ε or KL of each of many pairs from below, by runs on common noise and a soft event.
 
 A soft event f maps a release into [0, 1], and (ε, δ)-DP gives E_a f ≤ exp(ε)·E_b f + δ. On common
-noise f is nearly equal in the two runs, so a small ε takes far fewer runs than by two counts.
+noise f is nearly equal in the two runs, so a small ε takes far fewer runs than by two counts. A
+multiple of f is also a critic, which bounds KL.
 """
 
 import math
@@ -18,8 +19,9 @@ from auditor.core.releases import padded
 from auditor.core.rounding import Rounding
 from auditor.job import Job
 from auditor.methods.sampling import sampled_bounds
+from auditor.spec.claims import KLPrivacy
 from auditor.spec.datasets import NUMBERS_IN_MEMORY, Pair
-from auditor.stats.betting import log_ratio_lower_bound
+from auditor.stats.betting import log_ratio_lower_bound, mean_lower_bound
 from auditor.stats.intervals import Bounds
 
 _MOST_PAIRS = 300
@@ -30,6 +32,7 @@ _LEAST_RUNS = 128
 # A soft event rises around one of these quantiles of its statistic, over so many deviations.
 _LEVELS = np.array([0.01, 0.04, 0.12, 0.3, 0.5, 0.7, 0.88, 0.96, 0.99])
 _WIDTHS = np.array([0.1, 0.5, 1.5])
+_MOST_WEIGHT = 6.0
 
 
 class _SoftEvent(NamedTuple):
@@ -40,6 +43,9 @@ class _SoftEvent(NamedTuple):
     direction: np.ndarray
     middle: float
     slope: float
+    # As a critic, it scores a release by `weight` times the ramp, less `level`.
+    weight: float = 0.0
+    level: float = 0.0
 
     def of(self, releases: np.ndarray) -> np.ndarray:
         return _ramp(self.coordinates.along(self.direction, releases), self.middle, self.slope)
@@ -96,10 +102,10 @@ class PairedEstimator(Estimator):
         """Choose a pair, a direction and a soft event on pilot runs, and confirm it on fresh ones.
 
         Guarantee: it is that of `log_ratio_lower_bound`, since all is fixed before the fresh runs.
-        Assumes: the claim is pure or approximate DP, and is measured in both directions.
+        Assumes: the claim is pure or approximate DP in both directions, or KL in one.
         """
         assert query.errors is not None
-        assert query.both_ways
+        assert query.both_ways != isinstance(query.claim, KLPrivacy)
         rate, delta = query.errors.spend(), query.claim._delta
         seeds = np.random.default_rng(seed).integers(2**62, size=3).tolist()
         lower, estimate = np.zeros((2, batch.owners.size))
@@ -107,7 +113,11 @@ class PairedEstimator(Estimator):
         pair = batch.pair(chosen)
         pilot, rounding = self._paired(pair, seeds[1], self._pilot), self._rounding(pair)
         events = _soft_events(pilot, rounding, delta, self._fresh, -math.log(rate))
-        if event := max(events, key=lambda each: each.forecast, default=None):
+        events = events if query.both_ways else _critics(pilot, rounding)
+        if (event := max(events, key=lambda each: each.forecast, default=None)) and event.weight:
+            values = event.of(self._paired(pair, seeds[2], self._fresh))
+            lower[chosen], estimate[chosen] = _kl(values, event, rate)
+        elif event and query.both_ways:
             values = event.of(self._paired(pair, seeds[2], self._fresh))
             likelier, rarer = values if event.slope > 0 else values[::-1]
             # The allowance is that of `ApproxDP`, whose ε can jump at δ.
@@ -150,10 +160,59 @@ def _ramp(values: np.ndarray, middle: np.ndarray | float, slope: np.ndarray | fl
     return np.clip(0.5 + slope * (values - middle), 0.0, 1.0)
 
 
+class _Ramps(NamedTuple):
+    """These are the ramps along one direction, with their values by (side, middle, slope, run)."""
+
+    coordinates: Coordinates
+    direction: np.ndarray
+    middles: np.ndarray
+    slopes: np.ndarray
+    values: np.ndarray
+
+    def best(self, forecasts: np.ndarray, sign: int = 1) -> _SoftEvent:
+        middle, slope = np.unravel_index(forecasts.argmax(), forecasts.shape)
+        place = self.middles[middle], sign * self.slopes[slope]
+        return _SoftEvent(float(forecasts.max()), self.coordinates, self.direction, *place)
+
+
 def _soft_events(
     pilot: np.ndarray, rounding: Rounding, delta: float, runs: int, margin: float
 ) -> Iterator[_SoftEvent]:
-    """Yield the best ramp in each kind of coordinates, with a forecast of its ratio after `runs`.
+    """Yield the best ramp in each kind of coordinates, and forecast its ratio after `runs`."""
+    for ramps in _ramps(pilot, rounding):
+        for sign, (likelier, rarer) in ((1, ramps.values), (-1, 1 - ramps.values[::-1])):
+            yield ramps.best(_forecasts(likelier, rarer, delta, runs, margin), sign)
+
+
+def _critics(pilot: np.ndarray, rounding: Rounding) -> Iterator[_SoftEvent]:
+    """Yield the best critic in each kind of coordinates, with the KL that it shows on the pilot."""
+    for ramps in _ramps(pilot, rounding):
+        on_a, on_b = ramps.values
+        spread = (on_a.var(axis=-1) + on_b.var(axis=-1)) / 2 + 1 / on_a.shape[-1]
+        weights = np.clip((on_a - on_b).mean(axis=-1) / spread, -_MOST_WEIGHT, _MOST_WEIGHT)
+        levels = np.log(np.exp(weights[..., None] * on_b).mean(axis=-1))
+        terms = weights[..., None] * on_a - np.exp(weights[..., None] * on_b - levels[..., None])
+        shown = terms.mean(axis=-1) + 1 - levels - terms.std(axis=-1) / on_a.shape[-1] ** 0.5
+        best = shown.argmax()
+        yield ramps.best(shown)._replace(weight=weights.flat[best], level=levels.flat[best])
+
+
+def _kl(values: np.ndarray, critic: _SoftEvent, error_rate: float) -> tuple[float, float]:
+    """Bound KL from below by E_a T − E_b (exp T − 1), and give that mean too.
+
+    Guarantee: that of `mean_lower_bound`, since the scores have a known range.
+    Source: Nguyen, Wainwright and Jordan (2010).
+    """
+    on_a, on_b = critic.weight * values - critic.level
+    lowest, highest = np.sort([-critic.level, critic.weight - critic.level])
+    terms, floor = on_a - np.expm1(on_b), lowest - math.expm1(highest)
+    raised = mean_lower_bound(np.fmax(terms - floor, 0), np.ones(terms.size), error_rate=error_rate)
+    lower = max(raised + floor, 0.0)
+    return lower, max(float(terms.mean()), lower)
+
+
+def _ramps(pilot: np.ndarray, rounding: Rounding) -> Iterator[_Ramps]:
+    """Yield the ramps to try in each kind of coordinates.
 
     Each half of the pilot runs is judged along the direction in which the other half moves.
     """
@@ -172,11 +231,7 @@ def _soft_events(
         # A coordinate's noise is about 1, and the floor keeps a ramp gentle where there is none.
         slopes = 1 / (_WIDTHS * max(own.std(axis=1).mean(), 0.3))
         rising = _ramp(values[:, None, None], middles[:, None, None], slopes[:, None])
-        for sign, (likelier, rarer) in ((1, rising), (-1, 1 - rising[::-1])):
-            forecasts = _forecasts(likelier, rarer, delta, runs, margin)
-            middle, slope = np.unravel_index(forecasts.argmax(), forecasts.shape)
-            best = middles[middle], sign * slopes[slope]
-            yield _SoftEvent(float(forecasts.max()), coordinates, direction, *best)
+        yield _Ramps(coordinates, direction, middles, slopes, rising)
 
 
 def _unit(vector: np.ndarray) -> np.ndarray:

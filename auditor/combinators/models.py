@@ -95,7 +95,7 @@ class JointModel:
         is_posterior = _is_posterior(setting, dataset)
         if is_posterior:
             with handlers.block():
-                latents = sites.latents_of(sites.run_with(setting, dataset, sites.any_value)[1])
+                latents = sites.latents_of(sites.run_with(setting, dataset, sites.listed_value)[1])
             if latents and all(latent.outcomes for latent in latents):
                 return _draw_enumerated(setting, dataset, latents)
             if exact_reason:

@@ -13,6 +13,7 @@ from scipy.special import logsumexp
 
 from auditor.posterior.density import OverPoints, coarsest_spacing, is_excluded
 from auditor.posterior.model import Model
+from auditor.posterior.pointwise import pointwise_likelihood
 from auditor.posterior.sites import every_choice
 from auditor.program.enumeration import Traces
 from auditor.program.interpreter import results_of
@@ -20,7 +21,8 @@ from auditor.program.ir import Program
 from auditor.program.rounding_errors import OVERHEAD, rounding_errors
 from auditor.program.survey import cost_of
 from auditor.program.symmetry import Symmetry, symmetry_of
-from auditor.spec.datasets import Dataset, length
+from auditor.spec.datasets import Dataset, length, stacked
+from auditor.stats.divergences import normalised
 
 
 class FinitePosterior:
@@ -82,6 +84,30 @@ class FinitePosterior:
             high = np.where(high > -np.inf, high - total + errors, np.where(is_zero, -np.inf, 0.0))
         leaves, of_leaves = jax.tree.map(lambda array: np.moveaxis(array, 2, 0), arrays)
         return Traces.of(self._model.structure, leaves, of_leaves, log_mass, high, is_valid)
+
+    def without_each(self, dataset: Dataset) -> np.ndarray | None:
+        """Return the release's log masses with all records, and then without each one's terms.
+
+        This returns None unless each record has terms of its own, and the release reads no data.
+        """
+        model, stack = self._model, stacked([dataset])
+        by_record = pointwise_likelihood(model)
+        if by_record is None or model.release.reads_data:
+            return None
+
+        def one(discrete: Array, data: Any) -> Any:
+            terms = jax.tree.leaves(model.traced_terms([0.0])(np.zeros(0), discrete, data))
+            own = by_record(discrete, data)
+            return own, sum(term.sum() for term in terms) - own.sum()
+
+        table, rest = (part[0] for part in self._over_choices(one)(stack))
+        if not np.isfinite(table).all() or np.isnan(rest).any():
+            return None
+        log_mass = table.sum(axis=1) + rest - np.vstack([np.zeros(self.count), table.T])
+        cells = np.unique(self.listed(stack).releases[:, 0].T, axis=0, return_inverse=True)[1]
+        merged = np.full((cells.max() + 1, len(log_mass)), -np.inf)
+        np.logaddexp.at(merged, cells.ravel(), log_mass.T)
+        return normalised(merged.T)
 
     def _over_choices(self, function: Callable[[Array, Any], Any]) -> Callable[[Dataset], Any]:
         over_points = OverPoints(function, self.count, self.numbers_per_choice)

@@ -108,7 +108,8 @@ def nodes_from(fit: Fit, density: Density, dataset: Dataset, most: int, rng: Any
             f"some of the fit's draws are impossible under this model and data. {_REFIT}.", fit.path
         )
     _require_balance(fit, density, free[0], slopes[0])
-    diverged = np.zeros(count, bool) if np.size(fit.is_divergent) != count else fit.is_divergent
+    diverged = np.asarray(fit.is_divergent)
+    diverged = diverged if diverged.size == count else np.zeros(count)
     each = free[0], log_density[0], np.ravel(diverged)[places].astype(bool)
     drawn = Chains(*(part.reshape(chains, -1, *part.shape[1:]) for part in each))
     report = Nuts(density).judged(targets, drawn, rng)
@@ -123,7 +124,7 @@ def _draws_of(fit: Fit, latent: Latent) -> np.ndarray:
     # NetCDF has no slashes in its names.
     names = [name for name in (latent.name, latent.name.replace("/", ".")) if name in fit.draws]
     if not names:
-        hint = did_you_mean(repr(latent.name), map(repr, fit.draws))
+        hint = did_you_mean(latent.name, map(str, fit.draws))
         raise AuditError(
             f"the fit has no draws of the model's latent {latent.name!r}.{hint} It has: "
             f"{', '.join(map(str, fit.draws)) or 'nothing'}. {_REFIT}.",

@@ -200,6 +200,6 @@ class SiteGraph:
         inputs = dict(zip(self.latents, program.data, strict=False))
         given = dict.fromkeys(program.data, Names([DATA]))
         given |= {var: Names([name]) for name, var in inputs.items()}
-        outputs = jax.tree.unflatten(jax.tree.structure(shapes), program.release)
+        release, terms, spreads = jax.tree.unflatten(jax.tree.structure(shapes), program.release)
         sources = _Sources(given, Names()).walk(program.steps)
-        return _Traced(program, digest(closed), inputs, *outputs, sources)
+        return _Traced(program, digest(closed), inputs, release, terms, spreads, sources)

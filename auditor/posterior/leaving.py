@@ -4,7 +4,10 @@ Without record i the posterior is q ∝ p·exp(−lᵢ), where lᵢ is that reco
 KL(p‖q) = E_p lᵢ + log E_p exp(−lᵢ). Where those weights are too uneven, the draws are carried to q.
 """
 
+import itertools
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import jax
@@ -29,7 +32,8 @@ from auditor.posterior.nodes import (
     resampled,
     typical_rounding,
 )
-from auditor.posterior.pairing import HIDDEN, release_loss
+from auditor.posterior.pairing import HIDDEN, paired, release_loss
+from auditor.posterior.pointwise import observed_by_record
 from auditor.posterior.recoverable import revealed_by_release
 from auditor.posterior.runner import PosteriorRunner, cached_local_latents, marginal_of
 from auditor.program.interpreter import compiled
@@ -49,12 +53,17 @@ _TAIL_PARTICLES, _LEAST_PARTICLES_EACH = 256, 16
 _REFIT_GRADIENTS, _TAIL_GRADIENTS = 30, 160
 # Refits and tails each get this much work, in which a gradient has this overhead.
 _WORK, _OVERHEAD, _LEAST_REFITS = 5_000_000_000, 1000, 4
+# By default they also stop after so many CPU seconds.
+_REFIT_SECONDS, _TAIL_SECONDS = 25, 10
 
 _OWN_LATENT = (
     "its release holds the latent {!r} of each record, which leaves with that record. Release the "
     "shared latents too, or those alone"
 )
-_OF_ALL_LATENTS = "each ε is that of all the latents, so the release's own may be lower"
+_ONLY_OBSERVED = (
+    "only each person's observed terms were dropped. Their other fields still shape the model, so "
+    "the loss of leaving altogether may differ"
+)
 
 
 class People(NamedTuple):
@@ -89,11 +98,20 @@ class _Removal:
             raise NotApplicable("its release reads the data")
         self.integrator = runner.integrator_of(model)
         self.density, self._fewer = self.integrator.density, None
-        if self.density.by_record is None:
-            self._fewer = self._density_of_fewer()
+        self._by_record, self.notes = self.density.by_record, list[str]()
+        if self._by_record:
+            self._at_records = self.density.at_records
+        else:
+            try:
+                self._fewer = self.density_of_fewer()
+            except NotApplicable:
+                if not (observed := observed_by_record(model)):
+                    raise
+                self._by_record, self.notes = observed, [_ONLY_OBSERVED]
+                self._at_records = self.density.over_points(observed, 128)
         self._both = compiled(jax.vmap(self._on_both, (0, 0, None)))
 
-    def _density_of_fewer(self) -> Density:
+    def density_of_fewer(self) -> Density:
         runner, fewer = self._runner, take(without_each(self.stack, np.zeros(1, int)), (0, ...))
         try:
             is_shared = runner.can_run(fewer) and runner.shares_values(Pair(self._dataset, fewer))
@@ -106,7 +124,7 @@ class _Removal:
     def table(self, values: np.ndarray) -> np.ndarray:
         """Return each record's log likelihood at these nodes, by (record, node)."""
         if self._fewer is None:
-            return self.density.at_records(values[None], self.stack)[0].T
+            return self._at_records(values[None], self.stack)[0].T
         whole, fewer = self.density.at_values(values[None], self.stack), self._fewer
         rows = np.arange(length(self._dataset))[:, None]
         with np.errstate(invalid="ignore"):
@@ -133,9 +151,9 @@ class _Removal:
 
     def _on_both(self, free: Array, person: Array, target: Any) -> tuple[Array, ...]:
         def own(point: Array, target: Any) -> Array:
-            assert self.density.by_record is not None
+            assert self._by_record is not None
             values = self.density.constrain(point, target.data)[0]
-            return self.density.by_record(values, target.data)[person]
+            return self._by_record(values, target.data)[person]
 
         whole, slope = derivative(self.density.free_log_density)(free, target)
         term, own_slope = derivative(own)(free, target)
@@ -168,7 +186,7 @@ class LeaveOneOut:
             job.spend(nodes.runs)
             job.runner.require_one_mode(nodes.reports)
             job.posteriors[id(dataset)] = dataset, nodes
-        self.report, self._notes = nodes.reports[0], list[str]()
+        self.report, self._notes = nodes.reports[0], self._removal.notes
         is_too_large = not (self.report.failure or nodes.are_draws) and nodes.runs > most
         self._nodes = self._as_draws(nodes) if is_too_large else nodes
 
@@ -183,23 +201,31 @@ class LeaveOneOut:
             figures[:, rows] = self._reweighted(rows, drawn, claim, error_rate)
         bounds, (epsilon, pareto_k, offsets, doubts) = figures[:3], figures[3:]
         is_lost = doubts > _USELESS_K
-        for rows, laws in self._refitted(doubts):
+        is_wider = self._widen_support(drawn)
+        is_lost |= is_wider
+        refits = self._refitted(np.where(is_wider, 0, doubts)), self._fitted_afresh(is_wider)
+        for rows, laws in itertools.chain(*refits):
             bounds[:, rows], offsets[rows] = self._bounds(laws, error_rate), laws.offset
             epsilon[rows], is_lost[rows] = self._epsilon(laws, claim), False
-        self._note_on(is_lost, "the posterior without them could not be fitted")
-        is_wider = self._widen_support(drawn)
-        self._note_on(is_wider, "the posterior without them allows values that this one rules out")
-        bounds[2, is_lost | is_wider] = np.inf
-        is_blind = is_lost | nodes.are_draws
-        for rows, found in self._from_tails(np.where(is_lost, -1, bounds[1]), offsets, claim):
-            epsilon[rows], is_blind[rows] = found, False
-        if is_blind.any() and not self._is_summarised:
+        if is_lost.any():
             self._notes.append(
-                f"for {is_blind.sum():,} of the people, ε comes from the draws alone, which show "
-                "no rare outputs, so it is low. The most exposed were followed into the tails first"
+                f"{is_lost.sum():,} of the people may lose far more, since the posterior without "
+                "them could not be fitted"
             )
-        notes = [*self._notes, *[_OF_ALL_LATENTS] * (not (self._is_exact or self._is_summarised))]
-        notes += [*(self._channel.notes if self._channel else ()), *caveats([self.report])]
+        bounds[2, is_lost] = np.inf
+        is_blind = is_lost | (nodes.are_draws if self._is_exact else not self._is_summarised)
+        for rows, found in self._from_tails(
+            np.where(is_lost | is_wider, -1, bounds[1]), offsets, claim
+        ):
+            epsilon[rows], is_blind[rows] = found, False
+        if is_blind.any():
+            who = "everyone" if is_blind.all() else f"all but {(~is_blind).sum():,} of the people"
+            self._notes.append(f"for {who}, ε comes from likely outputs alone, and so is low")
+        notes = [
+            *self._notes,
+            *(self._channel.notes if self._channel else ()),
+            *caveats([self.report]),
+        ]
         bounds[1] = np.maximum(bounds[1], 0.0)
         is_fair = self._is_exact or bool(self._channel and not self._channel.notes)
         notes += [HIDDEN] * (not (self._is_exact or self._channel)) + [UNSEEN_MODES]
@@ -209,9 +235,15 @@ class LeaveOneOut:
     def _is_summarised(self) -> bool:
         return self._channel is not None and self._channel.draws > 1
 
-    def _note_on(self, people: np.ndarray, cause: str) -> None:
-        if people.any():
-            self._notes.append(f"{people.sum():,} of the people may lose more, since {cause}")
+    def _while_in_time(self, people: np.ndarray, step: int, seconds: float) -> Iterator[np.ndarray]:
+        """Yield ever more people at once, for so many CPU seconds unless a budget was given."""
+        budget, started, done = self._job.budget, time.process_time(), 0
+        while done < people.size and not budget.is_overdue():
+            if not budget.is_given and time.process_time() - started > seconds:
+                return
+            self._job.spend(0)
+            yield (rows := people[done : done + min(max(done, 1), step)])
+            done += rows.size
 
     def _in_chunks(self, rows: np.ndarray, numbers_each: int) -> Iterator[np.ndarray]:
         step = max(_NUMBERS_AT_ONCE // numbers_each, 1)
@@ -259,11 +291,11 @@ class LeaveOneOut:
         )
 
     def _epsilon(self, laws: NodeMasses, claim: ApproxDP) -> np.ndarray:
-        if self._is_summarised:
+        if not self._is_exact:
             each = (self._of_release(x, claim, None).estimate for x in (laws, laws.reversed()))
             return np.maximum(*each)
         log_p, log_q = map(normalised, laws.flat)
-        is_live = (log_p > -np.inf).any(axis=0)
+        is_live = (np.fmax(log_p, log_q) > -np.inf).any(axis=0)
         log_p, log_q = log_p[:, is_live], log_q[:, is_live]
         sides = (log_p, log_q), (log_q, log_p)
         return np.maximum(*(claim._loss_of_draws(*way, self._draws) for way in sides))
@@ -280,8 +312,8 @@ class LeaveOneOut:
         each = int(np.clip(affordable // people.size, _LEAST_PARTICLES_EACH, free.shape[1]))
         people = people[: max(affordable // each, min(needed, _LEAST_REFITS))]
         free = free[:, np.linspace(0, free.shape[1], each, endpoint=False).astype(int)]
-        for rows in self._in_chunks(people, 8 * nodes.values.size):
-            if (ends := self._removal.ends(rows)) is None or self._job.budget.is_overdue():
+        for rows in self._while_in_time(people, 1, _REFIT_SECONDS):
+            if (ends := self._removal.ends(rows)) is None:
                 return
             arrival = paths.between(ends, np.repeat(free[None], rows.size, 0), self._job.rng)
             arrived = np.flatnonzero(np.isfinite(arrival.error))
@@ -297,18 +329,38 @@ class LeaveOneOut:
                     pooled(on_a, on_b, ratios, arrival.offset[arrived], arrival.error[arrived]),
                 )
 
+    def _fitted_afresh(self, is_wider: np.ndarray) -> Iterator[tuple[np.ndarray, NodeMasses]]:
+        """Integrate q itself for people without whom no reweighting could reach all of it."""
+        job, stack, runner = self._job, self._removal.stack, self._job.runner
+        assert isinstance(runner, PosteriorRunner)
+        for rows in np.flatnonzero(is_wider)[:_LEAST_REFITS, None]:
+            with suppress(NotApplicable):
+                integrator = runner.integrator_of(self._removal.density_of_fewer().model)
+                if job.budget.left < integrator.least_careful_runs:
+                    return
+                stacks = Pair(stack, without_each(stack, rows))
+                runs = min(self._nodes.runs, job.budget.left)
+                on_b = integrator.careful(integrator.density.targets(stacks.b), job.rng, runs)
+                job.spend(on_b.runs)
+                is_alike = on_b.replicates == self._nodes.replicates and not on_b.reports[0].failure
+                if is_alike and on_b.are_draws == self._nodes.are_draws:
+                    laws = paired(runner, stacks, self._nodes, on_b, job.rng).laws
+                    yield from [(rows, laws)] if laws else ()
+
     def _from_tails(
         self, losses: np.ndarray, offsets: np.ndarray, claim: ApproxDP
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Follow the tails of p and of q for the most exposed people, and yield their ε."""
-        if not self._nodes.are_draws or self._is_summarised or self._density.keeps_discrete:
+        if not (self._nodes.are_draws and self._is_exact) or self._density.keeps_discrete:
             return
         each = _TAIL_PARTICLES * _TAIL_GRADIENTS * (self._density.cost + _OVERHEAD)
-        people = np.argsort(-losses, kind="stable")[: min(_WORK // each, (losses >= 0).sum())]
+        people = np.argsort(-losses, kind="stable")[
+            : min(max(_WORK // each, 1), (losses >= 0).sum())
+        ]
         free, rng = self._free(self._nodes).reshape(-1, self._density.dimension), self._job.rng
         rarity = max(claim.delta / 3, 1e-13)
-        for rows in self._in_chunks(people, 64 * _TAIL_PARTICLES * self._density.dimension):
-            if (ends := self._removal.ends(rows)) is None or self._job.budget.is_overdue():
+        for rows in self._while_in_time(people, 1 + 100 // self._density.dimension, _TAIL_SECONDS):
+            if (ends := self._removal.ends(rows)) is None:
                 return
             on_p = free[rng.integers(len(free), size=(rows.size, 1, _TAIL_PARTICLES))]
             on_q, found = paths.between(ends, on_p, rng).free, []

@@ -75,6 +75,7 @@ def without_local(model: Model, found: Sequence[Latent]) -> "MarginalModel | Non
         return None
     rng = np.random.default_rng(0)
     data = random_like(model, rng)
+    assert data is not None
     errors = compiled(jax.vmap(marginal.error, (0, None)), quick_compile=True)(
         random_values(marginal, data, rng, _TRIAL_POINTS), data
     )

@@ -26,6 +26,7 @@ from auditor.posterior.sites import (
     centred,
     constrained,
     latents_of,
+    listed_value,
     log_jacobian,
     log_terms,
     run_with,
@@ -217,7 +218,7 @@ class Model:
 
     def _discover(self, data: Any) -> None:
         """Find the latent sites, and refuse a model that has none or returns its observed data."""
-        returned, found = self.run(data, any_value)
+        returned, found = self.run(data, listed_value)
         self.latents = latents_of({k: v for k, v in found.items() if k not in self.left_out})
         self.tempered = [name for name, site in found.items() if "jacobian_weight" in site]
         if not self.latents:

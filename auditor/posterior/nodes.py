@@ -28,6 +28,7 @@ FEW_DIVERGENCES = (
     "a few NUTS transitions diverged even with smaller steps, so a narrow part of the posterior "
     "may have been missed"
 )
+_CAREFUL_REPLICATES = 16
 
 
 class IntegrationReport(NamedTuple):
@@ -96,6 +97,11 @@ class NodeMasses(NamedTuple):
     are_draws: bool
     # Draws were added far into the tail where a is more likely than b.
     has_tail: bool = False
+
+    @property
+    def are_careful(self) -> bool:
+        """Return whether these are a witness's or a dataset's, and so worth more work."""
+        return self.log_p.shape[1] >= _CAREFUL_REPLICATES
 
     def reversed(self) -> "NodeMasses":
         swapped = self._replace(log_p=self.log_q, log_q=self.log_p, offset=-self.offset)

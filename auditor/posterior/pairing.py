@@ -10,7 +10,7 @@ from auditor.errors import Inconclusive
 from auditor.posterior import divergences, paths
 from auditor.posterior.chains import bridge_log_ratio
 from auditor.posterior.channels import Channel
-from auditor.posterior.critics import by_critic, fitted_scores
+from auditor.posterior.critics import by_cells, by_critic, fitted_scores
 from auditor.posterior.density import Density
 from auditor.posterior.divergences import Partition, WeightedReleases
 from auditor.posterior.nodes import NodeMasses, Nodes, log_ratios, pooled
@@ -151,7 +151,8 @@ def release_loss(
     """Bound each pair's loss from its shared nodes, for a release that reads no data.
 
     Guarantee: asymptotic. By the data-processing inequality, the loss of all the latents is an
-    upper limit. Without a channel, a release that hides something is bounded only in KL.
+    upper limit. Without a channel, a release that hides something is bounded only in KL, and
+    any other loss is just estimated.
     """
     if density.is_one_to_one:
         return divergences.on_nodes(laws, claim, draws, error_rate)
@@ -163,7 +164,12 @@ def release_loss(
         if channel:
             found.append(np.array(channel.loss(own, entries, claim, draws, error_rate, rng)))
             continue
-        low, error = by_critic(own.log_p, own.log_q, fitted_scores(entries, own.log_p, own.log_q))
+        scores = fitted_scores(entries, own.log_p, own.log_q)
+        if not isinstance(claim, KLPrivacy):
+            estimate = by_cells(own.log_p, own.log_q, scores, claim, draws)
+            found.append(np.array([0 * estimate, estimate, np.full(estimate.size, np.inf)]))
+            continue
+        low, error = by_critic(own.log_p, own.log_q, scores)
         width = error * own.standard_errors(error_rate) if error_rate else 0.0
         found.append(draws * np.array([low - width, low, np.full(low.size, np.inf)]))
     repeats = draws * (channel.draws if channel else 1)

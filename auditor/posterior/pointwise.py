@@ -59,7 +59,7 @@ def random_like(model: Model, rng: np.random.Generator) -> Dataset | None:
     """Draw a dataset of the model's shape from the domain, or return None unless it has records."""
     records = model.setting.records
     private, public = split_public(model.example)
-    return records and with_public(records._record._random(rng, length(private)), public)
+    return with_public(records._record._random(rng, length(private)), public) if records else None
 
 
 def random_values(model: Model, data: Dataset, rng: np.random.Generator, count: int) -> np.ndarray:
@@ -68,27 +68,48 @@ def random_values(model: Model, data: Dataset, rng: np.random.Generator, count: 
     return np.asarray(compiled(each, quick_compile=True)(rng.normal(size=(count, model.dimension))))
 
 
+def observed_by_record(model: Model) -> Callable[[Array, Any], Array] | None:
+    """Do as `pointwise_likelihood`, for any observed terms that have one axis of length n.
+
+    A record's fields may then reach other terms too, as its input does in a Gaussian process.
+    """
+    n = length(model.example)
+    shapes = [term.shape for term in model.terms.shapes[1]]
+    axes = [shape.index(n) if shape.count(n) == 1 else None for shape in shapes]
+    if model.discrete or set(axes) <= {None}:
+        return None
+    return lambda values, data: _by_record(model.terms(values, np.zeros(0), data)[1], axes)
+
+
+def _by_record(terms: list[Array], axes: list[int | None]) -> Any:
+    each = zip(terms, axes, strict=True)
+    return sum(summed_by_record(term, axis) for term, axis in each if axis is not None)
+
+
 def pointwise_likelihood(model: Model) -> Callable[[Array, Any], Array] | None:
     """Return a function from (values, dataset) to each record's log likelihood, if there is one.
 
-    There is if each record reaches the log density through observed terms of its own alone.
+    There is if each record reaches the log density through observed terms of its own alone, and
+    the latents are all continuous or all discrete.
     """
     rng = np.random.default_rng(0)
     first, second = (random_like(model, rng) for _ in range(2))
-    if first is None or model.discrete or model.constrain.reads_data:
+    if first is None or (model.discrete and model.continuous) or model.constrain.reads_data:
         return None
+    traced = model.traced_terms([0.0]) if model.discrete else model.terms
     values, (private, public) = random_values(model, first, rng, 1)[0], split_public(first)
+    outcomes = [rng.choice(x.outcomes, x.size) for x in model.discrete if x.outcomes]
+    values = np.concatenate([values, *outcomes])
+
+    def split(values: Any, data: Any) -> Any:
+        return traced(values[: model.width], values[model.width :], data)
 
     def terms(records: Any) -> list[Array]:
-        return jax.tree.leaves(model.terms(values, np.zeros(0), with_public(records, public)))
+        return jax.tree.leaves(split(values, with_public(records, public)))
 
     axes = record_axes(terms, private, split_public(second)[0], length(private))
     priors = len(model.terms.shapes[0])
     if axes is None or set(axes[:priors]) - {None} or set(axes) == {None}:
         return None
 
-    def by_record(values: Array, data: Any) -> Any:
-        observed = zip(model.terms(values, np.zeros(0), data)[1], axes[priors:], strict=True)
-        return sum(summed_by_record(term, axis) for term, axis in observed if axis is not None)
-
-    return by_record
+    return lambda values, data: _by_record(split(values, data)[1], axes[priors:])

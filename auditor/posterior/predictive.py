@@ -69,7 +69,7 @@ class Predictive(Channel):
         Guarantee: asymptotic. The lower limit scores each release without the replicate of nodes
         that it came from. The upper limit on KL keeps those, which by convexity errs upwards.
         """
-        replicates, is_careful = len(inputs), error_rate is not None and laws.offset.size == 1
+        replicates, is_careful = len(inputs), laws.are_careful
         components = _CAREFUL_COMPONENTS if is_careful else _COMPONENTS
         wanted = self._releases(is_careful=is_careful)
         size, each = max(components // replicates, 1), max(wanted // replicates, 1)

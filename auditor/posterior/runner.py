@@ -57,7 +57,9 @@ class PosteriorRunner(Runner):
         # These posteriors of datasets from the population are kept, by seed, for later measures.
         self.resampled: dict[int, tuple[Dataset, Nodes]] = {}
         typical = setting.domain._typical()
-        self._modelled, self._summary = (separates and _summarised(setting)) or (setting, None)
+        summarised = _summarised(setting) if separates else None
+        self._modelled = summarised[0] if summarised else setting
+        self._summary = summarised[1] if summarised else None
         self.is_finite = self.can_run(typical) and not self.model(typical).continuous
         if self.can_run(typical):
             self.hints = constants_of(self.whole_model(typical).terms.program)

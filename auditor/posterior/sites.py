@@ -98,6 +98,13 @@ def any_value(site: Site) -> Array:
     return transform(jnp.zeros(transform.inverse_shape(shape)))
 
 
+def listed_value(site: Site) -> Array:
+    """Do as `any_value`, but refuse at its own line a discrete site that cannot be summed out."""
+    if site["fn"].support.is_discrete:
+        return jnp.full(jnp.shape(any_value(site)), _outcomes(site).start)
+    return any_value(site)
+
+
 def is_latent(site: Site) -> bool:
     return site["type"] == "sample" and not site["is_observed"]
 

@@ -7,6 +7,7 @@ that of a quantile is the law of an order statistic.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -37,6 +38,10 @@ _MOST_CELLS, _NORMAL_SCORES = 64, np.linspace(-7, 7, 281)
 _NEARLY_NORMAL = 100
 _CHECKS = 24
 
+_TIES = (
+    "the published quantile is of a value that has ties, whose law is not computed. Audit the "
+    "draws themselves, which lose at least as much"
+)
 _PARTLY_READ = (
     "the bound is that of the means, or of one quantile, among the published numbers. All of them "
     "together may lose more"
@@ -85,7 +90,8 @@ def summary_of(function: Callable[[Any], Any], template: Any, draws: int) -> "Su
         return None
     slopes = np.nan_to_num(np.array(units) - offset, posinf=0, neginf=0)
     values, places = offset + trials[0] @ slopes, np.arange(draws)
-    rank = np.array([np.interp(x, np.sort(y), places) for x, y in zip(results[0], values.T)])  # noqa: B905
+    ordered = zip(results[0], np.sort(values.T), strict=True)
+    rank = np.array([np.interp(result, own, places) for result, own in ordered])
     rank = np.where(np.isclose(rank, rank.round(), 0, 1e-6), rank.round(), rank)
     reads = (slopes != 0).any(axis=0)
 
@@ -104,7 +110,7 @@ def summary_of(function: Callable[[Any], Any], template: Any, draws: int) -> "Su
 def _applied(function: Callable[[Any], Any], template: Any, rows: np.ndarray) -> Any:
     leaves, tree = jax.tree.flatten(releases.rebuilt(template, rows))
     each = [leaf if isinstance(leaf, np.ndarray) else [leaf] * len(rows) for leaf in leaves]
-    return function([tree.unflatten(draw) for draw in zip(*each, strict=True)])
+    return function([jax.tree.unflatten(tree, draw) for draw in zip(*each, strict=True)])
 
 
 def _agree(entries: _Entries, draws: np.ndarray, result: np.ndarray) -> np.ndarray:
@@ -129,7 +135,7 @@ class Summary(Channel):
         )
         self.notes = () if self._is_whole else (_PARTLY_READ,)
         self.cost = draws * (len(entries.slopes) + 4) * (1 if self._is_read.all() else 200)
-        self.pair_work = 200_000 * (int(entries.is_mean.any()) + int((entries.rank >= 0).sum()))
+        self.pair_work = 80_000 * (int(entries.is_mean.any()) + int((entries.rank >= 0).sum()))
         self._calls = 0
 
     def detectable_loss(self, claim: Claim, repeats: int, *, is_careful: bool) -> float:
@@ -154,30 +160,31 @@ class Summary(Channel):
 
         Guarantee: asymptotic in the number of nodes. The jackknife removes the bias of noisy ones.
         """
-        self._check(laws, inputs, error_rate is not None)
-        entries, width = self._entries, _CAREFUL_BIN if laws.offset.size == 1 else _QUICK_BIN
+        self._check(laws, inputs)
+        entries, width = self._entries, _CAREFUL_BIN if laws.are_careful else _QUICK_BIN
         values = np.nan_to_num(entries.offset + inputs @ entries.slopes).clip(-1e100, 1e100)
         least = 4 if inputs.shape[-1] == 1 and not laws.are_draws else 30
+        # Each reading has a law, the values that it takes, and a share by which it may be off.
         readings: list[tuple[Callable[..., Law], np.ndarray, float]] = []
         if entries.is_mean.any():
             means = values[..., entries.is_mean]
-            readings.append((lambda *x: _law_of_means(*x, self.draws, width), means, 1.0))
+            readings.append((partial(_law_of_means, k=self.draws, width=width), means, 0.0))
         for entry in np.flatnonzero(entries.rank >= 0):
             rank = float(entries.rank[entry])
             if not _has_atoms(values[..., entry], laws.log_p[0]):
                 # A quantile between two draws is taken for one of fractional rank.
-                share = 1 - 2 / self.draws if rank % 1 else 1.0
-                law = lambda *x, rank=rank: _law_of_quantile(*x, self.draws, rank, least)  # noqa: E731
-                readings.append((law, values[..., [entry]], share))
-        rate = error_rate and error_rate / max(len(readings), 1)
-        found = [np.zeros((2, laws.offset.size))]
-        for law, own, share in readings:
+                doubt = 2 / self.draws if rank % 1 else 0.0
+                law = partial(_law_of_quantile, k=self.draws, rank=rank, least=least)
+                readings.append((law, values[..., [entry]], doubt))
+        if not readings:
+            raise Inconclusive(_TIES)
+        rate, found = error_rate and error_rate / len(readings), []
+        for law, own, doubt in readings:
             lower, estimate = _jackknifed(law, own, laws, claim, repeats, rate)
-            found.append(np.array([share * lower, estimate]))
-        lower, estimate = np.max(found[-max(len(readings), 1) :], axis=0)
-        is_known = self._is_whole and readings and not error_rate and isinstance(claim, KLPrivacy)
-        margin = 1 + width**2 / 3 + (1 / readings[0][2] - 1 if readings and readings[0][2] else 0)
-        return Bounds(lower, estimate, margin * estimate if is_known else np.inf + estimate * 0)
+            found.append([(1 - doubt) * lower, estimate, (1 + doubt + width**2 / 3) * estimate])
+        bounds = Bounds(*np.max(found, axis=0))
+        is_known = self._is_whole and not error_rate and isinstance(claim, KLPrivacy)
+        return bounds if is_known else bounds._replace(upper=np.full(laws.offset.size, np.inf))
 
     def _called(self, rows: np.ndarray) -> np.ndarray:
         return flattened(releases.split(_applied(self._function, self._inner, rows))[1])
@@ -187,10 +194,10 @@ class Summary(Channel):
         totals = np.exp(log_mass[order]).cumsum()
         return inputs[order[np.searchsorted(totals, totals[-1] * rng.random(self.draws))]]
 
-    def _check(self, laws: NodeMasses, inputs: np.ndarray, is_witness: bool) -> None:
+    def _check(self, laws: NodeMasses, inputs: np.ndarray) -> None:
         """Try the reading on draws from both posteriors, for a witness and for some others."""
         self._calls += 1
-        if self._calls > _CHECKS and not (is_witness and laws.offset.size == 1):
+        if self._calls > _CHECKS and not laws.are_careful:
             return
         rng = np.random.default_rng(0)
         for side in laws[:2]:
