@@ -66,7 +66,7 @@ class Posteriors:
     def affordable(self, evaluations: float, work: float = 0.0) -> int:
         """Return how many posteriors the default budget allows, with this much more for each."""
         integrator, cost = self.integrator, self.integrator.density.cost
-        least = int(np.clip(400_000 // cost, 32, 160)) if integrator.name == "nuts" else 64
+        least = int(np.clip(400_000 // cost, 32, 160)) if integrator.name == "nuts" else 160
         each = (integrator.quick_work + evaluations) * cost + work
         share = min(2 * self._job.budget.part, 1.0) if integrator.name == "nuts" else 1.0
         return int(np.clip(share * _WORK // each, least, 60_000))

@@ -214,7 +214,7 @@ class Confirmation:
             return None
         for integrator, stack in zip(integrators, self._stacks, strict=True):
             targets = integrator.density.targets(stack)
-            nodes.append(integrator.careful(targets, job.rng, most_runs, job.budget.is_overdue))
+            nodes.append(integrator.careful(targets, job.rng, most_runs, job.budget.is_late))
             job.spend(nodes[-1].runs)
             self._runner.require_one_mode(nodes[-1].reports)
             if not nodes[-1].reports[0].has_estimates:

@@ -182,7 +182,7 @@ class LeaveOneOut:
             job.budget.require(integrator.least_careful_runs, "integrating the posterior")
             targets = self._density.targets(self._removal.stack)
             runs = most_runs if integrator.name == "nuts" else min(most_runs, most, 2**17)
-            nodes = integrator.careful(targets, job.rng, runs, job.budget.is_overdue)
+            nodes = integrator.careful(targets, job.rng, runs, job.budget.is_late)
             job.spend(nodes.runs)
             job.runner.require_one_mode(nodes.reports)
             job.posteriors[id(dataset)] = dataset, nodes

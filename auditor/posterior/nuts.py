@@ -56,7 +56,9 @@ class _Plan(NamedTuple):
 
 # The errors of quick posteriors average out over many datasets.
 _QUICK = _Plan(4, 150, (1, 3), Limits(r_hat=1.1, ess=40, divergent=0.02), True)
-_CAREFUL = _Plan(16, 400, (1, 3, 9), Limits(divergent=0.005), False)
+_CAREFUL = _Plan(32, 200, (1, 3, 9), Limits(divergent=0.005), False)
+_FRUGAL = _CAREFUL._replace(chains=16, draws=150)
+_MOST_REPLICATES = 32
 _MOST_PILOTS, _MOST_SHORTENINGS, _PROBES = 3, 2, 6
 
 
@@ -82,14 +84,14 @@ class _Call(NamedTuple):
 
 
 class Nuts(Integrator):
-    """This samples by NUTS, and takes each half of a chain as one replicate."""
+    """This samples by NUTS, and takes each chain, or each half of one, as a replicate."""
 
     name = "nuts"
     batch = CHAINS_PER_CALL // _QUICK.chains
     quick_runs = _QUICK.chains * _QUICK.draws
     # A draw takes about ten gradients, and a gradient about four evaluations.
     quick_work = 40 * _QUICK.chains * (chains.WARM_UP + _QUICK.draws)
-    least_careful_runs = _CAREFUL.chains * _QUICK.draws
+    least_careful_runs = _FRUGAL.chains * _FRUGAL.draws
 
     @cached_property
     def _as_written(self) -> NutsSampler:
@@ -109,8 +111,8 @@ class Nuts(Integrator):
         most_runs: float,
         is_overdue: Callable[[], bool] = lambda: False,
     ) -> Nodes:
-        draws = _CAREFUL.draws if most_runs >= _CAREFUL.chains * _CAREFUL.draws else _QUICK.draws
-        return self._sampled(targets, _CAREFUL._replace(draws=draws), rng, None, is_overdue)[0]
+        plan = _CAREFUL if most_runs >= _CAREFUL.chains * _CAREFUL.draws else _FRUGAL
+        return self._sampled(targets, plan, rng, None, is_overdue)[0]
 
     def normaliser(
         self, targets: Targets, nodes: Nodes, rng: np.random.Generator
@@ -173,14 +175,16 @@ class Nuts(Integrator):
         drawn, tuning = _with_short_enough_steps(call, run, tuning)
         reports: dict[int, IntegrationReport] = {}
         for thinning in plan.thinnings:
-            if thinning > 1:
-                drawn = drawn.followed_by(run.draw(thinning * plan.draws - drawn.free.shape[1]))
+            while thinning > 1 and drawn.free.shape[1] < thinning * plan.draws:
+                if call.is_overdue():
+                    return list(reports.values()), tuning
+                drawn = drawn.followed_by(run.draw(chains.DRAWS_PER_CALL))
             for row in range(call.wanted):
                 if row not in reports or reports[row].failure:
                     own = drawn.take(slice(row * plan.chains, (row + 1) * plan.chains))
                     reports[row] = self._report(call, row, own, thinning)
             failed = [report for report in reports.values() if report.failure]
-            if call.is_overdue() or not any(_may_settle(report, plan) for report in failed):
+            if not any(_may_settle(report, plan) for report in failed):
                 break
         return list(reports.values()), tuning
 
@@ -275,8 +279,8 @@ def nodes_of(
     free = np.array([each.free.reshape(-1, density.dimension) for each in drawn])
     log_density = np.array([each.log_density.ravel() for each in drawn])
     nodes = nodes_at(density, targets, free, np.zeros(log_density.shape), log_density, rng)
-    unknown, halves = np.full(len(drawn), np.nan), 2 * len(drawn[0].free)
-    return nodes._replace(log_normaliser=unknown, replicates=halves, reports=reports)
+    unknown, parts = np.full(len(drawn), np.nan), min(2 * len(drawn[0].free), _MOST_REPLICATES)
+    return nodes._replace(log_normaliser=unknown, replicates=parts, reports=reports)
 
 
 def _advice(density: Density, drawn: Chains, health: ChainDiagnostics, plan: _Plan) -> str:
