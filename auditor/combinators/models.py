@@ -21,7 +21,7 @@ from numpyro.primitives import Messenger
 
 from auditor.errors import AuditError
 from auditor.posterior import sites
-from auditor.program.calling import IsPosterior, release_of, run_model
+from auditor.program.calling import observes, release_of
 from auditor.program.tracing import NotTraceable
 from auditor.spec.cases import Setting
 
@@ -92,7 +92,7 @@ class JointModel:
         return returned
 
     def _draw_once(self, setting: Setting, dataset: Any, exact_reason: str | None) -> Any:
-        is_posterior = _is_posterior(setting, dataset)
+        is_posterior = observes(setting, dataset)
         if is_posterior:
             with handlers.block():
                 latents = sites.latents_of(sites.run_with(setting, dataset, sites.listed_value)[1])
@@ -131,17 +131,6 @@ def _not_exact(setting: Setting, why: str) -> AuditError:
         "could only be sampled approximately. Put its latents on a grid, with a Categorical or "
         "DiscreteUniform prior."
     )
-
-
-def _is_posterior(setting: Setting, dataset: Any) -> bool:
-    try:
-        with handlers.block():
-            jax.eval_shape(lambda: (run_model(setting, dataset, jax.random.key(0)), None)[1])
-    except IsPosterior:
-        return True
-    except Exception:  # The run itself will say what is wrong, if anything is.
-        return False
-    return False
 
 
 def _draw_enumerated(setting: Setting, dataset: Any, latents: list[sites.Latent]) -> Any:

@@ -23,7 +23,7 @@ from auditor.errors import LOG, AuditError
 from auditor.job import Job
 from auditor.options import ONE_RUN, Options
 from auditor.population import Population
-from auditor.posterior.runner import NeedsChains, PosteriorRunner
+from auditor.posterior.runner import NeedsChains, PosteriorRunner, summarised
 from auditor.program.calling import IsPosterior
 from auditor.program.ir import Program
 from auditor.program.tracing import NotTraceable
@@ -186,6 +186,8 @@ class RunnerCache:
         return self._population[1]
 
     def _prepared(self, setting: Setting) -> Runner:
+        if summarised(setting):  # Tracing it would run the model once for each draw.
+            return PosteriorRunner(setting)
         if setting.draws > _MOST_PLAIN_DRAWS:
             self._prepared_with_one_draw(setting)
         if self._obstacles and self._options.method == ONE_RUN:

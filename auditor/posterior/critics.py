@@ -61,7 +61,8 @@ def fitted_scores(releases: np.ndarray, log_p: np.ndarray, log_q: np.ndarray) ->
     with np.errstate(invalid="ignore"):
         # This is the log ratio where that is small, and tells a's nodes from b's where it is not.
         ratios = 2 * np.tanh(np.nan_to_num(log_p - log_q) / 2).reshape(count, -1)
-    mass = (np.exp(log_p) + np.exp(log_q)).mean(axis=0).ravel()
+    # The least is taken on b, so that one pair's uneven weights cannot spoil the others' fits.
+    mass = (np.exp(log_p).mean(axis=0) + np.exp(log_q).min(axis=0)).ravel()
     entries = np.nan_to_num(releases).clip(-1e60, 1e60).reshape(mass.size, -1)
     is_first = np.arange(mass.size) < replicates // 2 * size
     scores = np.empty(ratios.shape)

@@ -22,6 +22,7 @@ from auditor.posterior.nodes import IntegrationReport, Nodes
 from auditor.posterior.nuts import Nuts
 from auditor.posterior.predictive import Predictive
 from auditor.posterior.summaries import Summary, summary_of
+from auditor.program.calling import observes
 from auditor.program.survey import constants_of
 from auditor.program.tracing import EmptyPlate
 from auditor.spec.cases import Setting
@@ -57,9 +58,9 @@ class PosteriorRunner(Runner):
         # These posteriors of datasets from the population are kept, by seed, for later measures.
         self.resampled: dict[int, tuple[Dataset, Nodes]] = {}
         typical = setting.domain._typical()
-        summarised = _summarised(setting) if separates else None
-        self._modelled = summarised[0] if summarised else setting
-        self._summary = summarised[1] if summarised else None
+        staged = summarised(setting) if separates else None
+        self._modelled = staged[0] if staged else setting
+        self._summary = staged[1] if staged else None
         self.is_finite = self.can_run(typical) and not self.model(typical).continuous
         if self.can_run(typical):
             self.hints = constants_of(self.whole_model(typical).terms.program)
@@ -199,13 +200,16 @@ def _solver_of(model: Model, needs_chains: bool) -> Integrator | FinitePosterior
     return (Quadrature if is_small else Nuts)(density_of(model))
 
 
-def _summarised(setting: Setting) -> tuple[Setting, Summary] | None:
+@lru_cache(maxsize=2)
+def summarised(setting: Setting) -> tuple[Setting, Summary] | None:
     """Return the setting of one draw, if the mechanism publishes a known statistic of several."""
     after = setting.mechanism.postprocessing
     inner = after and after.setting(setting.params)
-    if not (after and inner) or inner.draws == 1:
+    if not (after and inner) or inner.draws == 1 or setting.mechanism.is_black_box:
         return None
     one = replace(inner, draws=1, domain=setting.domain)
+    if not observes(one, setting.domain._typical()):
+        return None
     try:
         model = Model(one, setting.domain._typical(), separates=False, is_summarised=True)
     except EmptyPlate:

@@ -166,12 +166,14 @@ class Summary(Channel):
         least = 4 if inputs.shape[-1] == 1 and not laws.are_draws else 30
         # Each reading has a law, the values that it takes, and a share by which it may be off.
         readings: list[tuple[Callable[..., Law], np.ndarray, float]] = []
-        if entries.is_mean.any():
-            means = values[..., entries.is_mean]
-            readings.append((partial(_law_of_means, k=self.draws, width=width), means, 0.0))
+        has_atoms = np.array([_has_atoms(x, laws.log_p[0]) for x in np.moveaxis(values, -1, 0)])
+        apart = np.flatnonzero(entries.is_mean & has_atoms)[:, None]
+        for group in filter(len, (np.flatnonzero(entries.is_mean & ~has_atoms), *apart)):
+            law = partial(_law_of_means, k=self.draws, width=width)
+            readings.append((law, values[..., group], 0.0))
         for entry in np.flatnonzero(entries.rank >= 0):
             rank = float(entries.rank[entry])
-            if not _has_atoms(values[..., entry], laws.log_p[0]):
+            if not has_atoms[entry]:
                 # A quantile between two draws is taken for one of fractional rank.
                 doubt = 2 / self.draws if rank % 1 else 0.0
                 law = partial(_law_of_quantile, k=self.draws, rank=rank, least=least)
@@ -183,8 +185,10 @@ class Summary(Channel):
             lower, estimate = _jackknifed(law, own, laws, claim, repeats, rate)
             found.append([(1 - doubt) * lower, estimate, (1 + doubt + width**2 / 3) * estimate])
         bounds = Bounds(*np.max(found, axis=0))
-        is_known = self._is_whole and not error_rate and isinstance(claim, KLPrivacy)
-        return bounds if is_known else bounds._replace(upper=np.full(laws.offset.size, np.inf))
+        is_known = self._is_whole and len(readings) == 1 and isinstance(claim, KLPrivacy)
+        if is_known and not error_rate:
+            return bounds
+        return bounds._replace(upper=np.full(laws.offset.size, np.inf))
 
     def _called(self, rows: np.ndarray) -> np.ndarray:
         return flattened(releases.split(_applied(self._function, self._inner, rows))[1])
@@ -260,7 +264,7 @@ def _law_of_means(values: np.ndarray, p: np.ndarray, q: np.ndarray, k: int, widt
     scores = standard @ np.linalg.solve(covariance, -q @ standard)
     if not (spread := math.sqrt(p @ scores**2)) > 0:
         return _NOTHING
-    places = (scores / spread).clip(-_WIDEST, _WIDEST) / width
+    places = _aligned((scores / spread).clip(-_WIDEST, _WIDEST) / width)
     below = np.floor(places).astype(int)
     bins = np.arange(below.min(), below.max() + 2)
     on_a, on_b = (
@@ -273,11 +277,17 @@ def _law_of_means(values: np.ndarray, p: np.ndarray, q: np.ndarray, k: int, widt
     for _ in range(30):
         tilted = np.exp(normalised(log_b + tilt * bins))
         mean = tilted @ bins
-        if abs(mean) * width * math.sqrt(k) < 0.1:
+        variance = tilted @ (bins - mean) ** 2 + 1e-9
+        move = (mean - on_a @ bins) / math.sqrt(variance)
+        if abs(move) * math.sqrt(k) < 0.1:
             break
-        tilt -= np.clip(mean / (tilted @ (bins - mean) ** 2 + 1e-9), -width, width)
+        tilt -= np.clip(move, -1, 1) / math.sqrt(max(variance, 0.25))
     total = float(log_total(log_b + tilt * bins))
-    size = fft.next_fast_len(int(18 * math.sqrt(k) / width) + 2 * bins.size, real=True)
+    centre, deviation = (
+        round(k * (on_a @ bins)),
+        math.sqrt(k * (p @ (places - p @ places) ** 2 + 1)),
+    )
+    size = fft.next_fast_len(int(18 * deviation) + 2 * bins.size, real=True)
     wrapped = np.zeros((2, size))
     wrapped[:, bins] = on_a, np.exp(log_b + tilt * bins - total)
     waves = fft.rfft(wrapped)
@@ -287,7 +297,17 @@ def _law_of_means(values: np.ndarray, p: np.ndarray, q: np.ndarray, k: int, widt
     sums = fft.irfft(powers, size)
     is_seen = (sums > _LEAST_MASS).all(axis=0)
     log_p, log_q = np.log(sums[:, is_seen])
-    return _with_rest(log_p, log_q + k * total - tilt * fft.fftfreq(size, 1 / size)[is_seen])
+    totals = centre + (np.flatnonzero(is_seen) - centre + size // 2) % size - size // 2
+    return _with_rest(log_p, log_q + k * total - tilt * totals)
+
+
+def _aligned(places: np.ndarray) -> np.ndarray:
+    """Put equally spaced values on whole bins, where rounding them would show more than the sum."""
+    distinct = np.unique(places.round(9))
+    step = np.diff(distinct).min(initial=np.inf)
+    steps = (places - distinct[np.abs(distinct).argmin()]) / step
+    is_lattice = step > 0.1 and np.allclose(steps, steps.round(), 0, 1e-5)
+    return steps.round() if is_lattice else places
 
 
 def _law_of_quantile(

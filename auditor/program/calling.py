@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpyro import handlers
 from numpyro.distributions import ImproperUniform
 from numpyro.primitives import Messenger
 
@@ -66,6 +67,18 @@ def run_model(setting: Setting, dataset: Any, key: jax.Array) -> Any:
     if setting.draws == 1:
         return _draw(setting, dataset, key)
     return [_draw(setting, dataset, jax.random.fold_in(key, k)) for k in range(setting.draws)]
+
+
+def observes(setting: Setting, dataset: Any) -> bool:
+    """Tell whether the model is a posterior sampler, without disturbing any run around this."""
+    try:
+        with handlers.block():
+            jax.eval_shape(lambda: (run_model(setting, dataset, jax.random.key(0)), None)[1])
+    except IsPosterior:
+        return True
+    except Exception:  # The run itself will say what is wrong, if anything is.
+        return False
+    return False
 
 
 def _draw(setting: Setting, dataset: Any, key: jax.Array) -> Any:

@@ -136,6 +136,8 @@ def _measured(result: Result, confidence: float) -> str:
         shape = "" if is_pure else ", if the noise is Gaussian"
         text += f"; estimate {result.estimate:.4g}{shape}"
     if result.scope == "population" and result.estimate is not None and math.isfinite(result.lower):
+        if result.verdict == "inconclusive":
+            return f"{text}; unreliable estimate {result.estimate:.4g}"
         if not result.biased_low:
             text += f"; estimate {in_words(result.estimate) or f'{result.estimate:.4g}'}"
         if result.upper is not None and not in_words(result.upper):

@@ -11,7 +11,7 @@ import pytest
 from numpyro import factor, sample
 from support import audit_all
 
-from auditor import KLPrivacy, Pairs, Real, Records, compare, mechanism
+from auditor import KLPrivacy, OnAverageKL, Pairs, Real, Records, Table, check, compare, mechanism
 from auditor.posterior.chains import Chains, bridge_log_ratio, diagnose
 
 N, WIDTH = 5, 4
@@ -51,6 +51,8 @@ def test_nuts_finds_the_closed_forms_and_both_sides_of_the_theorem():
     (two_modes,) = audit_all(means, KLPrivacy(10), Pairs((a, a + np.eye(N, WIDTH))))
     assert two_modes.verdict == "inconclusive"
     assert "chains that started far apart disagree" in two_modes.notes[0]
+    assert f"estimate of {two_modes.estimate:.3g} is unreliable" in two_modes.notes[0]
+    assert "non-centred" not in two_modes.notes[0]
 
 
 def test_diagnostics_name_divergences_and_slow_chains():
@@ -90,3 +92,40 @@ def test_diagnostics_need_no_writable_home(tmp_path):
         [sys.executable, "-W", "error", "-c", code], env=os.environ | places, capture_output=True
     )
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def two_clusters(data):
+    means = sample("means", dist.Normal(0, 5).expand([2]))
+    sample(
+        "x", dist.MixtureSameFamily(dist.Categorical(jnp.ones(2) / 2), dist.Normal(means)), obs=data
+    )
+    return means
+
+
+def test_switched_labels_are_no_obstacle_to_an_average_and_a_small_budget_names_enough():
+    # The clusters are far apart, so each mean is that of its own records.
+    population = Table({"x": [-7.0, -5.0, 5.0, 7.0]})
+    stated = mechanism(claim=OnAverageKL(1), data=Records(Real(-8, 8), n=40), population=population)
+    stated = stated(two_clusters)
+    (short,) = check(stated, samples=9000).results
+    assert (short.verdict, short.samples) == ("inconclusive", 0)
+    enough = int(short.notes[0].rpartition("raise --samples to ")[2].replace(",", ""))
+    assert enough == 14_000  # It takes 16 grids of 800 nodes, and 4 neighbours of each.
+
+    (result,) = check(stated, samples=60_000).results
+    assert result.verdict == "not_refuted"
+    assert any("as when labels switch" in note for note in result.notes)
+    # Each of two means has a variance of 1/20 around the truth, and the posterior as much again.
+    assert result.lower < 2 / 40 < result.upper
+
+
+def test_a_funnel_is_sampled_in_its_other_form():
+    def funnel(data):
+        scale = sample("scale", dist.LogNormal(0, 2))
+        sample("wide", dist.Normal(0, scale).expand([3]))
+        sample("x", dist.Normal(sample("mean", dist.Normal())), obs=data)
+
+    (result,) = audit_all(funnel, KLPrivacy(1 / 12), Pairs(([0.0] * 5, [0.0] * 4 + [1.0])))
+    assert result.verdict == "not_refuted"
+    assert 0.7 / 12 < result.lower <= 1 / 12 <= result.upper
+    assert result.diagnostics.divergences == 0
