@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from auditor.average.posterior_estimator import Posteriors
+from auditor.average.posteriors import Posteriors
 from auditor.backends.runner import Runner
 from auditor.backends.single import flattened, plain_call
 from auditor.core import releases

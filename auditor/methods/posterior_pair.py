@@ -217,7 +217,7 @@ class Confirmation:
             nodes.append(integrator.careful(targets, job.rng, most_runs, job.budget.is_late))
             job.spend(nodes[-1].runs)
             self._runner.require_one_mode(nodes[-1].reports)
-            if not nodes[-1].reports[0].has_estimates:
+            if nodes[-1].reports[0].is_hopeless:
                 break
         self._diagnostics = worst_diagnostics([each.reports[0] for each in nodes])
         job.posteriors |= {
@@ -238,7 +238,7 @@ class Confirmation:
     def _unreliable(self, reason: str, nodes: list[Nodes]) -> None:
         """Give up on failed diagnostics, and show what the draws say if nothing else is known."""
         job, estimate, self.has_failed_diagnostics = self._job, math.nan, True
-        if self.best is None and all(x.reports[0].has_estimates for x in nodes):
+        if self.best is None and not nodes[-1].reports[0].is_hopeless:
             with np.errstate(all="ignore"), suppress(Inconclusive, np.linalg.LinAlgError):
                 both = paired(self._runner, self._stacks, nodes[0], nodes[1], job.rng)
                 estimate = float(both.loss(job.claim, None, job.rng).estimate[0])

@@ -7,6 +7,7 @@ import math
 import os
 import tempfile
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
 from importlib import import_module
@@ -53,13 +54,11 @@ class Chains(NamedTuple):
 class NutsSampler:
     """This runs NUTS in coordinates that are whitened by a Gaussian fit to each target.
 
-    If it `is_non_centred`, the fits and the starts are in the non-centred form of the model's
+    With a `centring`, the fits and the starts are in the non-centred form of the model's
     funnels. The draws are in the model's own form in either case.
     """
 
-    def __init__(self, density: Density, *, is_non_centred: bool) -> None:
-        centring = density.model.traced_centring() if is_non_centred else None
-
+    def __init__(self, density: Density, centring: Callable[..., Any] | None) -> None:
         def as_written(point: Array, target: Targets) -> tuple[Array, Any]:
             if centring is None:
                 return point, 0.0

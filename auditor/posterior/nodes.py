@@ -44,11 +44,13 @@ class IntegrationReport(NamedTuple):
     @property
     def has_estimates(self) -> bool:
         """Return whether the nodes give estimates, which are unreliable if there is a failure."""
-        chains = self.chains
-        is_moving = chains is not None and chains.is_divergent.mean() <= HOPELESS.divergent
-        return not self.failure or bool(
-            is_moving and chains and np.isfinite(chains.log_density).all()
-        )
+        return not self.failure or bool(self.chains and np.isfinite(self.chains.log_density).all())
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Return whether the nodes may be far from the posterior, or it may be improper."""
+        is_stuck = self.chains is not None and self.chains.is_divergent.mean() > HOPELESS.divergent
+        return is_stuck or not self.has_estimates
 
 
 class Nodes(NamedTuple):

@@ -93,13 +93,18 @@ class Nuts(Integrator):
     quick_work = 40 * _QUICK.chains * (chains.WARM_UP + _QUICK.draws)
     least_careful_runs = _FRUGAL.chains * _FRUGAL.draws
 
+    def __init__(self, density: Density) -> None:
+        super().__init__(density)
+        # Tracing uses NumPyro's global handlers, so it cannot wait for a thread to need it.
+        self._centring = density.model.traced_centring() if density.model.funnels else None
+
     @cached_property
     def _as_written(self) -> NutsSampler:
-        return NutsSampler(self.density, is_non_centred=False)
+        return NutsSampler(self.density, None)
 
     @cached_property
     def _non_centred(self) -> NutsSampler:
-        return NutsSampler(self.density, is_non_centred=True)
+        return NutsSampler(self.density, self._centring)
 
     def quick(self, stack: Dataset, rng: np.random.Generator, like: Any) -> tuple[Nodes, Any]:
         return self._sampled(self.density.targets(stack), _QUICK, rng, like)

@@ -111,6 +111,8 @@ class Paired(NamedTuple):
         ends = paths.ends_of(density, self.runner.density(self.example.b), self.stacks)
         if not (ends and on_a and laws and laws.are_draws):
             return self
+        if (np.isneginf(laws.log_q) & np.isfinite(laws.log_p)).any():
+            return self  # Draws that b rules out show more than any tail.
         tail = paths.beyond(ends, _particles(on_a), rarity, rng)
         values = density.constrained(tail.free.reshape(1, -1, density.dimension), self.stacks.a)[0]
         cut = np.quantile(tail.ratio[..., : on_a.runs // on_a.replicates], _BULK)

@@ -110,7 +110,7 @@ def test_switched_labels_are_no_obstacle_to_an_average_and_a_small_budget_names_
     (short,) = check(stated, samples=9000).results
     assert (short.verdict, short.samples) == ("inconclusive", 0)
     enough = int(short.notes[0].rpartition("raise --samples to ")[2].replace(",", ""))
-    assert enough == 14_000  # It takes 16 grids of 800 nodes, and 4 neighbours of each.
+    assert enough == 13_000  # It takes 16 grids of 800 nodes, and 4 neighbours of each.
 
     (result,) = check(stated, samples=60_000).results
     assert result.verdict == "not_refuted"
