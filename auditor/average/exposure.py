@@ -16,6 +16,7 @@ from auditor.job import Job
 from auditor.posterior.given import Fit
 from auditor.posterior.leaving import LeaveOneOut
 from auditor.posterior.nodes import worst_diagnostics
+from auditor.posterior.removal import without_own_latents
 from auditor.posterior.runner import PosteriorRunner
 from auditor.program.ir import Program
 from auditor.spec.claims import ApproxDP, Claim, KLPrivacy
@@ -69,7 +70,10 @@ def measure_exposure(job: Job, datasets: Dataset, delta: float, fit: Fit | None)
 
 
 def _of_posteriors(job: Job, datasets: Dataset, delta: float, fit: Fit | None) -> Exposure:
+    assert isinstance(job.runner, PosteriorRunner)
     found, count = [], length(datasets)
+    if (runner := without_own_latents(job.runner, take(datasets, (0, ...)))) is not job.runner:
+        job = replace(job, runner=runner, posteriors={})
     for done, dataset in enumerate(unstacked(datasets)):
         leaving = LeaveOneOut(job, dataset, fit, job.budget.left / (count - done))
         if not leaving.report.has_estimates:

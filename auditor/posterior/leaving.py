@@ -10,18 +10,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from jax import Array
 
 from auditor.cutoff import require_time
-from auditor.errors import AuditError, NotApplicable, Unmeasurable
+from auditor.errors import NotApplicable
 from auditor.job import Job
 from auditor.posterior import divergences, paths
 from auditor.posterior.chains import Chains, smoothed_weights
-from auditor.posterior.density import Density, derivative
 from auditor.posterior.given import Fit, nodes_from
-from auditor.posterior.marginal import MarginalModel
 from auditor.posterior.nodes import (
     UNSEEN_MODES,
     IntegrationReport,
@@ -33,12 +29,10 @@ from auditor.posterior.nodes import (
     typical_rounding,
 )
 from auditor.posterior.pairing import HIDDEN, paired, release_loss
-from auditor.posterior.pointwise import observed_by_record
-from auditor.posterior.recoverable import revealed_by_release
-from auditor.posterior.runner import PosteriorRunner, cached_local_latents, marginal_of
-from auditor.program.interpreter import compiled
+from auditor.posterior.removal import Removal
+from auditor.posterior.runner import PosteriorRunner
 from auditor.spec.claims import ApproxDP, KLPrivacy
-from auditor.spec.datasets import Dataset, Pair, length, stacked, take, without_each
+from auditor.spec.datasets import Dataset, Pair, length, without_each
 from auditor.stats.divergences import log_total, normalised
 from auditor.stats.intervals import Bounds
 
@@ -56,15 +50,6 @@ _WORK, _OVERHEAD, _LEAST_REFITS = 5_000_000_000, 1000, 4
 # By default they also stop after so many CPU seconds.
 _REFIT_SECONDS, _TAIL_SECONDS = 25, 10
 
-_OWN_LATENT = (
-    "its release holds the latent {!r} of each record, which leaves with that record. Release the "
-    "shared latents too, or those alone"
-)
-_ONLY_OBSERVED = (
-    "only each person's observed terms were dropped. Their other fields still shape the model, so "
-    "the loss of leaving altogether may differ"
-)
-
 
 class People(NamedTuple):
     """These are the figures of each record of one dataset."""
@@ -78,88 +63,6 @@ class People(NamedTuple):
     is_fair: bool
 
 
-class _Removal:
-    """This gives what each record adds to the log density, and the paths that remove it."""
-
-    def __init__(self, runner: PosteriorRunner, dataset: Dataset) -> None:
-        self._runner, self._dataset, self.stack = runner, dataset, stacked([dataset])
-        whole = runner.whole_model(dataset)
-        model, read = marginal_of(whole) or whole, whole.graph.needed_for(whole.published)
-        local = [each for each in cached_local_latents(whole) if each.name in read]
-        # With the shared latents known, the others' own latents tell nothing more.
-        self.holds_locals = bool(local)
-        if local:
-            names = np.array([each.name for each in whole.latents for _ in range(each.size)])
-            is_shown = revealed_by_release(whole)[names != local[0].name].all()
-            is_plain = not (whole.is_indirect or whole.release.reads_data)
-            if not (isinstance(model, MarginalModel) and is_shown and is_plain):
-                raise Unmeasurable(_OWN_LATENT.format(local[0].name))
-        elif whole.release.reads_data:
-            raise NotApplicable("its release reads the data")
-        self.integrator = runner.integrator_of(model)
-        self.density, self._fewer = self.integrator.density, None
-        self._by_record, self.notes = self.density.by_record, list[str]()
-        if self._by_record:
-            self._at_records = self.density.at_records
-        else:
-            try:
-                self._fewer = self.density_of_fewer()
-            except NotApplicable:
-                if not (observed := observed_by_record(model)):
-                    raise
-                self._by_record, self.notes = observed, [_ONLY_OBSERVED]
-                self._at_records = self.density.over_points(observed, 128)
-        self._both = compiled(jax.vmap(self._on_both, (0, 0, None)))
-
-    def density_of_fewer(self) -> Density:
-        runner, fewer = self._runner, take(without_each(self.stack, np.zeros(1, int)), (0, ...))
-        try:
-            is_shared = runner.can_run(fewer) and runner.shares_values(Pair(self._dataset, fewer))
-        except AuditError:
-            is_shared = False
-        if self.holds_locals or not is_shared:
-            raise NotApplicable("its latents change with the number of records")
-        return runner.density(fewer)
-
-    def table(self, values: np.ndarray) -> np.ndarray:
-        """Return each record's log likelihood at these nodes, by (record, node)."""
-        if self._fewer is None:
-            return self._at_records(values[None], self.stack)[0].T
-        whole, fewer = self.density.at_values(values[None], self.stack), self._fewer
-        rows = np.arange(length(self._dataset))[:, None]
-        with np.errstate(invalid="ignore"):
-            each = (fewer.at_values(values[None], without_each(self.stack, row)) for row in rows)
-            return whole - np.concatenate(list(each))
-
-    def ends(self, people: np.ndarray) -> paths.Ends | None:
-        """Return the paths from the posterior to those without each of these people."""
-        density = self.density
-        if self._fewer is not None:
-            stacks = Pair(take(self.stack, 0 * people), without_each(self.stack, people))
-            return paths.ends_of(density, self._fewer, stacks)
-        size = int(np.clip(2**23 // density.cost, 16, 1024))
-        target = jax.device_put(jax.tree.map(lambda x: x[0], density.targets(self.stack)))
-
-        def ends(free: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, ...]:
-            points, who = free.reshape(-1, free.shape[2]), np.repeat(people[rows], free.shape[1])
-            calls = np.arange(-(-who.size // size) * size).reshape(-1, size) % who.size
-            found = zip(*(self._both(points[k], who[k], target) for k in calls), strict=True)
-            joined = (np.concatenate(part)[: who.size] for part in found)
-            return tuple(part.reshape(*free.shape[:2], *part.shape[1:]) for part in joined)
-
-        return ends
-
-    def _on_both(self, free: Array, person: Array, target: Any) -> tuple[Array, ...]:
-        def own(point: Array, target: Any) -> Array:
-            assert self._by_record is not None
-            values = self.density.constrain(point, target.data)[0]
-            return self._by_record(values, target.data)[person]
-
-        whole, slope = derivative(self.density.free_log_density)(free, target)
-        term, own_slope = derivative(own)(free, target)
-        return whole, slope, whole - term, slope - own_slope
-
-
 class LeaveOneOut:
     """This bounds each record's KL in one dataset, and estimates its ε.
 
@@ -170,9 +73,9 @@ class LeaveOneOut:
 
     def __init__(self, job: Job, dataset: Dataset, fit: Fit | None, most_runs: float) -> None:
         assert isinstance(job.runner, PosteriorRunner)
-        self._job, self._removal = job, _Removal(job.runner, dataset)
+        self._job, self._removal = job, Removal(job.runner, dataset)
         self._density, self._channel = self._removal.density, job.runner.channel(dataset)
-        self._is_exact = self._removal.holds_locals or self._density.is_one_to_one
+        self._is_exact = self._density.is_one_to_one
         self._draws, self._size = job.runner.setting.draws, length(dataset)
         most = max(_MOST_NUMBERS // self._size, _LEAST_DRAWS)
         if fit:
@@ -335,7 +238,7 @@ class LeaveOneOut:
         assert isinstance(runner, PosteriorRunner)
         for rows in np.flatnonzero(is_wider)[:_LEAST_REFITS, None]:
             with suppress(NotApplicable):
-                integrator = runner.integrator_of(self._removal.density_of_fewer().model)
+                integrator = runner.integrator(self._removal.density_of_fewer().model.example)
                 if job.budget.left < integrator.least_careful_runs:
                     return
                 stacks = Pair(stack, without_each(stack, rows))

@@ -27,7 +27,7 @@ from auditor.program.survey import constants_of
 from auditor.program.tracing import EmptyPlate
 from auditor.spec.cases import Setting
 from auditor.spec.claims import BaseClaim, PureDP
-from auditor.spec.datasets import Dataset, Pair, signature
+from auditor.spec.datasets import Dataset, Pair, length, signature
 from auditor.spec.mechanism import located
 
 _cached_climber = lru_cache(maxsize=16)(RatioMaximiser)
@@ -54,6 +54,7 @@ class PosteriorRunner(Runner):
         super().__init__(setting)
         self._models: dict[tuple[Any, ...], Model | None] = {}
         self._solvers: dict[Model, Integrator | FinitePosterior] = {}
+        self._releasing: dict[tuple[str, ...], PosteriorRunner] = {}
         self._separates, self._needs_chains = separates, False
         # These posteriors of datasets from the population are kept, by seed, for later measures.
         self.resampled: dict[int, tuple[Dataset, Nodes]] = {}
@@ -81,6 +82,13 @@ class PosteriorRunner(Runner):
         except AuditError:
             return None
         return joint
+
+    def releasing(self, latents: tuple[str, ...]) -> "PosteriorRunner":
+        """Return the runner of the same model with these latents as its release."""
+        if latents not in self._releasing:
+            mechanism = replace(self.setting.mechanism, release=latents)
+            self._releasing[latents] = PosteriorRunner(replace(self.setting, mechanism=mechanism))
+        return self._releasing[latents]
 
     def run(self, dataset: Dataset, seed: int, runs: int) -> np.ndarray:
         raise NotImplementedError("a posterior is computed, not run")
@@ -115,10 +123,7 @@ class PosteriorRunner(Runner):
         return solver
 
     def integrator(self, dataset: Dataset) -> Integrator:
-        return self.integrator_of(self.model(dataset))
-
-    def integrator_of(self, model: Model) -> Integrator:
-        solver = self._solver(model)
+        solver = self._solver(self.model(dataset))
         assert isinstance(solver, Integrator)
         return solver
 
@@ -158,9 +163,11 @@ class PosteriorRunner(Runner):
                 "them cannot be read. Release only latents whose shape is fixed.",
                 self.setting.mechanism.location,
             )
-        marginal = marginal_of(model)
-        is_read = marginal and marginal.local.name in model.graph.needed_for(model.published)
-        return model if marginal is None or is_read else marginal
+        if not model.continuous:
+            return model
+        read = model.graph.needed_for(model.published)
+        could_be_local = (x for x in model.continuous if x.shape[:1] == (length(dataset),))
+        return model if all(x.name in read for x in could_be_local) else _reduced(model)
 
     def _typical_structure(self, model: Model) -> Any:
         return (next(filter(None, self._models.values()), None) or model).structure
@@ -188,8 +195,10 @@ def density_of(model: Model) -> Density:
 
 
 @lru_cache(maxsize=16)
-def marginal_of(model: Model) -> MarginalModel | None:
-    return without_local(model, cached_local_latents(model)) if model.continuous else None
+def _reduced(model: Model) -> Model:
+    """Integrate out each record's own latent, if the release does not need it."""
+    local, read = cached_local_latents(model), model.graph.needed_for(model.published)
+    return model if any(x.name in read for x in local) else without_local(model, local) or model
 
 
 @lru_cache(maxsize=8)

@@ -169,7 +169,7 @@ class Summary(Channel):
         has_atoms = np.array([_has_atoms(x, laws.log_p[0]) for x in np.moveaxis(values, -1, 0)])
         apart = np.flatnonzero(entries.is_mean & has_atoms)[:, None]
         for group in filter(len, (np.flatnonzero(entries.is_mean & ~has_atoms), *apart)):
-            law = partial(_law_of_means, k=self.draws, width=width)
+            law: Callable[..., Law] = partial(_law_of_means, k=self.draws, width=width)
             readings.append((law, values[..., group], 0.0))
         for entry in np.flatnonzero(entries.rank >= 0):
             rank = float(entries.rank[entry])

@@ -30,7 +30,7 @@ def _linear(fit: Any, x: Any) -> Any:
 
 
 @mechanism(
-    data=Records({"x": Real(-2, 2, 8), "y": Real(-12, 12)}, n=40),
+    data=Records({"x": Real(-2, 2, (8,)), "y": Real(-12, 12)}, n=40),
     population=_sparse_record,
     release=["weights", "noise"],
     loss=_surprise(_linear),
@@ -54,7 +54,7 @@ def _count_record() -> Any:
 
 
 @mechanism(
-    data=Records({"x": Real(-1, 1, 3), "y": Integer(0, 100)}, n=60),
+    data=Records({"x": Real(-1, 1, (3,)), "y": Integer(0, 100)}, n=60),
     population=_count_record,
     loss=_surprise(_counts),
 )
@@ -75,7 +75,7 @@ def _vector_record() -> Any:
 
 
 @mechanism(
-    data=Records(Real(-6, 6, 3), n=40),
+    data=Records(Real(-6, 6, (3,)), n=40),
     population=_vector_record,
     loss=lambda fit, record: -_vectors(fit).log_prob(record),
 )

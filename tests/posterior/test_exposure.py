@@ -169,6 +169,26 @@ def test_quadrature_drops_a_record_however_the_likelihood_is_written(model, draw
     assert column(entry, "estimate") == pytest.approx(truths, rel=1e-6)
 
 
+def test_a_records_own_latent_leaves_with_it():
+    def continuous(data):
+        top = sample("top", dist.Normal())
+        with plate("records", len(data)):
+            sample("x", dist.Normal(sample("own", dist.Normal(top, 0.6)), 0.8), obs=data)
+
+    def discrete(data):
+        top = sample("top", dist.Normal())
+        with plate("records", len(data)):
+            sample("x", dist.Normal(top + 1e-6 * sample("own", dist.Bernoulli(0.5))), obs=data)
+
+    ones = np.ones((5, 1))
+    whole = gaussians.regression_posterior(ones, VALUES)
+    truths = [gaussians.kl(whole, q) for q in gaussians.left_out(ones, VALUES)]
+    for model in (continuous, discrete):
+        entry = exposure(mechanism(**FIVE)(model), samples=20_000)
+        assert column(entry, "estimate") == pytest.approx(truths, rel=1e-4)
+    assert "'own' of each" in exposure(mechanism(**FIVE, release="own")(continuous)).unavailable
+
+
 def test_the_record_that_sets_the_support_is_the_most_exposed():
     def model(data):
         sample(
