@@ -100,7 +100,8 @@ def _ruled() -> Iterator[Ruled]:
         ("subsample, and say who", "the lemma, guessed", names_its_sample),
     ]
     for operation, rule, model in sized(audits, audits[4:5]):
-        yield from (Ruled(operation, rule, result) for result in auditor.check(model).results)
+        results = auditor.check(model, samples=sized(None, 10_000)).results
+        yield from (Ruled(operation, rule, result) for result in results)
 
 
 def on_average_kl(model: Any, **params: Any) -> float:

@@ -63,7 +63,8 @@ class PosteriorEstimator(Estimator):
         self.affordable = self._posteriors.affordable(evaluations, work)
         if channel:
             self.batch = min(self.batch, 32)
-            self.notes |= dict.fromkeys(channel.notes)
+            self.is_biased_low = bool(channel.notes) or not job.claim._is_mean
+            self.notes |= dict.fromkeys(channel.notes_for(job.claim))
         elif not density.is_one_to_one:
             self.affordable, self.is_biased_low = min(self.affordable, 400), True
             self.notes[HIDDEN] = None

@@ -49,7 +49,6 @@ _HIDDEN = (
     "the ratio of the two posteriors is not the release's own, because {} ({}), so the loss was "
     "bounded through {}; the bound may be loose"
 )
-_RARE_OUTPUTS = "the release's rarest outputs were not examined, and their loss may be higher"
 
 
 def _no_curve() -> tuple[float, ...]:
@@ -324,7 +323,7 @@ class Confirmation:
         assert channel is not None
         if laws is None:
             return self._give_up(UNLIKE)
-        notes = channel.notes + (() if claim._is_mean else (_RARE_OUTPUTS,))
+        notes = channel.notes_for(claim)
         try:
             for way in (both, both.reversed()):
                 bounds = way.loss(claim, self._spend(3, "the release's law"), self._job.rng)

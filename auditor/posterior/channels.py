@@ -10,6 +10,8 @@ from auditor.posterior.nodes import NodeMasses
 from auditor.spec.claims import Claim
 from auditor.stats.intervals import Bounds
 
+_RARE_OUTPUTS = "the release's rarest outputs were not examined, and their loss may be higher"
+
 
 class Channel(ABC):
     """A channel makes the release from draws of a model's `release`, and reads no data."""
@@ -25,6 +27,9 @@ class Channel(ABC):
     cost: int
     # The quick bounds take about this many operations for a dataset, and this many for each pair.
     dataset_work = pair_work = 0
+
+    def notes_for(self, claim: Claim) -> tuple[str, ...]:
+        return self.notes + (() if claim._is_mean else (_RARE_OUTPUTS,))
 
     @abstractmethod
     def detectable_loss(self, claim: Claim, repeats: int, *, is_careful: bool) -> float:

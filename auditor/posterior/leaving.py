@@ -131,6 +131,7 @@ class LeaveOneOut:
         ]
         bounds[1] = np.maximum(bounds[1], 0.0)
         is_fair = self._is_exact or bool(self._channel and not self._channel.notes)
+        is_fair &= not is_lost.any()
         notes += [HIDDEN] * (not (self._is_exact or self._channel)) + [UNSEEN_MODES]
         return People(Bounds(*bounds), epsilon, pareto_k, self.report, notes, is_fair)
 
@@ -139,9 +140,12 @@ class LeaveOneOut:
         return self._channel is not None and self._channel.draws > 1
 
     def _while_in_time(self, people: np.ndarray, step: int, seconds: float) -> Iterator[np.ndarray]:
-        """Yield ever more people at once, for so many CPU seconds unless a budget was given."""
+        """Yield the first person, and then ever more at once for as long as the time allows.
+
+        Unless a budget was given, that is so many CPU seconds.
+        """
         budget, started, done = self._job.budget, time.process_time(), 0
-        while done < people.size and not budget.is_overdue():
+        while done < people.size and not (done and budget.is_overdue()):
             if not budget.is_given and time.process_time() - started > seconds:
                 return
             self._job.spend(0)

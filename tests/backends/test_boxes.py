@@ -276,7 +276,8 @@ def test_a_bad_limit_on_calls_is_refused(monkeypatch):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_an_unguarded_script_runs_once_and_its_worker_ends_with_it(source, how):
     text = """
-    import sys
+    import signal, sys
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     print("started", flush=True)
     @box
     def stuck(data):
