@@ -144,7 +144,8 @@ def _plan(job: Job, sampler: ReleaseSampler, loss: Loss, records: int) -> _Plan:
         if job.runner.is_finite:
             raise Inconclusive("it could not be listed: raise --samples, or audit a smaller case")
         pairs = max(2, min(pairs, loss.affordable // (4 * REPLICATE_DRAWS * records)))
-        plan = _Plan(pairs, 1, _LEAST_REPLICATES, 1, sampler.runs)
+        is_sampled = job.runner.integrator(job.domain._typical()).name == "nuts"
+        plan = _Plan(pairs, 1, _LEAST_REPLICATES // (2 if is_sampled else 1), 1, sampler.runs)
         budget.require(2 * (pairs + plan.in_call * plan.runs), "measuring a pair")
         return plan
     budget.plan_for_speed(job.runner)

@@ -33,6 +33,8 @@ DRAWS_PER_CALL = 50
 WARM_UP = 150
 _MOST_DENSE_DIMENSION = 30
 _SHORTER = 0.4
+# The chains of a model that costs less than this take longer to compile than to run.
+_CHEAP = 100
 
 _LEAST_SHARED_DRAWS = 20
 
@@ -96,7 +98,7 @@ class NutsSampler:
             return jax.lax.scan(one, state, length=DRAWS_PER_CALL)
 
         self._started = compiled(jax.vmap(started), quick_compile=True)
-        self._advance = compiled(jax.vmap(advance))
+        self._advance = compiled(jax.vmap(advance), quick_compile=density.cost < _CHEAP)
 
     def warmed_up(
         self, targets: Targets, fit: Gaussians, starts: np.ndarray, seed: int
@@ -167,10 +169,6 @@ class ChainDiagnostics(NamedTuple):
     ess: float
     divergences: int
     draws: int
-
-    @property
-    def failure(self) -> str | None:
-        return self.fault(Limits())
 
     def fault(self, limits: Limits) -> str | None:
         """Return why the chains cannot be trusted, or None if they pass."""

@@ -38,7 +38,8 @@ from auditor.stats.intervals import Bounds
 
 _KL = KLPrivacy(0)
 # The table of log likelihoods holds about this many numbers, and is read this many at a time.
-_MOST_NUMBERS, _NUMBERS_AT_ONCE = 40_000_000, 2**21
+_MOST_NUMBERS, _NUMBERS_AT_ONCE = 40_000_000, 2**19
+_MOST_GRID_NODES = {1: 2**14, 2: 2**16, 3: 2**17}
 _DRAWS_FROM_A_GRID, _LEAST_DRAWS = 4096, 1024
 # Weights have no finite variance above the first Pareto k, and are of no use above the second.
 _NOISY_K, _USELESS_K = 0.5, 0.7
@@ -84,7 +85,8 @@ class LeaveOneOut:
             integrator = self._removal.integrator
             job.budget.require(integrator.least_careful_runs, "integrating the posterior")
             targets = self._density.targets(self._removal.stack)
-            runs = most_runs if integrator.name == "nuts" else min(most_runs, most, 2**17)
+            grid = min(most, _MOST_GRID_NODES.get(self._density.dimension, 0))
+            runs = most_runs if integrator.name == "nuts" else min(most_runs, grid)
             nodes = integrator.careful(targets, job.rng, runs, job.budget.is_late)
             job.spend(nodes.runs)
             job.runner.require_one_mode(nodes.reports)

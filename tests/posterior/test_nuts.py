@@ -12,7 +12,7 @@ from numpyro import factor, sample
 from support import audit_all
 
 from auditor import KLPrivacy, OnAverageKL, Pairs, Real, Records, Table, check, compare, mechanism
-from auditor.posterior.chains import Chains, bridge_log_ratio, diagnose
+from auditor.posterior.chains import Chains, Limits, bridge_log_ratio, diagnose
 
 N, WIDTH = 5, 4
 VECTORS = Records(Real(-1, 1, WIDTH), n=N)
@@ -58,11 +58,13 @@ def test_nuts_finds_the_closed_forms_and_both_sides_of_the_theorem():
 def test_diagnostics_name_divergences_and_slow_chains():
     noise = np.random.default_rng(0).normal(size=(4, 200, 3))
     calm = np.zeros((4, 200), bool)
-    assert diagnose(Chains(noise, noise[..., 0], calm)).failure is None
-    assert "1 divergent" in diagnose(Chains(noise, noise[..., 0], np.eye(4, 200, 199) > 0)).failure
+    assert diagnose(Chains(noise, noise[..., 0], calm)).fault(Limits()) is None
+    assert "1 divergent" in diagnose(Chains(noise, noise[..., 0], np.eye(4, 200, 199) > 0)).fault(
+        Limits()
+    )
     wandering = noise.copy()
     wandering[..., 2] = noise[..., 2].cumsum(axis=1)
-    assert "R-hat" in diagnose(Chains(wandering, noise[..., 0], calm)).failure
+    assert "R-hat" in diagnose(Chains(wandering, noise[..., 0], calm)).fault(Limits())
 
 
 @pytest.mark.parametrize("shift", [0.1, 3.0])
