@@ -159,5 +159,10 @@ def _on_fewer(job: Job, datasets: Dataset, claim: Claim, share: float) -> Instan
     part = replace(job, claim=claim, stated_claim=claim, budget=own, errors=errors)
     try:
         return measure_instances(part, datasets, removes=True, both_ways=not claim._is_mean)
+    except AuditError as error:
+        if job.method == "auto":
+            raise
+        # The method that was chosen may suit the other rows, and not two sizes of dataset.
+        raise Unmeasurable(error.message.rstrip(".")) from error
     finally:
         job.spend(own.used)

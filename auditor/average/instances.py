@@ -18,6 +18,7 @@ from auditor.stats.intervals import Bounds
 
 _MOST_LISTED_RECORDS, _MOST_LANDMARKS = 16, 8
 _PAIRS_IN_A_CALL = 1024
+_LEAST_RESAMPLED = 20
 
 
 class Instances(NamedTuple):
@@ -80,8 +81,9 @@ def measure_instances(
         )
         query = LossQuery(job.claim, both_ways, errors, people * each)
         bounds = estimator.measure_all(batches(step), query)
-        if bounds.lower.size < people * each:
-            done = bounds.lower.size // each
+        done = bounds.lower.size // each
+        # Resampled people stand for the population, so fewer of them will do.
+        if done < (people if job.runner.setting.dataset else min(people, _LEAST_RESAMPLED)):
             advice = job.budget.advice(people / max(done, 1))
             raise Inconclusive(f"the budget ran out after {done:,} of {people:,} people: {advice}")
         notes = estimator.all_notes
@@ -90,9 +92,9 @@ def measure_instances(
             base, place = take(datasets, [person // size]), np.array([[person % size]])
             worst = replaced(base, np.zeros(1, int), place, take(candidates, [new])).pair(0)
             notes += growth_notes(job, worst, float(bounds.lower.max()))
-        lower, estimate, upper = (side.reshape(people, each).max(axis=1) for side in bounds)
+        lower, estimate, upper = (x[: done * each].reshape(done, each).max(axis=1) for x in bounds)
         are_all_tried = is_listed or not replaces
-        upper = upper if are_all_tried else np.full(people, math.inf)
+        upper = upper if are_all_tried else np.full(done, math.inf)
         bounds = Bounds(lower, estimate, upper)
         return Instances(
             bounds,

@@ -3,6 +3,7 @@
 import math
 
 import gaussians
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -11,7 +12,7 @@ import xarray
 from numpyro import factor, plate, sample
 from scipy import integrate, stats
 from scipy.special import softmax
-from support import LAPLACE_KL, laplace
+from support import LAPLACE_KL, laplace, unseen
 
 from auditor import (
     ApproxDP,
@@ -235,6 +236,13 @@ def test_other_mechanisms_run_on_one_record_fewer():
     assert sampled.biased_low
     assert (column(sampled, "lower") <= VALUES + np.expm1(-VALUES)).all()
     assert sampled.rows[4].lower > LAPLACE_KL / 2
+
+
+def test_a_short_budget_measures_fewer_resampled_people_and_a_wrong_method_none():
+    stated = mechanism(data=Records(Real(0, 1), n=5), population=dist.Uniform(0, 1))
+    model = stated(lambda data: data.sum() + unseen(jax.random.laplace))
+    assert 20 <= exposure(model, samples=10_000).people < 100
+    assert "exact" in exposure(model, method="exact").unavailable
 
 
 def test_a_mechanism_that_shows_its_size_or_needs_it_ranks_nobody():
