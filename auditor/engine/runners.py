@@ -135,7 +135,7 @@ class RunnerCache:
         on_progress: Callable[[Job], None],
     ) -> Value:
         """Do the work on a new job, and start again if the model turns out not to compile."""
-        options, setting = self._options, case.setting
+        options, setting, used = self._options, case.setting, budget.used
         if self._runner and self._runner.setting is not setting:
             self._runner, self._obstacles = None, []
         with jax.enable_x64(True), self._placement.spending(budget):
@@ -175,8 +175,8 @@ class RunnerCache:
                     self._runner = None
                 except IsPosterior:
                     self._runner = PosteriorRunner(setting)
-                except NeedsChains:
-                    continue
+                except NeedsChains:  # No bound rests on the grids, so their nodes are not counted.
+                    budget.used = used
                 except NoAnswer as failure:
                     raise AuditError(f"{failure}.", setting.mechanism.location) from failure
 
