@@ -15,7 +15,7 @@ import numpy as np
 from auditor.cutoff import require_time
 from auditor.errors import NotApplicable
 from auditor.job import Job
-from auditor.posterior import divergences, paths
+from auditor.posterior import paths
 from auditor.posterior.chains import Chains, smoothed_weights
 from auditor.posterior.given import Fit, nodes_from
 from auditor.posterior.nodes import (
@@ -110,7 +110,7 @@ class LeaveOneOut:
         is_lost |= is_wider
         refits = self._refitted(np.where(is_wider, 0, doubts)), self._fitted_afresh(is_wider)
         for rows, laws in itertools.chain(*refits):
-            bounds[:, rows], offsets[rows] = self._bounds(laws, error_rate), laws.offset
+            bounds[:, rows], offsets[rows] = self._of_release(laws, _KL, error_rate), laws.offset
             epsilon[rows], is_lost[rows] = self._epsilon(laws, claim), False
         if is_lost.any():
             self._notes.append(
@@ -185,13 +185,8 @@ class LeaveOneOut:
         )
         slack = nothing + self._rounding + nodes.unseen
         laws = NodeMasses(log_p, log_q, values, offsets, nothing, slack, nodes.are_draws)
-        bounds, epsilon = self._bounds(laws, error_rate), self._epsilon(laws, claim)
+        bounds, epsilon = self._of_release(laws, _KL, error_rate), self._epsilon(laws, claim)
         return np.array([*bounds, epsilon, pareto_k, offsets, doubts])
-
-    def _bounds(self, laws: NodeMasses, error_rate: float) -> Bounds:
-        if self._is_exact:
-            return divergences.on_nodes(laws, _KL, self._draws, error_rate)
-        return self._of_release(laws, _KL, error_rate)
 
     def _of_release(self, laws: NodeMasses, claim: Any, error_rate: float | None) -> Bounds:
         stack, rng = self._removal.stack, self._job.rng
@@ -216,7 +211,7 @@ class LeaveOneOut:
             return
         nodes = self._nodes if self._nodes.are_draws else self._as_draws(self._nodes)
         table = self._table if self._nodes.are_draws else self._removal.table(nodes.values[0])
-        free, needed = self._free(nodes), (doubts > _USELESS_K).sum()
+        free, needed = nodes.particles[0], (doubts > _USELESS_K).sum()
         affordable = _WORK // (_REFIT_GRADIENTS * (self._density.cost + _OVERHEAD) * len(free))
         each = int(np.clip(affordable // people.size, _LEAST_PARTICLES_EACH, free.shape[1]))
         people = people[: max(affordable // each, min(needed, _LEAST_REFITS))]
@@ -266,7 +261,7 @@ class LeaveOneOut:
         people = np.argsort(-losses, kind="stable")[
             : min(max(_WORK // each, 1), (losses >= 0).sum())
         ]
-        free, rng = self._free(self._nodes).reshape(-1, self._density.dimension), self._job.rng
+        free, rng = self._nodes.particles.reshape(-1, self._density.dimension), self._job.rng
         rarity = max(claim.delta / 3, 1e-13)
         for rows in self._while_in_time(people, 1 + 100 // self._density.dimension, _TAIL_SECONDS):
             if (ends := self._removal.ends(rows)) is None:
@@ -289,10 +284,6 @@ class LeaveOneOut:
         around = density.constrained(3 * free - 2 * free.mean(axis=1, keepdims=True), stack)[0]
         is_ruled_out = self._removal.table(around[0]) == -np.inf
         return (is_ruled_out & (is_ruled_out.sum(axis=0) == 1)).any(axis=1)
-
-    def _free(self, nodes: Nodes) -> np.ndarray:
-        assert nodes.reports[0].chains is not None
-        return nodes.reports[0].chains.free.reshape(nodes.replicates, -1, self._density.dimension)
 
     def _as_draws(self, grid: Nodes) -> Nodes:
         """Resample each shift of a grid into equally weighted draws."""

@@ -83,6 +83,12 @@ class Nodes(NamedTuple):
     def are_draws(self) -> bool:
         return self.reports[0].chains is not None
 
+    @property
+    def particles(self) -> np.ndarray:
+        """Return the draws behind these nodes, by (target, replicate, draw, coordinate)."""
+        free = np.array([report.chains.free for report in self.reports if report.chains])
+        return free.reshape(len(free), self.replicates, -1, free.shape[-1])
+
 
 class NodeMasses(NamedTuple):
     """These are two posteriors' nearly normalised masses, by pair, replicate and shared node."""

@@ -89,11 +89,9 @@ class Paired(NamedTuple):
     def loss(self, claim: Claim, error_rate: float | None, rng: np.random.Generator) -> Bounds:
         """Bound each pair's loss by the tightest way that its release allows."""
         density, draws = self.runner.density(self.example.a), self.runner.setting.draws
-        if self.laws is None:
-            if self.channel:
-                raise Inconclusive(UNLIKE)
-            return self.on_cells(claim, error_rate)
-        if density.model.release.reads_data:
+        if self.laws is None and self.channel:
+            raise Inconclusive(UNLIKE)
+        if self.laws is None or density.model.release.reads_data:
             return self.on_cells(claim, error_rate)
         has_critic = self.laws.are_draws and isinstance(claim, KLPrivacy)
         if density.is_one_to_one or self.channel or has_critic:
@@ -113,7 +111,7 @@ class Paired(NamedTuple):
             return self
         if (np.isneginf(laws.log_q) & np.isfinite(laws.log_p)).any():
             return self  # Draws that b rules out show more than any tail.
-        tail = paths.beyond(ends, _particles(on_a), rarity, rng)
+        tail = paths.beyond(ends, on_a.particles, rarity, rng)
         values = density.constrained(tail.free.reshape(1, -1, density.dimension), self.stacks.a)[0]
         cut = np.quantile(tail.ratio[..., : on_a.runs // on_a.replicates], _BULK)
         with np.errstate(invalid="ignore"):
@@ -182,12 +180,6 @@ def release_loss(
     return bounds._replace(upper=np.fmin(bounds.upper, whole.upper))
 
 
-def _particles(nodes: Nodes) -> np.ndarray:
-    """Return the draws behind some nodes, by (target, replicate, draw, coordinate)."""
-    free = np.array([report.chains.free for report in nodes.reports if report.chains])
-    return free.reshape(len(free), nodes.replicates, -1, free.shape[-1])
-
-
 def carried(
     runner: PosteriorRunner, stacks: Pair, on_a: Nodes, rng: np.random.Generator
 ) -> tuple[np.ndarray, Paired] | None:
@@ -197,7 +189,7 @@ def carried(
     ends = paths.ends_of(a, b, stacks) if runner.shares_values(example) else None
     if not (ends and on_a.are_draws):
         return None
-    arrival = paths.between(ends, _particles(on_a), rng)
+    arrival = paths.between(ends, on_a.particles, rng)
     if not (rows := np.flatnonzero(arrival.error < _GOOD_PATH)).size:
         return None
     stacks, on_a = stacks.take(rows), on_a.take(rows)

@@ -190,7 +190,7 @@ def describe_briefly(name: str, entry: Fields) -> str:
     """Describe any entry on one line, without its notes."""
     if "median" not in entry:
         return _figure(name, entry)
-    mark = f"{_UNRELIABLE}: " if "unreliable" in entry else ""
+    mark = _doubt(entry)
     if words := without_spread(entry):
         return mark + words
     parts = [f"{part} {_quantile(entry, part)}" for part in ("median", "maximum")]
@@ -276,8 +276,9 @@ def _cell(name: str, entry: Fields, footnotes: _Footnotes) -> str:
 def _people_cell(name: str, entry: Fields, footnotes: _Footnotes) -> str:
     if "median" not in entry:
         return _cell(name, entry, footnotes)
-    mark = f"{_UNRELIABLE}: " if "unreliable" in entry else ""
-    return mark + (without_spread(entry) or who_is_measured(entry)) + _marks(entry, footnotes)
+    return (
+        _doubt(entry) + (without_spread(entry) or who_is_measured(entry)) + _marks(entry, footnotes)
+    )
 
 
 def _parts(name: str, found: list[Fields]) -> list[list[str]]:
@@ -291,7 +292,7 @@ def _parts(name: str, found: list[Fields]) -> list[list[str]]:
     def cells(entry: Fields) -> list[str]:
         if "median" not in entry or without_spread(entry):
             return []
-        mark = f"{_UNRELIABLE}: " if "unreliable" in entry else ""
+        mark = _doubt(entry)
         own = [mark + _quantile(entry, field) for field in _SPREAD]
         if name == LEAVE_ONE_OUT:
             return own + [_exposed(entry, tie) for tie in ranking(entry)[:_MOST_ROWS_NAMED]]
@@ -299,6 +300,10 @@ def _parts(name: str, found: list[Fields]) -> list[list[str]]:
 
     rows = itertools.zip_longest(labels, *map(cells, found), fillvalue="")
     return [[f"  {label}", *own] for label, *own in rows if any(own)]
+
+
+def _doubt(entry: Fields) -> str:
+    return f"{_UNRELIABLE}: " if "unreliable" in entry else ""
 
 
 def _sign(entry: Fields) -> str:
