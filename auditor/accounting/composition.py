@@ -31,8 +31,6 @@ LEVELS = 1, 8, 64
 FINEST_LEVELS = 512
 _SEVEN_DIGITS = Context(7, ROUND_CEILING)
 _REACH, _CELLS = 12.0, 4096
-# Counting cells loses a little of a Gaussian's divergence, and this more than makes up for it.
-_FOR_CELLS = 1 + 2e-5
 # Under this δ, the errors of the Fourier transform would show.
 _LEAST_DELTA_ON_A_GRID = 1e-12
 _MOST_POINTS = 2**15
@@ -122,34 +120,54 @@ def _both_ways(laws: Laws) -> tuple[Laws, Laws]:
 
 
 @lru_cache(maxsize=256)
-def _laws(charge: Charge, order: float = 1.0) -> Laws:
+def laws_of(charge: Charge, order: float = 1.0) -> Laws:
     """Give a charge's laws, in cells that reach as far as a Rényi divergence of this order does."""
     if charge.masses:
         with np.errstate(divide="ignore"):
             return np.log(charge.masses[0]), np.log(charge.masses[1])
     if charge.rate is None:
-        on_a, on_b = _cells(charge.law, [charge.shift, 0.0], order)
-        return on_a, on_b
+        return _split_to_edges(*_cells(charge.law, [charge.shift, 0.0], order))
     log_in, log_out = math.log(charge.rate), math.log1p(-charge.rate)
     if not charge.on_b or (charge.law == NORMAL and not charge.displaces):
         # Under replacement, the worst that two contributions can do is to point opposite ways.
         absent, on_a, on_b = _cells(charge.law, [0.0, charge.on_a, -charge.on_b], order)
-        on_a, on_b = (np.logaddexp(log_out + absent, log_in + each) for each in (on_a, on_b))
-        return on_a, on_b
+        return _split_to_edges(*(np.logaddexp(log_out + absent, log_in + x) for x in (on_a, on_b)))
     absent, present = _cells(charge.law, [0.0, charge.reach], order)
-    return _symmetrised(np.logaddexp(log_out + absent, log_in + present), absent)
+    return _symmetrised(*_split_to_edges(np.logaddexp(log_out + absent, log_in + present), absent))
 
 
 def _cells(law: str, centres: Sequence[float], order: float) -> list[np.ndarray]:
+    """Give, for each centre, the log mass of each cell, with the log density at each edge between."""
     if law == PURE:  # Randomized response is the worst that an ε-DP step can be.
         size = max(map(abs, centres))
         return [log_expit(np.array([size, -size]) * (1 if each else -1)) for each in centres]
     low, high = min(centres), max(centres)
-    if law == LAPLACE:
-        return [log_cell_masses(law, each, 1, np.linspace(low, high, 513))[1] for each in centres]
-    beyond = _REACH + (order - 1) * (high - low)
-    edges = np.linspace(low - beyond, high + beyond, int(_CELLS * min(beyond / _REACH, 16)))
-    return [log_cell_masses(law, each * _FOR_CELLS, 1, edges)[1] for each in centres]
+    beyond = 0.0 if law == LAPLACE else _REACH + (order - 1) * (high - low)
+    edges = np.linspace(
+        low - beyond, high + beyond, int(_CELLS * np.clip(beyond / _REACH, 0.5, 16))
+    )
+    found = [np.empty(2 * edges.size + 1) for _ in centres]
+    for logs, centre in zip(found, centres, strict=True):
+        logs[::2] = log_cell_masses(law, centre, 1, edges)[1]
+        logs[1::2] = -np.abs(edges - centre) if law == LAPLACE else -((edges - centre) ** 2) / 2
+    return found
+
+
+def _split_to_edges(on_a: np.ndarray, on_b: np.ndarray) -> Laws:
+    """Move each inner cell's masses to its two edges, so that no divergence is understated.
+
+    Assumes: the likelihood ratio is monotone within each cell.
+    Source: Doroshenko and others (2022).
+    """
+    if on_a.size == 2:
+        return on_a, on_b
+    at_edges, (log_p, log_q) = (on_a - on_b)[1::2], (side[2:-1:2] for side in (on_a, on_b))
+    with np.errstate(all="ignore"):
+        share = np.expm1(log_p - log_q - at_edges[:-1]) / np.expm1(np.diff(at_edges))
+        share = np.clip(np.nan_to_num(share), 0, 1)
+        left, right = log_q + np.log1p(-share), log_q + np.log(share)
+    inner = np.logaddexp(np.r_[left, -np.inf], np.r_[-np.inf, right])
+    return np.r_[on_a[0], inner + at_edges, on_a[-1]], np.r_[on_b[0], inner, on_b[-1]]
 
 
 def _symmetrised(log_p: np.ndarray, log_q: np.ndarray) -> Laws:
@@ -170,7 +188,7 @@ def _pure_epsilon(charges: Counter[Charge]) -> float:
         if charge.rate is None and not charge.masses:
             totals += count * charge.shift
         else:
-            laws = _laws(charge._replace(law=PURE))
+            laws = laws_of(charge._replace(law=PURE))
             totals += [count * float(PureDP(0)._loss(*each)) for each in _both_ways(laws)]
     return float(totals.max())
 
@@ -198,7 +216,7 @@ def _by_theorem(charges: _Counted, claim: Claim) -> float | None:
     for direction in (0, 1):
         losses: list[float] = []
         for charge, count in charges:
-            laws = _both_ways(_laws(charge, claim._order))[direction]
+            laws = _both_ways(laws_of(charge, claim._order))[direction]
             is_plain = charge.law == NORMAL and charge.rate is None
             loss = claim._of_gaussian(charge.shift) if is_plain else claim._loss_ceiling(*laws)
             losses += [float(loss)] * count
@@ -222,7 +240,7 @@ def _epsilon_at_delta(charges: _Counted, claim: Claim) -> float:
     for direction in (0, 1):
         parts, spent = [], 0.0
         for charge, count in charges:
-            log_p, log_q = _both_ways(_laws(charge))[direction]
+            log_p, log_q = _both_ways(laws_of(charge))[direction]
             # An outcome that is impossible on the other dataset is paid for out of δ.
             impossible = min(float(np.exp(log_p[log_q == -np.inf]).sum()), 1 - 1e-16)
             spent -= (1 - spent) * math.expm1(count * math.log1p(-impossible))

@@ -79,6 +79,17 @@ def trace(setting: Setting, dataset: Dataset) -> Program | Structure:
     return with_validation(program, again.logit_checks)
 
 
+def trace_with_checks(setting: Setting, dataset: Any) -> Program:
+    """Trace a model that `trace` accepts, for columns of which only the types need be given.
+
+    The program's results are the release's arrays, and then whether each parameter is valid.
+    """
+    traced = _traced(setting, dataset)
+    program = read_model(traced.closed, traced.marks, traced.structure, setting.mechanism.file)
+    kept = program.release[: len(program.release) - traced.logit_checks]
+    return program.releasing(kept)
+
+
 def caught(where: str) -> NotTraceable:
     """Make the error for a model that catches a tracing error, and so takes another path."""
     return NotTraceable(f"it catches the error that tracing raises at {where}")

@@ -133,7 +133,7 @@ class ApproxDP(EventClaim):
             on_b = math.exp(epsilon + log_ndtr(-mu / 2 - epsilon / mu))
             return bool(ndtr(mu / 2 - epsilon / mu) - on_b > self.delta)
 
-        return largest_loss_where(exceeds) if mu else 0.0
+        return largest_loss_where(exceeds, 1e-10) if mu else 0.0
 
     def _subsampled(self, q: float) -> BaseClaim:
         return ApproxDP(_log_mixture(self.epsilon, q), q * self.delta)
