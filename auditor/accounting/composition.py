@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize
+import scipy
 from scipy.special import log_expit
 
 from auditor.spec.claims import ApproxDP, Claim, PureDP
@@ -103,7 +103,7 @@ def needed_growth(charges: Sequence[Charge], claim: Claim) -> float:
     low = 0.0
     for high in (0.25, 1.0, 3.0, 8.0, 20.0):
         if excess(high) <= 0:
-            found = optimize.brentq(excess, low, high, xtol=1e-6) if excess(low) > 0 else low
+            found = scipy.optimize.brentq(excess, low, high, xtol=1e-6) if excess(low) > 0 else low
             return math.exp(found + 2e-6)
         low = high
     return math.inf

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from scipy import optimize, sparse
+import scipy
+from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import lsqr
 
@@ -275,11 +276,13 @@ class _System:
         move, slack = direction * self._move / reach, slack / reach
         low = np.where(self._signs < 0, -np.inf, move - slack)
         high = np.where(self._signs > 0, np.inf, move + slack)
-        solved = optimize.milp(
+        solved = scipy.optimize.milp(
             np.tile(units, 2),
             integrality=np.tile(lattices > 0, 2),
-            bounds=optimize.Bounds(0, np.where(np.append(may_rise, may_fall), np.inf, 0)),
-            constraints=optimize.LinearConstraint(sparse.hstack([matrix, -matrix]), low, high),
+            bounds=scipy.optimize.Bounds(0, np.where(np.append(may_rise, may_fall), np.inf, 0)),
+            constraints=scipy.optimize.LinearConstraint(
+                sparse.hstack([matrix, -matrix]), low, high
+            ),
         )
         if not solved.success:
             return None

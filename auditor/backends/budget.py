@@ -18,6 +18,8 @@ _BRIEF_SECONDS = 3.0
 _LEAST_TRAINING_SECONDS = 3.0
 # By default, all the parts of a result share this many runs, however cheap they are.
 _MOST_SHARED_RUNS = 32_000_000
+# Beside a proof, the search has this share of the usual runs and time, and is stopped at the limit.
+_SHORT_RUNS, _SHORT_TIME, _SHORT_SECONDS = 1 / 8, 1 / 40, 4.0
 _OVERTIME = 2
 _LEAST_CUTOFF = 20.0
 # A part of a comparison gets at least its share over this, since some runs go to second tries.
@@ -45,6 +47,8 @@ class Budget:
         self.used = self.planned = 0
         self.is_limited = False
         self._is_brief = False
+        # The claim is proved, and the search only shows how tight that is.
+        self.is_short = False
 
     @property
     def left(self) -> float:
@@ -69,6 +73,8 @@ class Budget:
     @property
     def seconds_to_cutoff(self) -> float:
         """Return the time to the hard stop: twice the user's limit, or enough to compile."""
+        if self.is_short:
+            return self._seconds + 1 - self.elapsed
         return (
             max(2 * self._seconds, _LEAST_CUTOFF) - self.elapsed
             if self.has_time_limit
@@ -105,8 +111,14 @@ class Budget:
         """Plan to spend the runs that are left, or the runner's default if there is no limit."""
         self._planned_at, self._is_timed = self.elapsed, False
         if not self.is_given:
-            self._most_runs = self.used + runner.default_runs
+            share = _SHORT_RUNS if self.is_short else 1
+            self._most_runs = self.used + int(share * runner.default_runs)
         self.planned = int(self.left if math.isfinite(self.left) else runner.default_runs)
+
+    def shorten(self, runner: Runner) -> None:
+        """Plan a short search in place of the default one."""
+        self.is_short, self._seconds = True, self.elapsed + _SHORT_SECONDS
+        self.plan(runner)
 
     def plan_after_accounting(self, *, is_brief: bool) -> None:
         """Plan for what accounting has left. With no limit given, counting may be kept brief."""
@@ -126,7 +138,7 @@ class Budget:
 
     def allow_overtime(self) -> None:
         """Add a multiple of the planned runs, once, unless the user chose the budget."""
-        if not (self.is_given or self.is_limited or self._is_in_overtime):
+        if not (self.is_given or self.is_limited or self._is_in_overtime or self.is_short):
             self._most_runs += _OVERTIME * self.planned
             self._is_in_overtime = True
 
@@ -136,7 +148,7 @@ class Budget:
         If the user limited the runs, the stage gets `share` of those that are left.
         """
         if not self.is_given:
-            worthwhile = int(worthwhile * min(1.0, 3 * self.part))
+            worthwhile = int(worthwhile * min(1.0, 3 * self.part, 1 / 2 if self.is_short else 1))
             self._most_runs = self.used + worthwhile
         elif math.isfinite(self.left):
             return int(share * self.left)
@@ -154,6 +166,7 @@ class Budget:
             # Replaying a training run takes several times as long as the plain runs timed here.
             if runner.is_slow_to_compile:
                 seconds = max(seconds / 4, min(seconds, _LEAST_TRAINING_SECONDS))
+            seconds = min(seconds, _SHORT_TIME * _PLANNED_SECONDS) if self.is_short else seconds
             speed = self._runs_per_second(runner)
             is_slow = speed * _PLANNED_SECONDS < runner.default_runs
             affordable = speed * (

@@ -1,7 +1,9 @@
 """Runs `check`, `compare` or `replay`, from the command's options to its exit status."""
 
 import ast
+import atexit
 import ctypes
+import gc
 import os
 import platform
 import warnings
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
     from auditor.engine.series import Series
 
 _CACHE_BYTES = 200_000_000
+# Importing and tracing make many objects, and few cycles.
+_OBJECTS_PER_COLLECTION = 50_000
 # These are parameters of glibc's mallopt.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 # A subject is a case or a setting.
@@ -157,6 +161,8 @@ def _assignment(text: str) -> tuple[str, Any]:
 
 def configure_process() -> None:
     """Tune JAX and the allocator for a process of our own. The Python API leaves them alone."""
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    atexit.register(gc.freeze)  # Collecting all of JAX at exit would take a fifth of a second.
     _configure_allocator()  # This must come before JAX starts its threads.
     import jax  # Importing it here keeps --help quick.
 

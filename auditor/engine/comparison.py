@@ -15,13 +15,16 @@ import numpy as np
 from auditor.backends.budget import Budget
 from auditor.core.counts import DELTAS
 from auditor.core.error_budget import ErrorBudget
+from auditor.cutoff import cut_off_after
 from auditor.engine import measures
 from auditor.engine.measures import GROUPS, Planner, Task, obstacle
+from auditor.engine.proving import reconciled_with_search
 from auditor.engine.reconciliation import raised_by_curves, raised_by_witnesses, reconciled
 from auditor.engine.series import Series
 from auditor.errors import AuditError, Inconclusive, display_path
 from auditor.job import Finding, Job, Leads
 from auditor.options import ONE_RUN, Options
+from auditor.proof.prover import Proof
 from auditor.report.columns import LEAVE_ONE_OUT, NOT_ASKED_FOR
 from auditor.report.losses import is_growing
 from auditor.report.model import Column, Fields
@@ -153,10 +156,19 @@ class Comparison(Series[Column]):
     def _work(self, number: int, task: Task, leads: Leads, job: Job) -> tuple[Job, list[Fields]]:
         if task.is_worst_case:
             job.leads = leads
+        proof = Proof()
+        if task.names[0] in GROUPS["variants"]:
+            with cut_off_after(job.budget.seconds_to_cutoff):
+                proof = self._runners.proof(job, task.case.domain)
         try:
             found = task.measure(job)
+            measured = job.best
+            proof = reconciled_with_search(job, proof) if task.is_worst_case else proof
+            found = found if job.best is measured else [measures.of_finding(task.case, job.best)]
         except Inconclusive as reason:
             found = measures.of_failure(reason, len(task.names))
+        if proof.loss is not None:
+            found[0] = measures.with_proof(found[0], proof)
         self._notes[number] |= job.runner.notes
         self._keep_for_saving(number, job)
         if task.is_worst_case and job.best and job.best.pair and job.best.lower > 0:

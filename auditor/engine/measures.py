@@ -22,6 +22,7 @@ from auditor.job import Finding, Job
 from auditor.methods.integration import with_growth_noted
 from auditor.methods.reading import as_read
 from auditor.posterior.given import Fit
+from auditor.proof.prover import Proof
 from auditor.report.model import Fields
 from auditor.spec.cases import (
     NEEDS_ONE_PERSON,
@@ -94,6 +95,12 @@ def of_finding(case: Case, finding: Finding | None) -> Fields:
         return Fields(inconclusive(finding.notes[0]) | held)
     entry = of_limits(finding, scope_of(case, finding))
     return Fields(entry, **held, witness=witness_of(case, finding))
+
+
+def with_proof(entry: Fields, proof: Proof) -> Fields:
+    """Add the bound on all pairs, which also holds for one person's and for typical ones."""
+    about = {"scope": "domain", "guarantee": "proved", "assumptions": list(proof.assumptions)}
+    return Fields(entry, accounted=Fields(loss=proof.loss, **about))
 
 
 def of_random_replacement(entry: Fields, typical: Typical) -> Fields:

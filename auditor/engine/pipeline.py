@@ -207,8 +207,8 @@ def _keep(job: Job, findings: Iterable[Finding]) -> None:
 
 def _note_obstacle(job: Job, obstacles: list[NotApplicable]) -> None:
     """Tell the user why the tightest method that was tried did not apply."""
-    # A violation needs no tighter bound, but against a claim of 0 the loss is being measured.
-    is_settled = job.is_refuted and job.claim._claimed
+    # A violation or a proof needs no tighter bound. Against a claim of 0, the loss is measured.
+    is_settled = (job.is_refuted and job.claim._claimed) or job.budget.is_short
     note = note_on_obstacle(job, str(obstacles[0])) if obstacles and not is_settled else None
     if note and job.best:
         job.best = replace(job.best, notes=(*job.best.notes, note))

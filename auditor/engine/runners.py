@@ -19,6 +19,7 @@ from auditor.backends.runner import Runner
 from auditor.backends.threads import single_threaded_blas
 from auditor.core.error_budget import ErrorBudget
 from auditor.core.releases import STRUCTURE_ROW, Structure
+from auditor.cutoff import CutOff
 from auditor.errors import LOG, AuditError
 from auditor.job import Job
 from auditor.options import ONE_RUN, Options
@@ -27,8 +28,10 @@ from auditor.posterior.runner import NeedsChains, PosteriorRunner, summarised
 from auditor.program.calling import IsPosterior
 from auditor.program.ir import Program
 from auditor.program.tracing import NotTraceable
+from auditor.proof.prover import Proof, Prover
 from auditor.spec.cases import Case, Setting
 from auditor.spec.datasets import columns, length
+from auditor.spec.domain import Domain
 
 Value = TypeVar("Value")
 
@@ -121,6 +124,7 @@ class RunnerCache:
         self._options, self._placement = options, Placement(options)
         self._runner: Runner | None = None
         self._population: tuple[Setting, Population] | None = None
+        self._provers: dict[tuple[Setting, type, str], Prover] = {}
         self._obstacles: list[NotTraceable] = []
         self._logged: set[tuple[str, str, str]] = set()
 
@@ -179,6 +183,18 @@ class RunnerCache:
                     budget.used = used
                 except NoAnswer as failure:
                     raise AuditError(f"{failure}.", setting.mechanism.location) from failure
+
+    def proof(self, job: Job, domain: Domain) -> Proof:
+        """Bound the loss of a job's mechanism on a domain, from one reading for all its claims."""
+        key = job.runner.setting, type(job.runner), domain._relation
+        if key not in self._provers:
+            self._provers = {k: x for k, x in self._provers.items() if k[0] is key[0]}
+            self._provers[key] = Prover(job.runner, domain)
+        job.stage = "proving"
+        try:
+            return self._provers[key].proof(job.claim)
+        except CutOff:
+            return Proof(reason="the proof did not fit in the time. Raise --time")
 
     def population(self, setting: Setting) -> Population:
         if self._population is None or self._population[0].population is not setting.population:

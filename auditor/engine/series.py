@@ -20,6 +20,7 @@ from auditor.core.error_budget import ErrorBudget
 from auditor.crosscheck.witnesses import crosscheck, keeping_calls_back
 from auditor.cutoff import CutOff, cut_off_after
 from auditor.engine.pipeline import bound_loss
+from auditor.engine.proving import excuse_short_search, guide_search, reconciled_with_search
 from auditor.engine.runners import RunnerCache
 from auditor.engine.verdict import result_of
 from auditor.errors import AuditError, Failure
@@ -27,6 +28,8 @@ from auditor.explanation.sites import keeping_runs_back, sites_of
 from auditor.job import Finding, Job
 from auditor.methods.floats import audit_floats
 from auditor.options import Options
+from auditor.proof.fields import with_proof
+from auditor.proof.prover import Proof
 from auditor.report.model import Fields, Outcome, Report, Result
 from auditor.spec.cases import Case, Setting
 from auditor.spec.datasets import Pair
@@ -125,6 +128,9 @@ class Series(ABC, Generic[Outcome]):
 class Audit(Series[Result]):
     """An audit holds each case's measured loss against its claim, as `dpaudit check` does."""
 
+    # It searches for a pair, where a replay is given one.
+    _searches = True
+
     def __init__(self, cases: Sequence[Case], options: Options) -> None:
         super().__init__([case.setting for case in cases], options)
         self.cases = cases
@@ -132,6 +138,8 @@ class Audit(Series[Result]):
         self._jobs: dict[int, Job] = {}
         # By result, these are a baseline's accounted pair, seed and path, and their loss today.
         self.stored_pairs: dict[int, tuple[Pair, int, bool]] = {}
+        # These are the bounds that a baseline proved.
+        self.stored_bounds: dict[int, float] = {}
         self.stored_losses: dict[int, float | None] = {}
 
     def _measure(self, number: int, seconds: float | None, errors: ErrorBudget) -> None:
@@ -142,9 +150,13 @@ class Audit(Series[Result]):
             sites: list[Fields] = []
             accountant = self._accountant(number, job)
             with cut_off_after(job.budget.seconds_to_cutoff):
-                if accountant:
+                proof = self._runners.proof(job, job.domain) if accountant else Proof()
+                if accountant and self._needs_replay(number, proof, job):
                     with suppress(CutOff):
                         self._account(number, job, accountant)
+            if self._searches:
+                guide_search(job, proof)
+            with cut_off_after(job.budget.seconds_to_cutoff):
                 with keeping_runs_back(job), keeping_calls_back(job), _unless_cut_off(job):
                     self._audit(number, job)
                 with suppress(CutOff):
@@ -152,10 +164,14 @@ class Audit(Series[Result]):
                     if accountant:
                         accountant.revisit()
             self._keep_for_saving(number, job)
+            if job.budget.is_short:
+                excuse_short_search(job)
             crosscheck(job)
+            proof = reconciled_with_search(job, proof)
             result = result_of(case, job, is_finished=True)
             is_verified = result.verdict == "verified"
             accounting = accountant.fields(is_verified=is_verified) if accountant else None
+            accounting = accounting and with_proof(accounting, proof, job.claim)
             return replace(result, sites=sites, accounting=accounting)
 
         run = partial(self._runners.run, case, on_progress=partial(self._progress, number))
@@ -183,9 +199,18 @@ class Audit(Series[Result]):
             return None
         return Accountant(job, self._options.seed)
 
+    def _needs_replay(self, number: int, proof: Proof, job: Job) -> bool:
+        """A proof makes replay needless, unless a baseline has a figure that it must be held to."""
+        if not proof.shows(job.claim) or number in self.stored_pairs:
+            return True
+        self.stored_losses[number] = proof.loss if number in self.stored_bounds else None
+        return (proof.loss or 0.0) > self.stored_bounds.get(number, math.inf)
+
     def _account(self, number: int, job: Job, accountant: Accountant) -> None:
         accountant.explore(self.stored_pairs.get(number))
-        self.stored_losses[number] = accountant.stored_loss
+        # A proof may have become looser, but a replayed loss is one that the noise does not cover.
+        worst = accountant.worst if number in self.stored_bounds else None
+        self.stored_losses[number] = worst.account.loss if worst else accountant.stored_loss
         is_brief = accountant.worst is not None and job.runner.setting.mechanism.is_black_box
         job.budget.plan_after_accounting(is_brief=is_brief)
         if isinstance(job.runner, BlackBoxRunner):

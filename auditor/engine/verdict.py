@@ -26,7 +26,7 @@ def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
     elif finding is None:
         notes.append("the budget ran out before any bound was confirmed: raise --samples or --time")
     notes += finding.notes if finding else ()
-    if job and job.budget.seconds_to_cutoff < 0:
+    if job and job.budget.has_time_limit and job.budget.seconds_to_cutoff < 0:
         notes.append("this took longer than --time: compiling and a batch cannot be cut short")
     result = Result(
         mechanism=setting.mechanism.name,
@@ -56,7 +56,7 @@ def result_of(case: Case, job: Job | None, *, is_finished: bool) -> Result:
         progress=_progress(finding) if finding else [],
         biased_low=scope_of(case, finding) == "witness" or bool(finding and finding.is_biased_low),
     )
-    if not (job and finding and verdict == "not_refuted"):
+    if not (job and finding and verdict == "not_refuted" and finding.estimate is not None):
         return result
     return with_power(result, finding.resolution, is_whole=is_whole(as_read(job), finding))
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
-from scipy.optimize import brentq
 from scipy.special import log_softmax, softmax
 
 from auditor.program.coupling import Carried, common_shifter, coupled_run
@@ -271,7 +271,7 @@ def covering_factor(claim: Claim, draws: Draws) -> float | None:
         high *= 2
     if not claim._claimed:
         return math.inf
-    factor = math.exp(brentq(excess, 0.0, high, xtol=1e-9))
+    factor = math.exp(scipy.optimize.brentq(excess, 0.0, high, xtol=1e-9))
     # Where the true loss is infinite, a partition's falls only once the moves have all but gone.
     moves = sum(
         n * (abs(kind.move) if isinstance(kind, ShiftedLaws) else 1) for kind, n in draws.items()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
-from scipy.optimize import brentq
+import scipy
 from scipy.special import expit, log_softmax, logit
 
 from auditor.backends.compiled import CompiledRunner
@@ -206,7 +206,9 @@ def _coin_remedy(
     enough = next((x for x in changes if loss(downhill * x) <= claim._claimed), None)
     if enough is None:
         return None
-    least = brentq(lambda x: loss(downhill * x) - claim._claimed, 0, enough, xtol=1e-10)
+    least = scipy.optimize.brentq(
+        lambda x: loss(downhill * x) - claim._claimed, 0, enough, xtol=1e-10
+    )
     needed = float(expit(logit(chance) + downhill * least))
     # Rounded to four digits, away from the present value.
     unit = 10.0 ** (math.floor(math.log10(min(needed, 1 - needed))) - 3)

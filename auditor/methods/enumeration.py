@@ -160,6 +160,16 @@ class Enumeration(ExactMethod):
         return replace(found, method="posterior") if self.job.method == "posterior" else found
 
 
+def may_verify(job: Job) -> bool:
+    """Tell whether both the domain and the draws are finite, and the pairs few enough to list."""
+    runner, program = job.runner, job.runner.typical_program
+    if isinstance(runner, PosteriorRunner):
+        is_finite = runner.is_finite
+    else:
+        is_finite = program is not None and all(site.outcomes for site in program.sites)
+    return is_finite and job.domain._count_pairs(unordered=True) <= MAX_LISTED_PAIRS
+
+
 def _worst(job: Job) -> Finding:
     """Compute every pair of the domain if that is affordable, and otherwise search among them."""
     enumerator = enumerator_for(job.runner)

@@ -20,7 +20,7 @@ from auditor.methods.rare_events import RareEvent, TiltedTrial, propose_rare_eve
 from auditor.methods.retrial import CANNOT_BE_MEASURED, Kind, Resampling, Retrial, Shown
 from auditor.methods.trial import BOUNDS, SampledTrial, SharedRunsTrial
 from auditor.program.families import Finite, Shiftable
-from auditor.report.power import Resolution
+from auditor.report.power import RARE_LEAKS, Resolution
 from auditor.search.black_box import find_black_box_witnesses, propose_by_shift
 from auditor.search.proposals import Proposal
 from auditor.search.successive_halving import find_witnesses
@@ -273,9 +273,7 @@ def _qualified(job: Job, finding: Finding, detectable_loss: float, search_runs: 
         )
         return replace(finding, could_refute=False, notes=(note,))
     rarest = min(1.0, _HITS_TO_NOTICE / search_runs)
-    note = (
-        f"even on the worst pairs, a leak that shows in under {rarest:.1g} of runs could be missed"
-    )
+    note = f"{RARE_LEAKS} {rarest:.1g} of runs could be missed"
     return replace(finding, notes=(note,))
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from scipy import fft
+import scipy
 from scipy.special import betaincinv, ndtr
 
 from auditor.backends.single import flattened
@@ -287,14 +287,14 @@ def _law_of_means(values: np.ndarray, p: np.ndarray, q: np.ndarray, k: int, widt
         round(k * (on_a @ bins)),
         math.sqrt(k * (p @ (places - p @ places) ** 2 + 1)),
     )
-    size = fft.next_fast_len(int(18 * deviation) + 2 * bins.size, real=True)
+    size = scipy.fft.next_fast_len(int(18 * deviation) + 2 * bins.size, real=True)
     wrapped = np.zeros((2, size))
     wrapped[:, bins] = on_a, np.exp(log_b + tilt * bins - total)
-    waves = fft.rfft(wrapped)
+    waves = scipy.fft.rfft(wrapped)
     is_kept = np.abs(waves) > math.exp(-45 / k)
     powers = np.zeros(waves.shape, complex)
     powers[is_kept] = waves[is_kept] ** k
-    sums = fft.irfft(powers, size)
+    sums = scipy.fft.irfft(powers, size)
     is_seen = (sums > _LEAST_MASS).all(axis=0)
     log_p, log_q = np.log(sums[:, is_seen])
     totals = centre + (np.flatnonzero(is_seen) - centre + size // 2) % size - size // 2

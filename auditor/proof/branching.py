@@ -201,7 +201,9 @@ class _Search:
             (high - low) / np.where(whole < INF, whole, 1 + np.abs(_middle(low, high))), posinf=1
         )
         # Where no single cut gains, the record itself is the likeliest to matter.
-        weights = [1 if x.node in self._records else 0.5 if x.node.kind else 0.1 for x in self._variables]
+        weights = [
+            1 if x.node in self._records else 0.5 if x.node.kind else 0.1 for x in self._variables
+        ]
         merit = np.where(gain > 0.02, 1 + gain, np.minimum(share, 1) * weights)
         merit = np.where(low < high, merit, -1)
         chosen = slice(None), np.arange(count), merit.argmax(axis=1)

@@ -305,7 +305,13 @@ class Reading:
             (value,) = self._applied(
                 "div" if len(params) == 1 else "mul", {}, [noise, params[-1]], types, [real]
             )
-            location = _node_of(params[0]).value
+            location, part = _node_of(params[0]).value, _node_of(noise).without("reshape").part
+            if (
+                part
+                and len(params) == 2
+                and not (site.is_direct and _node_of(params[1]).box.low.max() == 1)
+            ):
+                self.steps.scales[part.serial] = _node_of(params[1])
             if len(params) == 2 and (location is None or location.any()):
                 (value,) = self._applied("add", {}, [params[0], value], types, [real])
             return self._stretched(value, real, result)

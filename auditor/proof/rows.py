@@ -363,8 +363,10 @@ def _plan(
     match name:
         case "broadcast_in_dim" if result[params["broadcast_dimensions"][axis]] == size:
             return _Plan(alike, params["broadcast_dimensions"][axis])
-        case "reshape" | "squeeze" if name == "squeeze" or params["dimensions"] is None:
-            if (found := _reshaped(shapes[0], axis, result, rows.length)) is not None:
+        case "reshape" | "squeeze":
+            order = list((name == "reshape" and params["dimensions"]) or range(len(shapes[0])))
+            ordered = [shapes[0][k] for k in order]
+            if (found := _reshaped(ordered, order.index(axis), result, rows.length)) is not None:
                 return _Plan(alike, found)
         case "transpose":
             return _Plan(alike, list(params["permutation"]).index(axis))

@@ -59,6 +59,7 @@ class Step:
     # It spends these draws, and also reads these nodes.
     noise: tuple[Node, ...] = ()
     reads: tuple[Node, ...] = ()
+    # This serves the report alone.
     scale: Node | None = None
     # For a choice, these are the log probabilities.
     normalised: Node | None = None
@@ -103,6 +104,8 @@ class Steps:
         self.found: list[Step] = []
         # These identify the loops around the operation that is being read.
         self.loops: tuple[int, ...] = ()
+        # By serial number, these are the scales that the draws were made with.
+        self.scales: dict[int, Node] = {}
         self._splits: dict[Node, _Split] = {}
         self._is_paused = False
 
@@ -281,6 +284,7 @@ class Steps:
         noise = tuple(draw for term in terms for draw in term.draws)
         reads += [arg for draw in noise for arg in draw.args]
         shift = graph.transposed(shift, order)
+        scale = self.scales.get(terms[0].part.serial, scale) if len(noise) == 1 else scale
         self.found.append(
             Step(law, site, shift, output, self.loops, noise, tuple(reads), scale, **more)
         )  # type: ignore[arg-type]

@@ -27,7 +27,7 @@ from auditor.regression.stored import (
     matches,
     tasks_of_column,
 )
-from auditor.report.model import Fields, Report, Result, to_jsonable
+from auditor.report.model import PROVED, Fields, Report, Result, to_jsonable
 from auditor.report.text import format_parameter
 from auditor.stats.changes import (
     FALL,
@@ -239,15 +239,19 @@ class AgainstBaseline(Series[Any]):
 
     def _note_accounted_pair(self, number: int) -> None:
         old = self._old(number).get("accounting") or {}
-        if isinstance(self._main, Audit) and old.get("pair") and "seed" in old:
+        if not (old and isinstance(self._main, Audit)):
+            return
+        if kind_of(self._old(number).claim) != kind_of(to_jsonable(self._claims[number])):
+            return
+        if "assumptions" in old and old["status"] == PROVED:
+            self._main.stored_bounds[number] = float(old["loss"]) * _ACCOUNTED_RISE
+        elif old.get("pair") and "seed" in old:
             pair = pair_of(old["pair"], self._cases[number].domain)
-            if pair and kind_of(self._old(number).claim) == kind_of(
-                to_jsonable(self._claims[number])
-            ):
+            if pair:
                 self._main.stored_pairs[number] = pair, old["seed"], old.get("opens_gates", False)
 
     def _accounted(self, number: int, change: Change) -> Change:
-        """Call it a rise if the stored pair, on its stored draws, now accounts for more.
+        """Call it a rise if replay now accounts for more than it did, or than was proved.
 
         Guarantee: there is no sampling error in this, so unchanged code never rises.
         """

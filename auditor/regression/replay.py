@@ -162,6 +162,8 @@ class Replay(Audit):
         self._results[number] = replace(result, notes=notes)
         return None
 
+    _searches = False
+
     def _accountant(self, number: int, job: Job) -> Accountant | None:
         return None if self._is_compared else super()._accountant(number, job)
 

@@ -45,7 +45,7 @@ def details_of(change: Fields) -> list[str]:
         symbol, quantity = symbol_of(change.claim.notion), change.get("quantity")
         if quantity == "accounted_loss":
             before, now = (f"{float(each[0]):.4g}" for each in (change.before, change.now))
-            rise = f"on the same draws, the accounted {symbol} was {before}, and is {now}"
+            rise = f"with no sampling error, the accounted {symbol} was {before}, and is {now}"
             return [rise, *change.notes]
         symbol = _SEPARATION if quantity == "separation" else symbol
         lines.append(f"{symbol} was {_range(*change.before)}, and is {_range(*change.now)}")

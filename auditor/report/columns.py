@@ -6,7 +6,7 @@ from decimal import ROUND_CEILING, ROUND_FLOOR
 from typing import NamedTuple
 
 from auditor.report.charts import number
-from auditor.report.losses import format_figure, in_words, is_growing, notes_on_pairs
+from auditor.report.losses import format_figure, format_proved, in_words, is_growing, notes_on_pairs
 from auditor.report.model import Column, Fields, Report
 from auditor.report.people import Tie, ranking, who_is_measured, without_spread, words_for_part
 from auditor.report.text import format_parameter
@@ -144,6 +144,8 @@ def describe_entry(entry: Fields) -> str:
     lower = format_figure(entry.lower, math.inf, ROUND_FLOOR)
     is_bounded = upper_limit(entry) < math.inf and not is_growing(entry.notes)
     upper = format_figure(upper_limit(entry), math.inf, ROUND_CEILING)
+    if is_lower_figure(entry) and proved_limit(entry) < upper_limit(entry):
+        return f"≥ {lower}, ≤ {format_proved(proved_limit(entry))} proved"
     if is_lower_figure(entry):
         return f"≥ {lower}, ≤ {upper}" if is_bounded else f"≥ {lower}"
     limits = f"{lower} to {upper}" if is_bounded else f"≥ {lower}"
@@ -153,6 +155,10 @@ def describe_entry(entry: Fields) -> str:
 def upper_limit(entry: Fields) -> float:
     """Return the upper limit on an entry's quantity. One on its witness alone is no such limit."""
     return math.inf if entry.upper is None or entry.scope == "witness" else entry.upper
+
+
+def proved_limit(entry: Fields) -> float:
+    return float(entry["accounted"]["loss"]) if "accounted" in entry else math.inf
 
 
 def is_lower_figure(entry: Fields) -> bool:
@@ -177,7 +183,7 @@ def is_exact(entry: Fields) -> bool:
 
 def words_for(entry: Fields) -> str | None:
     """Return the words that replace an entry's number if it is huge or still growing."""
-    if is_exact(entry):
+    if is_exact(entry) or (proved_limit(entry) < math.inf and not in_words(entry.lower)):
         return None
     if entry.scope == "population":
         # A huge mean is still a measurement, and a risk is in the user's own units.

@@ -25,6 +25,8 @@ MEANINGS = {
     "uncovered": "the search found no violation, but the noise does not account for the claim",
     "not_refuted": "the search found no violation. That is not a proof: a leak may lie in datasets "
     "or outputs that were not tried",
+    "proved": "the claim follows from the program for every pair of neighbours, assuming real "
+    "arithmetic, ideal samplers and the declared domain",
     "verified": "every pair of neighbours was computed exactly, and the claim holds on all of them",
 }
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
-from decimal import ROUND_FLOOR, Context, Decimal
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 
 UNBOUNDED, OVER_A_MILLION = "looks unbounded", "over a million"
 # Past this, a number shows where the search or the floats gave out, and not the true loss.
@@ -62,3 +62,8 @@ def notes_on_pairs(value: float, notes: list[str]) -> list[str]:
     Only some pairs' losses may be growing, and a small quantile may come from one that is not.
     """
     return notes if value > _LARGE else []
+
+
+def format_proved(bound: float, claimed: float = math.inf) -> str:
+    """Round a proved bound up, but not for an excess that is within the slack of a claim."""
+    return f"{float(format_figure(bound * (1 - 1e-6), claimed, ROUND_CEILING)):.12g}"

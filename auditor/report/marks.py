@@ -6,7 +6,14 @@ from decimal import ROUND_CEILING, ROUND_FLOOR
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from auditor.report.charts import BLUE, INK, ORANGE, number, power_of_ten
-from auditor.report.columns import NOT_ASKED_FOR, is_exact, is_lower_figure, upper_limit, words_for
+from auditor.report.columns import (
+    NOT_ASKED_FOR,
+    is_exact,
+    is_lower_figure,
+    proved_limit,
+    upper_limit,
+    words_for,
+)
 from auditor.report.losses import format_bound, is_growing
 from auditor.report.model import Fields
 
@@ -62,8 +69,10 @@ def value_of(entry: Fields) -> float:
 
 
 def upper_of(entry: Fields) -> float:
-    """Return an entry's upper limit, or ∞ if it has none or was still growing."""
-    return math.inf if is_growing(entry.notes) else upper_limit(entry)
+    """Return an entry's upper limit, measured or proved, or ∞ if it has none."""
+    measured = math.inf if is_growing(entry.notes) else upper_limit(entry)
+    # An estimate's line shows its error, which a bound on the worst pair says nothing of.
+    return measured if is_estimate(entry) else min(measured, proved_limit(entry))
 
 
 def is_plottable(entry: Fields) -> bool:

@@ -18,6 +18,7 @@ from auditor.spec.claims import Scale
 from auditor.spec.claims.base import claim_of, symbol_of
 
 _SHOWS_LITTLE = "this pass shows little: "
+RARE_LEAKS = "even on the worst pairs, a leak that shows in under"
 _MORE_RUNS = "Raise --samples or --time"
 _USE_SITES = (
     "Noise from numpyro.sample or jax.random, in a @mechanism, can often be measured in full"

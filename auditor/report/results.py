@@ -34,6 +34,7 @@ _STYLES = {
     "inconclusive": "yellow",
     "uncovered": "yellow",
     "not_refuted": "green",
+    "proved": "green",
     "verified": "green",
 }
 

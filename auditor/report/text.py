@@ -7,10 +7,10 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from auditor.options import ONE_RUN
-from auditor.report.accounting import accounting_rows
+from auditor.report.accounting import accounting_rows, proof_rows
 from auditor.report.losses import at_least, format_bound, in_words, notes_on_pairs
 from auditor.report.model import Fields, Result
-from auditor.report.power import describe_power, is_about_power
+from auditor.report.power import RARE_LEAKS, describe_power, is_about_power
 from auditor.spec.claims.base import claim_of, describe_claim, symbol_of
 from auditor.spec.datasets import format_value
 from auditor.spec.domain import describe_neighbours
@@ -39,10 +39,14 @@ def format_parameter(value: object) -> str:
 def details_of(result: Result, confidence: float) -> list[tuple[str, str]]:
     """Return all rows shown under a verdict. A row without a label continues the one before."""
     rows = rows_of(result, confidence)
-    if result.verdict == "not_refuted":
+    notes = [note for note in result.notes if not is_about_power(note)]
+    if proved := proof_rows(result):
+        rows[1:1] = proved
+        notes = [note for note in notes if not note.startswith(RARE_LEAKS)]
+    elif result.verdict == "not_refuted":
         rows.append(("power", describe_power(result)))
     rows += accounting_rows(result)
-    rows += [("note", note) for note in result.notes if not is_about_power(note)]
+    rows += [("note", note) for note in notes]
     return [*rows, *_float_rows(result)]
 
 
@@ -151,7 +155,8 @@ def _checked_in_one_run(result: Result) -> str:
     if result.samples > 1:
         text += f", and {result.samples - 1} more to prepare the guesses"
     text += f", in {result.seconds:.1f} s"
-    return f"{text}. This is one attack, not a proof" if result.verdict == "not_refuted" else text
+    is_unproved = result.verdict == "not_refuted" and not proof_rows(result)
+    return f"{text}. This is one attack, not a proof" if is_unproved else text
 
 
 def _checked(result: Result) -> str:
@@ -171,7 +176,7 @@ def _checked(result: Result) -> str:
         return text
     work = "each computed exactly" if result.method == "exact" else f"{result.samples:,} runs"
     text = f"{pairs}, {work}, in {result.seconds:.1f} s"
-    if result.verdict != "not_refuted":
+    if result.verdict != "not_refuted" or proof_rows(result):
         return text
     if result.method != "exact" and result.upper is not None and math.isfinite(result.upper):
         upper = format_bound(result.upper, result.claimed, ROUND_CEILING)

@@ -50,6 +50,7 @@ _WORTH_A_TRIAL = 1.005
 # Each number in a dataset costs one more pass of forward differentiation.
 _LONGEST_VECTOR = 64
 _LEAST_HITS, _MOST_PAIRS, _LEAST_ASCENT_RUNS = 30, 4, 10_000
+_PAIRS_BESIDE_A_PROOF = 40
 
 
 def find_witnesses(
@@ -140,6 +141,7 @@ def _screen(job: Job) -> tuple[list[Pair], list[Pair]]:
     in_memory = max(4, NUMBERS_IN_MEMORY // 16 // rows)
     runs = int(min(max(math.sqrt(planned) / 5, 2), 2048, in_memory))
     most = affordable_pairs(job, max(2, min(int(_SCREEN_SHARE * planned / (2 * runs)), 1000)))
+    most = min(most, _PAIRS_BESIDE_A_PROOF) if job.budget.is_short else most
     runner = job.runner.for_short_calls(runs, 2 * most)
 
     def score(pair: Pair) -> float | None:
