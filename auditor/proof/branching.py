@@ -15,8 +15,7 @@ from auditor.proof import bounds
 from auditor.proof.boxes import INF
 from auditor.proof.differences import A, B, Cases, Limits, cone_of, is_shared
 from auditor.proof.domains import Neighbours
-from auditor.proof.nodes import Kind, Node
-from auditor.proof.responses import starts_of
+from auditor.proof.nodes import Kind, Node, starts_of
 
 # This gives a row of figures for each case. The search brings down the largest of the first.
 Measure = Callable[[Cases], np.ndarray]

@@ -22,8 +22,8 @@ from auditor.proof.boxes import INF
 from auditor.proof.branching import Worst, worst_of
 from auditor.proof.differences import Cases, Limits, cone_of, is_shared, times
 from auditor.proof.domains import Neighbours
-from auditor.proof.nodes import Kind, Node, ancestors
-from auditor.proof.responses import GAP, outcomes_of, thresholds_of
+from auditor.proof.nodes import Kind, Node, ancestors, thresholds_of
+from auditor.proof.responses import GAP, outcomes_of
 from auditor.proof.steps import Law, Step, are_private
 
 _MOST_ENTRIES, _MOST_COMPARED = 4096, 16
@@ -65,6 +65,12 @@ class _Coin(NamedTuple):
     inside: tuple[float, float]
     outside: tuple[float, float]
 
+    @property
+    def loops(self) -> tuple[int, ...]:
+        """Identify the loops in each pass of which it is drawn anew."""
+        assert self.node.part is not None
+        return self.node.part.loops
+
     def limits(self, on_a: bool, on_b: bool) -> Limits:
         ranges = (self.inside if is_in else self.outside for is_in in (on_a, on_b))
         return {
@@ -90,11 +96,13 @@ def account_of(
     for coin in _coins(steps, reads, draws) if neighbours.changing == 1 else ():
         own = [step for step in steps if coin.node in reads[step]]
         laws = {step.law is Law.NORMAL for step in own}
-        if set(own) <= set(left) and len(laws) == 1 and (credits_gaussians or laws == {False}):
-            if found := _sampled(neighbours, coin, own, reads, lengths):
-                sampled[found[0]] += _passes(coin.node.part.loops, lengths)  # type: ignore[union-attr]
-                costs, records = costs + found[1], records + found[2]
-                left = [step for step in left if step not in own]
+        is_allowed = laws == {False} or (laws == {True} and credits_gaussians)
+        if not (is_allowed and set(own) <= set(left)):
+            continue
+        if found := _sampled(neighbours, coin, own, reads, lengths):
+            sampled[found[0]] += _passes(coin.loops, lengths)
+            costs, records = costs + found[1], records + found[2]
+            left = [step for step in left if step not in own]
     counts = [_passes(step.loops, lengths) for step in left]
     worst = _worst(neighbours, left, counts, {})
     plain = _costs(left, counts, worst.figures)
@@ -148,8 +156,7 @@ def _sampled(
     Source: Zhu, Dong and Wang (2022), Theorem 11. Where both datasets may add to the batch, Lebeda
     and others (2025) for one Gaussian step, and else Dong, Roth and Su (2022), Theorem 9.
     """
-    assert coin.node.part is not None
-    outer = coin.node.part.loops
+    outer = coin.loops
     if not 0 < coin.rate < 1 or any(
         x.loops[: len(outer)] != outer or x.law is Law.RESPONSE for x in steps
     ):

@@ -59,7 +59,7 @@ class Clipping:
         norms = [self._norms[arg] for arg in node.args if arg in self._norms]
         if not norms or not (node.name in boxes.ELEMENTWISE or node.name in bounds.COPIES):
             return None
-        norm = self._norms[node] = max(norms, key=lambda each: each.total.number)
+        norm = self._norms[node] = max(norms, key=lambda x: (x.total.kind, x.total.number))
         return norm.bound(node) if node.name in _SCALINGS and not node.is_coarse else None
 
     def _sum_of(self, node: Node) -> _Sum | None:
@@ -227,9 +227,12 @@ class _Norm:
             return self._of_plain(node, forms)
         # The result grows as the operand does that decides it.
         first, second = self._plain(x), self._plain(y)
-        if name in ("max", "min"):
-            self._note((first.low < second.high) & (second.low < first.high))
         power = np.where((first.size > second.size) == (name != "min"), x.power, y.power)
+        if name in ("max", "min"):
+            self._note(is_open := (first.low < second.high) & (second.low < first.high))
+            power = np.where(
+                is_open, np.where(abs(x.power) > abs(y.power), x.power, y.power), power
+            )
         operands = [self._at(form, power) for form in forms]
         return _Form(power, boxes.elementwise(name, node.params, operands, node.dtype))
 

@@ -73,7 +73,7 @@ class Cases:
         self._cone = cone
         # No pair of neighbours falls under such a case.
         self.is_empty = np.zeros(1, bool)
-        has_b = neighbours.replaces or any(node.params.get("has_all") for node in cone)
+        has_b = neighbours.replaces or any(map(_is_over_padding, cone))
         for node in cone:
             for side in (A, B) if has_b and node.kind == Kind.ROW else (A,):
                 if node.kind != Kind.TOTAL and (found := self._new_value(node, side)):
@@ -164,7 +164,7 @@ class Cases:
         (row,), changing = node.args, self._neighbours.changing
         if self._neighbours.replaces:
             found = self._differences[row]
-        elif node.params["has_all"]:
+        elif _is_over_padding(node):
             found = self.difference(row, self._order)
         else:
             found = _apart(self.value(row, A), Bound(boxes.exactly(np.zeros((1, *row.shape)))))
@@ -288,6 +288,11 @@ class Cases:
         others = bounds.fresh_ids(node.number, Norm.L1, node.shape, Role.DIFFERENCE)
         by_sum = bounds.enveloped(found.box, others, total.reshape(-1, *[1] * len(node.shape)))
         return _better(bounds.enveloped(found.box, ids, reach), by_sum, self._order)
+
+
+def _is_over_padding(node: Node) -> bool:
+    """Tell whether a node sums a fixed number of rows, so that b has one where a has its record."""
+    return node.name == "sum" and isinstance(node.params["length"], int | np.integer)
 
 
 def _for_each_case(flags: np.ndarray) -> np.ndarray:

@@ -117,8 +117,6 @@ class Graph:
             and node.box.is_point.all()
         ):
             return self.constant(node.box.low[0], node.dtype)
-        if node.name == "reduce_sum" and _is_normalised(node):
-            return self.constant(np.ones(node.shape), node.dtype)
         if (clipped := self._clipping.bound(node)) is not None:
             node.clipped, node.bound = clipped, with_clipping(node.bound, clipped)
             self.has_clipped_rows |= node.kind == Kind.ROW
@@ -276,6 +274,8 @@ def _in_softmax(node: Node, box: Box) -> Box:
         return boxes.meet(box, boxes.between(-np.inf, 0))
     if node.name == "div" and _reduces(y, "reduce_sum", x) and (x.box.low >= 0).all():
         return boxes.meet(box, boxes.between(0, 1, y.box.zero))
+    if node.name == "reduce_sum" and _is_normalised(node):
+        return boxes.meet(box, boxes.between(1 - 1e-12, 1 + 1e-12))
     if node.name == "reduce_sum" and x.name == "exp" and (gaps := x.args[0]).name == "sub":
         has_a_one = _reduces(gaps.args[1], "reduce_max", gaps.args[0]) == node.params["axes"]
         return boxes.meet(box, boxes.between(1, np.inf)) if has_a_one else box

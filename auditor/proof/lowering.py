@@ -12,6 +12,7 @@ from auditor.proof import boxes
 from auditor.proof.bounds import Shape
 from auditor.proof.graph import INT, MOST_ENTRIES, Graph, positions
 from auditor.proof.nodes import Node
+from auditor.proof.rescaling import recentred
 
 Params = Mapping[str, Any]
 IDENTITIES = frozenset({"copy", "stop_gradient", "fork", "optimization_barrier"})
@@ -82,7 +83,9 @@ def _elementwise(graph: Graph, name: str, params: Params, args: Sequence[Node], 
         case "integer_pow":
             return graph.each(name, x, y=params["y"])
         case "clamp":
-            return graph.each("min", graph.each("max", args[1], x), args[2])
+            return recentred(graph, graph.each("min", graph.each("max", args[1], x), args[2]))
+        case "min":
+            return recentred(graph, graph.each(name, *args))
         case "rsqrt":
             return graph.each("div", 1, graph.each("sqrt", x))
         case "exp2":

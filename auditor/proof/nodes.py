@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -138,6 +138,25 @@ def ancestors(roots: Iterable[Node], stops: Callable[[Node], bool] = lambda _: F
             found.add(node)
             waiting += () if stops(node) else node.args
     return sorted(found, key=lambda node: node.number)
+
+
+def thresholds_of(node: Node, cone: Sequence[Node]) -> np.ndarray:
+    """List the constants with which a node is compared."""
+    found = [np.zeros(0)]
+    for test in (each for each in cone if each.name in ("lt", "le", "gt", "ge", "eq", "ne")):
+        for own, other in (test.args, test.args[::-1]):
+            if (
+                own.without("reshape", "convert_element_type", "take") is node
+                and other.value is not None
+            ):
+                found.append(other.value.ravel().astype(float))
+    return np.unique(np.concatenate(found))
+
+
+def starts_of(node: Node, cone: Sequence[Node]) -> np.ndarray:
+    """List the doubles at which a comparison of a node with a constant may change its answer."""
+    constants = thresholds_of(node, cone)
+    return np.union1d(constants, np.nextafter(constants, np.inf))
 
 
 def computed(node: Node, lookup: Lookup) -> Bound:

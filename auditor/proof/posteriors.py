@@ -11,15 +11,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions import constraints
 
 from auditor.core import releases
 from auditor.posterior.sites import (
     Latent,
     Site,
-    constrained,
+    is_in_scan,
     latents_of,
     listed_value,
-    log_jacobian,
     log_terms,
     run_with,
 )
@@ -32,7 +32,7 @@ from auditor.proof.branching import Worst, worst_of
 from auditor.proof.differences import Cases
 from auditor.proof.domains import Neighbours
 from auditor.proof.graph import FLOAT, INT, Graph
-from auditor.proof.nodes import Node
+from auditor.proof.nodes import Node, NoProof
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import Dataset, in_order
 
@@ -57,23 +57,52 @@ def trace_density(setting: Setting, latents: Sequence[Latent], dataset: Any) -> 
     def model(_: Any, free: list[jax.Array], data: Any) -> list[Any]:
         given = {latent.name: value for latent, value in zip(latents, free, strict=True)}
 
+        volumes: list[Any] = []
+
         def value_of(site: Site) -> Any:
             value = given[site["name"]]
-            return value if site["fn"].support.is_discrete else constrained(site, value)
+            if site["fn"].support.is_discrete:
+                return value
+            value, volume = _in_support(site, value)
+            volumes.append(volume)
+            return value
 
         returned, sites = run_with(setting, in_order(data, dataset), value_of)
         # NumPyro clamps a probability away from 0, and these are the true masses.
         terms = [log_terms(site, 0.0) for site in sites.values() if site["type"] == "sample"]
-        terms += [log_jacobian(sites[x.name], given[x.name]) for x in latents if x.outcomes is None]
         drawn = {name: [site["value"]] for name, site in sites.items()}
         order = [name for name in sites if name in given]
         structure, arrays = releases.split(release_of(setting, returned, drawn, order))
         structures.append(structure)
-        return [*arrays, sum(jnp.sum(term) for term in terms)]
+        return [*arrays, sum(jnp.sum(term) for term in (*terms, *volumes))]
 
     types = [jax.ShapeDtypeStruct(*_type_of(latent)) for latent in latents]
     closed = jax.make_jaxpr(model)(0, types, dataset)
     return read_program(closed, {}, structures[-1]).pruned()
+
+
+def _in_support(site: Site, free: jax.Array) -> tuple[jax.Array, Any]:
+    """Map free values onto a whole support, and give the part of the log Jacobian that data may move.
+
+    NumPyro's own maps stop short of the ends, which would bound a likelihood that has no bound.
+    """
+    support = site["fn"].support
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    if is_in_scan(site):
+        raise NoProof(f"no rule covers latent site {site['name']!r}, which is inside a `scan`")
+    if support == constraints.real:
+        return free, 0.0
+    if support == constraints.simplex:
+        return jax.nn.softmax(jnp.concatenate([free, jnp.zeros_like(free[..., :1])], -1)), 0.0
+    if isinstance(support, constraints.interval):
+        width = support.upper_bound - support.lower_bound
+        return support.lower_bound + width * jax.nn.sigmoid(free), jnp.log(width) + 0 * free
+    if isinstance(support, constraints.greater_than):
+        return support.lower_bound + jnp.exp(free), 0.0
+    if isinstance(support, constraints.less_than):
+        return support.upper_bound - jnp.exp(free), 0.0
+    raise NoProof(f"no rule covers the support of latent site {site['name']!r}")
 
 
 def _type_of(latent: Latent) -> tuple[tuple[int, ...], Any]:

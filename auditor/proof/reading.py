@@ -70,7 +70,8 @@ class Reading:
     def __init__(self, program: Program, neighbours: Neighbours, size: Size, style: Style) -> None:
         self._program, self._neighbours, self._size, self._style = program, neighbours, size, style
         self.graph = Graph()
-        self.rows, self.steps = RowRules(self.graph, neighbours, size), Steps(self.graph)
+        self.rows = RowRules(self.graph, neighbours, size)
+        self.steps = Steps(self.graph, self.rows)
         # These are the numbers of passes of the loops that were read to a fixed point.
         self.lengths: dict[int, int] = {}
         # These public values are carried or written by such loops.

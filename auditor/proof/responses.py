@@ -11,7 +11,7 @@ from scipy.special import expit, softmax
 
 from auditor.proof.differences import A, Cases, cone_of
 from auditor.proof.domains import Neighbours
-from auditor.proof.nodes import Kind, Node
+from auditor.proof.nodes import Kind, Node, starts_of, thresholds_of
 from auditor.proof.steps import Law, Step
 
 _MOST_CASES = 2**16
@@ -25,19 +25,6 @@ class _Outcomes(NamedTuple):
     low: np.ndarray
     high: np.ndarray
     masses: np.ndarray
-
-
-def thresholds_of(node: Node, cone: Sequence[Node]) -> np.ndarray:
-    """List the constants with which a node is compared."""
-    found = [np.zeros(0)]
-    for test in (each for each in cone if each.name in ("lt", "le", "gt", "ge", "eq", "ne")):
-        for own, other in (test.args, test.args[::-1]):
-            if (
-                own.without("reshape", "convert_element_type", "take") is node
-                and other.value is not None
-            ):
-                found.append(other.value.ravel().astype(float))
-    return np.unique(np.concatenate(found))
 
 
 def outcomes_of(draw: Node, cone: Sequence[Node]) -> _Outcomes | None:
@@ -72,12 +59,6 @@ def outcomes_of(draw: Node, cone: Sequence[Node]) -> _Outcomes | None:
         if (masses >= 0).all() and masses.any()
         else None
     )
-
-
-def starts_of(node: Node, cone: Sequence[Node]) -> np.ndarray:
-    """List the doubles at which a comparison of a node with a constant may change its answer."""
-    constants = thresholds_of(node, cone)
-    return np.union1d(constants, np.nextafter(constants, np.inf))
 
 
 def _ranges_of(secret: Node, cone: Sequence[Node]) -> tuple[np.ndarray, np.ndarray] | None:

@@ -197,9 +197,7 @@ class RowRules:
         real = boxes.mul(row.box, boxes.between(*counts))
         real = real._replace(nan=real.nan | (real.may_be_plus_inf & real.may_be_minus_inf))
         box = boxes.fitted(real, row.dtype)
-        total = self._graph.input(
-            "sum", box, row.dtype, Kind.TOTAL, [row], has_all=is_fixed(length)
-        )
+        total = self._graph.input("sum", box, row.dtype, Kind.TOTAL, [row], length=length)
         total.is_whole, total.is_unsigned = row.is_whole, row.is_unsigned
         overflows = boxes.overflows(real, row.dtype) | (box.inf & ~row.box.inf)
         total.is_spoiled = bool(overflows.any())

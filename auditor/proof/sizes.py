@@ -54,6 +54,8 @@ def at_every_size(
     try:
         with watch.watching():
             traced = trace(with_public(types, public))
+    except NoProof:
+        raise
     except (Exception, SystemExit) as error:
         if watch.doubt is None:
             cause = error.__cause__ if isinstance(error, AuditError) and error.__cause__ else error

@@ -19,6 +19,8 @@ import numpyro.distributions as dist
 from auditor.program.ir import Site
 from auditor.proof.graph import FLOAT, Graph
 from auditor.proof.nodes import Kind, Node, NoProof, Part, ancestors
+from auditor.proof.rescaling import in_units_of
+from auditor.proof.rows import RowRules
 
 
 class Law(enum.Enum):
@@ -99,8 +101,8 @@ class _Split(NamedTuple):
 class Steps:
     """This collects the steps of one reading of a program."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, rows: RowRules) -> None:
+        self._graph, self._rows = graph, rows
         self.found: list[Step] = []
         # These identify the loops around the operation that is being read.
         self.loops: tuple[int, ...] = ()
@@ -278,7 +280,9 @@ class Steps:
         graph, split = self._graph, self._split(node)
         assert split.moved is not None
         graph.origin = site = terms[0].part.draw.site
-        shift = graph.broadcast(graph.each("div", self._real(split.moved), scale), node.shape)
+        shift = graph.broadcast(
+            in_units_of(graph, self._real(split.moved), scale, self._rows.summed), node.shape
+        )
         reads = [*split.public, *(term.factor for term in split.terms)]
         reads += [term.noise for term in split.terms if term not in terms]
         noise = tuple(draw for term in terms for draw in term.draws)

@@ -34,16 +34,16 @@ class Judgement(NamedTuple):
     fault: str | None = None
 
 
-def _defined(source: str, name: str, known: dict[str, Any]) -> dict[str, Any]:
+def defined(source: str, name: str, known: dict[str, Any]) -> dict[str, Any]:
     linecache.cache[name] = len(source), None, source.splitlines(True), name
     exec(compile(source, name, "exec"), functions := dict(known))
     return functions
 
 
 @cache
-def _prelude() -> dict[str, Any]:
+def prelude() -> dict[str, Any]:
     """Shared, so that JAX compiles each loop's body once for all programs."""
-    return _defined(PRELUDE, "prelude.py", {})
+    return defined(PRELUDE, "prelude.py", {})
 
 
 def judge(seed: int) -> Judgement:
@@ -52,7 +52,7 @@ def judge(seed: int) -> Judgement:
     notion = {"Laplace": "pure_dp", "Normal": "kl"}.get(program.noise, notion)
     notion = "tv" if program.kind == "continuous" else notion
     with jax.enable_x64(True), warnings.catch_warnings(action="ignore"):
-        functions = _defined(program.source, f"program_{seed}.py", _prelude())
+        functions = defined(program.source, f"program_{seed}.py", prelude())
         try:
             truth = truth_of(program, functions, notion)
         except NoTruth:
