@@ -1,4 +1,4 @@
-"""Provide `check` and `compare`, which run audits from Python."""
+"""Provide `check`, `compare` and `calibrate`, which run audits from Python."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -12,6 +12,7 @@ from auditor.options import (
     Options,
     probability,
 )
+from auditor.report.calibration import Calibration
 from auditor.report.model import Column, Result
 from auditor.report.notebook import ShownReport
 from auditor.spec.cases import expand, settings_of
@@ -116,6 +117,41 @@ def compare(
         comparison = Comparison(settings_of(found, params or {}), options, *held, names, fit)
     comparison.run(keep_going=False)
     return ShownReport.of(comparison.report())
+
+
+def calibrate(
+    mechanism: Callable[..., Any],
+    parameter: str,
+    between: tuple[float, float],
+    *,
+    seed: int = 0,
+    confidence: float = DEFAULT_CONFIDENCE,
+    samples: int | None = None,
+    time: float | None = None,
+    params: Mapping[str, Any] | None = None,
+    jobs: int | None = None,
+) -> Calibration:
+    """Find where a parameter, such as a noise scale or a temperature, just meets the claim.
+
+    The result's `proved_at`, `covered_at` and `refuted_at` are each the value nearest to the edge
+    at which that was shown, or None. Printing it gives the command's text.
+
+    Args:
+        mechanism: a function decorated with `@mechanism` or `@black_box`.
+        parameter: the name of the parameter to vary.
+        between: its least and its greatest value.
+        samples: the most runs for each of the few audits that look for `refuted_at`.
+        time: about how many seconds to take; by default 45.
+        params: values for the other parameters.
+
+    The other arguments, and the errors, are those of `check`.
+    """
+    found = required_mechanism(mechanism)
+    options = Options.checked(seed, confidence, samples, time, "auto", jobs)
+
+    from auditor.engine.calibration import Calibrator
+
+    return Calibrator(found, parameter, between, params or {}, options).run()
 
 
 def required_mechanism(function: Any) -> Mechanism:

@@ -13,7 +13,7 @@ import click
 from click.core import ParameterSource
 
 from auditor.cli.interrupts import INTERRUPT
-from auditor.cli.measuring import measure, search_plan
+from auditor.cli.measuring import measure, run_calibration, search_plan
 from auditor.cli.reporting import claim_stdout, complain, console_on
 from auditor.errors import AuditError, Failure, contained, summary
 from auditor.options import (
@@ -58,8 +58,8 @@ def private_mean(data, epsilon=1.0):
 '''
 
 
-# A replay takes its method and its budget from the report.
-_NOT_FOR_REPLAY = ("samples", "time")
+# A replay takes its budget from the report, and a calibration shares one among many audits.
+_OWN_BUDGET = ("samples", "time")
 
 
 def _all_of(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -71,7 +71,7 @@ def _all_of(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return decorate
 
 
-_run_options = _all_of(
+_common_options = _all_of(
     click.option(
         "--seed", default=0, metavar="N", show_default=True, help="Seed of all randomness."
     ),
@@ -90,10 +90,14 @@ _run_options = _all_of(
         "--set", "assignments", multiple=True, metavar="NAME=VALUE", help="Set a parameter."
     ),
     click.option("--jobs", type=int, metavar="N", help="Cores to use.  [default: all, up to 8]"),
-    click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
     click.option(
         "--json", "json_path", metavar="PATH|-", help="Write the report as JSON; - is stdout."
     ),
+)
+
+_run_options = _all_of(
+    _common_options,
+    click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
     click.option("--junit", "junit_path", metavar="PATH", help="Write it as JUnit XML."),
     click.option("--html", "html_path", metavar="PATH", help="Write it as one page, with figures."),
 )
@@ -121,8 +125,8 @@ _search_options = _all_of(
 def cli(context: click.Context) -> None:
     """Audit the privacy claims of mechanisms: NumPyro models, or any Python callables."""
     command = context.invoked_subcommand
-    if command in ("check", "compare", "replay"):
-        left_out = _NOT_FOR_REPLAY if command == "replay" else ()
+    if command in ("check", "compare", "replay", "calibrate"):
+        left_out = _OWN_BUDGET if command in ("replay", "calibrate") else ()
         defaults = project_defaults(Path.cwd())
         context.default_map = {command: {k: v for k, v in defaults.items() if k not in left_out}}
 
@@ -195,6 +199,27 @@ def compare(
         return Comparison(settings, options, delta, failure_probability, only, fit)
 
     return measure(search_plan(settings_of, comparison, targets, baseline, only), **given)
+
+
+@cli.command()
+@click.argument("target", metavar="FILE[::NAME]")
+@click.option("--parameter", required=True, metavar="NAME", help="The parameter to vary.")
+@click.option(
+    "--between", required=True, nargs=2, type=float, metavar="LOW HIGH", help="Its range."
+)
+@_common_options
+def calibrate(**given: Any) -> int:
+    """Find where a parameter just meets the claim.
+
+    \b
+    Exit status:
+      0    the claim is proved or covered at some value
+      1    it is not, and it is refuted at some value
+      2    bad usage, or the mechanism cannot be audited
+      3    nothing was shown either way
+      130  interrupted
+    """
+    return run_calibration(**given)
 
 
 @cli.command()

@@ -1,4 +1,4 @@
-"""Runs `check`, `compare` or `replay`, from the command's options to its exit status."""
+"""Runs `check`, `compare`, `replay` or `calibrate`, from the command's options to its exit status."""
 
 import ast
 import atexit
@@ -13,6 +13,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import platformdirs
+from rich.console import Console
 
 from auditor.cli.interrupts import INTERRUPT
 from auditor.cli.reporting import Destinations, Reporter, claim_stdout, complain
@@ -112,6 +113,44 @@ def measure(
     if chains_file:
         _save_chains(series, chains_file)
     return status_of(report, require)
+
+
+def run_calibration(
+    target: str,
+    parameter: str,
+    between: tuple[float, float],
+    assignments: Sequence[str],
+    json_path: str | None,
+    **given: Any,
+) -> int:
+    """Calibrate the target's one mechanism, write what was asked for, and return the exit status."""
+    overrides, options = (
+        dict(map(_assignment, assignments)),
+        Options.checked(method="auto", **given),
+    )
+    (json_file,) = _outputs({"--json": json_path if json_path != "-" else None})
+    stdout = claim_stdout()
+    configure_process()
+
+    from auditor.engine.calibration import Calibrator
+
+    mechanisms = load(target)
+    if len(mechanisms) > 1:
+        names = ", ".join(mechanism.name for mechanism in mechanisms)
+        raise AuditError(
+            f"this holds several mechanisms: {names}. Name one, as in FILE::NAME.", target
+        )
+    INTERRUPT.claim_signal()
+    with Console(stderr=True).status("compiling", spinner="line") as status:
+        found = Calibrator(
+            mechanisms[0], parameter, between, overrides, options, status.update
+        ).run()
+    if json_file:
+        with INTERRUPT.deferred():
+            json_file.write(found.to_json())
+    stdout.write(found.to_json() if json_path == "-" else f"{found}\n")
+    stdout.flush()
+    return found._status
 
 
 def _outputs(paths: dict[str, str | None]) -> list[OutputFile | None]:

@@ -67,6 +67,12 @@ class PosteriorRunner(Runner):
             self.hints = constants_of(self.whole_model(typical).terms.program)
             self.dataset_work = self.model(typical).terms.cost
 
+    @property
+    def one_draw(self) -> tuple[Setting, int]:
+        """Give the setting of a single draw, and the number of draws that the release is made of."""
+        repeats = self._summary.draws if self._summary else 1
+        return replace(self._modelled, draws=1), self.setting.draws * repeats
+
     def for_claim(self, claim: BaseClaim) -> "PosteriorRunner":
         """Return the runner to use. A channel does not reach the far outputs of a pure ε."""
         typical = self.setting.domain._typical()

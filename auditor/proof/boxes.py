@@ -7,6 +7,7 @@ Source: Moore, Kearfott and Cloud (2009).
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -130,7 +131,7 @@ def hull(x: Box, y: Box) -> Box:
 def hull_over(x: Box, axes: Any, keepdims: bool = False) -> Box:
     low = x.low.min(axes, keepdims=keepdims, initial=INF)
     high = x.high.max(axes, keepdims=keepdims, initial=-INF)
-    flags = (flag.any(axes, keepdims=keepdims) for flag in x[2:])
+    flags = (np.asarray(flag.any(axes, keepdims=keepdims)) for flag in x[2:])
     return Box(np.where(low > high, 0.0, low), np.where(low > high, 0.0, high), *flags)
 
 
@@ -256,7 +257,8 @@ def _widened(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     return low * np.where(low > 0, less, more), high * np.where(high > 0, more, less)
 
 
-class _Rising(NamedTuple):
+@dataclass(frozen=True)
+class _Rising:
     """This function rises from `least` to `most` over its domain, which starts at `start`."""
 
     function: Callable[..., Any]
@@ -423,7 +425,9 @@ def total(x: Box, axes: tuple[int, ...]) -> Box:
     cancels = x.may_be_plus_inf.any(axes) & x.may_be_minus_inf.any(axes)
     have_one_sign = (x.low >= 0).all(axes) | (x.high <= 0).all(axes)
     inf = x.inf.any(axes) | _overflowed(ends[0], ends[1], hull_over(x, axes))
-    return between(*ends, x.nan.any(axes) | cancels, inf, ~have_one_sign | x.zero.all(axes))
+    return between(
+        ends[0], ends[1], x.nan.any(axes) | cancels, inf, ~have_one_sign | x.zero.all(axes)
+    )
 
 
 def largest(x: Box, axes: tuple[int, ...]) -> Box:
@@ -486,7 +490,7 @@ def elementwise(name: str, params: Mapping[str, Any], operands: Sequence[Box], d
         case "div" if is_float:
             return div(x, operands[1], params.get("is_unsigned", False))
         case "div":
-            quotient = truncated(div(*operands[:2]))
+            quotient = truncated(div(x, operands[1]))
             return quotient._replace(nan=quotient.nan | operands[1].zero)
         case "not":
             return negation(x) if dtype == np.bool_ else sub(neg(x), ONE)

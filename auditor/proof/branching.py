@@ -24,7 +24,8 @@ _MOST_VARIABLES, _MOST_ENTRIES_SPLIT = 16, 6
 _MOST_CASES, _MOST_ROUNDS, _SAMPLES = 4096, 80, 192
 # Work is counted in entries of nodes, and a node costs at least so many.
 _MOST_WORK, _WORK_AT_ONCE, _OVERHEAD = 12_000_000, 1_500_000, 1500
-_TOLERANCE = 1e-8
+# The second is under the slack of a claim.
+ROUGH, FINE = 1e-3, 1e-8
 
 
 class Worst(NamedTuple):
@@ -39,17 +40,22 @@ class _Variable(NamedTuple):
     entry: int
 
 
-def worst_of(
-    neighbours: Neighbours, roots: Sequence[Node], measure: Measure, fixed: Limits
-) -> Worst:
-    """Bound each of a measure's figures over all pairs within the `fixed` limits."""
-    return _Search(neighbours, cone_of(roots), measure, fixed).run()
+class Branching(NamedTuple):
+    """This searches the pairs of a domain until a bound is within `tolerance` of what is attained."""
+
+    neighbours: Neighbours
+    tolerance: float = ROUGH
+
+    def worst(self, roots: Sequence[Node], measure: Measure, fixed: Limits) -> Worst:
+        """Bound each of a measure's figures over all pairs within the `fixed` limits."""
+        return _Search(self, cone_of(roots), measure, fixed).run()
 
 
 class _Search:
     def __init__(
-        self, neighbours: Neighbours, cone: list[Node], measure: Measure, fixed: Limits
+        self, branching: Branching, cone: list[Node], measure: Measure, fixed: Limits
     ) -> None:
+        neighbours, self._tolerance = branching
         self._neighbours, self._cone, self._measure, self._fixed = neighbours, cone, measure, fixed
         self._sides = (A, B) if neighbours.replaces else (A,)
         # Several records that change need not lie in one case.
@@ -119,32 +125,39 @@ class _Search:
         if not self._variables or self._most_cases < 4 * len(self._variables):
             return Worst(figures[0], [])
         floor, records = self._sampled(low[0], high[0])
-        whole = high[0] - low[0]
-        for _ in range(_MOST_ROUNDS):
+        whole, most_work = high[0] - low[0], _MOST_WORK / (2 if self._tolerance == ROUGH else 1)
+        for turn in range(_MOST_ROUNDS):
             scores = np.where((low < high).any(axis=1), figures[:, 0], -INF)
-            floor = max(floor, figures[(low == high).all(axis=1), 0].max(initial=-INF))
             order = np.argsort(-scores, kind="stable")[: self._most_cases // (2 * len(whole))]
-            order = (
-                order[scores[order] > floor + _TOLERANCE * abs(floor)] if floor < INF else order[:0]
+            floor = max(floor, figures[(low == high).all(axis=1), 0].max(initial=-INF))
+            if turn % 4 == 3:
+                points = self._inside(low[order], high[order])
+                floor = max(
+                    floor, self._figures(len(order), self._limits(points, points))[:, 0].max()
+                )
+            order = order[scores[order] > floor + self._tolerance * abs(floor)]
+            # A bound that stays infinite for long is one near a true singularity.
+            is_stuck = scores.max() == INF and (
+                turn > _MOST_ROUNDS / 2 or self._work > most_work / 4
             )
-            if not order.size or self._work > _MOST_WORK:
+            if not order.size or is_stuck or self._work > most_work:
                 break
             halves = self._halved(low[order], high[order], figures[order], whole, floor)
-            is_kept = np.ones(len(low), bool)
-            is_kept[order] = False
             low, high, figures = (
-                np.concatenate([x[is_kept], y])
+                np.concatenate([np.delete(x, order, 0), y])
                 for x, y in zip((low, high, figures), halves, strict=True)
             )
-        top = figures[:, 0].argmax()
-        if figures[top, 0] > floor + _TOLERANCE * abs(floor) or len(low) > 1:
-            middle = np.where(
-                [x.node.is_whole for x in self._variables], low[top], _middle(low[top], high[top])
-            )
-            limits = self._limits(middle[None], middle[None])
-            own = {key: ends[0][0] for key, ends in limits.items() if key[0] in self._records}
-            records = [*records, records[0] | _by_name(own)] if records else []
+        if records and len(low) > 1:
+            top = [figures[:, 0].argmax()]
+            point = self._inside(low[top], high[top])
+            own = {
+                k: x[0][0] for k, x in self._limits(point, point).items() if k[0] in self._records
+            }
+            records.append(records[0] | _by_name(own))
         return Worst(figures.max(axis=0), records)
+
+    def _inside(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        return np.where([x.node.is_whole for x in self._variables], low, _middle(low, high))
 
     def _sampled(
         self, low: np.ndarray, high: np.ndarray

@@ -19,9 +19,8 @@ from auditor.accounting.composition import CHOICE, LAPLACE, NORMAL, PURE, Charge
 from auditor.proof import bounds, boxes
 from auditor.proof.bounds import Bound, Norm
 from auditor.proof.boxes import INF
-from auditor.proof.branching import Worst, worst_of
+from auditor.proof.branching import Branching, Worst
 from auditor.proof.differences import Cases, Limits, cone_of, is_shared, times
-from auditor.proof.domains import Neighbours
 from auditor.proof.nodes import Kind, Node, ancestors, thresholds_of
 from auditor.proof.responses import GAP, outcomes_of
 from auditor.proof.steps import Law, Step, are_private
@@ -37,7 +36,7 @@ class Cost(NamedTuple):
     """This is what one step may cost, each time that it is taken."""
 
     step: Step
-    count: int
+    times: int
     # This is its shift, in the L2 norm for Gaussian noise and otherwise as a pure ε.
     size: float
     # The shift is also at most the sum of two of this size, on different entries.
@@ -80,7 +79,7 @@ class _Coin(NamedTuple):
 
 
 def account_of(
-    neighbours: Neighbours,
+    branching: Branching,
     steps: Sequence[Step],
     lengths: Mapping[int, int],
     draws: Sequence[Node],
@@ -90,21 +89,21 @@ def account_of(
     """Charge for the steps. `draws` are all that the mechanism reads, and `lengths` its loops'."""
     sampled: Charges = Counter()
     costs: list[Cost] = []
-    records = []
+    records: list[dict[tuple[str, int], np.ndarray]] = []
     reads = {step: ancestors([step.shift, *step.reads]) for step in steps}
     left = list(steps)
-    for coin in _coins(steps, reads, draws) if neighbours.changing == 1 else ():
+    for coin in _coins(steps, reads, draws) if branching.neighbours.changing == 1 else ():
         own = [step for step in steps if coin.node in reads[step]]
         laws = {step.law is Law.NORMAL for step in own}
         is_allowed = laws == {False} or (laws == {True} and credits_gaussians)
         if not (is_allowed and set(own) <= set(left)):
             continue
-        if found := _sampled(neighbours, coin, own, reads, lengths):
+        if found := _sampled(branching, coin, own, reads, lengths):
             sampled[found[0]] += _passes(coin.loops, lengths)
             costs, records = costs + found[1], records + found[2]
             left = [step for step in left if step not in own]
     counts = [_passes(step.loops, lengths) for step in left]
-    worst = _worst(neighbours, left, counts, {})
+    worst = _worst(branching, left, counts, {})
     plain = _costs(left, counts, worst.figures)
     gaussian = sampled + Counter([Charge(NORMAL, math.sqrt(worst.figures[_SQUARE_TOTAL]))])
     others = [cost for cost in plain if cost.step.law is not Law.NORMAL]
@@ -145,7 +144,7 @@ def _coins(
 
 
 def _sampled(
-    neighbours: Neighbours,
+    branching: Branching,
     coin: _Coin,
     steps: Sequence[Step],
     reads: Mapping[Step, list[Node]],
@@ -163,18 +162,21 @@ def _sampled(
         return None
     counts = [_passes(step.loops[len(outer) :], lengths) for step in steps]
     cone = cone_of([node for step in steps for node in _roots(step)])
-    if _measure(steps, counts, Cases(neighbours, cone, coin.limits(False, False)))[0, 0] != 0:
+    if (
+        _measure(steps, counts, Cases(branching.neighbours, cone, coin.limits(False, False)))[0, 0]
+        != 0
+    ):
         return None
     is_gaussian = steps[0].law is Law.NORMAL
 
     def reach(on_a: bool, on_b: bool) -> tuple[float, Worst]:
-        worst = _worst(neighbours, steps, counts, coin.limits(on_a, on_b))
+        worst = _worst(branching, steps, counts, coin.limits(on_a, on_b))
         return float(
             math.sqrt(worst.figures[_SQUARE_TOTAL]) if is_gaussian else worst.figures[_PURE_TOTAL]
         ), worst
 
     on_a, worst = reach(True, False)
-    on_b = on_a if neighbours.replaces else reach(False, True)[0]
+    on_b = on_a if branching.neighbours.replaces else reach(False, True)[0]
     first = min(step.output.number for step in steps)
     is_adaptive = max(counts) > 1 or any(
         x.name == "output" and x.number >= first for step in steps for x in reads[step]
@@ -197,10 +199,10 @@ def _roots(step: Step) -> list[Node]:
 
 
 def _worst(
-    neighbours: Neighbours, steps: Sequence[Step], counts: Sequence[int], fixed: Limits
+    branching: Branching, steps: Sequence[Step], counts: Sequence[int], fixed: Limits
 ) -> Worst:
     roots = [node for step in steps for node in _roots(step)]
-    return worst_of(neighbours, roots, lambda cases: _measure(steps, counts, cases), fixed)
+    return branching.worst(roots, lambda cases: _measure(steps, counts, cases), fixed)
 
 
 def _width(step: Step) -> int:
@@ -313,7 +315,7 @@ def _each(costs: Sequence[Cost], way: str) -> Charges:
         else:
             own = [Charge(LAPLACE if step.law is Law.LAPLACE else PURE, cost.size)]
         for charge in own:
-            charges[charge] += cost.count
+            charges[charge] += cost.times
     return charges
 
 

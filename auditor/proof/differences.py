@@ -72,7 +72,7 @@ class Cases:
         self._by_order: dict[int, dict[Node, Bound]] = {1: {}, 2: {}}
         self._cone = cone
         # No pair of neighbours falls under such a case.
-        self.is_empty = np.zeros(1, bool)
+        self.is_empty: Any = np.zeros(1, bool)
         has_b = neighbours.replaces or any(map(_is_over_padding, cone))
         for node in cone:
             for side in (A, B) if has_b and node.kind == Kind.ROW else (A,):
@@ -295,7 +295,7 @@ def _is_over_padding(node: Node) -> bool:
     return node.name == "sum" and isinstance(node.params["length"], int | np.integer)
 
 
-def _for_each_case(flags: np.ndarray) -> np.ndarray:
+def _for_each_case(flags: np.ndarray) -> Any:
     return flags.reshape(len(flags), -1).all(axis=1)
 
 

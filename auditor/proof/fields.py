@@ -38,7 +38,7 @@ def _listed(costs: list[Cost]) -> list[Fields]:
     by_line: dict[tuple[str | None, str], list[Cost]] = defaultdict(list)
     for cost in costs:
         by_line[cost.step.site.location, cost.step.site.label.partition("#")[0]].append(cost)
-    lines = sorted(by_line.items(), key=lambda each: -sum(x.count * x.size for x in each[1]))
+    lines = sorted(by_line.items(), key=lambda each: -sum(x.times * x.size for x in each[1]))
     return [_entry(*place, own) for place, own in lines]
 
 
@@ -54,7 +54,7 @@ def _entry(location: str | None, name: str, costs: list[Cost]) -> Fields:
         distribution=_NAMES.get(step.law, law),
         scale=scale,
         sensitivity=_rounded(top.size * (scale or 1)),
-        count=sum(cost.count for cost in costs),
+        count=sum(cost.times for cost in costs),
         sampling_rate=top.rate,
     )
 

@@ -196,8 +196,8 @@ class Graph:
         if not index.size:
             return self.constant(np.zeros(index.shape), args[0].dtype)
         if owners.min() == owners.max():
-            only = args[owners.flat[0]]
-            args, index = [only.without("reshape")], index - (ends[owners.flat[0]] - only.size)
+            only = args[owner := int(owners.flat[0])]
+            args, index = [only.without("reshape")], index - (ends[owner] - only.size)
         node = args[0]
         if len(args) > 1:
             return self.apply("take", args, index.shape, node.dtype, index=index)
@@ -290,4 +290,4 @@ def _is_normalised(total: Node) -> bool:
     weights, divisor = shares.args
     is_defined = shares.box.is_finite.all() and divisor.box.is_finite.all()
     is_own_sum = _reduces(divisor, "reduce_sum", weights) == total.params["axes"]
-    return is_own_sum and is_defined and bool((weights.box.low >= 0).all())
+    return bool(is_own_sum and is_defined and (weights.box.low >= 0).all())

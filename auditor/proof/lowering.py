@@ -55,7 +55,7 @@ def lowered(
     graph: Graph, name: str, params: Params, args: Sequence[Node], results: Sequence[Type]
 ) -> list[Node]:
     """Give the nodes for a primitive's results, or raise NoRule."""
-    if not all(holds_numbers(each.dtype) for each in (*args, *results)):
+    if not all(map(holds_numbers, [*(x.dtype for x in args), *(x.dtype for x in results)])):
         raise NoRule
     if name in IDENTITIES:
         return [args[0]] * len(results) if len(args) == 1 else list(args)

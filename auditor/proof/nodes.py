@@ -210,7 +210,7 @@ def _facts(condition: Node, holds: bool, lookup: Lookup, reach: int) -> dict[Nod
     if name not in _MIRRORED:
         return {}
     facts: dict[Node, Box] = {}
-    for test, subject, other in ((name, *args), (_MIRRORED[name], *args[::-1])):
+    for test, subject, other in ((name, args[0], args[1]), (_MIRRORED[name], args[1], args[0])):
         limit = bounds.aligned(lookup(other), condition.shape).box
         if subject is other and name in ("eq", "ne") and holds == (name == "eq"):
             facts |= _limited(subject, boxes.between(-INF, INF, False, True), lookup)

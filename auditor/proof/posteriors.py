@@ -28,9 +28,8 @@ from auditor.program.ir import Program
 from auditor.program.jaxprs import read_program
 from auditor.proof import boxes
 from auditor.proof.boxes import INF
-from auditor.proof.branching import Worst, worst_of
+from auditor.proof.branching import Branching, Worst
 from auditor.proof.differences import Cases
-from auditor.proof.domains import Neighbours
 from auditor.proof.graph import FLOAT, INT, Graph
 from auditor.proof.nodes import Node, NoProof
 from auditor.spec.cases import Setting
@@ -115,7 +114,7 @@ def free_value(graph: Graph, latent: Latent) -> Node:
     return graph.input("unknown", boxes.between(np.full((1, *shape), low), high), dtype)
 
 
-def range_of_moves(neighbours: Neighbours, density: Node) -> tuple[float, Worst]:
+def range_of_moves(branching: Branching, density: Node) -> tuple[float, Worst]:
     """Bound the width of the range in which the log density moves, over all latents."""
 
     def furthest(sign: int) -> Worst:
@@ -123,8 +122,8 @@ def range_of_moves(neighbours: Neighbours, density: Node) -> tuple[float, Worst]
             box = cases.difference(density).box
             return np.where(box.nan, INF, box.high if sign > 0 else -box.low)[:, None]
 
-        return worst_of(neighbours, [density], measure, {})
+        return branching.worst([density], measure, {})
 
     upwards = furthest(1)
-    downwards = upwards if neighbours.replaces else furthest(-1)
+    downwards = upwards if branching.neighbours.replaces else furthest(-1)
     return max(float(upwards.figures[0] + downwards.figures[0]) * (1 + 1e-12), 0.0), upwards

@@ -6,31 +6,29 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from auditor.accounting.composition import NORMAL, PURE, Charge
-from auditor.backends.compiled import CompiledRunner
 from auditor.backends.runner import Runner
 from auditor.cutoff import CutOff
 from auditor.errors import AuditError, summary
-from auditor.posterior.sites import Latent
-from auditor.program.ir import Origin, Program, Site
+from auditor.program.ir import Origin, Site
 from auditor.program.jaxprs import location_of
-from auditor.program.tracing import EmptyPlate, NotTraceable, trace_with_checks
+from auditor.program.tracing import NotTraceable
 from auditor.proof import causes, posteriors
+from auditor.proof.branching import FINE, ROUGH, Branching
 from auditor.proof.charges import Account, Cost, account_of
 from auditor.proof.domains import Neighbours, neighbours_of
 from auditor.proof.losses import NOTIONS, credits_gaussians, loss_from
 from auditor.proof.nodes import Kind, Node, NoProof
 from auditor.proof.reading import Lost, Reading, Style, Value
 from auditor.proof.rows import Rows
-from auditor.proof.sizes import at_every_size
-from auditor.proof.steps import require_private_noise
-from auditor.spec.cases import Setting
+from auditor.proof.steps import Step, require_private_noise
+from auditor.proof.tracing import Traced, traced
 from auditor.spec.claims import Claim
 from auditor.spec.datasets import (
     Dataset,
@@ -45,9 +43,11 @@ from auditor.spec.domain import Domain
 from auditor.spec.mechanism import arguments_of
 from auditor.spec.records import Records
 
+Found = TypeVar("Found")
+
 FINITE_STATE = "the state of the loop, such as the weights, stays finite"
-NOT_EMPTY = "the dataset is not empty, since NumPyro has no plates of size 0"
-EXACT_DRAWS = "the posterior is sampled exactly"
+# A bound that is less than this many times the claim is worth a finer search.
+_NEAR_MISS = 1.05
 
 
 @dataclass(frozen=True)
@@ -66,15 +66,26 @@ class Proof:
         return self.loss is not None and not claim._is_refuted_by(self.loss)
 
 
+class _Read(NamedTuple):
+    """This is what one style of reading found."""
+
+    steps: list[Step]
+    lengths: dict[int, int]
+    # These are all the draws that are read.
+    draws: list[Node]
+    # A posterior has this in place of steps.
+    density: Node | None = None
+
+
 class Prover:
     """A prover keeps what it has read of one setting on one domain, for all the claims about it."""
 
     def __init__(self, runner: Runner, domain: Domain) -> None:
-        self._runner, self._domain = runner, domain
-        self._setting: Setting = runner.setting
+        self._runner, self._domain, self._setting = runner, domain, runner.setting
         self._example = domain._typical()
-        self._assumptions: tuple[str, ...] = ()
-        self._accounts: dict[tuple[Style, bool], Account | NoProof] = {}
+        self._traced, self._read = _remembered(self._trace), _remembered(self._read_in)
+        self._account = _remembered(self._account_of)
+        # These fields of a style have been seen to matter.
         self._choices: set[str] = set()
 
     def proof(self, claim: Claim) -> Proof:
@@ -88,6 +99,8 @@ class Prover:
                 return self._best(claim)
         except NoProof as obstacle:
             return Proof(reason=self._worded(obstacle))
+        except AuditError as error:
+            return Proof(reason=str(error).rstrip("."))
         except (CutOff, NotTraceable):
             raise
         except Exception as error:  # A proof that fails says nothing, and the audit goes on.
@@ -108,22 +121,26 @@ class Prover:
     def _best(self, claim: Claim) -> Proof:
         if type(claim) not in NOTIONS:
             raise NoProof(f"no theorem that the proof knows gives {type(claim).__name__}")
-        if isinstance(self._traced, NoProof):
-            raise self._traced
-        best, obstacles = None, []
+        if self._setting.mechanism.is_black_box:
+            raise NoProof("a black box shows no program. Write it in JAX, under @mechanism")
+        assumptions, credits = self._traced().assumptions, credits_gaussians(claim)
+        proofs, obstacles = [], []
         for style in self._styles():
-            account = self._account(style, credits_gaussians(claim))
-            if isinstance(account, NoProof):
-                obstacles.append(account)
+            try:
+                account = self._account(style, credits, ROUGH)
+            except NoProof as obstacle:
+                obstacles.append(obstacle)
                 continue
             loss = loss_from(account, claim)
-            if best is None or loss < (best.loss or 0.0):
-                assumptions = (*self._assumptions, *[FINITE_STATE] * style.assumes_finite)
-                best = Proof(loss, None, account.costs, assumptions, self._pairs(account))
-            if best.shows(claim):
-                break
-        if best is None:
+            if claim._is_refuted_by(loss) and loss < _NEAR_MISS * claim._claimed:
+                loss = loss_from(account := self._account(style, credits, FINE), claim)
+            assumed = (*assumptions, FINITE_STATE) if style.assumes_finite else assumptions
+            proofs.append(Proof(loss, None, account.costs, assumed, self._pairs(account)))
+            if proofs[-1].shows(claim):
+                return proofs[-1]
+        if not proofs:
             raise obstacles[0]
+        best = min(proofs, key=lambda proof: proof.loss or 0.0)
         if best.loss == math.inf:
             reason = f"the noise gives no finite {claim._symbol} in this notion"
             return replace(best, loss=None, reason=reason)
@@ -140,127 +157,54 @@ class Prover:
     def _neighbours(self) -> Neighbours:
         return neighbours_of(self._domain)
 
-    @cached_property
-    def _latents(self) -> list[Latent] | None:
-        return (
-            posteriors.latents_in(self._setting, self._example)
-            if self._runner.is_posterior
-            else None
-        )
+    def _trace(self) -> Traced:
+        return traced(self._runner, self._neighbours, self._example)
 
-    @cached_property
-    def _traced(self) -> tuple[Program, Any] | NoProof:
-        """Trace one draw of the model, and give its symbolic size under add/remove."""
+    def _read_in(self, style: Style) -> _Read:
+        program, _, latents, size, _ = self._traced()
+        reading = Reading(program, self._neighbours, size, style)
+        key, *types = (program.types[var] for var in (program.key, *program.data))
+        inputs: list[Value] = [reading.graph.unknown(key.shape, key.dtype)]
+        inputs += [posteriors.free_value(reading.graph, latent) for latent in latents]
+        shapes = (each.shape for each in types[len(latents) :])
+        inputs += map(reading.column, self._neighbours.columns, shapes)
         try:
-            return self._trace()
-        except NoProof as obstacle:
-            return obstacle
-        except AuditError as error:
-            return NoProof(error.message.rstrip("."), error.location)
-
-    def _trace(self) -> tuple[Program, Any]:
-        setting, runner = replace(self._setting, draws=1), self._runner
-        if setting.mechanism.is_black_box:
-            raise NoProof("a black box shows no program. Write it in JAX, under @mechanism")
-        neighbours = self._neighbours
-        trace: Callable[[Any], Program] = partial(trace_with_checks, setting)
-        if self._latents is not None:
-            trace = partial(posteriors.trace_density, setting, self._latents)
-            self._assumptions = (EXACT_DRAWS,)
-        else:
-            typical = runner.traced(self._example) if isinstance(runner, CompiledRunner) else None
-            if not isinstance(typical, Program):
-                raise NoProof("the model does not compile to one program")
-            if typical.has_cached_site:
-                raise NoProof(
-                    "a jitted function draws noise, and may repeat it. Draw it outside jax.jit"
-                )
-        if neighbours.replaces:
-            return trace(self._example), None
-        program, size = at_every_size(
-            trace, self._example, neighbours.least, neighbours.most, setting.mechanism.file
-        )
-        # JAX treats these sizes apart, and may refuse one.
-        for rows in sorted({neighbours.least, max(neighbours.least, 1), neighbours.most}):
-            self._require_alike(trace, program, rows)
-        return program, size
-
-    def _require_alike(self, trace: Callable[[Any], Program], program: Program, rows: int) -> None:
-        private, public = split_public(self._example)
-        dataset = with_public(take(private, np.zeros(rows, int)), public)
-        try:
-            if self._setting.draws == 1 and isinstance(self._runner, CompiledRunner):
-                found = self._runner.traced(dataset)
-            else:
-                found = trace(dataset)
-        except (AssertionError, EmptyPlate) as error:
-            found = None if "size of plate" in str(error) else error  # type: ignore[assignment]
-        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-            found = error  # type: ignore[assignment]
-        if found is None and rows == 0:
-            self._assumptions += (NOT_EMPTY,)
-        elif not (isinstance(found, Program) and found.structure == program.structure):
-            raise NoProof(
-                f"on {rows:,} records the model raises an error, or its release has another form. "
-                "Treat every size alike, or leave small datasets out with min_n",
-                self._setting.mechanism.location,
-            )
-
-    def _account(self, style: Style, credits: bool) -> Account | NoProof:
-        if (style, credits) not in self._accounts:
-            assert not isinstance(self._traced, NoProof)
-            reading = Reading(self._traced[0], self._neighbours, self._traced[1], style)
-            try:
-                self._accounts[style, credits] = self._read(
-                    reading, self._traced[0], style, credits
-                )
-            except NoProof as obstacle:
-                self._accounts[style, credits] = obstacle
+            results = reading.results(dict(zip((program.key, *program.data), inputs, strict=True)))
+        finally:
             self._choices |= reading.mattered
-        return self._accounts[style, credits]
-
-    def _read(self, reading: Reading, program: Program, style: Style, credits: bool) -> Account:
-        neighbours, latents, graph = self._neighbours, self._latents or [], reading.graph
-        key, types = program.types[program.key], [program.types[var] for var in program.data]
-        inputs: list[Value] = [graph.unknown(key.shape, key.dtype)]
-        inputs += [posteriors.free_value(graph, latent) for latent in latents]
-        inputs += map(reading.column, neighbours.columns, (x.shape for x in types[len(latents) :]))
-        results = reading.results(dict(zip((program.key, *program.data), inputs, strict=True)))
-        density = results.pop() if latents else None
-        count = len(program.structure.leaves)
-        released = [_public(value, is_check=k >= count) for k, value in enumerate(results)]
-        if density is not None:
-            return self._of_posterior(density)
-        steps = reading.steps.found
-        draws = require_private_noise(steps, [*released, *reading.carried], reading.rows.exchanged)
-        account = account_of(neighbours, steps, reading.lengths, draws, credits_gaussians=credits)
-        for cost in account.costs:
-            if cost.size == math.inf:
-                raise causes.unbounded(neighbours, cost.step.shift, self._names)
+        density = _node_of(results.pop()) if latents else None
+        released = [*map(_node_of, results)]
+        for number, node in enumerate(released):
+            if node.kind != Kind.PUBLIC:
+                raise causes.unhidden(node, is_check=number >= len(program.structure.leaves))
         # Only the clipping of gradients is allowed to rest on that assumption.
         if style.assumes_finite and not reading.graph.has_clipped_rows:
             raise NoProof("the state of a loop may be NaN or infinite")
-        return _repeated(account, self._setting.draws)
+        steps = reading.steps.found
+        draws = require_private_noise(steps, [*released, *reading.carried], reading.rows.exchanged)
+        return _Read(steps, reading.lengths, draws, density)
 
-    def _of_posterior(self, density: Value) -> Account:
-        if not isinstance(density, Node):
-            _public(density, is_check=False)
-        assert isinstance(density, Node)
-        width, worst = posteriors.range_of_moves(self._neighbours, density)
+    def _account_of(self, style: Style, credits: bool, tolerance: float) -> Account:
+        steps, lengths, draws, density = self._read(style)
+        branching = Branching(self._neighbours, tolerance)
+        if density is not None:
+            return _repeated(self._of_posterior(branching, density), self._traced().draws)
+        account = account_of(branching, steps, lengths, draws, credits_gaussians=credits)
+        for cost in account.costs:
+            if cost.size == math.inf:
+                raise causes.unbounded(self._neighbours, cost.step.shift, self._names)
+        return _repeated(account, self._traced().draws)
+
+    def _of_posterior(self, branching: Branching, density: Node) -> Account:
+        width, worst = posteriors.range_of_moves(branching, density)
         if not width < math.inf:
-            obstacle = causes.unbounded(self._neighbours, density, self._names)
             raise NoProof(
                 "one record's log likelihood has no bound over the latents' support. Truncate the "
-                f"prior, or bound the likelihood ({obstacle})",
-                obstacle.origin,
+                "prior, and clip any record that is unbounded",
+                causes.unbounded(self._neighbours, density, self._names).origin,
             )
-        account = Account(
-            [],
-            [Counter([Charge(PURE, width)])],
-            Counter([Charge(NORMAL, width / 2)]),
-            worst.records,
-        )
-        return _repeated(account, self._setting.draws)
+        pure, for_moments = Counter([Charge(PURE, width)]), Counter([Charge(NORMAL, width / 2)])
+        return Account([], [pure], for_moments, worst.records)
 
     @property
     def _names(self) -> dict[str, str]:
@@ -300,24 +244,37 @@ class Prover:
         return [pair for pair in joined if self._domain._are_neighbours(pair)]
 
 
-def _public(value: Value, *, is_check: bool) -> Node:
-    if isinstance(value, Lost):
-        raise NoProof(*value)
-    if isinstance(value, Rows) and value.node.kind == Kind.PUBLIC:
-        raise NoProof(
-            "the release has a row for each record, and so shows their number. Sum over them"
-        )
-    node = value.node if isinstance(value, Rows) else value
-    if node.kind != Kind.PUBLIC:
-        raise causes.unhidden(node, is_check=is_check)
-    return node
+def _remembered(work: Callable[..., Found]) -> Callable[..., Found]:
+    """Cache a function's results, and also its failures to prove."""
+
+    @cache
+    def attempt(*given: Any) -> Found | NoProof:
+        try:
+            return work(*given)
+        except NoProof as obstacle:
+            return obstacle
+
+    def remembered(*given: Any) -> Found:
+        if isinstance(found := attempt(*given), NoProof):
+            raise found
+        return found
+
+    return remembered
+
+
+def _node_of(result: Value) -> Node:
+    if isinstance(result, Lost):
+        raise NoProof(*result)
+    if isinstance(result, Rows) and result.node.kind == Kind.PUBLIC:
+        raise NoProof("the release has a row for each record, and so shows their number. Sum them")
+    return result.node if isinstance(result, Rows) else result
 
 
 def _repeated(account: Account, draws: int) -> Account:
     def times(charges: Counter[Charge]) -> Counter[Charge]:
         return Counter({charge: count * draws for charge, count in charges.items()})
 
-    costs = [cost._replace(count=cost.count * draws) for cost in account.costs]
+    costs = [cost._replace(times=cost.times * draws) for cost in account.costs]
     return Account(
         costs, [*map(times, account.options)], times(account.for_moments), account.records
     )

@@ -128,11 +128,11 @@ class Reading:
             if isinstance(instruction, Loop):
                 self._loop(instruction)
                 continue
-            is_draw = isinstance(instruction, Draw)
-            self.graph.origin = instruction.site if is_draw else instruction.origin  # type: ignore[union-attr]
-            args = [
-                self._value(var) for var in (instruction.params if is_draw else instruction.inputs)
-            ]  # type: ignore[union-attr]
+            if isinstance(instruction, Draw):
+                self.graph.origin, read = instruction.site, instruction.params
+            else:
+                self.graph.origin, read = instruction.origin, instruction.inputs
+            args = [*map(self._value, read)]
             for var, value in zip(
                 instruction.outputs, self._results_of(instruction, args), strict=True
             ):
@@ -391,7 +391,9 @@ class Reading:
 
     def _lose(self, loop: Loop, reason: str) -> None:
         first = next((step for step, _ in all_steps(loop.body) if isinstance(step, Op)), None)
-        self._values.update(dict.fromkeys(loop.outputs, Lost(reason, first and first.origin)))
+        self._values.update(
+            dict.fromkeys(loop.outputs, Lost(reason, first.origin if first else None))
+        )
 
     def _slice(self, whole: Value, pick: Any) -> Value:
         """Take the first axis off an array, by a function of its node."""

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from auditor.proof import boxes
-from auditor.proof.branching import worst_of
+from auditor.proof.branching import Branching
 from auditor.proof.differences import A, Cases, cone_of
 from auditor.proof.domains import Neighbours
 from auditor.proof.graph import BOOL, Graph, positions
@@ -286,7 +286,7 @@ def _always_holds(neighbours: Neighbours, condition: Node) -> bool:
 
     one_record = neighbours._replace(replaces=False, changing=1)
     is_padded = any(node.name == "is_real" for node in cone_of([condition]))
-    return not is_padded and worst_of(one_record, [condition], failure, {}).figures[0] <= 0
+    return not is_padded and Branching(one_record).worst([condition], failure, {}).figures[0] <= 0
 
 
 def tiled(rows: Rows) -> np.ndarray:

@@ -89,7 +89,7 @@ class _Watch:
             return value.shape[0] if is_array else own_len(value)
 
         with ExitStack() as stack:
-            changes = {name: self._comparison(name) for name in _COMPARISONS}
+            changes: dict[str, Any] = {name: self._comparison(name) for name in _COMPARISONS}
             changes |= {name: self._conversion(name) for name in _CONVERSIONS}
             changes |= {"__bool__": lambda size: size != 0, "__getattribute__": self._attribute()}
             for name, method in changes.items():

@@ -17,6 +17,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 from auditor.program.ir import Site
+from auditor.proof import boxes
 from auditor.proof.graph import FLOAT, Graph
 from auditor.proof.nodes import Kind, Node, NoProof, Part, ancestors
 from auditor.proof.rescaling import in_units_of
@@ -222,7 +223,7 @@ class Steps:
 
     def _picked(self, node: Node, splits: Sequence[_Split]) -> _Split | None:
         """Move or choose entries, if every operand has alike noise and no entry comes twice."""
-        graph, args, chooser = self._graph, node.args, ()
+        graph, args, chooser = self._graph, node.args, node.args[:0]
         if node.name == "select_n":
             chooser, args, splits = args[:1], args[1:], splits[1:]
             if chooser[0].kind or any(arg.size != node.size for arg in args):
@@ -275,7 +276,7 @@ class Steps:
         scale: Node,
         output: Node,
         order: Sequence[int] = (),
-        **more: float,
+        rate: float = 0.0,
     ) -> Node:
         graph, split = self._graph, self._split(node)
         assert split.moved is not None
@@ -290,8 +291,8 @@ class Steps:
         shift = graph.transposed(shift, order)
         scale = self.scales.get(terms[0].part.serial, scale) if len(noise) == 1 else scale
         self.found.append(
-            Step(law, site, shift, output, self.loops, noise, tuple(reads), scale, **more)
-        )  # type: ignore[arg-type]
+            Step(law, site, shift, output, self.loops, noise, tuple(reads), scale, rate=rate)
+        )
         return output
 
     def settled(self, node: Node, output: Callable[[], Node]) -> Node | None:
@@ -413,13 +414,10 @@ def _rate(term: _Term) -> float | None:
     """Give the ε of a unit shift of geometric noise, if all its entries have one constant rate."""
     if term.distribution not in _GEOMETRIC:
         return None
-    given = [draw.args[0].value for draw in term.draws]
-    if (
-        any(value is None for value in given)
-        or len({float(x) for v in given for x in np.unique(v)}) > 1
-    ):  # type: ignore[arg-type]
+    given = [boxes.hull_over(draw.args[0].box, None) for draw in term.draws]
+    if not (box := reduce(boxes.hull, given)).is_point:
         return None
-    value = float(np.ravel(given[0])[0])  # type: ignore[arg-type]
+    value = float(box.low)
     if term.distribution is dist.GeometricLogits:
         return float(np.logaddexp(0, value))
     return -math.log1p(-value) if 1e-9 < value < 1 else None

@@ -20,13 +20,13 @@ import numpy as np
 from scipy.special import log_softmax, logsumexp
 
 from auditor import Ball, GaussianDP, Integer, OneOf, PureDP, Queries, Real, Records, mechanism
+from auditor.api import required_mechanism
 from auditor.audits.effort import quick_option, sized
 from auditor.audits.fuzzing.judging import defined, prelude
 from auditor.audits.tables import print_table
 from auditor.backends.compiled import CompiledRunner
 from auditor.proof.prover import Prover
 from auditor.spec.cases import expand
-from auditor.spec.mechanism import mechanism_of
 
 _HELPERS = """\
 def norm(m): return jnp.linalg.norm(m, axis=-1, keepdims=True)
@@ -234,7 +234,7 @@ def judge_proof(seed: int) -> Outcome:
     claim = GaussianDP(0.0) if sample.ending.endswith("normal") else PureDP(0.0)
     with jax.enable_x64(True), warnings.catch_warnings(action="ignore"):
         functions = defined(_HELPERS + sample.source, f"program_{seed}.py", prelude())
-        audited = mechanism_of(mechanism(claim=claim, data=sample.domain)(functions["model"]))
+        audited = required_mechanism(mechanism(claim=claim, data=sample.domain)(functions["model"]))
         (case,) = expand([audited], {})
         bound = Prover(CompiledRunner(case.setting), case.domain).proof(claim).loss
         if bound is None:
