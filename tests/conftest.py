@@ -45,8 +45,9 @@ def own_cache(monkeypatch, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def accounts_only_where_wanted(request, monkeypatch):
-    """Tests of one method or bound skip the accounting, which would double their time."""
-    if request.path.parent.name not in ("accounting", "released", "report", "cli", "tests"):
+    """Tests of one method or bound skip proof and accounting, and so get the whole search."""
+    wanted = ("accounting", "proof", "released", "report", "cli", "tests")
+    if request.path.parent.name not in wanted:
         monkeypatch.setattr(Audit, "_accountant", lambda *_: None)
 
 

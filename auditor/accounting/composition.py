@@ -137,7 +137,7 @@ def laws_of(charge: Charge, order: float = 1.0) -> Laws:
 
 
 def _cells(law: str, centres: Sequence[float], order: float) -> list[np.ndarray]:
-    """Give, for each centre, the log mass of each cell, with the log density at each edge between."""
+    """Give by centre the log masses of cells, and between them the log densities at edges."""
     if law == PURE:  # Randomized response is the worst that an ε-DP step can be.
         size = max(map(abs, centres))
         return [log_expit(np.array([size, -size]) * (1 if each else -1)) for each in centres]

@@ -1,4 +1,4 @@
-"""Runs `check`, `compare`, `replay` or `calibrate`, from the command's options to its exit status."""
+"""Runs each command that measures a mechanism, from its options to its exit status."""
 
 import ast
 import atexit
@@ -123,7 +123,7 @@ def run_calibration(
     json_path: str | None,
     **given: Any,
 ) -> int:
-    """Calibrate the target's one mechanism, write what was asked for, and return the exit status."""
+    """Calibrate the target's one mechanism, write the outputs, and return the exit status."""
     overrides, options = (
         dict(map(_assignment, assignments)),
         Options.checked(method="auto", **given),

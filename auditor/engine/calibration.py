@@ -156,8 +156,8 @@ class Calibrator:
                 x for x in self._mechanism.sweep if x not in (self._parameter, *self._overrides)
             )
             raise AuditError(
-                f"{self._mechanism.name} sweeps {name}, and each value has its own answer. Set one, "
-                f"as in --set {name}={next(iter(self._mechanism.sweep[name]))}.",
+                f"{self._mechanism.name} sweeps {name}, and each value has its own answer. "
+                f"Set one, as in --set {name}={next(iter(self._mechanism.sweep[name]))}.",
                 self._mechanism.location,
             )
         return cases
@@ -339,7 +339,7 @@ class Calibrator:
             notes.append(f"nothing was proved: {reasons[len(reasons) // 2]}")
         if covered_at is None and ratio == math.inf:
             notes.append(
-                "neither a proof nor accounting bounds the loss, so no value is known to meet the claim"
+                "no proof or accounting bounds the loss, so no value is known to meet the claim"
             )
         if self._failures:
             value, error = min(self._failures.items(), key=lambda each: each[0])

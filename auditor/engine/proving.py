@@ -41,7 +41,7 @@ def excuse_short_search(job: Job) -> None:
 
 
 def reconciled_with_search(job: Job, proof: Proof) -> Proof:
-    """Measure again a lower bound that is above the proved one, and return what is left of the proof.
+    """Measure again a lower bound above the proved one, and return the proof if it stands.
 
     Guarantee: a right proof raises Mismatch with probability at most 1e-9. If the excess does not
     come again, the job keeps the fresh bound in place of the first, which was wrong by chance.
@@ -61,9 +61,9 @@ def reconciled_with_search(job: Job, proof: Proof) -> Proof:
     mechanism, symbol = job.runner.setting.mechanism, job.claim._symbol
     pair = f" ({job.domain._difference(fresh.pair)})" if fresh.pair else ""
     raise Mismatch(
-        f"internal error: {mechanism.name} was proved to have {symbol} ≤ {bound:.7g}, but fresh runs "
-        f"show {symbol} ≥ {fresh.lower:.7g}{pair}, so there is no verdict. Either floating point "
-        "is far from real arithmetic here, or the proof is wrong. Please report this.",
+        f"internal error: {mechanism.name} was proved to have {symbol} ≤ {bound:.7g}, but fresh "
+        f"runs show {symbol} ≥ {fresh.lower:.7g}{pair}, so there is no verdict. Either floating "
+        "point is far from real arithmetic here, or the proof is wrong. Please report this.",
         mechanism.location,
     )
 

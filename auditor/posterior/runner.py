@@ -69,7 +69,7 @@ class PosteriorRunner(Runner):
 
     @property
     def one_draw(self) -> tuple[Setting, int]:
-        """Give the setting of a single draw, and the number of draws that the release is made of."""
+        """Give the setting of a single draw, and the number of draws behind the release."""
         repeats = self._summary.draws if self._summary else 1
         return replace(self._modelled, draws=1), self.setting.draws * repeats
 

@@ -379,7 +379,7 @@ def structured(
         case "deposit":
             return deposited(operands[0], operands[1].box, shape[0], owner)
     assert name == "mixture", name
-    # Each entry is a polynomial in the operands' entries, or one of them, and nothing more is known.
+    # Each entry is a polynomial in the operands' entries, or one of them. No more is known.
     is_finite = reduce(
         np.logical_and, (y.box.is_finite.reshape(len(y.box.low), -1).all(axis=1) for y in operands)
     )

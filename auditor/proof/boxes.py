@@ -113,7 +113,9 @@ def fitted(x: Box, dtype: Any) -> Box:
     low, high = (end.astype(dtype).astype(float) for end in x[:2])
     is_too_large = (np.isinf(low) != np.isinf(x.low)) | (np.isinf(high) != np.isinf(x.high))
     least = float(jnp.finfo(dtype).tiny)
-    is_too_small = ((x.low > 0) & (x.low < least)) | ((x.high < 0) & (x.high > -least))
+    is_too_small = (x.low < least) & (x.high > -least)
+    # In single precision, a range that is open at 0 is taken for one of real numbers.
+    is_too_small &= (_least_size(x) > 0) | (np.dtype(dtype).itemsize < 4)
     low, high = np.where(is_too_small, np.minimum(low, 0), low), np.maximum(high, x.high)
     high = np.where(is_too_small, np.maximum(high, 0), high)
     return between(np.minimum(low, x.low), high, x.nan, x.inf | is_too_large, x.zero | is_too_small)
@@ -126,6 +128,11 @@ def where(condition: np.ndarray, x: Box, y: Box) -> Box:
 def hull(x: Box, y: Box) -> Box:
     low, high = np.minimum(x.low, y.low), np.maximum(x.high, y.high)
     return Box(low, high, x.nan | y.nan, x.inf | y.inf, x.zero | y.zero)
+
+
+def filled(x: Box) -> Box:
+    """Take in all the numbers between those of a box, which may have left out 0."""
+    return x._replace(zero=x.zero | ((x.low < 0) & (x.high > 0)))
 
 
 def hull_over(x: Box, axes: Any, keepdims: bool = False) -> Box:
@@ -383,7 +390,7 @@ def at_most(x: Box, y: Box) -> Box:
 
 
 def _precedes(x: Box, y: Box) -> Box:
-    """Bound a comparison in the total order of floats, which puts NaN at the ends and −0 before 0."""
+    """Bound a comparison in the total order of floats, which ranks NaN, and −0 before 0."""
     may_be_nan = x.nan | y.nan
     return truth(~may_be_nan & (x.high < y.low), may_be_nan | (x.low <= y.high))
 
@@ -496,8 +503,6 @@ def elementwise(name: str, params: Mapping[str, Any], operands: Sequence[Box], d
             return negation(x) if dtype == np.bool_ else sub(neg(x), ONE)
         case "integer_pow":
             return integer_power(x, params["y"])
-        case "convert_element_type" if dtype == np.bool_:
-            return truth(~x.zero, ~x.is_zero)
         case "convert_element_type":
             return x if is_float else truncated(x)
     return _FOR_NUMBERS[name](*operands)

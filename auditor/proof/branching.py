@@ -41,7 +41,7 @@ class _Variable(NamedTuple):
 
 
 class Branching(NamedTuple):
-    """This searches the pairs of a domain until a bound is within `tolerance` of what is attained."""
+    """This searches a domain until a bound is within `tolerance` of what some pair attains."""
 
     neighbours: Neighbours
     tolerance: float = ROUGH
@@ -67,7 +67,7 @@ class _Search:
         self._work = 0
 
     def _chosen_variables(self) -> list[_Variable]:
-        """Choose the record's own numbers, and single numbers that are read twice or are rounded."""
+        """Choose the record's own numbers, and single numbers that are rounded or read twice."""
         uses = Counter(
             arg.without(*bounds.COPIES - {"take"})
             for node in self._cone

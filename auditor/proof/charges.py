@@ -22,7 +22,7 @@ from auditor.proof.boxes import INF
 from auditor.proof.branching import Branching, Worst
 from auditor.proof.differences import Cases, Limits, cone_of, is_shared, times
 from auditor.proof.nodes import Kind, Node, ancestors, thresholds_of
-from auditor.proof.responses import GAP, outcomes_of
+from auditor.proof.responses import gaps_at, outcomes_of
 from auditor.proof.steps import Law, Step, are_private
 
 _MOST_ENTRIES, _MOST_COMPARED = 4096, 16
@@ -57,7 +57,7 @@ class Account(NamedTuple):
 
 
 class _Coin(NamedTuple):
-    """A coin is a record's own draw, which leaves the record out unless it falls in a small range."""
+    """A coin is a record's own draw, which leaves the record out unless it falls `inside`."""
 
     node: Node
     rate: float
@@ -132,7 +132,8 @@ def _coins(
             low, high = float(node.box.low.min()), float(node.box.high.max())
             cone = [x for step in steps if node in reads[step] for x in reads[step]]
             for cut in (x for x in thresholds_of(node, cone).tolist() if low < x < high):
-                above, below = cut + GAP * abs(cut), cut - GAP * abs(cut)
+                gap = float(gaps_at(np.array(cut), cone))
+                above, below = cut + gap, cut - gap
                 yield _Coin(node, (above - low) / (high - low), (low, above), (above, high))
                 yield _Coin(node, (high - below) / (high - low), (below, high), (low, below))
         elif law is dist.BernoulliProbs and node.args[0].box.is_finite.all():
@@ -238,7 +239,7 @@ def _measure(steps: Sequence[Step], counts: Sequence[int], cases: Cases) -> np.n
 
 
 def _figures(step: Step, cases: Cases) -> list[np.ndarray]:
-    """Give a step's size, then its half or its spread, and then its entries from the largest down."""
+    """Give a step's size, then its half or its spread, and then its entries, largest first."""
     none = np.full(1, INF)
     if step.masses is not None:
         return [np.ptp(np.log(step.masses), axis=0).max(keepdims=True), none]
@@ -297,32 +298,36 @@ def _costs(steps: Sequence[Step], counts: Sequence[int], figures: np.ndarray) ->
 def _each(costs: Sequence[Cost], way: str) -> Charges:
     """Charge for each step by itself, in this way if it has it and else for its whole size.
 
-    Source: Laplace noise on a vector does no worse than on one number that moves by the vector's
-    L1 norm (Awan and Dong 2022). A choice whose log weights move within a range of ε has the Rényi
-    divergences of a Gaussian shift by ε/2 at most (Cesar and Rogers 2021).
+    Source: a choice whose log weights move within a range of ε has at most the Rényi divergences
+    of a Gaussian shift by ε/2 (Cesar and Rogers 2021).
     """
     charges: Charges = Counter()
     for cost in costs:
         step = cost.step
         if way == "entries" and cost.entries is not None:
-            own = [_of_entry(step, size) for size in cost.entries.tolist()]
+            own = [_of_shift(step, size) for size in cost.entries.tolist()]
         elif way in ("entries", "halves") and cost.half < INF:
-            own = [Charge(LAPLACE if step.law is Law.LAPLACE else PURE, cost.half)] * 2
+            own = [_of_shift(step, cost.half)] * 2
         elif way == "spread" and cost.spread < INF:
             own = [Charge(NORMAL, cost.spread / 2)]
         elif step.masses is not None:
             own = [_of_response(step.masses) or Charge(PURE, cost.size)]
         else:
-            own = [Charge(LAPLACE if step.law is Law.LAPLACE else PURE, cost.size)]
+            own = [_of_shift(step, cost.size)]
         for charge in own:
             charges[charge] += cost.times
     return charges
 
 
-def _of_entry(step: Step, size: float) -> Charge:
+def _of_shift(step: Step, size: float) -> Charge:
+    """Charge for a shift of this L1 norm, as if it were all in one entry.
+
+    Source: for Laplace noise, Awan and Dong (2022). For geometric noise, one entry puts more mass
+    than two on the greatest and the least loss, and less on each between, so it is the worse.
+    """
     if step.law is Law.LAPLACE:
         return Charge(LAPLACE, size)
-    if not step.rate < size < min(500, _MOST_ENTRIES * step.rate):
+    if step.law is not Law.GEOMETRIC or not step.rate < size < min(500, _MOST_ENTRIES * step.rate):
         return Charge(PURE, size)
     # The outputs beyond either centre have one likelihood ratio, and so are one cell.
     fall = math.exp(-step.rate)

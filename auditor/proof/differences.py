@@ -115,7 +115,7 @@ class Cases:
             return box
         values = column.values.astype(float)
         is_in = (box.low[:, None] <= values) & (values <= box.high[:, None])
-        is_in = is_in.all(axis=tuple(range(2, is_in.ndim)), keepdims=True)
+        is_in = np.asarray(is_in.all(axis=tuple(range(2, is_in.ndim)), keepdims=True))
         self.is_empty = self.is_empty | ~is_in.any(axis=1).ravel()
         ends = np.where(is_in, values, INF).min(axis=1), np.where(is_in, values, -INF).max(axis=1)
         return boxes.meet(box, boxes.between(*ends, inf=True))
@@ -219,8 +219,7 @@ class Cases:
 
     def _either(self, node: Node, position: int) -> Box:
         """Bound an operand on both datasets, and everywhere between its two values."""
-        box = boxes.hull(self._side(node, position, A), self._side(node, position, B))
-        return box._replace(zero=box.zero | ((box.low < 0) & (box.high > 0)))
+        return boxes.filled(boxes.hull(*(self._side(node, position, side) for side in (A, B))))
 
     def _of_entries(self, node: Node, moves: list[Bound]) -> Bound:
         name, x, y = node.name, moves[0], moves[-1]

@@ -142,6 +142,8 @@ class Graph:
         shape = np.broadcast_shapes(*(node.shape for node in nodes))
         dtype = BOOL if name in _COMPARISONS else like if dtype is None else dtype
         x, y = nodes[0], nodes[-1]
+        if name == "convert_element_type" and dtype == BOOL != x.dtype:
+            return self.each("ne", x, 0)
         if name == "mul" and x is y:
             return self.each("square", x)
         if (

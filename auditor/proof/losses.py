@@ -82,7 +82,7 @@ def composed(charges: Charges, claim: Claim) -> float:
 
 
 def _convolved(charges: Charges, claim: Claim) -> float:
-    """Compose bounded losses by adding them up, on a grid to which each is split as in `laws_of`."""
+    """Add up bounded losses on a grid, with each one split between its two nearest points."""
     laws = [laws_of(charge) for charge in charges.elements()]
     laws = [(log_p[log_p > -np.inf], log_q[log_p > -np.inf]) for log_p, log_q in laws]
     width = sum(float(np.ptp(log_p - log_q)) for log_p, log_q in laws) / _POINTS

@@ -81,7 +81,7 @@ def trace_density(setting: Setting, latents: Sequence[Latent], dataset: Any) -> 
 
 
 def _in_support(site: Site, free: jax.Array) -> tuple[jax.Array, Any]:
-    """Map free values onto a whole support, and give the part of the log Jacobian that data may move.
+    """Map free values onto a whole support, with the part of the log Jacobian that data may move.
 
     NumPyro's own maps stop short of the ends, which would bound a likelihood that has no bound.
     """

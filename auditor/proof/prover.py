@@ -25,10 +25,11 @@ from auditor.proof.charges import Account, Cost, account_of
 from auditor.proof.domains import Neighbours, neighbours_of
 from auditor.proof.losses import NOTIONS, credits_gaussians, loss_from
 from auditor.proof.nodes import Kind, Node, NoProof
-from auditor.proof.reading import Lost, Reading, Style, Value
+from auditor.proof.reading import Reading
 from auditor.proof.rows import Rows
 from auditor.proof.steps import Step, require_private_noise
 from auditor.proof.tracing import Traced, traced
+from auditor.proof.values import Lost, Style, Value
 from auditor.spec.claims import Claim
 from auditor.spec.datasets import (
     Dataset,
@@ -163,26 +164,30 @@ class Prover:
     def _read_in(self, style: Style) -> _Read:
         program, _, latents, size, _ = self._traced()
         reading = Reading(program, self._neighbours, size, style)
+        values = reading.values
         key, *types = (program.types[var] for var in (program.key, *program.data))
-        inputs: list[Value] = [reading.graph.unknown(key.shape, key.dtype)]
-        inputs += [posteriors.free_value(reading.graph, latent) for latent in latents]
+        inputs: list[Value] = [values.graph.unknown(key.shape, key.dtype)]
+        inputs += [posteriors.free_value(values.graph, latent) for latent in latents]
         shapes = (each.shape for each in types[len(latents) :])
         inputs += map(reading.column, self._neighbours.columns, shapes)
         try:
             results = reading.results(dict(zip((program.key, *program.data), inputs, strict=True)))
         finally:
-            self._choices |= reading.mattered
+            self._choices |= values.mattered
         density = _node_of(results.pop()) if latents else None
         released = [*map(_node_of, results)]
         for number, node in enumerate(released):
             if node.kind != Kind.PUBLIC:
-                raise causes.unhidden(node, is_check=number >= len(program.structure.leaves))
+                is_check = number >= len(program.structure.leaves)
+                raise causes.invalid_parameters(node) if is_check else causes.unhidden(node)
         # Only the clipping of gradients is allowed to rest on that assumption.
-        if style.assumes_finite and not reading.graph.has_clipped_rows:
+        if style.assumes_finite and not values.graph.has_clipped_rows:
             raise NoProof("the state of a loop may be NaN or infinite")
-        steps = reading.steps.found
-        draws = require_private_noise(steps, [*released, *reading.carried], reading.rows.exchanged)
-        return _Read(steps, reading.lengths, draws, density)
+        steps = values.steps.found
+        draws = require_private_noise(
+            steps, [*released, *reading.loops.carried], values.rows.exchanged
+        )
+        return _Read(steps, reading.loops.lengths, draws, density)
 
     def _account_of(self, style: Style, credits: bool, tolerance: float) -> Account:
         steps, lengths, draws, density = self._read(style)

@@ -1,4 +1,4 @@
-"""Computes the law of a randomized response, by listing each record with each outcome of its draws."""
+"""Computes the law of a randomized response, by listing each record with each draw."""
 
 import itertools
 import math
@@ -15,8 +15,6 @@ from auditor.proof.nodes import Kind, Node, starts_of, thresholds_of
 from auditor.proof.steps import Law, Step
 
 _MOST_CASES = 2**16
-# A uniform draw within this share of a threshold is left out, since a cast may round it across.
-GAP = 2e-7
 
 
 class _Outcomes(NamedTuple):
@@ -25,6 +23,12 @@ class _Outcomes(NamedTuple):
     low: np.ndarray
     high: np.ndarray
     masses: np.ndarray
+
+
+def gaps_at(cuts: np.ndarray, cone: Sequence[Node]) -> np.ndarray:
+    """Give the distance from each threshold within which rounding may carry a draw across it."""
+    is_single = any(node.dtype == np.float32 and node.is_drawn for node in cone)
+    return 2 * np.spacing(np.abs(cuts).astype(np.float32 if is_single else float)).astype(float)
 
 
 def outcomes_of(draw: Node, cone: Sequence[Node]) -> _Outcomes | None:
@@ -41,8 +45,8 @@ def outcomes_of(draw: Node, cone: Sequence[Node]) -> _Outcomes | None:
         params.append(rows[0])
     if law is dist.Uniform and params[0] < params[1]:
         cuts = thresholds_of(draw, cone)
-        edges = np.r_[params[0], cuts[(params[0] < cuts) & (cuts < params[1])], params[1]]
-        gaps = GAP * np.abs(edges) + 1e-30
+        cuts = cuts[(params[0] < cuts) & (cuts < params[1])]
+        edges, gaps = np.r_[params[0], cuts, params[1]], np.r_[0, gaps_at(cuts, cone), 0]
         return _Outcomes((edges + gaps)[:-1], (edges - gaps)[1:], np.diff(edges) / np.ptp(edges))
     if law in (dist.BernoulliProbs, dist.BernoulliLogits):
         chance = params[0] if law is dist.BernoulliProbs else expit(params[0])

@@ -9,6 +9,7 @@ rule there lets a row's position matter. An axis of a fixed length is then one t
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,7 +74,7 @@ class RowRules:
     def __init__(self, graph: Graph, neighbours: Neighbours, size: Size) -> None:
         self._graph, self._neighbours, self._size = graph, neighbours, size
         self._is_real = graph.input("is_real", boxes.anything(BOOL, (1,)), BOOL, Kind.ROW)
-        self._shared: dict[tuple[Node, int], Node] = {}
+        self._public_row = cache(self._new_public_row)
         self._count: Node | None = None
         # These draws are matched to padded rows as if no position mattered, so they must be secret.
         self.exchanged: list[Node] = []
@@ -128,7 +129,7 @@ class RowRules:
             raise NoRule
         return value if axis is None else self._public_row(value, axis, length)
 
-    def _public_row(self, node: Node, axis: int, length: int) -> Node:
+    def _new_public_row(self, node: Node, axis: int, length: int) -> Node:
         graph = self._graph
         if not node.shape or (node.shape[axis] == 1 and length != 1):
             return node
@@ -151,11 +152,10 @@ class RowRules:
             return graph.constant(rows[0])
         if not self._neighbours.replaces:
             raise NoRule
-        if (node, axis) not in self._shared:
-            box = boxes.hull_over(node.box.map(lambda x: x.reshape(1, -1)[:, by_row]), 1)
-            self._shared[node, axis] = graph.input("shared", box, node.dtype, Kind.ROW, [node])
-            self._shared[node, axis].is_whole = node.is_whole
-        return self._shared[node, axis]
+        box = boxes.hull_over(node.box.map(lambda x: x.reshape(1, -1)[:, by_row]), 1)
+        shared = graph.input("shared", box, node.dtype, Kind.ROW, [node])
+        shared.is_whole = node.is_whole
+        return shared
 
     def _drawn_row(self, draw: Node, by_row: np.ndarray) -> Node:
         row = self._graph.regrouped(draw, by_row, Kind.ROW)
@@ -195,7 +195,8 @@ class RowRules:
             raise NoRule
         counts = (length, length) if is_fixed(length) else (neighbours.least, neighbours.most)
         real = boxes.mul(row.box, boxes.between(*counts))
-        real = real._replace(nan=real.nan | (real.may_be_plus_inf & real.may_be_minus_inf))
+        cancels = real.may_be_plus_inf & real.may_be_minus_inf
+        real = boxes.filled(real)._replace(nan=real.nan | cancels)
         box = boxes.fitted(real, row.dtype)
         total = self._graph.input("sum", box, row.dtype, Kind.TOTAL, [row], length=length)
         total.is_whole, total.is_unsigned = row.is_whole, row.is_unsigned
@@ -303,7 +304,7 @@ def row_shape(shape: Sequence[Size], axis: int | None, length: Size) -> tuple[in
 
 
 def _writes_from_start(name: str, params: Params, args: Sequence[Operand], rows: Rows) -> bool:
-    """Tell whether the rows are one window, which is written over the start of the first operand."""
+    """Tell whether the rows are one window, written over the start of the first operand."""
     if name == "dynamic_update_slice":
         starts, update = args[2:], args[1]
     elif name in ("scatter", "scatter-add"):

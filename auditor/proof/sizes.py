@@ -22,6 +22,7 @@ from auditor.spec.datasets import Dataset, map_columns, split_public, with_publi
 
 Traced = TypeVar("Traced")
 
+SYMBOL = "number_of_records"
 # What these compute does not depend on whether a size is symbolic.
 _TRUSTED = (
     "jax.",
@@ -38,6 +39,7 @@ _COMPARISONS = {
     f"__{name}__": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
 }
 _CONVERSIONS = ("__hash__", "__str__", "__repr__")
+_ROUTINE = (StopIteration, GeneratorExit, KeyError, ImportError)
 _ADVICE = "Compute with it in jax.numpy, or leave small datasets out with min_n"
 
 
@@ -45,9 +47,8 @@ def at_every_size(
     trace: Callable[[Any], Traced], example: Dataset, least: int, most: int, own_file: str
 ) -> tuple[Traced, Any]:
     """Trace for from `least` to `most` rows, and return the result and the symbolic size."""
-    (size,) = jax.export.symbolic_shape(
-        "n", constraints=[f"n >= {max(least, 1)}", f"n <= {max(most, 2)}"]
-    )
+    limits = [f"{SYMBOL} >= {max(least, 1)}", f"{SYMBOL} <= {max(most, 2)}"]
+    (size,) = jax.export.symbolic_shape(SYMBOL, constraints=limits)
     private, public = split_public(example)
     types = map_columns(lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype), private)
     watch = _Watch(size, least, most, own_file)
@@ -61,8 +62,9 @@ def at_every_size(
             cause = error.__cause__ if isinstance(error, AuditError) and error.__cause__ else error
             where = user_location(traceback.extract_tb(cause.__traceback__), own_file)
             raise NoProof(
-                f"the model cannot be traced for all sizes of dataset at once: {summary(cause).rstrip('.')}. "
-                "Use the number of records only in shapes and in jax.numpy",
+                "the model cannot be traced for all sizes of dataset at once: "
+                f"{summary(cause).rstrip('.')}. Use the number of records only in shapes and in "
+                "jax.numpy",
                 where,
             ) from error
     if where := watch.doubt or watch.caught:
@@ -102,11 +104,12 @@ class _Watch:
     def _asker(self) -> FrameType | None:
         """Give the frame that asks about the size, unless it is trusted."""
         frame = sys._getframe(1)
-        while frame.f_back and (
-            frame.f_globals is globals() or _module(frame).split(".")[0] in _PASSED_OVER
-        ):
+        while frame.f_back and not self._is_users(frame):
+            is_ours = frame.f_globals is globals()
+            if not (is_ours or _module(frame).partition(".")[0] in _PASSED_OVER):
+                return None if f"{_module(frame)}.".startswith(_TRUSTED) else frame
             frame = frame.f_back
-        return None if f"{_module(frame)}.".startswith(_TRUSTED) else frame
+        return frame
 
     def _note(self, frame: FrameType | None) -> None:
         if frame is None or self.doubt is not None:
@@ -168,7 +171,7 @@ class _Watch:
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
         """Note an error that the symbolic size may have caused, in case the model catches it."""
-        if event == "exception" and issubclass(argument[0], TypeError | ValueError | IndexError):
+        if event == "exception" and not issubclass(argument[0], _ROUTINE):
             self.caught = self.caught or location(frame.f_code.co_filename, frame.f_lineno)
         return self._on_event
 

@@ -456,7 +456,8 @@ def require_private_noise(
             assert draw.part is not None
             site = draw.part.draw.site
             raise NoProof(
-                f"`{site.label}` is used twice, so it may hide nothing. Draw anew for each use",
+                f"`{site.label}` is read in more than one place, so the proof cannot credit it as "
+                "noise. Give each step a draw of its own",
                 site,
             )
     return [*used, *spent]

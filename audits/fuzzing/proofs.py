@@ -145,7 +145,8 @@ _ENDINGS = {
     "normal": "numpyro.sample('z', dist.Normal(x, 2.0))",
     "two_laplace": "x + numpyro.sample('z', dist.Laplace(0.0, 2.0).expand(x.shape)), "
     "numpyro.sample('w', dist.Laplace(y, 2.0))",
-    "two_normal": "numpyro.sample('z', dist.Normal(x, 2.0)), numpyro.sample('w', dist.Normal(y, 2.0))",
+    "two_normal": "numpyro.sample('z', dist.Normal(x, 2.0)), "
+    "numpyro.sample('w', dist.Normal(y, 2.0))",
     "choice": "numpyro.sample('z', dist.Categorical(logits=x / 2, validate_args=False))",
     "gumbel": "jnp.argmax(x + numpyro.sample('z', dist.Gumbel(0.0, 2.0), sample_shape=(3,)))",
     "sampled": "numpyro.sample('z', dist.Laplace(x, 2.0))",
