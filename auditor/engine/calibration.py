@@ -292,7 +292,9 @@ class Calibrator:
             self._options,
             confidence=1 - errors.rate,
             samples=self._options.samples or _RUNS_PER_AUDIT,
-            time=_SECONDS_PER_AUDIT * self._seconds / _DEFAULT_SECONDS,
+            time=None
+            if self._options.samples
+            else _SECONDS_PER_AUDIT * self._seconds / _DEFAULT_SECONDS,
         )
         with suppress(AuditError):
             audit = _SearchAlone(self._cases(value), options)
@@ -302,7 +304,7 @@ class Calibrator:
 
     def _risk(self, case: Case) -> Fields:
         self._on_step("measuring the risk")
-        options = replace(self._options, time=self._seconds / 8)
+        options = replace(self._options, time=None if self._options.samples else self._seconds / 8)
         held = DEFAULT_DELTA, DEFAULT_FAILURE_PROBABILITY
         comparison = Comparison([case.setting], options, *held, ["risk"])
         comparison.run(keep_going=False)

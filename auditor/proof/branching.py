@@ -15,7 +15,7 @@ from auditor.proof import bounds
 from auditor.proof.boxes import INF
 from auditor.proof.differences import A, B, Cases, Limits, cone_of, is_shared
 from auditor.proof.domains import Neighbours
-from auditor.proof.nodes import Kind, Node, starts_of
+from auditor.proof.nodes import Kind, Node, ancestors, starts_of
 
 # This gives a row of figures for each case. The search brings down the largest of the first.
 Measure = Callable[[Cases], np.ndarray]
@@ -48,25 +48,25 @@ class Branching(NamedTuple):
 
     def worst(self, roots: Sequence[Node], measure: Measure, fixed: Limits) -> Worst:
         """Bound each of a measure's figures over all pairs within the `fixed` limits."""
-        return _Search(self, cone_of(roots), measure, fixed).run()
+        return _Search(self, roots, measure, fixed).run()
 
 
 class _Search:
     def __init__(
-        self, branching: Branching, cone: list[Node], measure: Measure, fixed: Limits
+        self, branching: Branching, roots: Sequence[Node], measure: Measure, fixed: Limits
     ) -> None:
-        neighbours, self._tolerance = branching
+        (neighbours, self._tolerance), cone = branching, cone_of(roots)
         self._neighbours, self._cone, self._measure, self._fixed = neighbours, cone, measure, fixed
         self._sides = (A, B) if neighbours.replaces else (A,)
         # Several records that change need not lie in one case.
         self._records = [x for x in cone if x.name == "record" and neighbours.changing == 1]
-        self._variables = self._chosen_variables()
+        self._variables = self._chosen_variables(roots)
         self._starts = {node: starts_of(node, cone) for node in self._records}
         self._entries = sum(node.size for node in cone if node.kind != Kind.PUBLIC) + 1
         self._most_cases = min(_MOST_CASES, _WORK_AT_ONCE // self._entries)
         self._work = 0
 
-    def _chosen_variables(self) -> list[_Variable]:
+    def _chosen_variables(self, roots: Sequence[Node]) -> list[_Variable]:
         """Choose the record's own numbers, and single numbers that are rounded or read twice."""
         uses = Counter(
             arg.without(*bounds.COPIES - {"take"})
@@ -85,10 +85,13 @@ class _Search:
                 found += [
                     _Variable(node, side, 0) for side in ((A,) if is_shared(node) else self._sides)
                 ]
+        # A vector that is read only through such a number, as through a margin, need not be split.
+        reals = {x.node for x in found[: _MOST_VARIABLES // 2] if not x.node.is_whole}
+        direct = ancestors(roots, reals.__contains__)
         own = [
             _Variable(node, side, entry)
             for node in self._records
-            if node.size <= _MOST_ENTRIES_SPLIT
+            if node.size == 1 or (node.size <= _MOST_ENTRIES_SPLIT and node in direct)
             for side in self._sides
             for entry in range(node.size)
         ][: _MOST_VARIABLES - min(len(found), 4)]
@@ -212,9 +215,10 @@ class _Search:
         share = np.nan_to_num(
             (high - low) / np.where(whole < INF, whole, 1 + np.abs(_middle(low, high))), posinf=1
         )
-        # Where no single cut gains, the record itself is the likeliest to matter.
+        # Where no single cut gains, the record's labels are the likeliest to matter.
         weights = [
-            1 if x.node in self._records else 0.5 if x.node.kind else 0.1 for x in self._variables
+            (1 + x.node.is_whole) / 2 if x.node in self._records else 0.4 if x.node.kind else 0.1
+            for x in self._variables
         ]
         merit = np.where(gain > 0.02, 1 + gain, np.minimum(share, 1) * weights)
         merit = np.where(low < high, merit, -1)

@@ -57,11 +57,11 @@ class Proof:
 
     loss: float | None = None
     reason: str | None = None
-    costs: list[Cost] = field(default_factory=list)
+    costs: list[Cost] = field(default_factory=list, repr=False)
     # It assumes these, besides real arithmetic, ideal samplers and the declared domain.
     assumptions: tuple[str, ...] = ()
     # The bound may be nearly attained on these.
-    pairs: list[Pair] = field(default_factory=list)
+    pairs: list[Pair] = field(default_factory=list, repr=False)
 
     def shows(self, claim: Claim) -> bool:
         return self.loss is not None and not claim._is_refuted_by(self.loss)

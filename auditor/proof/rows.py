@@ -101,6 +101,12 @@ class RowRules:
         if plan.axis is None:
             return [self._combined(name, params, nodes, types, rows.length)]
         found = lowered(self._graph, name, {**params, **plan.changed}, nodes, types)
+        if (
+            name == "or"
+            and _is_about_labels(found[0])
+            and _always_holds(self._neighbours, found[0])
+        ):
+            found = [self._graph.constant(np.ones(found[0].shape, bool))]
         return [Rows(node, plan.axis, rows.length) for node in found]
 
     def symbolic_axis(self, shape: Sequence[Size]) -> tuple[int, Size]:
@@ -276,6 +282,13 @@ class RowRules:
         if not np.array_equal(index.value, np.arange(index.size)):
             return None
         return Rows(self._graph.reshape(self._is_real, (1,)), 0, index.size)
+
+
+def _is_about_labels(condition: Node) -> bool:
+    """Tell whether a condition reads only the record's labels, as a test of a support does."""
+    inputs = [node for node in cone_of([condition]) if node.is_input and node.value is None]
+    are_labels = all(node.name == "record" and node.is_whole for node in inputs)
+    return condition.dtype == BOOL and condition.kind == Kind.ROW and are_labels
 
 
 def _always_holds(neighbours: Neighbours, condition: Node) -> bool:

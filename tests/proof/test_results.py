@@ -13,8 +13,8 @@ from auditor import AuditError, PureDP, Real, Records, black_box, check, compare
 from auditor.engine import series
 from auditor.engine.runners import RunnerCache
 from auditor.proof.prover import FINITE_STATE, Proof
-from auditor.regression.stored import schema
 from auditor.report.columns import describe_entry
+from auditor.report.files import schema as schema
 from auditor.report.results import as_text
 from auditor.testing import assert_private
 
