@@ -1,6 +1,6 @@
 """dpaudit: holds a mechanism's privacy claim against its measured privacy loss."""
 
-from auditor.api import calibrate, check, compare
+from auditor.api import calibrate, check, check_scores, compare
 from auditor.combinators.operations import compose, group, postprocess, subsample
 from auditor.errors import AuditError
 from auditor.spec.claims import ZCDP, ApproxDP, GaussianDP, KLPrivacy, PureDP, RenyiDP, TVPrivacy
@@ -41,6 +41,7 @@ __all__ = [
     "black_box",
     "calibrate",
     "check",
+    "check_scores",
     "compare",
     "compose",
     "group",

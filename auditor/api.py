@@ -1,4 +1,4 @@
-"""Provide `check`, `compare` and `calibrate`, which run audits from Python."""
+"""Provide the functions that run audits from Python."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -16,6 +16,7 @@ from auditor.report.calibration import Calibration
 from auditor.report.model import Column, Result
 from auditor.report.notebook import ShownReport
 from auditor.spec.cases import expand, settings_of
+from auditor.spec.claims import Claim
 from auditor.spec.mechanism import Mechanism, mechanism_of
 
 
@@ -152,6 +153,38 @@ def calibrate(
     from auditor.engine.calibration import Calibrator
 
     return Calibrator(found, parameter, between, params or {}, options).run()
+
+
+def check_scores(
+    members: Any,
+    others: Any,
+    *,
+    claim: Claim,
+    one_run: bool = False,
+    seed: int = 0,
+    confidence: float = DEFAULT_CONFIDENCE,
+) -> ShownReport[Result]:
+    """Test a claim on membership scores from a job that was run elsewhere.
+
+    The bound allows for the choice of a threshold, and its report has one result.
+
+    Args:
+        members: the scores from when the record was in the data. They should be the higher ones.
+        others: the scores from when it was not.
+        claim: a claim about all neighbours, such as `ApproxDP(1, 1e-5)`.
+        one_run: if true, each score is of a canary that a fair coin put in one run or left out.
+            Otherwise each is from an independent run, on one of two neighbouring datasets.
+        seed: it breaks ties among the scores.
+        confidence: the chance that the bound holds.
+
+    Raises:
+        AuditError: the arguments are wrong.
+    """
+    options = Options.checked(seed, confidence, None, None, "auto", None)
+
+    from auditor.engine.scores import report_on_scores
+
+    return ShownReport.of(report_on_scores(members, others, claim, one_run, options))
 
 
 def required_mechanism(function: Any) -> Mechanism:

@@ -12,6 +12,8 @@ from auditor.spec.arguments import one_of, positive_number, real_number, whole_n
 DEFAULT_CONFIDENCE = 0.999999
 DEFAULT_DELTA, DEFAULT_FAILURE_PROBABILITY = 1e-5, 0.05
 ONE_RUN = "one-run"
+# This is the method of a result from scores. It cannot be chosen for a mechanism.
+SCORES = "scores"
 METHODS = ("auto", "exact", "trace", "posterior", "counts", ONE_RUN)
 # Each thread holds its own batches, and they all share the GIL between them.
 _MOST_DEFAULT_JOBS, _MOST_JOBS = 8, 64

@@ -47,7 +47,7 @@ _LONG = {
 
 
 def _growth_rows() -> Iterator[list[str]]:
-    for arguments in sized(_GROWING, _GROWING[:1]):
+    for arguments in sized(_GROWING, [f"{_HERE}::noisy_answers --samples 1e4 --set width=2"]):
         (result,), _, megabytes, _ = run_check(arguments, one_core=True)
         name = arguments.removeprefix(f"{_HERE}::").removeprefix("auditor.models.")
         yield [
@@ -60,7 +60,7 @@ def _growth_rows() -> Iterator[list[str]]:
 
 def _core_rows() -> Iterator[list[str]]:
     """One core and all of them take turns, so that a drift in the machine's speed meets both."""
-    for arguments, turns in sized(_LONG, {"laplace --samples 1e5": 1}).items():
+    for arguments, turns in sized(_LONG, {"laplace --samples 1e4": 1}).items():
         runs = [
             run_check(f"auditor.models.{arguments}", one_core=one_core)
             for one_core in (True, False) * turns

@@ -1,4 +1,4 @@
-"""Runs the accounting of a mechanism without its audit, on fewer pairs than usual."""
+"""Runs the accounting of a mechanism without its proof or its audit, on fewer pairs than usual."""
 
 from unittest import mock
 
@@ -6,14 +6,20 @@ from support import ONE, UNIT
 
 from auditor import black_box, check, mechanism
 from auditor.accounting import search
+from auditor.engine.runners import RunnerCache
 from auditor.engine.series import Audit
+from auditor.proof.prover import Proof
 
 SEEDS, MUTATIONS = 20, 6
 
 
+def unproved():
+    return mock.patch.object(RunnerCache, "proof", return_value=Proof(reason="none was tried"))
+
+
 def accounting_of(decorated, **params):
     fewer = {"_SEEDS": min(search._SEEDS, SEEDS), "_MUTATIONS": min(search._MUTATIONS, MUTATIONS)}
-    with mock.patch.object(Audit, "_audit"), mock.patch.multiple(search, **fewer):
+    with mock.patch.object(Audit, "_audit"), mock.patch.multiple(search, **fewer), unproved():
         (result,) = check(decorated, params=params or None, jobs=1).results
     return result.accounting
 

@@ -13,7 +13,7 @@ import click
 from click.core import ParameterSource
 
 from auditor.cli.interrupts import INTERRUPT
-from auditor.cli.measuring import measure, run_calibration, search_plan
+from auditor.cli.measuring import measure, run_calibration, run_scores, search_plan
 from auditor.cli.reporting import claim_stdout, complain, console_on
 from auditor.errors import AuditError, Failure, contained, summary
 from auditor.options import (
@@ -31,6 +31,7 @@ from auditor.report.files import OutputFile
 from auditor.report.model import INTERRUPTED, PASSED, UNUSABLE
 from auditor.report.results import print_mechanisms
 from auditor.spec.cases import Case, Setting, expand, settings_of
+from auditor.spec.claims import ApproxDP, PureDP
 from auditor.spec.loading import load
 from auditor.version import __version__
 
@@ -71,7 +72,7 @@ def _all_of(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return decorate
 
 
-_common_options = _all_of(
+_chance_options = _all_of(
     click.option(
         "--seed", default=0, metavar="N", show_default=True, help="Seed of all randomness."
     ),
@@ -82,6 +83,17 @@ _common_options = _all_of(
         show_default=True,
         help="Chance that all bounds of the run hold together.",
     ),
+)
+_json_option = click.option(
+    "--json", "json_path", metavar="PATH|-", help="Write the report as JSON; - is stdout."
+)
+_file_options = _all_of(
+    click.option("--junit", "junit_path", metavar="PATH", help="Write it as JUnit XML."),
+    click.option("--html", "html_path", metavar="PATH", help="Write it as one page, with figures."),
+)
+
+_common_options = _all_of(
+    _chance_options,
     click.option("--samples", type=float, metavar="N", help="Runs to spend on each result."),
     click.option(
         "--time", type=float, metavar="SECONDS", help="Time to spend on all results together."
@@ -90,16 +102,13 @@ _common_options = _all_of(
         "--set", "assignments", multiple=True, metavar="NAME=VALUE", help="Set a parameter."
     ),
     click.option("--jobs", type=int, metavar="N", help="Cores to use.  [default: all, up to 8]"),
-    click.option(
-        "--json", "json_path", metavar="PATH|-", help="Write the report as JSON; - is stdout."
-    ),
+    _json_option,
 )
 
 _run_options = _all_of(
     _common_options,
     click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
-    click.option("--junit", "junit_path", metavar="PATH", help="Write it as JUnit XML."),
-    click.option("--html", "html_path", metavar="PATH", help="Write it as one page, with figures."),
+    _file_options,
 )
 
 _search_options = _all_of(
@@ -125,7 +134,7 @@ _search_options = _all_of(
 def cli(context: click.Context) -> None:
     """Audit the privacy claims of mechanisms: NumPyro models, or any Python callables."""
     command = context.invoked_subcommand
-    if command in ("check", "compare", "replay", "calibrate"):
+    if command in ("check", "compare", "replay", "calibrate", "scores"):
         left_out = _OWN_BUDGET if command in ("replay", "calibrate") else ()
         defaults = project_defaults(Path.cwd())
         context.default_map = {command: {k: v for k, v in defaults.items() if k not in left_out}}
@@ -220,6 +229,25 @@ def calibrate(**given: Any) -> int:
       130  interrupted
     """
     return run_calibration(**given)
+
+
+@cli.command()
+@click.argument("path", metavar="FILE.csv")
+@click.option("--epsilon", required=True, type=float, metavar="E", help="The claimed ε.")
+@click.option("--delta", "claimed_delta", default=0.0, metavar="D", help="The claimed δ, if any.")
+@click.option("--one-run", is_flag=True, help="The rows are canaries of one run, by fair coins.")
+@_chance_options
+@_json_option
+@_file_options
+def scores(epsilon: float, claimed_delta: float, **given: Any) -> int:
+    """Test a claim on membership scores from a job that was run elsewhere.
+
+    The file has a column `member`, of 1 or 0, and a column `score`, which should be high for
+    members. Without --one-run, each row must be from an independent run. The exit status is that of
+    `check`.
+    """
+    delta = probability("--delta", claimed_delta)
+    return run_scores(ApproxDP(epsilon, delta) if delta else PureDP(epsilon), **given)
 
 
 @cli.command()

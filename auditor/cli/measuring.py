@@ -22,6 +22,7 @@ from auditor.options import Options
 from auditor.regression.stored import StoredReport
 from auditor.report.files import OutputFile
 from auditor.report.model import INTERRUPTED, status_of
+from auditor.spec.claims import Claim
 from auditor.spec.loading import load
 from auditor.spec.mechanism import Mechanism, defaults_of
 
@@ -96,12 +97,11 @@ def measure(
     configure_process()
     series = plan(overrides, options)
     INTERRUPT.claim_signal()
-    reporter = Reporter(
-        series, Destinations(stdout, json_path == "-", json_file, junit_file, html_file), require
-    )
+    destinations = Destinations(stdout, json_path == "-", json_file, junit_file, html_file)
+    reporter = Reporter(series.report, series.settings, destinations, require)
     INTERRUPT.report = reporter.finish_after_interrupt
     try:
-        reporter.start()
+        reporter.start(series)
         series.run(reporter.show_progress, keep_going=True, on_final=reporter.show_final)
     except KeyboardInterrupt:
         INTERRUPT.raise_if_happened()
@@ -151,6 +151,29 @@ def run_calibration(
     stdout.write(found.to_json() if json_path == "-" else f"{found}\n")
     stdout.flush()
     return found._status
+
+
+def run_scores(
+    claim: Claim,
+    path: str,
+    one_run: bool,
+    json_path: str | None,
+    junit_path: str | None,
+    html_path: str | None,
+    **given: Any,
+) -> int:
+    """Test a claim on a file of scores, write the outputs, and return the exit status."""
+    options = Options.checked(samples=None, time=None, method="auto", jobs=None, **given)
+    is_on_stdout = json_path == "-"
+    paths = {"--json": None if is_on_stdout else json_path, "--junit": junit_path}
+    files = _outputs(paths | {"--html": html_path})
+    stdout = claim_stdout()
+
+    from auditor.engine.scores import read_scores, report_on_scores
+
+    report = report_on_scores(*read_scores(path), claim, one_run, options, path)
+    Reporter(lambda: report, (), Destinations(stdout, is_on_stdout, *files)).finish()
+    return status_of(report)
 
 
 def _outputs(paths: dict[str, str | None]) -> list[OutputFile | None]:

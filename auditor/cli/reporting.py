@@ -177,24 +177,28 @@ class Reporter(logging.Handler):
     """A reporter writes all of a run's output. After Ctrl-C, another thread may finish it."""
 
     def __init__(
-        self, series: "Series[Any]", destinations: Destinations, required: str | None = None
+        self,
+        report: Callable[[], Report[Any]],
+        settings: Sequence[Setting],
+        destinations: Destinations,
+        required: str | None = None,
     ) -> None:
         super().__init__()
-        self._series, self._to, self._required = series, destinations, required
-        self._display = ProgressDisplay(series.settings)
+        self._report, self._to, self._required = report, destinations, required
+        self._display = ProgressDisplay(settings)
         self._printed = 0
         # These errors and parts of the final output have been written already.
         self._done: set[object] = set()
         self._lost_stdout: OSError | None = None
 
-    def start(self) -> None:
+    def start(self, series: "Series[Any]") -> None:
         LOG.addHandler(self)
         LOG.propagate = False  # The user's file may have set up logging too.
-        first = self._series.report()
+        first = self._report()
         is_table = first._is_comparison
         if is_table:
             headings = [heading_of(column, first.results) for column in first.results]
-            self._series.on_entry = partial(self._show_entry, headings, time.monotonic())
+            series.on_entry = partial(self._show_entry, headings, time.monotonic())
         with INTERRUPT.deferred():
             self._display.start(self._note if is_table else None)
         self.show_final(0)
@@ -212,7 +216,7 @@ class Reporter(logging.Handler):
 
     def show_final(self, count: int) -> None:
         """Print what is new among the errors, and among the first `count` results."""
-        report = self._series.report()
+        report = self._report()
         with INTERRUPT.deferred(), self._display.paused():
             self._show_errors(report)
             if self._to.is_json_on_stdout or report._is_comparison:
@@ -224,7 +228,7 @@ class Reporter(logging.Handler):
     def finish(self) -> Report[Any]:
         """Write all that is left. The HTML page comes last, since it is slow to draw."""
         self.stop_progress()
-        report, to = self._series.report(), self._to
+        report, to = self._report(), self._to
         with INTERRUPT.deferred():
             self._show_errors(report)
         try:

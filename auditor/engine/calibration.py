@@ -18,7 +18,7 @@ from auditor.backends.budget import Budget
 from auditor.core.error_budget import ErrorBudget
 from auditor.engine.comparison import Comparison
 from auditor.engine.runners import RunnerCache
-from auditor.engine.series import Audit
+from auditor.engine.series import SearchAlone
 from auditor.errors import AuditError, display_path
 from auditor.job import Job
 from auditor.options import DEFAULT_DELTA, DEFAULT_FAILURE_PROBABILITY, Options
@@ -297,7 +297,7 @@ class Calibrator:
             else _SECONDS_PER_AUDIT * self._seconds / _DEFAULT_SECONDS,
         )
         with suppress(AuditError):
-            audit = _SearchAlone(self._cases(value), options)
+            audit = SearchAlone(self._cases(value), options)
             audit.run(keep_going=False)
             return any(result.verdict == "violated" for result in audit.report().results)
         return False
@@ -346,13 +346,6 @@ class Calibrator:
         if self._failures:
             value, error = min(self._failures.items(), key=lambda each: each[0])
             notes.append(f"{name} = {value:g} cannot be audited: {str(error).rstrip('.')}")
-
-
-class _SearchAlone(Audit):
-    """The proof and the accounting of each value are known already."""
-
-    def _accountant(self, number: int, job: Job) -> None:
-        return None
 
 
 def _figure_of(job: Job, loss: float | None, is_met: bool, reason: str | None) -> _Figure:

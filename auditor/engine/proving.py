@@ -8,7 +8,6 @@ from auditor.crosscheck.witnesses import Mismatch
 from auditor.engine.pipeline import bound_loss
 from auditor.job import Finding, Job, Leads
 from auditor.methods.enumeration import may_verify
-from auditor.options import ONE_RUN
 from auditor.proof.prover import FINITE_STATE, Proof
 from auditor.spec.claims.base import ABSOLUTE_SLACK, RELATIVE_SLACK
 from auditor.spec.pairs import ChosenPairs
@@ -27,7 +26,7 @@ def guide_search(job: Job, proof: Proof) -> None:
     for pair in proof.pairs:
         job.leads.add(pair)
     # A whole listing gives the loss itself, and with it the verdict `verified`.
-    is_full = job.budget.is_given or job.method == ONE_RUN or may_verify(job)
+    is_full = job.budget.is_given or job.method != "auto" or may_verify(job)
     if proof.shows(job.claim) and not is_full:
         job.effort = _SHORT_EFFORT
         job.budget.shorten(job.runner)

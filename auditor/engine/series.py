@@ -231,6 +231,13 @@ class Audit(Series[Result]):
         return self._results.get(number) or _unfinished(self.cases[number], self._jobs.get(number))
 
 
+class SearchAlone(Audit):
+    """This audit neither proves nor accounts, so nothing shortens or corrects its search."""
+
+    def _accountant(self, number: int, job: Job) -> None:
+        return None
+
+
 @contextmanager
 def _unless_cut_off(job: Job) -> Iterator[None]:
     """Handle an overrun of the time: a violation stands, and anything less is inconclusive."""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from auditor.errors import AuditError
+from auditor.options import SCORES
 from auditor.report.files import read_report
 from auditor.report.model import Fields, to_jsonable
 from auditor.spec.cases import Case, Setting, case_of, expand, settings_of
@@ -76,6 +77,12 @@ class StoredReport:
         """Rebuild a setting. Parameters that were neither set nor swept have today's defaults."""
         target = result.target
         chosen = {k: v for k, v in result.params.items() if k in result.chosen}
+        if result.get("method") == SCORES:
+            raise AuditError(
+                "this result is from scores, and has no mechanism to run. Score a new job, and "
+                "give the file to dpaudit scores.",
+                result.file or None,
+            )
         if target is None:
             raise AuditError(
                 f"{result.mechanism} was defined inside a function or a notebook, so it cannot be "

@@ -10,6 +10,7 @@ import numpy as np
 from auditor.options import ONE_RUN
 from auditor.report.charts import (
     BLUE,
+    FORBIDDEN,
     INK,
     Chart,
     NoChart,
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 _CURVE, _PROGRESS, _RANGE = "ε(δ) against the claim", "The bound as runs accumulate", "The loss"
 # δ = 0 is drawn here on the log scale.
 _ZERO = 1e-14
-_FORBIDDEN = "#fbe9e4"
 
 
 def implied_epsilons(claim: Claim, deltas: Sequence[float]) -> np.ndarray:
@@ -72,7 +72,7 @@ def curve_chart(result: Result) -> Chart | NoChart:
         top = _set_y_axis(axes, high, lowers, words)
         places, line = np.maximum(fine, _ZERO / 2), np.where(np.isinf(claimed), np.nan, claimed)
         floor = line.clip(max=high if top > high else np.inf)
-        axes.fill_between(places, floor, floor.clip(min=2 * top), color=_FORBIDDEN, linewidth=0)
+        axes.fill_between(places, floor, floor.clip(min=2 * top), color=FORBIDDEN, linewidth=0)
         line[line > floor] = np.nan  # It must not run through the row of values beyond the scale.
         axes.plot(places, line, "--", color=INK, linewidth=1.3, label="most that the claim allows")
         axes.plot(
@@ -118,7 +118,7 @@ def progress_chart(result: Result) -> Chart | NoChart:
         axes = figure.add_subplot()
         highest = lowers[np.isfinite(lowers)].max(initial=result.claimed)
         top = _set_y_axis(axes, 1.18 * (highest or 1.0), lowers)
-        axes.axhspan(result.claimed, 2 * top, color=_FORBIDDEN, linewidth=0, zorder=0)
+        axes.axhspan(result.claimed, 2 * top, color=FORBIDDEN, linewidth=0, zorder=0)
         axes.axhline(result.claimed, linestyle="--", color=INK, linewidth=1.3, label="the claim")
         label = f"{symbol} is at least"
         axes.plot(runs, lowers.clip(max=top), "o-", color=BLUE, clip_on=False, label=label)
@@ -156,7 +156,7 @@ def range_chart(result: Result) -> Chart | NoChart:
         axes = figure.add_subplot()
         end = 1.25 * max([*every[np.isfinite(every)], result.claimed]) or 1.0
         lower, estimate, upper = every.clip(max=end)
-        axes.axvspan(result.claimed, end, color=_FORBIDDEN, linewidth=0)
+        axes.axvspan(result.claimed, end, color=FORBIDDEN, linewidth=0)
         axes.axvline(result.claimed, linestyle="--", color=INK, linewidth=1.3, label="the claim")
         axes.plot([lower, upper], [0, 0], "|-", color=BLUE, markersize=9, label="its limits")
         if not result.biased_low:

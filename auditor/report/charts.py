@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 # Blue and orange stay apart under each kind of colour blindness, and differ in lightness for print.
 BLUE, ORANGE, INK, GREY, SHADE = "#0b5394", "#e08a00", "#1c1c1c", "#666666", "#dedede"
+FORBIDDEN = "#fbe9e4"
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 # XML 1.0 and UTF-8 have no way to write most of these. The rest would reorder the text after them.
 _ILLEGIBLE = re.compile(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from auditor.options import SCORES
 from auditor.report.accounting import heading_of
 from auditor.report.bound_charts import curve_chart, progress_chart, range_chart
 from auditor.report.charts import Chart, NoChart, folded, legible
@@ -15,6 +16,7 @@ from auditor.report.comparison_charts import comparison_charts
 from auditor.report.model import COVERED, Report, Result
 from auditor.report.output_charts import outputs_chart
 from auditor.report.people_charts import people_charts
+from auditor.report.roc_chart import roc_chart
 from auditor.report.text import describe_setting, rows_of
 from auditor.spec.claims.base import describe_claim
 
@@ -99,6 +101,8 @@ def charts_of(result: Result) -> list[Chart | NoChart]:
         return [NoChart("Figures", "no bound was confirmed, so there is nothing to draw")]
     if result.scope == "population":
         return [range_chart(result)]
+    if result.method == SCORES:
+        return [roc_chart(result), curve_chart(result)]
     return [outputs_chart(result), curve_chart(result), progress_chart(result)]
 
 

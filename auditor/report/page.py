@@ -13,7 +13,7 @@ from auditor.report.comparison_charts import comparison_charts
 from auditor.report.gallery import MEANINGS, VerdictLine, charts_of, headline_of, line_of, render
 from auditor.report.model import Column, Report, Result
 from auditor.report.people_charts import people_charts
-from auditor.report.results import pasteable_test
+from auditor.report.results import has_test, pasteable_test
 from auditor.report.text import describe_setting, details_of
 from auditor.spec.datasets import format_value
 
@@ -78,7 +78,7 @@ def _sections(report: Report[Result]) -> list[_Section]:
         figures = _Figures.of(charts_of(result) if room else [_NOT_DRAWN], anchor)
         if figures.drawn:
             room -= 1
-        test = pasteable_test(result) if "violated" in result._verdicts else None
+        test = pasteable_test(result) if has_test(result) else None
         line, rows = line_of(result, report.confidence), _rows(result, report.confidence)
         sections.append(_Section(anchor, result, line, rows, figures, test))
     return sections

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from auditor.options import ONE_RUN
+from auditor.options import ONE_RUN, SCORES
 from auditor.report.losses import format_bound, is_growing
 from auditor.report.model import Result
 from auditor.spec.claims import Scale
@@ -103,6 +103,8 @@ def describe_power(result: Result) -> str:
 
 
 def _forecast(result: Result, resolution: Resolution | None, is_whole: bool) -> float:
+    if result.method == SCORES:
+        raise _NoForecast("the scores are one attack, which can fail even where there is no noise")
     if result.method == ONE_RUN:
         raise _NoForecast(
             "one run tries one attack, which can fail even on a mechanism with no noise. If the "

@@ -16,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from auditor.errors import display_path
-from auditor.options import ONE_RUN
+from auditor.options import ONE_RUN, SCORES
 from auditor.report.accounting import heading_of
 from auditor.report.model import Report, Result, to_jsonable
 from auditor.report.text import describe_setting, details_of, print_trimmed
@@ -68,7 +68,7 @@ def print_result(result: Result, confidence: float, console: Console) -> None:
         table.add_row(label, Text(text))  # Text keeps a user's brackets from being markup.
     print_trimmed(Padding.indent(table, 2), console)
     console.print()
-    if "violated" in result._verdicts:
+    if has_test(result):
         console.print(Text("# A test that fails until this is mended:", "dim"))
         console.print(Text(pasteable_test(result) + "\n"), soft_wrap=True)
 
@@ -97,6 +97,11 @@ def print_mechanisms(mechanisms: Sequence[Mechanism], console: Console) -> None:
         ]
         for line in filter(None, lines):
             console.print(Text(f"  {line}"))
+
+
+def has_test(result: Result) -> bool:
+    """Tell whether this is a violation by a mechanism that a test could run."""
+    return "violated" in result._verdicts and result.method != SCORES
 
 
 def pasteable_test(result: Result) -> str:

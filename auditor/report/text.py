@@ -6,7 +6,7 @@ from decimal import ROUND_CEILING
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from auditor.options import ONE_RUN
+from auditor.options import ONE_RUN, SCORES
 from auditor.report.accounting import accounting_rows, proof_rows
 from auditor.report.losses import at_least, format_bound, in_words, notes_on_pairs
 from auditor.report.model import Fields, Result
@@ -55,6 +55,13 @@ def rows_of(result: Result, confidence: float) -> list[tuple[str, str]]:
     claim, neighbours = describe_claim(result.claim), describe_neighbours(result.neighbours)
     rows = [("claim", f"{claim}; neighbours: {neighbours}")]
     witness = result.witness
+    if witness and result.method == SCORES:
+        return [
+            ("claim", claim),
+            ("measured", _measured(result, confidence)),
+            ("attack", witness.event.description),
+            ("assumes", witness.difference),
+        ]
     if result.estimate is not None:
         rows.append(("measured", _measured(result, confidence)))
     if witness and result.method == ONE_RUN:

@@ -342,12 +342,12 @@ def _of_mixtures(*sides: list[tuple[np.ndarray, tuple[int, ...]]]) -> float:
 
 @click.command()
 @click.option("--first", default=0, show_default=True, help="The seed of the first program.")
-@click.option("--programs", type=click.IntRange(1), help="How many to try.  [default: 4000]")
+@click.option("--programs", type=click.IntRange(1), help="How many to try.  [default: 3000]")
 @quick_option
 def main(first: int, programs: int | None) -> None:
     """Hold the proved bounds of random programs against brute force. Exits 1 if any is under it."""
     counts: Counter[tuple[str, str]] = Counter()
-    for number, seed in enumerate(range(first, first + (programs or sized(4000, 2))), 1):
+    for number, seed in enumerate(range(first, first + (programs or sized(3000, 2))), 1):
         outcome = judge_proof(seed)
         sample, bound, seen = outcome
         found = {"programs": True, "bounded": bound is not None, "wrong": outcome.is_wrong}

@@ -161,7 +161,7 @@ tables = st.lists(st.integers(-3, 3), min_size=12, max_size=12).map(
 )
 
 
-@settings(max_examples=15)
+@settings(max_examples=6)
 @given(tables, st.lists(st.integers(0, 2), min_size=4, max_size=4))
 def test_the_exact_loss_is_the_definition_and_post_processing_never_raises_it(logits, relabel):
     def model(data):

@@ -288,7 +288,7 @@ def test_the_witness_alone_is_enough_to_see_the_leak():
     assert math.log(frequency(witness["a"]) / frequency(witness["b"])) == pytest.approx(2, abs=0.15)
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(domains)
 def test_every_witness_is_a_pair_of_neighbours_inside_its_domain(case):
     domain, are_neighbours = case

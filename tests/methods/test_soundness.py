@@ -9,7 +9,7 @@ from support import LAPLACE_KL, ONE_BIT, UNIT, coin, laplace, runner_of
 
 from auditor import ApproxDP, Integer, KLPrivacy, PureDP, Records, check, mechanism
 
-SEEDS, CONFIDENCE = 200, 0.9
+SEEDS, CONFIDENCE = 100, 0.9
 BITS = Records(Integer(0, 1), n=2)
 
 

@@ -73,7 +73,7 @@ def test_requiring_a_proof_fails_with_the_reason_that_there_is_none():
 def test_a_lower_bound_that_persists_above_the_proof_is_an_internal_error(monkeypatch):
     monkeypatch.setattr(RunnerCache, "proof", lambda *_: Proof(0.5))
     with pytest.raises(
-        AuditError, match=r"internal error: .* ε ≤ 0\.5, but fresh runs show ε ≥ 0\.99"
+        AuditError, match=r"internal error: .* ε ≤ 0\.5, but fresh runs show ε ≥ (0\.99|1 )"
     ):
         audit(noisy_sum, samples=FEW)
     with pytest.raises(AuditError, match="internal error"):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from accounted import unproved
 from dp_accounting import get_epsilon_gaussian, get_sigma_gaussian
 from support import ONE, ONE_BIT, UNIT, audit, laplace, normal, unseen_key
 
@@ -113,7 +114,8 @@ def test_a_loss_spread_thinly_over_a_vector_names_no_loss():
 
 
 def test_a_pass_that_saw_a_small_part_of_the_claim_says_so():
-    result = audit(lambda data: data.sum() + laplace(4.0), samples=50_000)
+    with unproved():
+        result = audit(lambda data: data.sum() + laplace(4.0), samples=50_000)
     assert "saw only 2" in why_it_shows_little(result)
 
 

@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 
 import jsonschema
 import pytest
+from accounted import unproved
 from hypothesis import given
 from hypothesis import strategies as st
 from stored_reports import saved, summed
@@ -172,7 +173,8 @@ def test_a_bad_default_names_its_file_and_key(tmp_path, line, message):
 @pytest.mark.usefixtures("unoptimised")
 def test_the_leak_that_a_pass_names_is_caught(write):
     how = {"samples": 100_000, "method": "counts"}
-    (passed,) = saved(write(summed(1.0)), **how).results
+    with unproved():
+        (passed,) = saved(write(summed(1.0)), **how).results
     assert 1 < passed.detectable < 2
     assert "or more would have been caught" in as_text(passed, 0.9)
     (leaky,) = saved(write(summed(1 / passed.detectable)), **how).results

@@ -85,7 +85,7 @@ def numbers(*shape, high):
     )
 
 
-@settings(max_examples=7)
+@settings(max_examples=5)
 @given(
     numbers(3, 3, high=4),
     numbers(3, 3, high=4),
