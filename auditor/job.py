@@ -85,6 +85,8 @@ class Leads:
 
     # The pair of each variant's best witness.
     pairs: list[Pair] = field(default_factory=list)
+    # The pairs at which the program changes what it does. Searches take them for seeds.
+    explored: list[Pair] = field(default_factory=list)
     # The ordered pairs that a screen left in the running, by its domain and its kind of runner.
     screened: dict[tuple[Domain, type], list[Pair]] = field(default_factory=dict)
 

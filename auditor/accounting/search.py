@@ -76,6 +76,9 @@ class Search:
             if not self._goes_on(0.6):
                 break
             self.consider(pair)
+        for pair in self._job.leads.explored:
+            if self._goes_on(0.9):
+                self.consider(pair, is_wanted=True)
         for _ in range(_MUTATIONS):
             if not (self.worst and self._goes_on(1.0)):
                 break
@@ -128,11 +131,12 @@ class Search:
         self._keep(found)
         return found.account.loss
 
-    def consider(self, pair: Pair) -> None:
+    def consider(self, pair: Pair, *, is_wanted: bool = False) -> None:
+        """Account for a pair, unless it needs one more program and is not wanted in particular."""
         job, started = self._job, time.monotonic()
         sizes = self._sizes | set(map(signature, pair))
         is_new_program = len(sizes) > _MOST_SIZES and not job.runner.setting.mechanism.is_black_box
-        if is_new_program or not all(map(job.runner.can_run, pair)):
+        if (is_new_program and not is_wanted) or not all(map(job.runner.can_run, pair)):
             return
         # The first pair of each size compiles or imports, and the search's length ignores that.
         is_timed, self._sizes = sizes == self._sizes or self._job.budget.has_time_limit, sizes

@@ -8,7 +8,9 @@ from auditor.crosscheck.witnesses import Mismatch
 from auditor.engine.pipeline import bound_loss
 from auditor.job import Finding, Job, Leads
 from auditor.methods.enumeration import may_verify
+from auditor.options import ONE_RUN
 from auditor.proof.prover import FINITE_STATE, Proof
+from auditor.search.exploring import explored_pairs
 from auditor.spec.claims.base import ABSOLUTE_SLACK, RELATIVE_SLACK
 from auditor.spec.pairs import ChosenPairs
 
@@ -30,6 +32,12 @@ def guide_search(job: Job, proof: Proof) -> None:
     if proof.shows(job.claim) and not is_full:
         job.effort = _SHORT_EFFORT
         job.budget.shorten(job.runner)
+
+
+def explore(job: Job) -> None:
+    """Give the searches more pairs to start from, unless every pair or none will be tried."""
+    if job.method != ONE_RUN and not may_verify(job):
+        job.leads.explored = explored_pairs(job)
 
 
 def excuse_short_search(job: Job) -> None:

@@ -20,7 +20,12 @@ from auditor.core.error_budget import ErrorBudget
 from auditor.crosscheck.witnesses import crosscheck, keeping_calls_back
 from auditor.cutoff import CutOff, cut_off_after
 from auditor.engine.pipeline import bound_loss
-from auditor.engine.proving import excuse_short_search, guide_search, reconciled_with_search
+from auditor.engine.proving import (
+    excuse_short_search,
+    explore,
+    guide_search,
+    reconciled_with_search,
+)
 from auditor.engine.runners import RunnerCache
 from auditor.engine.verdict import result_of
 from auditor.errors import AuditError, Failure
@@ -153,6 +158,8 @@ class Audit(Series[Result]):
                 proof = self._runners.proof(job, job.domain) if accountant else Proof()
                 if accountant and self._needs_replay(number, proof, job):
                     with suppress(CutOff):
+                        if self._searches:
+                            explore(job)
                         self._account(number, job, accountant)
             if self._searches:
                 guide_search(job, proof)

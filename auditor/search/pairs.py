@@ -1,7 +1,8 @@
 """Searches a domain for its worst pair, by hill climbing on any score.
 
-The candidates are the best pairs of other variants, the domain's seeds, canaries found by gradient
-ascent on the separation of the two releases, and then mutations of the best pairs so far.
+The candidates are the best pairs of other variants, the domain's seeds, the pairs that exploring
+found, canaries found by gradient ascent on the separation of the two releases, and then mutations
+of the best pairs so far.
 """
 
 import itertools
@@ -87,7 +88,7 @@ def climb(
     """Score up to `most` pairs, without regard to their order. A score of None ends the search."""
     keep = max(2, min(16, _NUMBERS_IN_KEPT_PAIRS // (2 * numbers_in(job.domain._typical()) + 1)))
     found = Found([], [])
-    most += len(job.leads.within(job.domain))
+    most += len(job.leads.within(job.domain)) + len(job.leads.explored)
     for tried, pair in enumerate(_candidates(job, found.best, most), 1):
         value = score(pair)
         if value is None:
@@ -106,7 +107,8 @@ def climb(
 def _candidates(job: Job, best: list[Scored], most: float) -> Iterator[Pair]:
     """Yield new pairs of neighbours. The caller updates `best` between them."""
     leads, seen, repeats = job.leads.within(job.domain), set(), 0
-    seeds = itertools.chain(leads, job.domain._seeds(job.runner.hints))
+    usual = itertools.chain(leads, job.domain._seeds(job.runner.hints))
+    seeds = interleave(usual, job.leads.explored)
     canaries = (ascended_canary(job, best[k].pair) for k in range(_ASCENTS) if k < len(best))
     for step in itertools.count():
         pair = next(seeds, None) if step < _SHARE_FOR_SEEDS * most or not best else None

@@ -88,7 +88,7 @@ def _fault(program: Program, result: Result, truth: Truth) -> str | None:
         return "a correct mechanism is accused"
     if result.verdict == "verified" and exceeds(truth.highest, result.claimed):
         return "a false claim is verified"
-    found = result.accounting or {}
+    found: dict[str, Any] = result.accounting or {}
     proved = found.get("loss" if found.get("status") == "proved" else "proved_loss")
     if proved is not None and exceeds(truth.real, proved):
         return "the proved bound is below the truth"
