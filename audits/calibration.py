@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -29,16 +28,13 @@ from auditor import (
     Records,
     RenyiDP,
     TVPrivacy,
+    check,
     mechanism,
 )
-from auditor.api import required_mechanism
 from auditor.audits.effort import quick_option, sized
 from auditor.audits.power import print_power
 from auditor.audits.tables import print_table
-from auditor.engine.series import SearchAlone
-from auditor.options import Options
-from auditor.report.model import Result
-from auditor.spec.cases import expand
+from auditor.audits.unproved import without_proof
 from auditor.spec.claims import RELATIVE_SLACK
 
 CONFIDENCE, RUNS, LONG_RUNS = 0.9, 20_000, 200_000
@@ -188,20 +184,14 @@ def _methods(model: Callable[[Array], Array], claim: Any) -> tuple[str, ...]:
     return ("exact", "trace", "counts")[is_sampled:]
 
 
-def _searched(tight: Callable[..., Any], seed: int, runs: int, method: str) -> Result:
-    """Audit with no proof, which would have a bound that exceeds the truth measured again."""
-    options = Options.checked(seed, CONFIDENCE, runs, None, method, None, None, False)
-    with jax.enable_x64(True):
-        audit = SearchAlone(expand([required_mechanism(tight)], {}), options)
-    audit.run(keep_going=False)
-    return audit.report().results[0]
-
-
 def _row(
     model: Callable[[Array], Array], claim: Any, method: str, runs: int, seeds: int
 ) -> list[str]:
     tight = mechanism(claim=claim, data=BITS, population=dist.Bernoulli(0.5))(model)
-    results = [_searched(tight, seed, runs, method) for seed in range(seeds)]
+    results = [
+        check(tight, seed=seed, confidence=CONFIDENCE, samples=runs, method=method).results[0]
+        for seed in range(seeds)
+    ]
     shares = [result.lower / result.claimed for result in results]
     # A worst case has no upper limit unless every pair was computed.
     whole = (result for result in results if result.scope != "witness")
@@ -248,7 +238,9 @@ def main(seeds: int | None) -> None:
         "upper under the truth",
         "median upper / truth",
     )
-    print_table(headings, _rows(seeds or sized(50, 2)))
+    # A bound above a proved one would be measured again, and so escape the count.
+    with without_proof():
+        print_table(headings, _rows(seeds or sized(50, 2)))
     print_power()
 
 

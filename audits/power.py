@@ -35,6 +35,7 @@ from auditor import (
 )
 from auditor.audits.effort import quick_option, sized
 from auditor.audits.tables import print_table
+from auditor.audits.unproved import without_proof
 from auditor.report.model import Result
 from auditor.spec.claims.base import describe_claim
 
@@ -161,7 +162,8 @@ def _rows(passes: int, seeds: int) -> Iterator[list[str]]:
 
 def print_power(seeds: int | None = None) -> None:
     headings = "mechanism", "claim", "runs", "method", "loss named", "caught"
-    print_table(headings, _rows(sized(3, 1), seeds or sized(10, 1)))
+    with without_proof():
+        print_table(headings, _rows(sized(3, 1), seeds or sized(10, 1)))
 
 
 @click.command()

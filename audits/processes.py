@@ -16,8 +16,11 @@ class Measured(NamedTuple):
     cpu_seconds: float
 
 
-def run_check(arguments: str, *, one_core: bool = False, action: str = "check") -> Measured:
-    command = [sys.executable, "-m", "auditor", action, *arguments.split(), "--json", "-"]
+def run_check(
+    arguments: str, *, one_core: bool = False, action: str = "check", proves: bool = True
+) -> Measured:
+    program = "auditor" if proves else "auditor.audits.unproved"
+    command = [sys.executable, "-m", program, action, *arguments.split(), "--json", "-"]
     if one_core:
         command = ["taskset", "-c", str(min(os.sched_getaffinity(0))), *command]
     started = time.perf_counter()

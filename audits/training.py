@@ -102,7 +102,9 @@ _SETTINGS = {
 
 def _cold(arguments: str) -> tuple[dict[str, Any], list[str]]:
     with tempfile.TemporaryDirectory() as os.environ["JAX_COMPILATION_CACHE_DIR"]:
-        (result,), seconds, megabytes, _ = run_check(arguments + sized("", " --samples 1000"))
+        (result,), seconds, megabytes, _ = run_check(
+            arguments + sized("", " --samples 1000"), proves=False
+        )
     work = f"{result['samples']:,}", f"{seconds:.0f}", f"{megabytes:.0f}"
     return result, [result["verdict"], result["method"], *work]
 

@@ -6,20 +6,15 @@ from support import ONE, UNIT
 
 from auditor import black_box, check, mechanism
 from auditor.accounting import search
-from auditor.engine.runners import RunnerCache
+from auditor.audits.unproved import without_proof
 from auditor.engine.series import Audit
-from auditor.proof.prover import Proof
 
 SEEDS, MUTATIONS = 20, 6
 
 
-def unproved():
-    return mock.patch.object(RunnerCache, "proof", return_value=Proof(reason="none was tried"))
-
-
 def accounting_of(decorated, **params):
     fewer = {"_SEEDS": min(search._SEEDS, SEEDS), "_MUTATIONS": min(search._MUTATIONS, MUTATIONS)}
-    with mock.patch.object(Audit, "_audit"), mock.patch.multiple(search, **fewer), unproved():
+    with mock.patch.object(Audit, "_audit"), mock.patch.multiple(search, **fewer), without_proof():
         (result,) = check(decorated, params=params or None, jobs=1).results
     return result.accounting
 

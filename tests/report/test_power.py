@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from accounted import unproved
 from dp_accounting import get_epsilon_gaussian, get_sigma_gaussian
 from support import ONE, ONE_BIT, UNIT, audit, laplace, normal, unseen_key
 
 from auditor import ApproxDP, Integer, KLPrivacy, Records, black_box, check, mechanism
+from auditor.audits.unproved import without_proof
 from auditor.report.results import as_text
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -114,7 +114,7 @@ def test_a_loss_spread_thinly_over_a_vector_names_no_loss():
 
 
 def test_a_pass_that_saw_a_small_part_of_the_claim_says_so():
-    with unproved():
+    with without_proof():
         result = audit(lambda data: data.sum() + laplace(4.0), samples=50_000)
     assert "saw only 2" in why_it_shows_little(result)
 

@@ -9,12 +9,12 @@ from xml.etree import ElementTree
 
 import jsonschema
 import pytest
-from accounted import unproved
 from hypothesis import given
 from hypothesis import strategies as st
 from stored_reports import saved, summed
 
 from auditor import AuditError
+from auditor.audits.unproved import without_proof
 from auditor.options import project_defaults
 from auditor.report.files import read_report, schema
 from auditor.report.junit import to_junit
@@ -173,7 +173,7 @@ def test_a_bad_default_names_its_file_and_key(tmp_path, line, message):
 @pytest.mark.usefixtures("unoptimised")
 def test_the_leak_that_a_pass_names_is_caught(write):
     how = {"samples": 100_000, "method": "counts"}
-    with unproved():
+    with without_proof():
         (passed,) = saved(write(summed(1.0)), **how).results
     assert 1 < passed.detectable < 2
     assert "or more would have been caught" in as_text(passed, 0.9)
