@@ -201,6 +201,9 @@ class Loss:
             jax.vmap(lambda *given: over_records(*given).mean(axis=1), (0, None))
         )
         self._compiled, self._bare_choices = compiled(over_blocks, quick_compile=True), bare_choices
+        slopes = jax.vmap(jax.grad(partial(self._one, is_bare)), (None, 0))
+        # This takes one release's entries and some records, and gives a gradient for each record.
+        self.gradients = compiled(slopes, quick_compile=True) if self.is_compiled else None
 
     @property
     def affordable(self) -> int:

@@ -59,19 +59,17 @@ def probe_of(program: Program) -> Probe | None:
         is_short = values.size <= _MOST_ENTRIES
         return jnp.ravel(values) if is_short else jnp.stack([values.max(), values.min()])
 
-    def measured(data: list[Array]) -> tuple[Array, ...]:
-        known = run_without_draws(tests, data).known
-        margins = _margins(tests, known)
-        return tuple(jnp.concatenate([brief(x[var]) for var in tested]) for x in (margins, known))
+    def joined(values: Mapping[Var, Array]) -> Array:
+        return jnp.concatenate([brief(values[var]) for var in tested])
 
     def probe(data: list[Array], number: int) -> tuple[Array, Array, list[Array]]:
-        def of_reals(reals: list[Array]) -> tuple[Array, ...]:
-            return measured(
-                [x if x.dtype == y.dtype else y for x, y in zip(reals, data, strict=True)]
-            )
+        def measured(reals: list[Array]) -> tuple[Array, Array]:
+            given = [x if x.dtype == y.dtype else y for x, y in zip(reals, data, strict=True)]
+            known = run_without_draws(tests, given).known
+            return joined(_margins(tests, known)), joined(known)
 
         reals = [x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float) for x in data]
-        margins, pull, outcomes = jax.vjp(of_reals, reals, has_aux=True)
+        margins, pull, outcomes = jax.vjp(measured, reals, has_aux=True)
         return outcomes, margins, pull(jax.nn.one_hot(number, margins.size, dtype=float))[0]
 
     return compiled(probe, quick_compile=True)

@@ -13,11 +13,22 @@ from auditor.backends.single import Release, can_differentiate, pull_back, run_o
 from auditor.errors import Inconclusive
 from auditor.job import Job
 from auditor.population import Loss
+from auditor.program.interpreter import NO_DERIVATIVE
 from auditor.spec.cases import Setting
-from auditor.spec.datasets import columns, concatenate, map_columns, with_public
+from auditor.spec.datasets import (
+    NUMBERS_IN_MEMORY,
+    columns,
+    concatenate,
+    length,
+    map_columns,
+    take,
+    with_public,
+)
 from auditor.spec.domain import Canaries, ReleaseSize
 
 _MOST_PER_ARRAY, _MOST_COMBINED = 64, 32
+# The regression on gradients takes at most so many, which hold so many numbers and have length 1.
+_MOST_ROWS, _MOST_SLOPES, _RIDGE = 4000, 100_000_000, 0.5
 
 _UNREAD = (
     "nothing in the release could be matched with a canary. Give a loss= that is lower for a "
@@ -48,7 +59,11 @@ def guess(job: Job, canaries: Canaries, release: Release, rng: np.random.Generat
     setting = job.runner.setting
     with np.errstate(all="ignore"):
         if uses_loss(setting, room_of(release, canaries.rows)):
-            return Guesses(*_ranked(_by_loss(setting, canaries, release), rng), "the loss")
+            loss = Loss(setting, release.template[0] if setting.draws > 1 else release.template)
+            entries = release.entries.reshape(setting.draws, release.entries.size // setting.draws)
+            if (scores := _by_loss_gradients(loss, canaries, entries)) is not None:
+                return Guesses(*_ranked(scores, rng), "the gradients of the loss")
+            return Guesses(*_ranked(_by_loss(loss, canaries, entries), rng), "the loss")
         if job.budget.left < 1:
             scores = _standardised(_features(canaries, release)[None])[0].sum(axis=1)
             return Guesses(*_ranked(scores, rng), "the release's entries", (_UNREHEARSED,))
@@ -73,15 +88,48 @@ def uses_loss(setting: Setting, room: ReleaseSize) -> bool:
     return setting.loss is not None and not (room.has_rows and are_numbers)
 
 
-def _by_loss(setting: Setting, canaries: Canaries, release: Release) -> np.ndarray:
+def _by_loss_gradients(loss: Loss, canaries: Canaries, entries: np.ndarray) -> np.ndarray | None:
+    """Score each canary by its coefficient in a ridge regression of the weights on the gradients.
+
+    Training adds to the weights a multiple of each member's negative gradient (Haim and others,
+    2022). The regression tells apart gradients that overlap, which a projection on each cannot.
+    It returns None if the loss has no gradient for some canaries, or if they would not fit.
+    """
+    weights, gradients = entries.mean(axis=0), loss.gradients
+    room = min(_MOST_ROWS, _MOST_SLOPES // max(weights.size, 1))
+    if gradients is None or canaries.count > room or not np.isfinite(weights).all():
+        return None
+    # What the other records added can be told apart too.
+    records = concatenate(canaries.heads, canaries.rest) if canaries.drops_tails else canaries.heads
+    rows = np.empty((min(length(records), room), weights.size), np.float32)
+    norms = np.empty(len(rows))
+    for part in np.array_split(np.arange(len(rows)), 1 + rows.size // NUMBERS_IN_MEMORY):
+        try:
+            pulls = -np.asarray(gradients(weights, take(records, part)))
+            if not canaries.drops_tails:
+                pulls += np.asarray(gradients(weights, take(canaries.tails, part)))
+        except NO_DERIVATIVE:
+            return None
+        norms[part] = np.linalg.norm(pulls, axis=1)
+        rows[part] = np.nan_to_num(pulls / norms[part, None])
+    if rows[: canaries.count].any(axis=1).mean() < 0.99:
+        return None
+    # Between two candidates, the losses give the projection with its zero in the right place.
+    along = (
+        rows @ weights.astype(np.float32)
+        if canaries.drops_tails
+        else np.nan_to_num(_by_loss(loss, canaries, entries) / norms, posinf=0.0, neginf=0.0)
+    )
+    return np.linalg.solve(rows @ rows.T + _RIDGE * np.eye(len(rows)), along)[: canaries.count]
+
+
+def _by_loss(loss: Loss, canaries: Canaries, entries: np.ndarray) -> np.ndarray:
     """Score each canary by the loss of its tails record, less the loss of its heads record.
 
     One calibrates the other, since both are equally hard to fit unless one was trained on.
     """
-    loss = Loss(setting, release.template[0] if setting.draws > 1 else release.template)
     both = concatenate(canaries.heads, canaries.tails)
-    entries = release.entries.reshape(1, setting.draws, release.entries.size // setting.draws)
-    losses = loss.means(entries, map_columns(lambda column: column[None, :, None], both))
+    losses = loss.means(entries[None], map_columns(lambda column: column[None, :, None], both))
     on_heads, on_tails = losses[0].mean(axis=0).reshape(2, -1)
     return on_tails - on_heads
 

@@ -264,3 +264,32 @@ def test_flipping_any_coin_gives_a_neighbour(domain, room, seed):
     coins = rng.random(canaries.count) < 0.5
     for flip in np.eye(canaries.count, dtype=bool):
         assert domain._are_neighbours(Pair(canaries.dataset(coins), canaries.dataset(coins ^ flip)))
+
+
+def network_loss(weights, record):
+    logits = jax.nn.relu(record["x"] @ weights[0]) @ weights[1]
+    return -jax.nn.log_softmax(logits)[record["y"]]
+
+
+def test_a_network_is_caught_by_gradients_that_overlap():
+    """Under this much overlap, comparing each canary's losses shows only about μ = 0.5."""
+
+    @mechanism(
+        claim=GaussianDP(0.75),  # Nine steps, each of sensitivity 1 and noise 4.
+        data=Records({"x": Real(-1, 1, (40,)), "y": Integer(0, 9)}, 600, "add_remove"),
+        loss=network_loss,
+    )
+    def train(data, share=1):
+        def step(weights, _):
+            slopes = jax.vmap(jax.grad(network_loss), (None, 0))(weights, data)
+            norms = jnp.sqrt(sum((x**2).sum(axis=(1, 2)) for x in slopes))
+            sums = (jnp.tensordot(1 / jnp.maximum(norms, 1), x, 1) for x in slopes)
+            noisy = (
+                x + normal(4 * share, x.shape, name) for x, name in zip(sums, "ab", strict=True)
+            )
+            return [w - x / 30 for w, x in zip(weights, noisy, strict=True)], None
+
+        start = [normal(0.1, (40, 64), "inner"), normal(0.1, (64, 10), "outer")]
+        return scan(step, start, None, length=9)[0]
+
+    assert twins(train) == ["not_refuted", "violated"]
