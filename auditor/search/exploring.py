@@ -40,8 +40,10 @@ from auditor.spec.records import Records
 _MOST_PROBES, _WORK = 1500, 50_000_000
 _SHARE_OF_STARTS, _MOST_PAIRS, _MOST_SIZES = 0.15, 32, 16
 # A step along a margin's slope is one of these multiples of the distance to its zero.
-_OVERSHOOTS = (1.0, 1 + 1e-9, 1.001, 1.1, 2.0)
-_PAST_THE_EDGE = 1e-9
+_OVERSHOOTS = (1.0, 1.001, 1.1, 2.0)
+# A step goes this much further, so that rounding does not decide the test. Only the last share of
+# the steps stop at the zero itself, as an equality needs.
+_PAST_THE_EDGE, _SHARE_OF_EXACT = 1e-9, 0.2
 
 
 def explored_pairs(job: Job) -> list[Pair]:
@@ -91,7 +93,8 @@ class _Explorer:
             if turn < _SHARE_OF_STARTS * probes:
                 self._keep(self._start(typical))
             elif self._nearest:
-                self._steer(list(self._nearest)[turn % len(self._nearest)])
+                past = _PAST_THE_EDGE * (turn < (1 - _SHARE_OF_EXACT) * probes)
+                self._steer(list(self._nearest)[turn % len(self._nearest)], past)
             if job.budget.is_late(0.15):
                 break
         turned = [each for each in self._counts if (each[0], not each[1]) in self._counts]
@@ -121,11 +124,11 @@ class _Explorer:
         parts = zip(self._domains, split_public(like), strict=True)
         return with_public(*(x and _varied(x, length(part), self._rng) for x, part in parts))
 
-    def _steer(self, test: int) -> None:
+    def _steer(self, test: int, past: float) -> None:
         """Step along the test's slope to where it would turn, or else change records at random."""
         rng, dataset = self._rng, self._nearest[test][1]
         parts = list(split_public(dataset))
-        if rng.random() < 0.5 and (step := self._newton_step(dataset, test)) is not None:
+        if rng.random() < 0.5 and (step := self._newton_step(dataset, test, past)) is not None:
             moves = zip(self._domains, parts, split_public(step), strict=True)
             parts = [x and x._record._moved(part, move) for x, part, move in moves]
         else:
@@ -133,11 +136,11 @@ class _Explorer:
             parts[at] = self._domains[at]._varied(rng, parts[at], self._job.runner.hints)
         self._keep(with_public(*parts))
 
-    def _newton_step(self, dataset: Dataset, test: int) -> Dataset | None:
+    def _newton_step(self, dataset: Dataset, test: int, past: float) -> Dataset | None:
         found = self._probed(dataset, test)
         with np.errstate(all="ignore"):
             slopes = [np.nan_to_num(x, posinf=0.0, neginf=0.0) for x in found.slopes]
-            size = self._rng.choice(_OVERSHOOTS) * (abs(found.margins[test]) or _PAST_THE_EDGE)
+            size = self._rng.choice(_OVERSHOOTS) * abs(found.margins[test]) + past
             size /= (-1 if found.outcomes[test] else 1) * sum((x**2).sum() for x in slopes)
             steps = [size * x for x in slopes]
         if not all(np.isfinite(step).all() for step in steps):

@@ -47,6 +47,7 @@ def verdicts(test, domain, **options):
         pytest.param(
             lambda x: ((x > 0.61) & (x < 0.62))[:3].all(), Records(UNIT, 6), id="a conjunction"
         ),
+        pytest.param(lambda x: x[2] == 0.1 + x[3] / 4, Records(UNIT, 6), id="an equality"),
         pytest.param(lambda x: jnp.abs(x.std() - 0.123) < 1e-4, MANY, id="a spread"),
         pytest.param(
             lambda x: ((x["label"] == 7) & (x["x"] > 0.5)).sum() == 5, POINTS, id="a count"
