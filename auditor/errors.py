@@ -121,6 +121,14 @@ def did_you_mean(given: str, choices: Iterable[str], cutoff: float = 0.6) -> str
     return f" Did you mean {close[0]}?" if close else ""
 
 
+def own_fault(part: str, error: BaseException) -> str:
+    """Word a failure of this part of dpaudit, which is no fault of the user's."""
+    return (
+        f"{part} itself failed with {summary(error).rstrip('.')}. Please report this, "
+        "with the traceback that DPAUDIT_DEBUG=1 shows"
+    )
+
+
 def summary(error: BaseException) -> str:
     """Return an exception's type and the first line of its message."""
     first_line = str(error).strip().partition("\n")[0]

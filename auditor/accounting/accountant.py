@@ -16,7 +16,7 @@ from auditor.accounting.runs import Obstacle, OutOfCalls
 from auditor.accounting.search import Search
 from auditor.backends.remote import NoAnswer
 from auditor.cutoff import CutOff
-from auditor.errors import AuditError, summary
+from auditor.errors import AuditError, own_fault
 from auditor.job import Job
 from auditor.options import ONE_RUN
 from auditor.program.tracing import NotTraceable
@@ -82,10 +82,7 @@ class Accountant:
         except Exception as error:  # The verdict does not rest on accounting, so the audit goes on.
             if os.environ.get("DPAUDIT_DEBUG"):
                 raise
-            self._reason = (
-                f"accounting itself failed with {summary(error).rstrip('.')}. Please report this, "
-                "with the traceback that DPAUDIT_DEBUG=1 shows"
-            )
+            self._reason = own_fault("accounting", error)
 
     @property
     def seconds_per_call(self) -> float:

@@ -33,7 +33,16 @@ from auditor.program.survey import (
 from auditor.program.tracing import EmptyPlate, refusal_of, trace
 from auditor.program.validation import are_accepted, is_accepted
 from auditor.spec.cases import Setting
-from auditor.spec.datasets import Dataset, Pair, columns, fingerprint, numbers_in, signature, take
+from auditor.spec.datasets import (
+    Dataset,
+    Pair,
+    columns,
+    fingerprint,
+    from_columns,
+    numbers_in,
+    signature,
+    take,
+)
 
 MAX_NOISE_NUMBERS = 50_000_000
 _WORK_PER_BATCH = 2**19
@@ -303,9 +312,7 @@ class CompiledRunner(Runner):
             for total, slope in zip(totals, slopes, strict=True):
                 if slope.dtype != jax.float0:
                     total += np.nan_to_num(slope, posinf=0.0, neginf=0.0)
-        if isinstance(dataset, dict):
-            return dict(zip(sorted(dataset), totals, strict=True))
-        return totals[0]
+        return from_columns(dataset, totals)
 
     def note_infinite_logits(self) -> None:
         self.notes[_INFINITE_LOGITS] = None

@@ -15,7 +15,7 @@ from click.core import ParameterSource
 from auditor.cli.interrupts import INTERRUPT
 from auditor.cli.measuring import measure, run_calibration, run_scores, search_plan
 from auditor.cli.reporting import claim_stdout, complain, console_on
-from auditor.errors import AuditError, Failure, contained, summary
+from auditor.errors import AuditError, Failure, contained, own_fault
 from auditor.options import (
     DEFAULT_CONFIDENCE,
     DEFAULT_DELTA,
@@ -331,8 +331,5 @@ def _status_of_command() -> int:
             return UNUSABLE
         if os.environ.get("DPAUDIT_DEBUG"):
             traceback.print_exc()
-        complain(
-            f"dpaudit itself failed with {summary(error).rstrip('.')}. Please report this, "
-            "with the traceback that DPAUDIT_DEBUG=1 shows."
-        )
+        complain(f"{own_fault('dpaudit', error)}.")
     return UNUSABLE

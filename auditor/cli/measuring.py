@@ -87,7 +87,7 @@ def measure(
     options = replace(options, keeps_draws=inference_data is not None, overridden=tuple(overrides))
     json_file, junit_file, html_file, chains_file = _outputs(
         {
-            "--json": json_path if json_path != "-" else None,
+            "--json": json_path,
             "--junit": junit_path,
             "--html": html_path,
             "--inference-data": inference_data,
@@ -124,11 +124,9 @@ def run_calibration(
     **given: Any,
 ) -> int:
     """Calibrate the target's one mechanism, write the outputs, and return the exit status."""
-    overrides, options = (
-        dict(map(_assignment, assignments)),
-        Options.checked(method="auto", **given),
-    )
-    (json_file,) = _outputs({"--json": json_path if json_path != "-" else None})
+    overrides = dict(map(_assignment, assignments))
+    options = Options.checked(method="auto", **given)
+    (json_file,) = _outputs({"--json": json_path})
     stdout = claim_stdout()
     configure_process()
 
@@ -164,20 +162,19 @@ def run_scores(
 ) -> int:
     """Test a claim on a file of scores, write the outputs, and return the exit status."""
     options = Options.checked(samples=None, time=None, method="auto", jobs=None, **given)
-    is_on_stdout = json_path == "-"
-    paths = {"--json": None if is_on_stdout else json_path, "--junit": junit_path}
-    files = _outputs(paths | {"--html": html_path})
+    files = _outputs({"--json": json_path, "--junit": junit_path, "--html": html_path})
     stdout = claim_stdout()
 
     from auditor.engine.scores import read_scores, report_on_scores
 
     report = report_on_scores(*read_scores(path), claim, one_run, options, path)
-    Reporter(lambda: report, (), Destinations(stdout, is_on_stdout, *files)).finish()
+    Reporter(lambda: report, (), Destinations(stdout, json_path == "-", *files)).finish()
     return status_of(report)
 
 
 def _outputs(paths: dict[str, str | None]) -> list[OutputFile | None]:
-    """Check each option's output path before any work is done."""
+    """Check each option's output path before any work is done. JSON on stdout needs no file."""
+    paths = {k: None if (k, path) == ("--json", "-") else path for k, path in paths.items()}
     taken: dict[str, str] = {}
     for option, path in paths.items():
         if path is None:

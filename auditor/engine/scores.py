@@ -3,7 +3,6 @@
 import math
 import re
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +79,7 @@ def report_on_scores(
     why_not = None if is_refuted else _shortfall(distance, ranked, is_one_run, errors.rate)
     if not why_not and not is_refuted and np.ptp(np.arctan(scores)) == 0:
         why_not = "all the scores are equal, so they say nothing about the claim"
+    curve = [Fields(delta=d, lower=loss_shown(best, ApproxDP(0, d)._distance)) for d in DELTAS]
     result = Result(
         mechanism=Path(path).stem or SCORES,
         file=path and display_path(path),
@@ -95,7 +95,7 @@ def report_on_scores(
         upper=None,
         scope="witness",
         samples=1 if is_one_run else scores.size,
-        seconds=0.0,
+        seconds=round(time.monotonic() - started, 3),
         pairs=scores.size if is_one_run else 1,
         sizes=[],
         witness=Fields(
@@ -108,12 +108,11 @@ def report_on_scores(
             others=counts[1],
             roc=_roc(ranked),
         ),
-        curve=[Fields(delta=d, lower=loss_shown(best, ApproxDP(0, d)._distance)) for d in DELTAS],
+        curve=curve,
         diagnostics=None,
         notes=[why_not] if why_not else [],
         biased_low=True,
     )
-    result = replace(result, seconds=round(time.monotonic() - started, 3))
     if result.verdict == "not_refuted":
         result = with_power(result, None, is_whole=False)
     return Report(__version__, options.seed, options.confidence, [result], [])

@@ -5,7 +5,7 @@ Everything here reads `ranked`, which says for each row, by falling score, wheth
 
 import math
 from collections.abc import Callable, Iterator
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -59,9 +59,9 @@ def best_of(attacks: list[Attack], claim: Claim) -> tuple[float, Attack]:
     for attack in attacks:
         # Most attacks cannot beat the best so far, which takes one test to see.
         if claim._loss_of_event(*attack.frequencies) > lower and attack.exceeds(claim, lower):
-            lower, best = max(
-                (lower, best), (loss_shown(attack, claim), attack), key=lambda x: x[0]
-            )
+            shown = loss_shown(attack, claim)
+            if shown > lower:
+                lower, best = shown, attack
     return lower, best
 
 
@@ -117,7 +117,6 @@ def _in_one_run(ranked: np.ndarray, errors: ErrorBudget, top: str, bottom: str) 
         yield from (attack(high * count, low * count, rate) for count in counts[::-1])
 
 
-@cache
 def _counts(most: int) -> np.ndarray:
     steps = math.ceil(math.log(most, _STEP)) + 1
     return np.unique(np.geomspace(1, most, steps).round().astype(int))

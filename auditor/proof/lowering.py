@@ -93,7 +93,9 @@ def _elementwise(graph: Graph, name: str, params: Params, args: Sequence[Node], 
     return graph.each("add" if name == "add_any" else name, *args, dtype=dtype)
 
 
-def moved_positions(name: str, params: Params, arrays: list[np.ndarray], shape: Shape) -> list[Any]:
+def _moved_positions(
+    name: str, params: Params, arrays: list[np.ndarray], shape: Shape
+) -> list[Any]:
     """Apply one of the `MOVES` to arrays of positions."""
     x = arrays[0]
     match name:
@@ -134,7 +136,7 @@ def _with_new_axes(params: Params, own: Shape, shape: Shape) -> Shape:
     return tuple(sizes.get(axis, 1) for axis in range(len(shape)))
 
 
-def laid_end_to_end(shapes: Sequence[Shape]) -> list[np.ndarray]:
+def _laid_end_to_end(shapes: Sequence[Shape]) -> list[np.ndarray]:
     """Number the entries of arrays of these shapes, through all of them."""
     ends = np.cumsum([math.prod(shape) for shape in shapes])
     return [
@@ -152,8 +154,8 @@ def _moved(
         return [graph.broadcast(graph.reshape(x, _with_new_axes(params, x.shape, shape)), shape)]
     if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
         return [graph.reshape(x, shape)]
-    arrays = laid_end_to_end([arg.shape for arg in args])
-    return [graph.take(args, np.asarray(x)) for x in moved_positions(name, params, arrays, shape)]
+    arrays = _laid_end_to_end([arg.shape for arg in args])
+    return [graph.take(args, np.asarray(x)) for x in _moved_positions(name, params, arrays, shape)]
 
 
 def _structured(

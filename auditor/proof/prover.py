@@ -15,7 +15,7 @@ import numpy as np
 from auditor.accounting.composition import NORMAL, PURE, Charge
 from auditor.backends.runner import Runner
 from auditor.cutoff import CutOff
-from auditor.errors import AuditError, summary
+from auditor.errors import AuditError, own_fault
 from auditor.program.ir import Origin, Site
 from auditor.program.jaxprs import location_of
 from auditor.program.tracing import NotTraceable
@@ -107,10 +107,7 @@ class Prover:
         except Exception as error:  # A proof that fails says nothing, and the audit goes on.
             if os.environ.get("DPAUDIT_DEBUG"):
                 raise
-            return Proof(
-                reason=f"the proof itself failed with {summary(error).rstrip('.')}. Please report "
-                "this, with the traceback that DPAUDIT_DEBUG=1 shows"
-            )
+            return Proof(reason=own_fault("the proof", error))
 
     def _worded(self, obstacle: NoProof) -> str:
         origin = obstacle.origin

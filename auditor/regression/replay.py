@@ -134,6 +134,8 @@ def _retried(retrial: Retrial) -> Shown:
 class Replay(Audit):
     """A replay audits stored witnesses. What holds no pair is audited again in full."""
 
+    _searches = False
+
     def __init__(self, tasks: Sequence[ReplayTask], options: Options, *, is_compared: bool) -> None:
         """If they are to be compared, measure the witnesses even after their verdicts are known."""
         # Only a new audit repeats the search of the low bits.
@@ -161,8 +163,6 @@ class Replay(Audit):
         notes = [f"{why}, so the mechanism was audited again", *result.notes]
         self._results[number] = replace(result, notes=notes)
         return None
-
-    _searches = False
 
     def _accountant(self, number: int, job: Job) -> Accountant | None:
         return None if self._is_compared else super()._accountant(number, job)

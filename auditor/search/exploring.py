@@ -20,14 +20,15 @@ from auditor.program.interpreter import NO_DERIVATIVE
 from auditor.program.ir import Op, Program, all_steps
 from auditor.program.tracing import NotTraceable
 from auditor.search.margins import Probe, probe_of
+from auditor.search.pairs import budget_multiple, work_per_dataset
 from auditor.spec.datasets import (
     Dataset,
     Pair,
     columns,
     concatenate,
+    from_columns,
     length,
     map_columns,
-    numbers_in,
     split_public,
     take,
     with_public,
@@ -59,15 +60,10 @@ def explored_pairs(job: Job) -> list[Pair]:
         with suppress(*NO_DERIVATIVE):
             found.append(_Explorer(job, records, probe, rng).run())
     pairs = {x.unordered_key: x for x in interleave(*found) if job.domain._are_neighbours(x)}
-    return list(pairs.values())[: int(_MOST_PAIRS * _effort(job) ** 0.5)]
-
-
-def _effort(job: Job) -> float:
-    return max(1.0, job.budget.planned / job.runner.default_runs)
+    return list(pairs.values())[: int(_MOST_PAIRS * budget_multiple(job) ** 0.5)]
 
 
 class _Probed(NamedTuple):
-    dataset: Dataset
     outcomes: np.ndarray
     margins: np.ndarray
     slopes: list[np.ndarray]
@@ -87,8 +83,7 @@ class _Explorer:
 
     def run(self) -> Iterator[Pair]:
         job, typical = self._job, self._job.domain._typical()
-        work = job.runner.dataset_work + 8 * numbers_in(typical)
-        probes = int(_effort(job) * min(_MOST_PROBES, _WORK // work))
+        probes = int(budget_multiple(job) * min(_MOST_PROBES, _WORK // work_per_dataset(job)))
         for turn in range(probes):
             if turn < _SHARE_OF_STARTS * probes:
                 self._keep(self._start(typical))
@@ -105,9 +100,7 @@ class _Explorer:
     def _probed(self, dataset: Dataset, test: int = 0) -> _Probed:
         require_time()
         outcomes, margins, slopes = self._probe(columns(dataset), test)
-        return _Probed(
-            dataset, np.asarray(outcomes), np.asarray(margins), [*map(np.asarray, slopes)]
-        )
+        return _Probed(np.asarray(outcomes), np.asarray(margins), [*map(np.asarray, slopes)])
 
     def _keep(self, dataset: Dataset) -> None:
         found = self._probed(dataset)
@@ -143,10 +136,8 @@ class _Explorer:
             size = self._rng.choice(_OVERSHOOTS) * abs(found.margins[test]) + past
             size /= (-1 if found.outcomes[test] else 1) * sum((x**2).sum() for x in slopes)
             steps = [size * x for x in slopes]
-        if not all(np.isfinite(step).all() for step in steps):
-            return None
-        is_named = isinstance(dataset, dict)
-        return dict(zip(sorted(dataset), steps, strict=True)) if is_named else steps[0]
+        is_finite = all(np.isfinite(step).all() for step in steps)
+        return from_columns(dataset, steps) if is_finite else None
 
     def _pairs_at(self, test: int, outcome: bool) -> Iterator[Pair]:
         """Yield neighbours between which a test turns, and some on which it has this outcome."""
@@ -223,7 +214,9 @@ def _sizes(job: Job, records: Records) -> list[int]:
     inside = (
         x for x in itertools.islice(wanted, 8 * _MOST_SIZES) if records.min_n <= x <= records.n
     )
-    return list(dict.fromkeys(x for x in inside if x > 1))[: int(_MOST_SIZES * _effort(job))]
+    return list(dict.fromkeys(x for x in inside if x > 1))[
+        : int(_MOST_SIZES * budget_multiple(job))
+    ]
 
 
 def _constants(code: CodeType | None, scope: dict[str, Any]) -> Iterator[Any]:

@@ -29,6 +29,7 @@ from auditor.spec.datasets import (
     Pair,
     changed_rows,
     columns,
+    from_columns,
     length,
     map_columns,
     numbers_in,
@@ -70,11 +71,20 @@ class Found(NamedTuple):
         return list({id(scored.pair): scored.pair for scored in interleave(*self)}.values())
 
 
+def budget_multiple(job: Job) -> float:
+    """Return how many times the default runs the job has planned, and at least 1."""
+    return max(1.0, job.budget.planned / job.runner.default_runs)
+
+
+def work_per_dataset(job: Job) -> int:
+    """Count the numbers that it takes to build one more dataset, and to start running on it."""
+    return job.runner.dataset_work + 8 * numbers_in(job.domain._typical())
+
+
 def affordable_pairs(job: Job, wanted: int) -> int:
     """Return how many pairs to try, which is under `wanted` if each is costly to build and run."""
-    work = job.runner.dataset_work + 8 * numbers_in(job.domain._typical())
-    effort = max(1.0, job.budget.planned / job.runner.default_runs)
-    return min(wanted, max(12, int(effort * _DATASET_WORK / (work + 1))))
+    affordable = budget_multiple(job) * _DATASET_WORK / (work_per_dataset(job) + 1)
+    return min(wanted, max(12, int(affordable)))
 
 
 def climb(
@@ -205,7 +215,7 @@ def _uphill(dataset: Dataset, slopes: list[np.ndarray], rows: slice) -> Dataset:
         if slope.dtype.kind == "f":
             own = np.nan_to_num(np.asarray(slope)[rows], posinf=0.0, neginf=0.0)
             step[rows] = own / (np.linalg.norm(own) or 1.0)
-    return dict(zip(sorted(dataset), steps, strict=True)) if isinstance(dataset, dict) else steps[0]
+    return from_columns(dataset, steps)
 
 
 @lru_cache(maxsize=16)

@@ -61,6 +61,12 @@ def columns(dataset: Dataset) -> list[np.ndarray]:
     return [dataset[name] for name in sorted(dataset)] if isinstance(dataset, dict) else [dataset]
 
 
+def from_columns(example: Dataset, arrays: Sequence[np.ndarray]) -> Dataset:
+    """Undo `columns`, for arrays that stand in the place of the example's."""
+    is_named = isinstance(example, dict)
+    return dict(zip(sorted(example), arrays, strict=True)) if is_named else arrays[0]
+
+
 def map_columns(function: Callable[..., Any], *datasets: Any) -> Any:
     if isinstance(datasets[0], dict):
         return {name: function(*(each[name] for each in datasets)) for name in datasets[0]}

@@ -14,7 +14,7 @@ from auditor.engine import series
 from auditor.engine.runners import RunnerCache
 from auditor.proof.prover import FINITE_STATE, Proof
 from auditor.report.columns import describe_entry
-from auditor.report.files import schema as schema
+from auditor.report.files import schema
 from auditor.report.results import as_text
 from auditor.testing import assert_private
 
