@@ -66,6 +66,8 @@ def run_line(line, folder):
         pytest.skip("it needs the libraries extra")
     if "auditor.audits.shipped.size" in line and not importlib.util.find_spec("opacus"):
         pytest.skip("it needs the training extra")
+    if "auditor.audits.scores" in line and not importlib.util.find_spec("jax_privacy"):
+        pytest.skip("it needs the training extra")
     done = warm.python(*PROGRAMS[program], *arguments, cwd=folder)
     status = re.search(r"# exits (\d+)$", line)
     assert done.returncode == (int(status[1]) if status else 0), done.stdout + done.stderr
