@@ -21,7 +21,7 @@ from auditor.program.families import Finite
 from auditor.program.flow import flows_of
 from auditor.program.interpreter import compiled, interpret
 from auditor.program.ir import Program, Site
-from auditor.program.noise import draw_noise, expanded, noise_rows, unpack
+from auditor.program.noise import draw_noise, expanded, noise_from, noise_rows, unpack
 from auditor.program.rounding_errors import OVERHEAD, rounding_errors
 from auditor.program.survey import (
     MOST_DEFAULT_RUNS,
@@ -79,6 +79,7 @@ class CompiledRunner(Runner):
         # The pairs of a search share many datasets, and each round meets them again.
         self._known_errors: dict[Hashable, tuple[np.ndarray, np.ndarray]] = {}
         self._kept_noise: dict[Any, np.ndarray] = {}
+        self._uniforms: np.ndarray | None = None
         # If this is set, a replay redraws hidden finite sites from shared noise. Otherwise it keeps
         # their values.
         self.shares_hidden = False
@@ -184,6 +185,12 @@ class CompiledRunner(Runner):
         shorter = copy.copy(self)
         shorter._width, shorter._kept_noise = width, {}
         return shorter
+
+    def on_uniforms(self, uniforms: np.ndarray) -> "CompiledRunner":
+        """Return a runner whose sites read these uniforms, one column a run, whatever the seed."""
+        steered = copy.copy(self)
+        steered._uniforms = uniforms
+        return steered
 
     @contextmanager
     def repeating(self, seed: int) -> Iterator[None]:
@@ -347,6 +354,9 @@ class CompiledRunner(Runner):
             yield batch, slice(start, min(start + self.batch_size, runs))
 
     def _noise(self, program: Program, seed: int, batch: int) -> np.ndarray:
+        if self._uniforms is not None:
+            own = self._uniforms[:, batch * self.batch_size :][:, : self.batch_size]
+            return noise_from(program, own, self.batch_size)
         # Threads share it, so it is read once.
         key, last = (program, seed, batch), self._last_noise
         if last is not None and last[0] == key:

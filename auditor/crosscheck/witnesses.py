@@ -166,7 +166,7 @@ def _of_witness(finding: Finding) -> Iterator[StatedLaw]:
         return
     runs: float | None = math.inf
     if finding.guarantee != "exact":
-        tested = 0 if "tilt" in evidence else max(finding.progress(), default=0)
+        tested = 0 if evidence.keys() & {"tilt", "paved"} else max(finding.progress(), default=0)
         runs = _SHARE_ON_EACH * tested or None
     for dataset, chance in zip(
         pair, (evidence[f"probability_{side}"] for side in "ab"), strict=True

@@ -33,6 +33,8 @@ class Kind(Enum):
     COMPUTED = auto()
     # By importance sampling, since the event is too rare to count.
     TILTED = auto()
+    # In runs that are drawn inside a paving of the noise.
+    PAVED = auto()
     COUNTED = auto()
 
 
@@ -74,6 +76,8 @@ class StoredWitness:
             kind = Kind.COMPUTED
         elif "tilt" in data and event and [axis.edges.size for axis in event.axes] == [1]:
             kind = Kind.TILTED
+        elif "paved" in data:
+            kind = Kind.PAVED
         edge = float(data["control_edge"]) if "control_edge" in data else None
         sampled = data.get("order"), bool(data.get("shares_hidden")), data.get("control"), edge
         return cls(kind, pair, event_data, event, *sampled, method, samples, lower, was_violated)

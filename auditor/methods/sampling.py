@@ -16,13 +16,16 @@ from auditor.job import Finding, Job
 from auditor.methods.base import Method
 from auditor.methods.confirming import Schedule, Standing, Trial, confirm
 from auditor.methods.obstacles import trace_obstacle
+from auditor.methods.paved import PavedTrial
 from auditor.methods.rare_events import RareEvent, TiltedTrial, propose_rare_event
 from auditor.methods.retrial import CANNOT_BE_MEASURED, Kind, Resampling, Retrial, Shown
 from auditor.methods.trial import BOUNDS, SampledTrial, SharedRunsTrial
 from auditor.program.families import Finite, Shiftable
+from auditor.program.paving import can_pave_both
 from auditor.report.power import RARE_LEAKS, Resolution
 from auditor.search.black_box import find_black_box_witnesses, propose_by_shift
 from auditor.search.proposals import Proposal
+from auditor.search.rare_outputs import RareOutput, find_rare_output
 from auditor.search.successive_halving import find_witnesses
 from auditor.spec.claims import EventClaim
 from auditor.spec.datasets import Pair
@@ -30,7 +33,7 @@ from auditor.stats.betting import margin_in_nats
 
 _MOST_WITNESSES = 3
 _QUICK_RUNS = 4900
-_WORTH_A_RARE_EVENT = 1.02
+_WORTH_A_RARE_EVENT, _WORTH_A_PAVING = 1.02, 0.97
 # So that a long audit soon has a bound to show, and to keep after Ctrl-C.
 _LATEST_FIRST_LOOK = 1_000_000
 # As shares of the claim or the bound: a gain too small to go on for, and a gap too small to hide
@@ -43,7 +46,7 @@ _RUNS_AT_CEILING = 20
 
 
 # One event, a rare one, or for a black box several that share the runs of one pair.
-_Witness = Proposal | RareEvent | list[Proposal]
+_Witness = Proposal | RareEvent | RareOutput | list[Proposal]
 
 
 def sampled_bounds(job: Job) -> tuple[str, ...]:
@@ -84,6 +87,9 @@ class Sampling(Method[_Witness]):
             # An event that can be seen to happen is the better witness, unless it shows much less.
             if rare and rare.forecast > _WORTH_A_RARE_EVENT * proposals[0].forecast:
                 witnesses.insert(1, rare)
+            output = find_rare_output(job, proposals[0], self._margin)
+            if output and output.forecast > _WORTH_A_PAVING * proposals[0].forecast:
+                witnesses.insert(1, output)
         return witnesses[:_MOST_WITNESSES]
 
     def _of_black_box(self) -> Sequence[_Witness]:
@@ -108,14 +114,25 @@ class Sampling(Method[_Witness]):
     def _trial(self, witness: _Witness, errors: ErrorBudget) -> Trial:
         if isinstance(witness, RareEvent):
             return TiltedTrial(self.job, witness, errors)
+        if isinstance(witness, RareOutput):
+            return PavedTrial(self.job, witness.pair, witness.event, errors)
         if isinstance(witness, Proposal):
             return SampledTrial(self.job, witness, self._bounds, errors)
         return SharedRunsTrial(self.job, witness, errors)
 
     def reconfirm(self, retrial: Retrial) -> Iterable[Finding] | None:
         """Take any witness that is left, since runs can count a computed event too."""
-        is_rare = retrial.witness.kind is Kind.TILTED
-        return self._tilted_again(retrial) if is_rare else self._counted_again(retrial)
+        by_kind = {Kind.TILTED: self._tilted_again, Kind.PAVED: self._paved_again}
+        return by_kind.get(retrial.witness.kind, self._counted_again)(retrial)
+
+    def _paved_again(self, retrial: Retrial) -> Iterator[Finding]:
+        job, pair, event = self.job, retrial.witness.pair, retrial.sampled_event()
+        runner = job.runner
+        if not (
+            isinstance(runner, CompiledRunner) and can_pave_both(runner.matching_programs(pair))
+        ):
+            raise NotApplicable(CANNOT_BE_MEASURED)
+        yield from self._shown_again(retrial, PavedTrial(job, pair, event, retrial.for_event))
 
     def _tilted_again(self, retrial: Retrial) -> Iterator[Finding]:
         """Choose the tilt and its threshold anew, since they fit only one law of the noise."""
@@ -138,10 +155,13 @@ class Sampling(Method[_Witness]):
         nested_events = Event(event.axes, likelier, np.ones(len(likelier)))
         method = "counts" if stored.method == "counts" else bounds[0]
         proposal = Proposal(0.0, stored.pair, event, method, measure, nested_events)
-        control, schedule = retrial.control(event), Resampling(retrial)
+        control = retrial.control(event)
         trial = SampledTrial(job, proposal, bounds, retrial.for_event, lambda _: control)
-        found = None
-        for found in confirm(job, [trial], schedule):
+        yield from self._shown_again(retrial, trial)
+
+    def _shown_again(self, retrial: Retrial, trial: Trial) -> Iterator[Finding]:
+        stored, found = retrial.witness, None
+        for found in confirm(self.job, [trial], Resampling(retrial)):
             if "description" in stored.event_data:  # It names single values, which edges do not.
                 found.evidence["event"]["description"] = stored.event_data["description"]
             retrial.shown = Shown(found.interval, None, found.evidence)

@@ -11,6 +11,7 @@ import difflib
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -221,10 +222,20 @@ def _least_norm(
         return weights * change(scaled(units))
 
     backward = jax.linear_transpose(forward, dict(spreads))
-    units, _ = jax.scipy.sparse.linalg.cg(
-        lambda units: backward(forward(units))[0],
-        backward(weights * wanted)[0],
-        tol=1e-12,
-        maxiter=steps,
+
+    def solve(times: Callable[[Values], Values], target: Values, ridge: float = 0.0) -> Values:
+        def ridged(units: Values) -> Values:
+            return jax.tree.map(lambda y, x: y + ridge * x, times(units), units)
+
+        return jax.scipy.sparse.linalg.cg(ridged, target, tol=1e-12, maxiter=steps)[0]
+
+    # With more draws than anchors the system is singular, and a gradient may leave its range.
+    return scaled(
+        jax.lax.custom_linear_solve(
+            lambda units: backward(forward(units))[0],
+            backward(weights * wanted)[0],
+            solve,
+            partial(solve, ridge=1e-9),
+            symmetric=True,
+        )
     )
-    return scaled(units)

@@ -87,7 +87,7 @@ def interpret(
             else:
                 outputs = step.apply(*(known[var] for var in step.inputs))
                 for var, value in zip(step.outputs, outputs, strict=True):
-                    known[var] = _rounded(value) if var in program.unfused else value
+                    known[var] = kept_apart(value) if var in program.unfused else value
                 watched.update({var: known[var] for var in step.outputs if var in watch})
         return records, watched
 
@@ -139,7 +139,7 @@ def finite_or_zero(values: Array) -> Array:
     return jnp.where(jnp.isfinite(values), values, 0.0)
 
 
-def _rounded(value: Array) -> Array:
+def kept_apart(value: Array) -> Array:
     """Pass floats through a selection that XLA neither fuses nor rearranges across.
 
     Otherwise it would compute x·0.1 + 0.2 with one rounding, and a later comparison could differ.

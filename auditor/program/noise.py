@@ -76,9 +76,18 @@ def draw_noise(program: Program, seed: int, batch: int, runs: int) -> np.ndarray
     return noise
 
 
+def noise_from(program: Program, uniforms: np.ndarray, runs: int) -> np.ndarray:
+    """Make a batch's noise from chosen uniforms for all the sites. Its other columns are filler."""
+    noise, prepared = _aligned(len(uniforms), runs), np.array(uniforms, order="C")
+    for site, block in zip(program.sites, by_site(program.sites, prepared).values(), strict=True):
+        site.family.prepare(block)
+    noise[:, : prepared.shape[1]], noise[:, prepared.shape[1] :] = prepared, prepared[:, :1]
+    return noise
+
+
 def expanded(program: Program, drawn: Array) -> Array:
-    """Replace each site's seeds by its uniforms, in what `draw_noise` gave."""
-    if not any(map(_is_seeded, program.sites)):
+    """Replace each site's seeds by its uniforms, if the noise of a batch holds any."""
+    if len(drawn) == noise_rows(program):
         return drawn
     ends = itertools.accumulate(map(_rows, program.sites), initial=0)
     blocks = [drawn[start:stop] for start, stop in itertools.pairwise([*ends, len(drawn)])]

@@ -171,7 +171,7 @@ def _of_runs(result: Result, resolution: Resolution | None) -> float:
     distance, is_of_odds = claim._distance, claim._scale is Scale.LOG_ODDS
     if resolution and resolution.ceiling is not None and is_of_odds:
         return _least_detectable(result, _SAMPLED, most=resolution.ceiling)
-    if resolution is None or witness is None or "tilt" in witness:
+    if resolution is None or witness is None or witness.keys() & {"tilt", "paved"}:
         raise _NoForecast(
             "its bound comes from one chosen event, and nothing shows how much more of the loss "
             "lies in others"

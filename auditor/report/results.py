@@ -151,7 +151,7 @@ def _witness(result: Result) -> dict[str, Any] | None:
     event = _pick(whole["event"], "description", "axes", "cells", "scores", "forms")
     if is_counted and len(str(event)) <= _LONGEST_EVENT:
         witness |= {"method": result.method, "event": event}
-        witness |= _pick(whole, "order", "shares_hidden")
+        witness |= _pick(whole, "order", "shares_hidden", "paved")
     return witness
 
 

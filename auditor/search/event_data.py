@@ -24,7 +24,7 @@ from auditor.errors import AuditError
 from auditor.spec.datasets import format_value
 from auditor.stats.tilting import StepScores
 
-_MOST_SHOWN, _MOST_STRUCTURES = 3, 16
+_MOST_SHOWN, _MOST_CONDITIONS, _MOST_STRUCTURES = 3, 6, 16
 
 # These kinds of statistic can be evaluated on runs. The others belong to a posterior's nodes.
 _SAMPLED_KINDS = {"form", "entry", "linear", "additive", "nearness", "stepwise", "feature"}
@@ -72,11 +72,17 @@ def describe_cell(axes: Sequence[Axis], bins: np.ndarray, runner: Runner) -> str
         for axis, number in zip(axes, bins, strict=True)
         if isinstance(axis.statistic, Entry)
     }
-    values = [atoms.get(row) for row in range(1, min(structure.rows, 66))]
-    if len(structure.leaves) == 1 and 1 < len(values) == structure.rows - 1 and None not in values:
-        return f"{structure.leaves[0][0]} = {format_value(values, most=32)}"
-    conditions = [_condition(axis, number, runner) for axis, number in zip(axes, bins, strict=True)]
-    stated = [text for text in conditions if text]
+    whole: list[str] = []
+    told: set[Statistic] = set()
+    for (name, _), span in zip(structure.leaves, structure.spans, strict=True):
+        values = [atoms.get(row) for row in span[:66]]
+        if 1 < len(values) == len(span) < 66 and None not in values:
+            whole.append(f"{name} = {format_value(values, most=32)}")
+            told.update(map(Entry, span))
+    rest = [(axis, at) for axis, at in zip(axes, bins, strict=True) if axis.statistic not in told]
+    if len(rest) > _MOST_CONDITIONS:  # Ranges say more than single values, so they are not cut.
+        rest.sort(key=lambda each: atom_in(*each) is not None)
+    stated = [*whole, *filter(None, (_condition(axis, at, runner) for axis, at in rest))]
     return _joined(stated, "and") or f"{name_of(axes[0].statistic, structure)} is a finite number"
 
 
@@ -154,7 +160,7 @@ def _ends(axis: Axis, number: int) -> tuple[float, float]:
     return (edges[0], edges[1]) if number == 1 else (edges[1], edges[2])
 
 
-def _joined(parts: Sequence[str], word: str, most: int = 6) -> str:
+def _joined(parts: Sequence[str], word: str, most: int = _MOST_CONDITIONS) -> str:
     if len(parts) > most:
         parts = [*parts[: most - 1], f"{len(parts) - most + 1:,} more"]
     return f" {word} ".join(parts)

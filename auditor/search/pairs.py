@@ -181,19 +181,19 @@ def ascended_canary(job: Job, pair: Pair, *, only_rows: np.ndarray | None = None
         is_free = length(pair.a) == longest, length(pair.b) == longest and only_rows is None
         sides = zip(candidate, slopes, is_free, strict=True)
         return float(value), [
-            _uphill(side, own, rows if free else slice(0)) for side, own, free in sides
+            uphill(side, own, rows if free else slice(0)) for side, own, free in sides
         ]
 
     try:
-        (highest, uphill), best, size = measured(pair), pair, 1.0
+        (highest, upward), best, size = measured(pair), pair, 1.0
     except NO_DERIVATIVE:
         return None
     for _ in range(_ASCENT_STEPS):
-        steps = Pair(*(map_columns(partial(np.multiply, size), side) for side in uphill))
+        steps = Pair(*(map_columns(partial(np.multiply, size), side) for side in upward))
         moved = job.domain._stepped(best, steps)
         value, slopes = measured(moved)
         if value > highest * (1 + 1e-6):
-            highest, uphill, best, size = value, slopes, moved, min(3 * size, 1e4)
+            highest, upward, best, size = value, slopes, moved, min(3 * size, 1e4)
         else:
             size /= 5
         if size < 1e-3 or job.budget.is_late(0.5):
@@ -208,7 +208,7 @@ def precisions(releases: np.ndarray) -> np.ndarray:
     return np.where(inverse < 1e200, inverse, 0.0)
 
 
-def _uphill(dataset: Dataset, slopes: list[np.ndarray], rows: slice) -> Dataset:
+def uphill(dataset: Dataset, slopes: list[np.ndarray], rows: slice) -> Dataset:
     """Return a step of length 1 in each real, private column of these rows, and 0 elsewhere."""
     steps = [np.zeros(column.shape) for column in columns(dataset)]
     for step, slope, _ in zip(steps, slopes, columns(split_public(dataset)[0]), strict=False):

@@ -1,6 +1,8 @@
 """Learns partitions of the outputs, from runs on two datasets with the same noise."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -108,6 +110,20 @@ def fine_axis(
     return _axis(statistic, tolerance, on_a, on_b, shares)
 
 
+def coarse_axis(
+    statistic: Statistic, tolerance: Tolerance, on_a: np.ndarray, on_b: np.ndarray
+) -> Axis:
+    """Give each value that recurs its own bin, and halve the values between any two of those."""
+    values = statistic(on_b)
+    lowest, highest, counts = clusters(np.append(statistic(on_a), values), tolerance)
+    atoms = _commonest(counts, _MOST_ATOMS)
+    axis = Axis.around(statistic, tolerance, lowest[atoms], highest[atoms])
+    bins, ends = axis.bins(on_b), [None, *map(axis.atoms.get, axis.edges.tolist()), None]
+    gaps = [k + 1 for k, (low, high) in enumerate(pairwise(ends)) if low is None or low != high]
+    middles = np.array([np.median(values[bins == k]) for k in gaps if (bins == k).any()])
+    return replace(axis, edges=np.union1d(axis.edges, middles + tolerance.at(middles)))
+
+
 def halves(statistic: Statistic, tolerance: Tolerance, on_a: np.ndarray, on_b: np.ndarray) -> Axis:
     """Cut at the median on a, past which a shifted Laplace's likelihood ratio is at its highest."""
     values = statistic(on_a)
@@ -128,9 +144,7 @@ def _axis(
     lowest, highest, counts = clusters(np.concatenate(sides), tolerance)
     if counts.size <= min(_MOST_ATOMS, counts.sum() / 4):
         return Axis.around(statistic, tolerance, lowest, highest)
-    # A value can come twice without being an atom, since both datasets had the same noise.
-    atoms = np.flatnonzero(counts > 2)
-    atoms = atoms[np.argsort(-counts[atoms], kind="stable")[: _MOST_ATOMS // 4]]
+    atoms = _commonest(counts, _MOST_ATOMS // 4)
     counts[atoms] = 0
     ranks = np.searchsorted(np.cumsum(counts), shares * counts.sum())
     cuts = list(highest[ranks]) if counts.size else []
@@ -141,6 +155,12 @@ def _axis(
         if finite and min(tops) < max(bottoms):
             cuts.append(min(tops) / 2 + max(bottoms) / 2)
     return Axis.around(statistic, tolerance, lowest[atoms], highest[atoms], cuts)
+
+
+def _commonest(counts: np.ndarray, most: int) -> np.ndarray:
+    # A value can come twice without being an atom, since both datasets had the same noise.
+    atoms = np.flatnonzero(counts > 2)
+    return atoms[np.argsort(-counts[atoms], kind="stable")[:most]]
 
 
 def tamed(values: np.ndarray) -> np.ndarray:
