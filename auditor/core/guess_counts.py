@@ -1,6 +1,7 @@
 """Plans a one-run audit, by fixing the numbers of guesses before any coin is tossed."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -31,13 +32,16 @@ def planned_tallies(claim: Claim, canaries: int, errors: ErrorBudget) -> list[Ta
     return [best, *(Tally(canaries, n, n, rate) for n in others)]
 
 
+def least_to_refute(claim: Claim, canaries: int, error_rate: float) -> int | None:
+    """Return about the least number of canaries, up to this many, that could refute the claim."""
+    counts = np.geomspace(1, canaries, 3 * canaries.bit_length()).round().astype(int).tolist()
+    return next((count for count in counts if _can_refute(claim, count, error_rate)), None)
+
+
 def shortfall(claim: Claim, canaries: int, errors: ErrorBudget) -> str | None:
     """Explain why no guesses could refute the claim, and what would. Return None if some could."""
     error_rate = errors.rate
-
-    def can_refute(count: int, rate: float) -> bool:
-        return bool(_refuting(claim, [Tally(count, count, count, _FORECAST_SHARE * rate)]))
-
+    can_refute = partial(_can_refute, claim)
     if can_refute(canaries, error_rate):
         return None
     rate = f"this result's error rate of {error_rate:.3g}"
@@ -60,6 +64,11 @@ def shortfall(claim: Claim, canaries: int, errors: ErrorBudget) -> str | None:
         else "No usable confidence would do: audit a larger instance, or leave the method out"
     )
     return f"even if every guess were right, one run could not refute the claim: {cause}. {fix}"
+
+
+def _can_refute(claim: Claim, canaries: int, error_rate: float) -> bool:
+    perfect = Tally(canaries, canaries, canaries, _FORECAST_SHARE * error_rate)
+    return bool(_refuting(claim, [perfect]))
 
 
 def _refuting(claim: Claim, tallies: list[Tally]) -> list[Tally]:

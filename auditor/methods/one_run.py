@@ -11,7 +11,7 @@ import numpy as np
 from auditor.backends.single import Release, run_once
 from auditor.core.counts import DELTAS
 from auditor.core.error_budget import ErrorBudget
-from auditor.core.guess_counts import planned_tallies, shortfall
+from auditor.core.guess_counts import least_to_refute, planned_tallies, shortfall
 from auditor.core.rounding import Tolerance
 from auditor.errors import Inconclusive, NotApplicable
 from auditor.job import Finding, Job
@@ -19,12 +19,15 @@ from auditor.methods.base import Method
 from auditor.methods.histograms import Masses, of_numbers
 from auditor.options import ONE_RUN
 from auditor.report.model import Fields
-from auditor.search.membership import Guesses, guess, room_of, uses_loss
+from auditor.search.loss_scores import Scorer
+from auditor.search.membership import Guesses, balanced_coins, guess, rehearsal, room_of, uses_loss
 from auditor.spec.claims import ApproxDP, Claim, GaussianDP
-from auditor.spec.datasets import Pair, as_data, length
+from auditor.spec.datasets import Dataset, Pair, as_data, length
 from auditor.spec.domain import Canaries, ReleaseSize
 from auditor.stats.one_run import Tally, largest_loss_where
 
+# If canaries are dropped, this many times the least number that could refute the claim stay.
+_SPARE = 10
 _NO_SIGNAL = "the guesses were no better than chance, so this run says little about the claim"
 
 
@@ -52,13 +55,25 @@ class OneRun(Method[Canaries]):
         # Real records make a learner behave as it would in use. To other scores they are noise.
         is_trained = setting.population is not None and uses_loss(setting, room)
         others = job.population().records(job.rng, job.population().n) if is_trained else None
-        canaries = job.domain._canaries(job.rng, room, others)
-        if canaries is None:
-            raise NotApplicable("canaries need data=Records(...) or Queries(...)")
+        draw = partial(_drawn, job, room, others)
+        canaries = draw()
+        # One run is kept for the audit, and one for a rehearsal with the chosen canaries.
+        needed = least_to_refute(job.claim, canaries.count, error_rate)
+        if uses_loss(setting, room) and job.budget.left >= 3 and needed:
+            job.stage = "choosing canaries"
+            rehearsed = rehearsal(job, canaries, balanced_coins(job.rng, canaries), job.rng)
+            canaries = Scorer(setting, rehearsed).chosen(canaries, draw, _SPARE * needed)
         return [canaries]
 
     def confirm(self, witnesses: Sequence[Canaries], errors: ErrorBudget) -> Iterator[Finding]:
         yield _guessed(self.job, witnesses[0], errors)
+
+
+def _drawn(job: Job, room: ReleaseSize, others: Dataset | None) -> Canaries:
+    canaries = job.domain._canaries(job.rng, room, others)
+    if canaries is None:
+        raise NotApplicable("canaries need data=Records(...) or Queries(...)")
+    return canaries
 
 
 def _guessed(job: Job, canaries: Canaries, errors: ErrorBudget) -> Finding:
@@ -138,7 +153,7 @@ def _finding(claim: Claim, tallies: list[Tally], canaries: Canaries, basis: str)
     else:
         estimate = claim._of_gaussian(_lower(GaussianDP(0), tallies))
     evidence: dict[str, Any] = {
-        "difference": f"{canaries.wording}, by a fair coin",
+        "difference": f"each of {canaries.count:,} {canaries.wording}, by a fair coin",
         "event": {
             "description": f"{best.correct:,} of the surest {best.guesses:,} guesses are right, "
             f"by {basis}"

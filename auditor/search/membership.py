@@ -12,23 +12,17 @@ import numpy as np
 from auditor.backends.single import Release, can_differentiate, pull_back, run_once
 from auditor.errors import Inconclusive
 from auditor.job import Job
-from auditor.population import Loss
-from auditor.program.interpreter import NO_DERIVATIVE
+from auditor.search.loss_scores import Scorer, adjusted
 from auditor.spec.cases import Setting
 from auditor.spec.datasets import (
-    NUMBERS_IN_MEMORY,
     columns,
     concatenate,
-    length,
     map_columns,
-    take,
     with_public,
 )
 from auditor.spec.domain import Canaries, ReleaseSize
 
 _MOST_PER_ARRAY, _MOST_COMBINED = 64, 32
-# The regression on gradients takes at most so many, which hold so many numbers and have length 1.
-_MOST_ROWS, _MOST_SLOPES, _RIDGE = 4000, 100_000_000, 0.5
 
 _UNREAD = (
     "nothing in the release could be matched with a canary. Give a loss= that is lower for a "
@@ -59,11 +53,8 @@ def guess(job: Job, canaries: Canaries, release: Release, rng: np.random.Generat
     setting = job.runner.setting
     with np.errstate(all="ignore"):
         if uses_loss(setting, room_of(release, canaries.rows)):
-            loss = Loss(setting, release.template[0] if setting.draws > 1 else release.template)
-            entries = release.entries.reshape(setting.draws, release.entries.size // setting.draws)
-            if (scores := _by_loss_gradients(loss, canaries, entries)) is not None:
-                return Guesses(*_ranked(scores, rng), "the gradients of the loss")
-            return Guesses(*_ranked(_by_loss(loss, canaries, entries), rng), "the loss")
+            scores, basis = _by_loss(job, canaries, release, rng)
+            return Guesses(*_ranked(scores, rng), basis)
         if job.budget.left < 1:
             scores = _standardised(_features(canaries, release)[None])[0].sum(axis=1)
             return Guesses(*_ranked(scores, rng), "the release's entries", (_UNREHEARSED,))
@@ -88,59 +79,37 @@ def uses_loss(setting: Setting, room: ReleaseSize) -> bool:
     return setting.loss is not None and not (room.has_rows and are_numbers)
 
 
-def _by_loss_gradients(loss: Loss, canaries: Canaries, entries: np.ndarray) -> np.ndarray | None:
-    """Score each canary by its coefficient in a ridge regression of the weights on the gradients.
-
-    Training adds to the weights a multiple of each member's negative gradient (Haim and others,
-    2022). The regression tells apart gradients that overlap, which a projection on each cannot.
-    It returns None if the loss has no gradient for some canaries, or if they would not fit.
-    """
-    weights, gradients = entries.mean(axis=0), loss.gradients
-    room = min(_MOST_ROWS, _MOST_SLOPES // max(weights.size, 1))
-    if gradients is None or canaries.count > room or not np.isfinite(weights).all():
-        return None
-    # What the other records added can be told apart too.
-    records = concatenate(canaries.heads, canaries.rest) if canaries.drops_tails else canaries.heads
-    rows = np.empty((min(length(records), room), weights.size), np.float32)
-    norms = np.empty(len(rows))
-    for part in np.array_split(np.arange(len(rows)), 1 + rows.size // NUMBERS_IN_MEMORY):
-        try:
-            pulls = -np.asarray(gradients(weights, take(records, part)))
-            if not canaries.drops_tails:
-                pulls += np.asarray(gradients(weights, take(canaries.tails, part)))
-        except NO_DERIVATIVE:
-            return None
-        norms[part] = np.linalg.norm(pulls, axis=1)
-        rows[part] = np.nan_to_num(pulls / norms[part, None])
-    if rows[: canaries.count].any(axis=1).mean() < 0.99:
-        return None
-    # Between two candidates, the losses give the projection with its zero in the right place.
-    along = (
-        rows @ weights.astype(np.float32)
-        if canaries.drops_tails
-        else np.nan_to_num(_by_loss(loss, canaries, entries) / norms, posinf=0.0, neginf=0.0)
-    )
-    return np.linalg.solve(rows @ rows.T + _RIDGE * np.eye(len(rows)), along)[: canaries.count]
+def rehearsal(job: Job, canaries: Canaries, coins: np.ndarray, rng: np.random.Generator) -> Release:
+    """Run the mechanism on coins that the attack knows."""
+    release = run_once(job.runner, canaries.dataset(coins), int(rng.integers(2**62)))
+    job.spend(1)
+    return release
 
 
-def _by_loss(loss: Loss, canaries: Canaries, entries: np.ndarray) -> np.ndarray:
-    """Score each canary by the loss of its tails record, less the loss of its heads record.
+def balanced_coins(rng: np.random.Generator, canaries: Canaries) -> np.ndarray:
+    """Toss coins of which half are heads, and at least one."""
+    return rng.permutation(canaries.count) % 2 == 0
 
-    One calibrates the other, since both are equally hard to fit unless one was trained on.
-    """
-    both = concatenate(canaries.heads, canaries.tails)
-    losses = loss.means(entries[None], map_columns(lambda column: column[None, :, None], both))
-    on_heads, on_tails = losses[0].mean(axis=0).reshape(2, -1)
-    return on_tails - on_heads
+
+def _by_loss(
+    job: Job, canaries: Canaries, release: Release, rng: np.random.Generator
+) -> tuple[np.ndarray, str]:
+    """Score the canaries by the loss, against rehearsals in which each is in once and out once."""
+    coins, releases = balanced_coins(rng, canaries), [release]
+    for own in (coins, ~coins)[: canaries.count]:
+        if job.budget.left >= 1:
+            releases.append(rehearsal(job, canaries, own, rng))
+    alike = [each for each in releases if each.structure.leaves == release.structure.leaves]
+    scores, basis = Scorer(job.runner.setting, release).scores(canaries, alike)
+    return adjusted(canaries, scores, coins), basis
 
 
 def _by_rehearsal(
     job: Job, canaries: Canaries, release: Release, rng: np.random.Generator
 ) -> np.ndarray:
     """Score the canaries by a regression that is fitted on a shadow run, whose coins are known."""
-    coins = rng.permutation(canaries.count) % 2 == 0
-    rehearsed = run_once(job.runner, canaries.dataset(coins), int(rng.integers(2**62)))
-    job.spend(1)
+    coins = balanced_coins(rng, canaries)
+    rehearsed = rehearsal(job, canaries, coins, rng)
     if rehearsed.structure.leaves != release.structure.leaves:
         raise Inconclusive(
             "the release changes its shape from run to run, which one run cannot weigh. Leave the "

@@ -4,7 +4,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, TypeVar
 
 import numpy as np
@@ -59,7 +59,7 @@ class Canaries:
     tails: Dataset
     # These fixed rows follow the canaries.
     rest: Dataset
-    # This tells the report's reader what a coin decides.
+    # This tells the report's reader what a coin decides, after the words "each of 100".
     wording: str
     # If this is true, tails leaves the row out, and `tails` serves only for comparison.
     drops_tails: bool = False
@@ -84,6 +84,22 @@ class Canaries:
             concatenate(self.tails, self.heads), rows[coins] if self.drops_tails else rows
         )
         return with_public(concatenate(chosen, self.rest), self.public)
+
+    def among(self, draws: Sequence["Canaries"], rows: np.ndarray) -> "Canaries":
+        """Replace these canaries by as many, whose numbers run through all the draws."""
+        places = [each.places for each in draws if each.places is not None]
+        return replace(
+            self,
+            heads=take(concatenate(*(each.heads for each in draws)), rows),
+            tails=take(concatenate(*(each.tails for each in draws)), rows),
+            places=np.hstack(places)[:, rows] if places else None,
+        )
+
+    def fewer(self, count: int) -> "Canaries":
+        """Keep the first so many, and fix the coins of the others at tails."""
+        fixed = take(self.tails, slice(0, 0) if self.drops_tails else slice(count, None))
+        kept = self.among([self], np.arange(min(count, self.count)))
+        return replace(kept, rest=concatenate(fixed, self.rest))
 
 
 class Domain(ABC):

@@ -205,7 +205,7 @@ class Queries(Domain):
             np.full(count, high),
             np.full(count, low),
             np.full(self.length - count, low),
-            wording=f"each of {count:,} answers is {high:g} or {low:g}",
+            wording=f"answers is {high:g} or {low:g}",
             caveat="a canary moves one answer, so a leak that needs many to move at once is missed"
             if self.norm == "linf"
             else None,

@@ -298,9 +298,9 @@ class Records(Domain):
             take(rest, slice(count, None)),
             drops_tails=not self._replaces,
             places=None if on_heads is None else np.array([on_heads, on_tails]),
-            wording=f"each of {count:,} records is one of two candidates"
+            wording="records is one of two candidates"
             if self._replaces
-            else f"each of {count:,} records is present or absent",
+            else "records is present or absent",
         )
 
     def _count_pairs(self, *, unordered: bool = False) -> float:

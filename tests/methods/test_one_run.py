@@ -4,6 +4,7 @@ import math
 import re
 import uuid
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpyro.contrib.control_flow import scan
 from rich.console import Console
+from scipy.special import softmax
 from support import GAUSSIAN_EPSILON_AT, ONE, UNIT, laplace, normal
 
 from auditor import (
@@ -36,10 +38,15 @@ from auditor import (
     compare,
     mechanism,
 )
+from auditor.backends.single import Release, flattened
+from auditor.core.releases import split, template_of
 from auditor.models.normal_mean import normal_mean
 from auditor.report.results import print_report
+from auditor.search.loss_scores import Scorer
+from auditor.spec.cases import expand
 from auditor.spec.datasets import Pair
 from auditor.spec.domain import ReleaseSize
+from auditor.spec.mechanism import mechanism_of
 
 GAUSSIAN = ApproxDP(GAUSSIAN_EPSILON_AT[1e-5], 1e-5)
 BITS = Records(Integer(0, 1), n=5000)
@@ -139,7 +146,7 @@ def dp_sgd(data, share=1):
     return scan(step, jnp.zeros(200), None, length=4)[0]
 
 
-@pytest.mark.parametrize(("loss", "runs"), [(logistic, 1), (None, 3)])
+@pytest.mark.parametrize(("loss", "runs"), [(logistic, 4), (None, 3)])
 def test_dp_sgd_is_audited_with_a_loss_and_without(loss, runs):
     # Four steps, each of sensitivity 0.25 and noise 1.
     data = Records({"x": Ball(1, 200), "y": OneOf(-1, 1)}, 200, "add_remove")
@@ -148,7 +155,7 @@ def test_dp_sgd_is_audited_with_a_loss_and_without(loss, runs):
     assert [(r.verdict, r.samples) for r in results] == [("not_refuted", runs), ("violated", runs)]
 
 
-def test_with_a_loss_a_black_box_is_called_once_among_records_of_the_population(tmp_path):
+def test_with_a_loss_a_black_box_can_be_called_once_among_records_of_the_population(tmp_path):
     @black_box(
         claim=ONE,
         data=Records(Real(-1, 1, 100), 200),
@@ -159,7 +166,7 @@ def test_with_a_loss_a_black_box_is_called_once_among_records_of_the_population(
         np.save(tmp_path / f"{uuid.uuid4()}.npy", data)
         return data.sum(axis=0)
 
-    (result,) = one_run(exact_sum)
+    (result,) = one_run(exact_sum, samples=1)
     seen = [np.load(path) for path in tmp_path.glob("*.npy")]
     assert (result.verdict, result.samples, len(seen)) == ("violated", 1, 1)
     assert np.all((seen[0][100:] > 0) & (seen[0][100:] < 0.01))
@@ -293,3 +300,60 @@ def test_a_network_is_caught_by_gradients_that_overlap():
         return scan(step, start, None, length=9)[0]
 
     assert twins(train) == ["not_refuted", "violated"]
+
+
+def plain_network_loss(weights, record):
+    logits = np.maximum(np.asarray(record["x"]) @ weights[0], 0) @ weights[1]
+    return np.logaddexp.reduce(logits) - logits[int(record["y"])]
+
+
+@pytest.mark.parametrize(("loss", "canaries"), [(network_loss, 999), (plain_network_loss, 400)])
+def test_training_with_no_noise_is_caught_though_it_barely_moves_its_first_weights(loss, canaries):
+    """`dp-accounting` gives ε = 2.34 for 40 steps at q = 0.25 with a multiplier of 3."""
+
+    @black_box(
+        claim=ApproxDP(2.34, 1e-5),
+        data=Records({"x": Real(-1, 1, (54,)), "y": Integer(0, 9)}, 1000, "add_remove", min_n=1),
+        loss=loss,
+    )
+    def train(x, y, rng, share=1):
+        fixed = np.random.RandomState(0)
+        weights = [fixed.normal(0, 0.08, shape) for shape in ((54, 50), (50, 10))]
+        for _ in range(40):
+            batch = rng.random(len(x)) < 0.25
+            hidden = np.maximum(x[batch] @ weights[0], 0)
+            outer = softmax(hidden @ weights[1], axis=1) - np.eye(10)[y[batch]]
+            layers = (x[batch], outer @ weights[1].T * (hidden > 0)), (hidden, outer)
+            norms = np.sqrt(sum((a**2).sum(axis=1) * (b**2).sum(axis=1) for a, b in layers))
+            for own, (a, b) in zip(weights, layers, strict=True):
+                total = a.T / np.maximum(norms, 1) @ b
+                own -= (total + rng.normal(0, 3 * share, own.shape)) / 250
+        return weights
+
+    right, wrong = (one_run(train, params={"share": share})[0] for share in (1, 0))
+    assert (right.verdict, wrong.verdict) == ("not_refuted", "violated")
+    assert wrong.witness.canaries == canaries
+
+
+def test_the_chosen_canaries_overlap_less_than_random_ones_and_stay_in_the_domain(float64):
+    data = Records({"x": Real(-1, 1, (12,)), "y": Integer(0, 9)}, 150)
+    rng, room = np.random.default_rng(0), ReleaseSize(150, has_rows=False)
+    weights = [rng.normal(0, 0.3, shape) for shape in ((12, 16), (16, 10))]
+    audited = mechanism(claim=ONE, data=data, loss=network_loss)(lambda x: x)
+    (case,) = expand([mechanism_of(audited)], {})
+    release = Release(split(weights)[0], flattened(weights), template_of(weights))
+
+    def overlap(canaries):
+        slopes = jax.vmap(jax.grad(network_loss), (None, 0))
+        sides = zip(slopes(weights, canaries.heads), slopes(weights, canaries.tails), strict=True)
+        rows = np.hstack([np.reshape(a - b, (150, -1)) for a, b in sides])
+        rows /= np.linalg.norm(rows, axis=1)[:, None]
+        return np.linalg.inv(rows @ rows.T).trace()
+
+    draw = partial(data._canaries, rng, room)
+    chosen = Scorer(case.setting, release).chosen(draw(), draw, 1)
+    assert overlap(chosen) < 0.8 * min(overlap(draw()) for _ in range(3))
+    assert np.array_equal(chosen.places, [chosen.heads["y"], chosen.tails["y"]])
+    for canaries in (chosen, chosen.fewer(40)):
+        coins = np.eye(2, canaries.count, -1, dtype=bool)
+        assert data._are_neighbours(Pair(*map(canaries.dataset, coins)))
