@@ -87,6 +87,8 @@ class Leads:
     pairs: list[Pair] = field(default_factory=list)
     # The pairs at which the program changes what it does. Searches take them for seeds.
     explored: list[Pair] = field(default_factory=list)
+    # The noise does not account for the claim on some pair.
+    is_uncovered: bool = False
     # The ordered pairs that a screen left in the running, by its domain and its kind of runner.
     screened: dict[tuple[Domain, type], list[Pair]] = field(default_factory=dict)
 
@@ -130,6 +132,11 @@ class Job:
     def apart(self, samples: int | None = None) -> "Job":
         """Return a copy with its own budget, for work whose runs this job has already counted."""
         return replace(self, budget=Budget(samples, None), on_progress=lambda _: None)
+
+    @property
+    def screened(self) -> list[Pair]:
+        """These ordered pairs passed the screen, the one whose release moved furthest first."""
+        return self.leads.screened.get((self.domain, type(self.runner)), [])
 
     def fresh_seed(self) -> int:
         return int(self.rng.integers(2**62))

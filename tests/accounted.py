@@ -14,6 +14,7 @@ SEEDS, MUTATIONS = 20, 6
 
 def accounting_of(decorated, **params):
     fewer = {"_SEEDS": min(search._SEEDS, SEEDS), "_MUTATIONS": min(search._MUTATIONS, MUTATIONS)}
+    fewer["_ROAMING_CALLS"] = 0
     with mock.patch.object(Audit, "_audit"), mock.patch.multiple(search, **fewer), without_proof():
         (result,) = check(decorated, params=params or None, jobs=1).results
     return result.accounting

@@ -61,6 +61,7 @@ class Accountant:
         self._is_started = True
         if (worst := self.worst) and not worst.is_covered:
             job.leads.add(worst.subject.pair)
+            job.leads.is_uncovered = True
 
     def revisit(self) -> None:
         """Account for the audit's own worst pair too, if the claim is covered so far."""

@@ -25,6 +25,7 @@ from auditor.backends.remote import BlackBoxRunner
 from auditor.backends.shifted import NoiseShift
 from auditor.cutoff import require_time
 from auditor.job import Job
+from auditor.search.pairs import varied_pairs
 from auditor.spec.datasets import (
     Pair,
     differing,
@@ -45,6 +46,9 @@ _SEEDS, _MUTATIONS = 48, 48
 _RERUNS = 16
 _MOST_SECONDS, _SHARE_OF_BUDGET = 6.0, 0.15
 _LEAST_CALLS, _MOST_CALLS = 24, 600
+# While the claim is covered, the default budget has so many more calls and seconds for varied
+# pairs. A larger budget has more, and one under this share of it has none.
+_ROAMING_CALLS, _BOX_SECONDS, _MODEL_SECONDS, _LEAST_MULTIPLE = 4500, 7.0, 2.0, 0.5
 # Each new size of dataset means compiling a model again.
 _MOST_SIZES = 6
 
@@ -86,6 +90,7 @@ class Search:
                 self.consider(mutated)
         if self.worst and self.worst.is_adaptive:
             self._dwell_on(self.worst.subject.pair, 1.2)
+        self._roam()
         is_blank = self.worst and self.worst.is_covered and not self.worst.account.charges
         if is_blank and (loose := self._surveyed().loose):
             # With shared draws, a coarse release is often equal on both datasets by luck alone.
@@ -93,6 +98,25 @@ class Search:
                 f"no replay showed the data reaching any noise, and {loose} may hide them in a way "
                 "that accounting has no rule for"
             )
+
+    def _roam(self) -> None:
+        """Try varied pairs and changes of the dearest, for as long as the claim stays covered."""
+        job, multiple = self._job, self._job.budget.planned / self._job.runner.default_runs
+        if multiple < _LEAST_MULTIPLE or job.runner.is_slow_to_compile:
+            return
+        is_box, varied = job.runner.setting.mechanism.is_black_box, varied_pairs(job, self._rng)
+        most_calls = min(self.calls + _ROAMING_CALLS * multiple, self._most_calls / 1.5)
+        most_seconds = self.seconds + (_BOX_SECONDS if is_box else _MODEL_SECONDS) * multiple
+        repeats = 0
+        while self.calls < most_calls and self.seconds < most_seconds and repeats < _MUTATIONS:
+            if not (self.worst and self.worst.is_covered) or job.budget.is_late(_SHARE_OF_BUDGET):
+                return
+            pair = next(varied, None) if self._rng.random() < 0.7 else None
+            pair = pair or job.domain._mutated(self._rng, self.worst.subject.pair, job.runner.hints)
+            tried = len(self.pairs)
+            if pair and pair.unordered_key not in self.pairs:
+                self.consider(pair)
+            repeats = 0 if len(self.pairs) > tried else repeats + 1
 
     def revisit(self, pair: Pair) -> None:
         """Try a pair after the audit, with such calls of a black box as that has left."""
@@ -185,7 +209,9 @@ class Search:
     def _goes_on(self, share: float) -> bool:
         if self.worst is None:
             return True
-        has_room = self.seconds < share * self._most_seconds
+        # Such a mechanism is slow to replay, and a dearer pair would leave it uncovered as well.
+        is_settled = self.worst.is_adaptive and not self.worst.is_covered
+        has_room = self.seconds < share * self._most_seconds / (3 if is_settled else 1)
         has_room &= self.calls < share * self._usual_calls
         return has_room and math.isfinite(self.worst.account.loss)
 

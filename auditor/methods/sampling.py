@@ -83,7 +83,10 @@ class Sampling(Method[_Witness]):
         proposals, self._search_runs = find_witnesses(job, self._bounds, self._margin)
         witnesses: list[_Witness] = [*proposals]
         if proposals and "trace" in self._bounds:
-            rare = propose_rare_event(job, proposals[0].pair, self._margin)
+            # The screen ranks an affine release's pairs exactly, and the rounds only by chance.
+            pairs = {x.key: x for x in (proposals[0].pair, *job.screened[:1])}.values()
+            events = filter(None, (propose_rare_event(job, x, self._margin) for x in pairs))
+            rare = max(events, key=lambda each: each.forecast, default=None)
             # An event that can be seen to happen is the better witness, unless it shows much less.
             if rare and rare.forecast > _WORTH_A_RARE_EVENT * proposals[0].forecast:
                 witnesses.insert(1, rare)

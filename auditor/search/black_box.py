@@ -28,6 +28,7 @@ from auditor.search.proposals import (
     rankings_by_caution,
 )
 from auditor.search.successive_halving import most_runs, refine_threshold
+from auditor.search.varied import sharper_pairs
 from auditor.spec.datasets import Pair, fingerprint
 from auditor.spec.domain import interleave
 
@@ -35,6 +36,7 @@ _SCREEN_SHARE, _PILOT_SHARE, _MOST_PILOT_RUNS = 0.05, 0.06, 4000
 # Each round has a number of pairs, a number of further pairs that stay for their novelty, and a
 # share of the budget.
 _ROUNDS = (20, 0, 0.06), (7, 4, 0.04), (3, 2, 0.04), (1, 1, 0.05)
+_VARIED_SHARE, _SHARE_OF_OVERTIME, _VARIED_RUNS = 0.12, 0.3, 32
 _LEAST_NOVELTY, _PAIRS_AT_ONCE = 5, 7
 # With fewer runs, the forecast for an event is mostly luck, and a distance ranks pairs better.
 _RUNS_TO_JUDGE_EVENTS = 150
@@ -102,6 +104,11 @@ def find_black_box_witnesses(job: Job, margin_in_nats: float) -> tuple[list[list
     budget, runs = job.budget, _RunCache(job)
     plan = ConfirmationPlan(job.claim, budget.planned * 0.35, margin_in_nats, ("counts",))
     contenders = _screen(job, runs)
+    # Accounting has shown that some pair may leak, so a default budget has more for finding one.
+    if job.leads.is_uncovered and not budget.is_limited:
+        budget.allow_overtime()
+    spare = max(_VARIED_SHARE * budget.planned, _SHARE_OF_OVERTIME * (budget.left - budget.planned))
+    sharper = sharper_pairs(job, contenders[:2], min(spare, budget.planned), _VARIED_RUNS)
     results: list[list[Proposal]] = []
     novel: list[tuple[int, Pair]] = []
     # A leak past a δ is rare, and so takes longer to find.
@@ -110,7 +117,11 @@ def find_black_box_witnesses(job: Job, margin_in_nats: float) -> tuple[list[list
         if results and budget.is_late(0.5):
             break
         contenders = _distinct(
-            [*_survivors(contenders, results, size), *(p for _, p in novel[:novel_size])]
+            [
+                *_survivors(contenders, results, size),
+                *(p for _, p in novel[:novel_size]),
+                *sharper[: size - 1],
+            ]
         )
         del contenders[_pairs_in_memory(job, runs, len(contenders)) :]
         runs.keep_only(contenders)

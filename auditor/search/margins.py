@@ -7,7 +7,7 @@ negative where it is false, and continuous between, as in the robustness of Fain
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,9 +32,15 @@ _RULES: dict[str, Callable[..., Array]] = {
     "reduce_and": jnp.min,
     "reduce_or": jnp.max,
 }
-# This takes a dataset's columns and a test's number. It gives each test's outcome and margin, and
-# the gradient of that one's margin in each column.
-Probe = Callable[[list[Any], int], tuple[Array, Array, list[Array]]]
+
+
+class Probe(NamedTuple):
+    """A probe runs a program's tests on a dataset's columns."""
+
+    # This gives each test's outcome and margin.
+    run: Callable[[list[Any]], tuple[Array, Array]]
+    # This gives the gradient in each column of the margin of the test with some number.
+    slopes: Callable[[list[Any], int], list[Array]]
 
 
 @lru_cache(maxsize=16)
@@ -62,17 +68,19 @@ def probe_of(program: Program) -> Probe | None:
     def joined(values: Mapping[Var, Array]) -> Array:
         return jnp.concatenate([brief(values[var]) for var in tested])
 
-    def probe(data: list[Array], number: int) -> tuple[Array, Array, list[Array]]:
-        def measured(reals: list[Array]) -> tuple[Array, Array]:
+    def run(data: list[Array]) -> tuple[Array, Array]:
+        known = run_without_draws(tests, data).known
+        return joined(known), joined(_margins(tests, known))
+
+    def slopes(data: list[Array], number: int) -> list[Array]:
+        def margin(reals: list[Array]) -> Array:
             given = [x if x.dtype == y.dtype else y for x, y in zip(reals, data, strict=True)]
-            known = run_without_draws(tests, given).known
-            return joined(_margins(tests, known)), joined(known)
+            return run(given)[1][number]
 
         reals = [x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float) for x in data]
-        margins, pull, outcomes = jax.vjp(measured, reals, has_aux=True)
-        return outcomes, margins, pull(jax.nn.one_hot(number, margins.size, dtype=float))[0]
+        return jax.grad(margin)(reals)
 
-    return compiled(probe, quick_compile=True)
+    return Probe(*(compiled(each, quick_compile=True) for each in (run, slopes)))
 
 
 def _margins(program: Program, known: Mapping[Var, Any]) -> dict[Var, Array]:

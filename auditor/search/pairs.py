@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
+from types import CodeType
 from typing import Any, NamedTuple
 
 import jax
@@ -41,7 +42,7 @@ from auditor.spec.records import Records
 _SHARE_FOR_SEEDS = 0.7
 _NUMBERS_IN_KEPT_PAIRS = 20_000_000
 _DATASET_WORK = 400_000_000
-_MOST_REPEATS = 200
+_MOST_REPEATS, _MOST_SIZES = 200, 16
 
 _ASCENTS, _ASCENT_STEPS, _MOST_ASCENT_RUNS = 2, 30, 32
 # The backward pass holds every number that the runs computed.
@@ -85,6 +86,42 @@ def affordable_pairs(job: Job, wanted: int) -> int:
     """Return how many pairs to try, which is under `wanted` if each is costly to build and run."""
     affordable = budget_multiple(job) * _DATASET_WORK / (work_per_dataset(job) + 1)
     return min(wanted, max(12, int(affordable)))
+
+
+def notable_sizes(job: Job, records: Records) -> list[int]:
+    """List the sizes around each number in the mechanism's code and parameters, then the least."""
+    setting = job.runner.setting
+    code = getattr(setting.mechanism.function, "__code__", None)
+    scope = getattr(setting.mechanism.function, "__globals__", {})
+    named = [*setting.params.values(), *_constants(code, scope)]
+    whole = [x for x in named if type(x) is int and 2 < x <= records.n]
+    wanted = itertools.chain(*((x - 1, x, x + 1) for x in whole), itertools.count(records.min_n))
+    inside = (
+        x for x in itertools.islice(wanted, 8 * _MOST_SIZES) if records.min_n <= x <= records.n
+    )
+    return list(dict.fromkeys(x for x in inside if x > 1))[
+        : int(_MOST_SIZES * budget_multiple(job))
+    ]
+
+
+def _constants(code: CodeType | None, scope: dict[str, Any]) -> Iterator[Any]:
+    for value in (*code.co_consts, *map(scope.get, code.co_names)) if code else ():
+        yield from _constants(value, scope) if isinstance(value, CodeType) else [value]
+
+
+def varied_pairs(job: Job, rng: np.random.Generator) -> Iterator[Pair]:
+    """Yield random pairs away from the corners, without end if the domain has any."""
+    records, is_free = job.domain._private, job.runner.setting.mechanism.is_black_box
+    # A model would be compiled again for each further size.
+    sizes = notable_sizes(job, records) if is_free and isinstance(records, Records) else []
+    failures = 0
+    while failures < _MOST_REPEATS and (
+        pair := job.domain._random_pair(rng, job.runner.hints, sizes)
+    ):
+        failures += 1
+        if job.domain._are_neighbours(pair) and all(map(job.runner.can_run, pair)):
+            failures = 0
+            yield pair
 
 
 def climb(

@@ -1,31 +1,29 @@
 """Searches for outputs that almost never occur, and that lose more than the common ones.
 
-Runs whose noise is stretched, or pushed towards a high coupling weight, show which kinds of output
-exist. A paving then makes each kind common, so that it can be judged and narrowed to the tail of
-an entry. Successive halving keeps the best, and gradients move their pairs.
+A survey shows which kinds of output exist. A paving then makes each kind common, so that it can be
+judged and narrowed to the tail of an entry. Successive halving keeps the best, and gradients move
+their pairs.
 """
 
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit
 
 from auditor.backends.compiled import CompiledRunner
 from auditor.backends.runner import CoupledRuns, rounding_of
-from auditor.core.events import Axis, Entry, Event, cell_codes
+from auditor.core.events import Axis, Entry, Event
 from auditor.core.rounding import Rounding
 from auditor.job import Job
 from auditor.program.affine import is_affine
 from auditor.program.interpreter import NO_DERIVATIVE
 from auditor.program.ir import Program
-from auditor.program.noise import noise_rows
 from auditor.program.paving import RAREST, Paver, Paving, can_pave, can_pave_both, shaving_work
+from auditor.search.kinds import LEAST_HITS, SURVEY_RUNS, Surveyor, of_bins
 from auditor.search.pairs import uphill
-from auditor.search.partitions import coarse_axis, movement
 from auditor.search.proposals import Proposal
 from auditor.spec.claims import ApproxDP, EventClaim, PureDP
 from auditor.spec.datasets import Dataset, Pair, changed_rows, columns, length, map_columns
@@ -35,17 +33,13 @@ from auditor.spec.records import Records
 _LEAST_PLANNED, _USUAL_PLANNED = 1_000_000, 2_000_000
 _MOST_ENTRIES, _FIRST_SEEDS, _MOST_PAIRS = 128, 3, 6
 _BOXES, _NEARBY = 16, 3
-_CELLS_WITH_CHAINS, _CHAINS, _SWEEPS = 48, 8, 14
-# This is the largest logit of a uniform.
-_FARTHEST = 18
 # A slope under this share of the whole gradient may be sampling error.
 _CLEAR = 0.06
-_SURVEY_RUNS, _GENERATIONS = 1500, 5
 # The first round is cut if the shaves of all its candidates would compute more numbers than this.
 _WORK = 6_000_000
 _TAILS = np.array([0.02, 0.06, 0.15, 0.3, 0.5, 0.7])
-# A forecast allows for so many standard errors of luck, and rests on at least so many hits.
-_CAUTION, _LEAST_HITS = 1.5, 5
+# A forecast allows for so many standard errors of luck.
+_CAUTION, _WORTH_NARROWING = 1.5, 0.9
 # The search is skipped if a common event shows this share of the coupling's highest log weight.
 _NEAR_CEILING = 0.97
 
@@ -118,17 +112,19 @@ class _Search:
         # A stream of its own leaves the rest of the audit as it is.
         self._rng = job.rng.spawn(1)[0]
         self._growth = math.sqrt(min(job.budget.planned / _USUAL_PLANNED, 6.0))
-        self._known_signs: dict[Hashable, np.ndarray] = {}
+        self._surveyor = Surveyor(job, runner, self._rng)
 
     def best(self, leader: Proposal, program: Program) -> RareOutput | None:
         job, pairs = self._job, self._pairs(leader)
         if not pairs:
             return None
         most = int(self._growth * min(_ROUNDS[0].kept, _WORK / shaving_work(program)))
-        field = [*self._of_leader(leader)] if self._can_pave(leader.pair) else []
+        field = (
+            _outputs(leader.pair, self._of_leader(leader)) if self._can_pave(leader.pair) else []
+        )
         for pair in pairs:
-            uniforms = self._pushed(pair, int(_SURVEY_RUNS * self._growth))
-            field += self._kinds(pair, uniforms, max(1, most // len(pairs)))
+            uniforms = self._surveyor.pushed(pair, int(SURVEY_RUNS * self._growth))
+            field += _outputs(pair, self._surveyor.kinds(pair, uniforms, most // len(pairs) or 1))
         judged: list[RareOutput] = []
         for plan in _ROUNDS:
             if not field or job.budget.is_late(0.6):
@@ -149,12 +145,12 @@ class _Search:
     def _pairs(self, leader: Proposal) -> list[Pair]:
         """Choose the leader's pair and those with the highest ceilings, or none if it is there."""
         job = self._job
-        screened = job.leads.screened.get((job.domain, type(job.runner)), [])
         seeds = itertools.islice(job.domain._seeds(job.runner.hints), _FIRST_SEEDS)
-        tried = leader.pair, *(each for x in seeds for each in (x, x.reversed())), *screened
+        tried = leader.pair, *(each for x in seeds for each in (x, x.reversed())), *job.screened
         pairs = {x.key: x for x in tried if job.domain._are_neighbours(x) and self._can_pave(x)}
-        ceilings = {key: self._ceiling(pair) for key, pair in pairs.items()}
-        if not pairs or 0 < _NEAR_CEILING * max(ceilings.values()) < leader.forecast:
+        ceilings = {key: self._surveyor.ceiling(pair) for key, pair in pairs.items()}
+        highest = max(ceilings.values(), default=0.0) * (leader.method == "trace")
+        if not pairs or 0 < _NEAR_CEILING * highest < leader.forecast:
             return []
         first, *others = pairs
         ranked = [first, *sorted(others, key=lambda key: -ceilings[key])]
@@ -163,139 +159,43 @@ class _Search:
     def _can_pave(self, pair: Pair) -> bool:
         return can_pave_both(self._runner.matching_programs(pair))
 
-    def _program(self, dataset: Dataset) -> Program:
-        program = self._runner.program(dataset)
-        assert isinstance(program, Program)
-        return program
-
-    def _coupled(self, pair: Pair, uniforms: np.ndarray) -> CoupledRuns | None:
-        """Couple runs on b's uniforms, if the same uniforms serve a too."""
-        on_a, on_b = map(self._program, pair)
-        if on_a.sites != on_b.sites or not self._runner.can_couple(pair):
-            return None
-        self._job.spend(2 * uniforms.shape[1])
-        return self._runner.on_uniforms(uniforms).couple(pair, 0, uniforms.shape[1])
-
-    def _run(self, dataset: Dataset, uniforms: np.ndarray) -> np.ndarray:
-        self._job.spend(uniforms.shape[1])
-        return self._runner.on_uniforms(uniforms).run(dataset, 0, uniforms.shape[1])
-
-    def _signs(self, pair: Pair) -> np.ndarray:
-        """Find for each of b's uniforms whether a high one raises the weight, or lowers it."""
-        if pair.key not in self._known_signs:
-            draws = noise_rows(self._program(pair.b))
-            uniforms, slopes = self._rng.random((draws, 100 + 4 * draws)), np.zeros(draws)
-            if coupled := self._coupled(pair, uniforms):
-                logs = _logs(coupled.weights)
-                slopes = np.linalg.lstsq(np.sign(uniforms - 0.5).T, logs - logs.mean())[0]
-            is_clear = np.abs(slopes) > 0.15 * np.abs(slopes).max()
-            self._known_signs[pair.key] = (np.sign(slopes) * is_clear)[:, None]
-        return self._known_signs[pair.key]
-
-    def _pushed(self, pair: Pair, runs: int) -> np.ndarray:
-        """Draw uniforms for b. Most runs are stretched, or pushed towards high weights."""
-        rng, signs = self._rng, self._signs(pair)
-        sizes = [math.prod(site.noise_shape) for site in self._program(pair.b).sites]
-        by_site = rng.choice([1, 1, 1, 3], (len(sizes), runs)).repeat(sizes, axis=0)
-        stretches = by_site * rng.choice([1, 3, 10], runs)
-        logits = rng.logistic(size=stretches.shape) * stretches
-        is_pushed = (rng.random(runs) < 0.7) & (signs != 0)
-        return expit(np.fmod(np.where(is_pushed, signs * np.abs(logits), logits), _FARTHEST))
-
-    def _ceiling(self, pair: Pair) -> float:
-        """Estimate the highest log weight, which no event's loss under the coupling exceeds."""
-        signs = self._signs(pair)
-        logits = np.where(signs, _FARTHEST / 2 * signs, self._rng.logistic(size=(len(signs), 32)))
-        coupled = self._coupled(pair, expit(logits))
-        return float(f"{_logs(coupled.weights).max():.2g}") if coupled else 0.0
-
-    def _of_leader(self, leader: Proposal) -> Iterator[RareOutput]:
+    def _of_leader(self, leader: Proposal) -> Iterator[Event]:
         event = leader.event.simplified()
         if all(isinstance(axis.statistic, Entry) for axis in event.axes):
-            for cell in event.cells[:2]:
-                own = _of_bins(zip(event.axes, cell, strict=True))
-                yield RareOutput(0.0, leader.pair, own, origin=own)
-
-    def _grid(self, pair: Pair, uniforms: np.ndarray) -> tuple[tuple[Axis, ...], np.ndarray]:
-        """Cut the entries that the pair moves into a few bins each. Also give these runs on b."""
-        on_a, on_b = (self._run(dataset, uniforms) for dataset in pair)
-        rounding = rounding_of(self._runner, *pair)
-        return tuple(
-            coarse_axis(Entry(row), rounding.of(np.append(on_a[row], on_b[row]), row), on_a, on_b)
-            for row in np.flatnonzero(movement(on_a, on_b, rounding)).tolist()
-        ), on_b
-
-    def _bred(self, pair: Pair, uniforms: np.ndarray) -> np.ndarray:
-        """Split the runs in the rarest cells, and change some draws of each copy, several times."""
-        rng, runs, (axes, on_b) = self._rng, uniforms.shape[1], self._grid(pair, uniforms)
-        for _ in range(_GENERATIONS if axes else 0):
-            _, cell, counts = np.unique(_codes(axes, on_b), return_inverse=True, return_counts=True)
-            parents = uniforms[:, rng.choice(cell.size, runs, p=1 / counts[cell] / counts.size)]
-            # Values that were kept exactly would recur, and be taken for atoms.
-            parents += 1e-3 * parents * (1 - parents) * rng.normal(size=parents.shape)
-            is_changed = rng.random(parents.shape) < rng.uniform(0, 0.4, runs)
-            children = np.where(is_changed, self._pushed(pair, runs), parents)
-            uniforms = np.hstack([uniforms, children])
-            on_b = np.hstack([on_b, self._run(pair.b, children)])
-        if not axes:
-            return uniforms
-        _, cell, counts = np.unique(_codes(axes, on_b), return_inverse=True, return_counts=True)
-        return uniforms[:, np.argsort(rng.random(cell.size) * counts[cell])[:runs]]
-
-    def _kinds(self, pair: Pair, uniforms: np.ndarray, most: int) -> list[RareOutput]:
-        """List the cells with the highest weights, among those that these runs lead to.
-
-        A run that was pushed weighs more than others in its cell, so short Markov chains first
-        redraw what the cell leaves free.
-        """
-        if not self._signs(pair).any():
-            return []
-        uniforms = self._bred(pair, uniforms)
-        (axes, on_b), coupled = self._grid(pair, uniforms), self._coupled(pair, uniforms)
-        if not (axes and coupled):
-            return []
-        codes, first, cell = np.unique(_codes(axes, on_b), return_index=True, return_inverse=True)
-        totals, counts = np.bincount(cell, _logs(coupled.weights)), np.bincount(cell)
-        cells = np.argsort(-totals / (counts + 0.3), kind="stable")[:_CELLS_WITH_CHAINS]
-        starts = [self._rng.choice(np.flatnonzero(cell == each), _CHAINS) for each in cells]
-        chains = uniforms[:, np.concatenate(starts)]
-        for _ in range(_SWEEPS):
-            is_redrawn = self._rng.random(chains.shape) < max(0.15, 1 / len(chains))
-            proposed = np.where(is_redrawn, self._rng.random(chains.shape), chains)
-            stays = _codes(axes, self._run(pair.b, proposed)) == codes[cells].repeat(_CHAINS)
-            chains = np.where(stays, proposed, chains)
-        settled = self._coupled(pair, chains) or coupled
-        scores = _logs(settled.weights).reshape(-1, _CHAINS).mean(axis=1)
-        best = on_b[:, first[cells[np.argsort(-scores, kind="stable")[:most]]]]
-        bins = np.array([axis.bins(best) for axis in axes])
-        events = (_of_bins(zip(axes, own, strict=True)) for own in bins.T)
-        return [RareOutput(0.0, pair, event, origin=event) for event in events]
+            yield from (of_bins(zip(event.axes, cell, strict=True)) for cell in event.cells[:2])
+        elif leader.method == "counts":
+            yield from self._surveyor.missing_on_b(leader.pair)
 
     def _nearby(self, found: RareOutput, runs: int) -> list[RareOutput]:
         """List the kinds that an output turns into when a few of its draws are changed."""
         own = self._side(found, 1, runs).uniforms
-        kinds = self._kinds(found.pair, np.hstack([own, self._pushed(found.pair, runs)]), _NEARBY)
-        return [each._replace(steps=found.steps) for each in kinds]
+        kinds = self._surveyor.kinds(
+            found.pair, np.hstack([own, self._surveyor.pushed(found.pair, runs)]), _NEARBY
+        )
+        return _outputs(found.pair, kinds, found.steps)
 
     def _side(self, found: RareOutput, side: int, runs: int) -> _Side:
         """Draw runs in the paving on a or on b."""
         dataset = found.pair[side]
-        program = self._program(dataset)
-        cut = found.cut if program.sites == self._program(found.pair.b).sites else ()
+        program = self._surveyor.program(dataset)
+        cut = found.cut if program.sites == self._surveyor.program(found.pair.b).sites else ()
         paving = Paver(program, dataset, found.event).paving(_BOXES, cut)
         uniforms = paving.draw(self._rng, runs)
-        releases = self._run(dataset, uniforms)
+        releases = self._surveyor.run(dataset, uniforms)
         return _Side(paving, uniforms, releases, found.event.cell_of(releases) == 0)
 
     def _judged(self, found: RareOutput, runs: int) -> tuple[RareOutput, RareOutput]:
-        """Forecast an output's bound. Also give the best of it and of its tails."""
+        """Forecast an output's bound. Also give its best tail, unless that seems worse."""
         b = self._side(found, 1, runs)
         found = found._replace(cut=b.paving.cut)
-        coupled = self._coupled(found.pair, b.uniforms) if b.is_inside.any() else None
+        coupled = self._surveyor.coupled(found.pair, b.uniforms) if b.is_inside.any() else None
         is_steady = coupled and _are_steady(coupled, found.event, b.is_inside)
         a = None if is_steady else self._side(found, 0, runs)
         seen = np.hstack([side.releases[:, side.is_inside] for side in (a, b) if side])
-        tails = list(_tails(seen, rounding_of(self._runner, *found.pair)))
+        rounding = rounding_of(self._runner, *found.pair)
+        if _is_blurred(found.event, seen, rounding):
+            return found._replace(forecast=-1.0), found._replace(forecast=-1.0)
+        tails = list(_tails(seen, rounding))
 
         def masks(releases: np.ndarray) -> np.ndarray:
             parts = [sign * releases[row] > sign * edge for row, sign, edge in tails]
@@ -312,21 +212,21 @@ class _Search:
                 on_a = masks(a.releases).sum(axis=1)
                 variance = 1 / on_a - 1 / runs + (1 / (hits + 0.5) - 1 / (runs + 1))
                 ratios = np.log(a.paving.mass * on_a / runs) - log_q - caution * np.sqrt(variance)
-                ratios[on_a < _LEAST_HITS] = -np.inf
+                ratios[on_a < LEAST_HITS] = -np.inf
             if coupled:
                 weights = coupled.weights * (in_b & masks(coupled.replayed))
                 mean = weights.sum(axis=1) / hits
                 spread = np.maximum((weights**2).sum(axis=1) / hits / mean**2 - 1, 0)
                 traced = np.log(mean) - caution * np.sqrt((spread + spread[0] / hits) / hits)
-                ratios = np.fmax(ratios, np.where(hits < _LEAST_HITS, -np.inf, traced))
+                ratios = np.fmax(ratios, np.where(hits < LEAST_HITS, -np.inf, traced))
         share = min((x.is_inside.mean() for x in (a, b) if x and x.paving.mass), default=0.0)
         forecasts = self._forecasts(log_q, ratios, share)
-        own, best = found._replace(forecast=float(forecasts[0])), int(forecasts.argmax())
-        if best == 0:
+        own = found._replace(forecast=float(forecasts[0]))
+        if not tails or forecasts[1:].max() < _WORTH_NARROWING * own.forecast:
             return own, own
-        event = _narrowed(found.event, *tails[best - 1])
-        hoped = own._replace(forecast=float(forecasts[best]), event=event, steps=own.steps + 1)
-        return own, max(own, hoped, key=_merit)
+        # In a paving of its own, a tail is judged far better than it is here.
+        event = _narrowed(found.event, *tails[int(forecasts[1:].argmax())])
+        return own, own._replace(forecast=float(forecasts.max()), event=event, steps=own.steps + 1)
 
     def _forecasts(self, log_q: np.ndarray, log_ratios: np.ndarray, share: float) -> np.ndarray:
         """Forecast bounds, given the share of a coarse paving's runs that are in their event."""
@@ -367,8 +267,8 @@ class _Search:
         return [found._replace(pair=x, steps=found.steps + 1) for x in new if self._can_pave(x)]
 
 
-def _codes(axes: Sequence[Axis], releases: np.ndarray) -> np.ndarray:
-    return cell_codes([axis.bins(releases) for axis in axes])
+def _outputs(pair: Pair, kinds: Iterable[Event], steps: int = 0) -> list[RareOutput]:
+    return [RareOutput(0.0, pair, event, steps=steps, origin=event) for event in kinds]
 
 
 def _are_steady(coupled: CoupledRuns, event: Event, is_inside: np.ndarray) -> bool:
@@ -392,26 +292,32 @@ def _leap(pair: Pair, slopes: list[Dataset]) -> Pair:
     return Pair(*steps)
 
 
+def _is_blurred(event: Event, releases: np.ndarray, rounding: Rounding) -> bool:
+    """Say whether rounding could decide for many of an event's runs whether they are in it."""
+    for axis in event.axes:
+        assert isinstance(axis.statistic, Entry)
+        values = axis.statistic(releases)
+        if not (axis.edges.size and values.size):
+            continue
+        tolerance = rounding.of(values, axis.statistic.row)
+        for edge in axis.edges.tolist():
+            # An edge beside a value that recurs has been placed clear of that value's rounding.
+            is_clear = edge in axis.atoms and values.min() <= axis.atoms[edge] + tolerance.at(edge)
+            is_clear = is_clear and axis.atoms[edge] - tolerance.at(edge) <= values.max()
+            if not is_clear and np.mean(np.abs(values - edge) < 100 * tolerance.at(edge)) > 0.02:
+                return True
+    return False
+
+
 def _tails(releases: np.ndarray, rounding: Rounding) -> Iterator[tuple[int, int, float]]:
     """Yield tails of the entries that vary: a row, 1 for above or −1 for below, and an edge."""
     for row, values in enumerate(releases):
         values = np.sort(values[np.isfinite(values)])
-        if values.size and values[0] < values[-1]:
+        if 2 * np.unique(values).size > values.size > 1:
             tolerance = rounding.of(values, row)
             for sign in (1, -1):
                 for end in np.unique(values[::-sign][(_TAILS * values.size).astype(int)]):
                     yield row, sign, float(end - sign * tolerance.at(end))
-
-
-def _of_bins(bins: Iterable[tuple[Axis, int]]) -> Event:
-    """Make the event of one bin on each axis, with just the edges that it needs."""
-    axes, cell = [], []
-    for axis, number in bins:
-        is_finite = 0 < number < axis.bin_count - 2
-        edges = axis.edges[max(number - 2, 0) : number] if is_finite else axis.edges[:0]
-        axes.append(replace(axis, edges=edges))
-        cell.append(min(number, 2) if is_finite else max(0, number - axis.edges.size))
-    return Event(tuple(axes), np.array([cell]), np.ones(1))
 
 
 def _narrowed(event: Event, row: int, sign: int, edge: float) -> Event:
@@ -421,9 +327,4 @@ def _narrowed(event: Event, row: int, sign: int, edge: float) -> Event:
     edges = np.insert(axis.edges, at - 1, edge)
     if np.all(np.diff(edges) > 0):
         bins[Entry(row)] = replace(axis, edges=edges), at + (sign > 0)
-    return _of_bins(bins.values())
-
-
-def _logs(weights: np.ndarray) -> np.ndarray:
-    """Take logarithms, and give a weight of 0 the least of the others."""
-    return np.log(np.maximum(weights, weights[weights > 0].min(initial=1.0)))
+    return of_bins(bins.values())

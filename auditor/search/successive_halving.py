@@ -31,6 +31,7 @@ from auditor.search.proposals import (
     rescored,
     tabulate,
 )
+from auditor.search.varied import sharper_pairs
 from auditor.search.wide import WIDE_ROWS, diagonal_projection, step_scores
 from auditor.spec.claims import VariationalClaim
 from auditor.spec.datasets import NUMBERS_IN_MEMORY, Dataset, Pair, columns, fingerprint
@@ -38,7 +39,7 @@ from auditor.spec.domain import interleave
 
 # The stages get these shares of the planned runs.
 _SCREEN_SHARE, _HALVING_SHARE, _GRADIENT_SHARE, _REFINING_SHARE = 0.07, 0.25, 0.08, 0.15
-_SCORING_SHARE = 0.14
+_SCORING_SHARE, _VARIED_SHARE, _VARIED_RUNS = 0.14, 0.2, 400
 _ROUND_SIZES = (32, 12, 5, 3)
 # These are for a search that follows another, or that is one of several for a row.
 _FEWER_ROUND_SIZES = (8, 3)
@@ -67,6 +68,8 @@ def find_witnesses(
     else:
         bases = leads[-2:]
     contenders, steepest = job.leads.screened[screen], []
+    if is_first and job.effort >= 1 and not job.runner.is_slow_to_compile:
+        leads += sharper_pairs(job, bases, _VARIED_SHARE * budget.planned, _VARIED_RUNS)
     if "trace" in methods and contenders:
         pilot = min(
             budget.planned // 400, 5000, NUMBERS_IN_MEMORY // job.runner.widest_structure.rows
@@ -95,7 +98,7 @@ def find_witnesses(
             break
         contenders = contenders[:size]
         # The gradients' pairs join late, since their events may be too rare for the short rounds.
-        # So do the other variants' pairs, which have won a race already.
+        # So do the varied pairs and the other variants', which have won a race already.
         if (steepest or leads) and size == sizes[max(len(sizes) - 2, 0)]:
             kept = contenders[:3] if results or not leads else contenders
             contenders = list({p.key: p for p in kept + steepest + leads}.values())

@@ -145,6 +145,15 @@ class Domain(ABC):
         """Yield pairs that are worth the few calls of accounting, besides the `_seeds`."""
         return self._isolated_seeds(hints)
 
+    def _random_pair(
+        self, rng: np.random.Generator, hints: Sequence[float], sizes: Sequence[int] = ()
+    ) -> Pair | None:
+        """Draw a pair away from the corners, or return None if the domain has no such pairs.
+
+        If its datasets vary in size, the longer may also have one of these `sizes`.
+        """
+        return None
+
     def _mutated(self, rng: np.random.Generator, pair: Pair, hints: Sequence[float]) -> Pair | None:
         """Return a random pair near `pair`, or None if the domain has only its seeds."""
         return None

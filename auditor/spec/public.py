@@ -132,6 +132,13 @@ class WithPublic(Domain):
     def _typical(self) -> Dataset:
         return with_public(self._inner._typical(), self._spread)
 
+    def _random_pair(
+        self, rng: np.random.Generator, hints: Sequence[float], sizes: Sequence[int] = ()
+    ) -> Pair | None:
+        private = self._inner._random_pair(rng, hints, sizes)
+        sample = self.public._random_dataset(rng, self.public.n, hints)
+        return private and _with_sample(private, sample)
+
     def _mutated(self, rng: np.random.Generator, pair: Pair, hints: Sequence[float]) -> Pair:
         (private, (sample, _)), move = _split(pair), rng.random()
         if move < 0.5 and (moved := self._inner._mutated(rng, private, hints)):

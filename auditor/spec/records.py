@@ -32,8 +32,8 @@ from auditor.spec.domain import Canaries, Domain, Listing, ReleaseSize, interlea
 from auditor.spec.record_types import FAR, RecordType, record_type
 
 _MOST_POSITIONS = 32
-# This is a share of the record's range.
-_NARROW_GAP = 0.02
+# These are a mutation's moves, with their chances. One gathers the shared records towards a point.
+_MOVES = {"a": 0.2, "b": 0.15, "shared": 0.3, "gather": 0.2, "position": 0.05, "restart": 0.1}
 
 
 def least_size(owner: str, min_n: int, limit: int) -> int:
@@ -130,25 +130,57 @@ class Records(Domain):
                 seen.add(distinct)
                 shared = take(marks, np.where(np.arange(size) < highs, 1, fill))
                 owns = (take(marks, [mark] * self._changing) for mark in (in_a, in_b))
-                pair = self._pair(shared, position, *owns)
-                yield pair
-                if 0 < highs == size // 2 and self._record._numbers == 1:
-                    yield from self._with_narrow_gap(pair, size - 1, take(marks, slice(2)))
+                yield self._pair(shared, position, *owns)
 
-    def _with_narrow_gap(self, pair: Pair, row: int, ends: Dataset) -> Iterator[Pair]:
-        """Yield the pair with one low record raised a little, if records are real numbers.
+    def _random_pair(
+        self, rng: np.random.Generator, hints: Sequence[float], sizes: Sequence[int] = ()
+    ) -> Pair:
+        record, marks = self._record, self._record._landmarks(hints)
+        allowed = [size - self._changing for size in sizes if size - self._changing >= self.min_n]
+        allowed = [] if self._replaces else allowed
+        most, *others = self._shared_sizes()
+        size = int(rng.choice([most, *others, *allowed])) if rng.random() < 0.6 else most
+        if rng.random() < 0.6:
+            ends = rng.permutation(2 if rng.random() < 0.6 else length(marks))[[0, -1]]
+            owns = take(marks, np.repeat(ends, self._changing))
+        else:
+            owns = record._random(rng, 2 * self._changing)
+        in_a, in_b = (take(owns, rows) for rows in np.split(np.arange(length(owns)), 2))
+        position = int(rng.choice([size, size, 0, int(rng.integers(size + 1))]))
+        return self._pair(self._random_dataset(rng, size, hints), position, in_a, in_b)
 
-        A release that is placed by rank loses most there: the gap is too narrow to move the
-        normalising constant, while the whole change of rank shows in it.
-        """
-        if columns(ends)[0].dtype.kind == "f":
+    def _random_dataset(
+        self, rng: np.random.Generator, size: int, hints: Sequence[float]
+    ) -> Dataset:
+        """Draw records that are spread out, clustered, on a line or of two kinds, then outliers."""
+        record, marks = self._record, self._record._landmarks(hints)
+        spread, mark = record._random(rng, size), take(marks, [rng.integers(length(marks))])
+        first, second = (take(record._random(rng, 1), np.zeros(size, int)) for _ in range(2))
+        kind = rng.choice(["spread", "cluster", "line", "count"], p=[0.15, 0.4, 0.25, 0.2])
+        if kind == "spread" or size == 0:
+            return spread
+        if kind == "cluster":
+            if rng.random() < 0.6:
+                near = take(marks, [rng.integers(2)] * size)
+                first = self._towards(near, first, np.full(size, 10 ** rng.uniform(-2.5, 0)))
+            usual = self._towards(first, spread, rng.random(size) * 10 ** rng.uniform(-5, -0.5))
+        elif kind == "line":
+            usual = self._towards(first, second, rng.random(size))
+        else:
+            counts = [int(rng.integers(size + 1)), *(round(x) - k for x in hints for k in (0, 1))]
+            count = rng.choice([each for each in counts if 0 <= each <= size])
+            usual = concatenate(take(mark, np.zeros(count, int)), take(first, slice(count, None)))
+        outliers = int(rng.choice([0, 0, 0, 1, 1, 2, int(rng.integers(size + 1))]))
+        return concatenate(take(usual, slice(outliers, None)), take(spread, slice(outliers)))
 
-            def raised(column: np.ndarray, ends: np.ndarray) -> np.ndarray:
-                column = column.copy()
-                column[row] += _NARROW_GAP * ends[1] - _NARROW_GAP * ends[0]
-                return column
+    def _towards(self, start: Dataset, end: Dataset, shares: np.ndarray) -> Dataset:
+        """Move each record's real numbers so far along the way to another record's."""
 
-            yield Pair(*(map_columns(raised, dataset, ends) for dataset in pair))
+        def step(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+            is_real = start.dtype.kind == "f"
+            return np.nan_to_num((shares * (end - start).T).T) if is_real else np.zeros(start.shape)
+
+        return self._record._moved(start, map_columns(step, start, end))
 
     def _isolated_seeds(self, hints: Sequence[float]) -> Iterator[Pair]:
         marks, blank = self._record._landmarks(hints), self._record._blank()
@@ -192,15 +224,17 @@ class Records(Domain):
         def varied(records: Dataset) -> Dataset:
             return self._varied(rng, records, hints)
 
-        move = rng.choice(
-            ["a", "b", "shared", "position", "restart"], p=[0.25, 0.2, 0.4, 0.05, 0.1]
-        )
+        move = rng.choice(list(_MOVES), p=list(_MOVES.values()))
         if move == "restart":
             sizes = [size] if self._replaces else self._shared_sizes()
-            shared = self._record._random(rng, rng.choice(sizes))
+            shared = self._random_dataset(rng, int(rng.choice(sizes)), hints)
             position, in_a, in_b = length(shared), varied(in_a), varied(in_b)
         elif move == "position":
             position = int(rng.integers(size + 1))
+        elif move == "gather" and size:
+            ends = take(self._record._landmarks(()), [0, 1])
+            anchor = take(concatenate(ends, take(shared, [0])), np.full(size, rng.integers(3)))
+            shared = self._towards(shared, anchor, np.full(size, 1 - 10 ** rng.uniform(-1.3, 0)))
         elif move == "shared" and size:
             shared = varied(shared)
         elif move == "b" and self._replaces:

@@ -26,10 +26,10 @@ def median(divisor):
 
 
 @pytest.mark.parametrize(("divisor", "verdict"), [(2.0, "not_refuted"), (1.4, "violated")])
-def test_a_median_is_audited_at_a_narrow_gap(divisor, verdict):
+def test_a_median_is_audited_away_from_the_corners(divisor, verdict):
     result = audit(median(divisor), data=Records(Real(0, 1), n=14), samples=1_500_000)
     assert result.verdict == verdict
-    # Datasets with wide gaps show about two thirds of it.
+    # The corners show about two thirds of it.
     assert 0.75 * 2 / divisor < result.lower <= 2 / divisor
     assert "point" not in [site.name for site in result.sites]
 
