@@ -210,7 +210,8 @@ class Search:
         if self.worst is None:
             return True
         # Such a mechanism is slow to replay, and a dearer pair would leave it uncovered as well.
-        is_settled = self.worst.is_adaptive and not self.worst.is_covered
+        is_dear = not (self.worst.is_covered or self.worst.account.fault)
+        is_settled = self.worst.is_adaptive and is_dear
         has_room = self.seconds < share * self._most_seconds / (3 if is_settled else 1)
         has_room &= self.calls < share * self._usual_calls
         return has_room and math.isfinite(self.worst.account.loss)

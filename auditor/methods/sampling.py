@@ -236,14 +236,16 @@ class _Race(Schedule):
         suspects: list[Trial] = [
             t for t in standing.findings if isinstance(t, SharedRunsTrial) and t.is_suspect
         ]
+        steady: list[Trial] = []
         if job.runner.noise_shifts:  # A count's lucky estimate must not crowd out a steady weight.
-            traced = ((t, x) for t, x in standing.findings.items() if x.method == "trace")
+            traced = [(t, x) for t, x in standing.findings.items() if x.method == "trace"]
+            steady = [t for t, _ in traced if t is standing.leader]
             suspects = [
                 t for t, x in traced if job.claim._is_refuted_by(x.estimate or 0)
             ] or suspects
         if suspects and budget.left < budget.planned / 5:
             budget.allow_overtime()
-        return [*suspects] or trials
+        return list(dict.fromkeys([*(suspects or trials), *steady]))
 
 
 def _ceiling(job: Job, trials: Iterable[Trial], pair: Pair | None) -> float | None:

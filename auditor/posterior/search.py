@@ -311,11 +311,13 @@ class Search:
         for pair in tried:
             job.note_pair(pair)
         for guess in guesses:
-            is_known = any(math.isclose(guess.loss, x.loss, rel_tol=1e-7) for x in self._best)
+            ties = [x for x in self._best if math.isclose(guess.loss, x.loss, rel_tol=1e-7)]
+            # A step between two close datasets may miss every node, and a closer pair hides less.
+            is_known = any(not 0 < 2 * _gap(guess.pair) < _gap(x.pair) for x in ties)
             if math.isnan(guess.loss):
                 job.runner.notes[_SKIPPED] = None
             elif not is_known and job.domain._are_neighbours(guess.pair):
-                self._best.append(guess)
+                self._best = [*(x for x in self._best if all(x is not y for y in ties)), guess]
         self._best = sorted(self._best, key=lambda guess: -guess.loss)[:_KEPT]
 
     def _ascend_all(self) -> None:
@@ -389,3 +391,11 @@ class Search:
                 for both in zip(best, candidates, strict=True)
             ]
         return best
+
+
+def _gap(pair: Pair) -> float:
+    """Measure how far apart the real numbers of two datasets are. It is 0 if their sizes differ."""
+    if signature(pair.a) != signature(pair.b):
+        return 0.0
+    sides = zip(*map(columns, pair), strict=True)
+    return sum(float(np.nansum(np.abs(a - b))) for a, b in sides if a.dtype.kind == "f")

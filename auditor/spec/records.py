@@ -32,7 +32,8 @@ from auditor.spec.domain import Canaries, Domain, Listing, ReleaseSize, interlea
 from auditor.spec.record_types import FAR, RecordType, record_type
 
 _MOST_POSITIONS = 32
-# These are a mutation's moves, with their chances. One gathers the shared records towards a point.
+# These are a mutation's moves, with their chances. One gathers the shared records towards a point,
+# or else the two differing ones towards each other.
 _MOVES = {"a": 0.2, "b": 0.15, "shared": 0.3, "gather": 0.2, "position": 0.05, "restart": 0.1}
 
 
@@ -231,10 +232,12 @@ class Records(Domain):
             position, in_a, in_b = length(shared), varied(in_a), varied(in_b)
         elif move == "position":
             position = int(rng.integers(size + 1))
-        elif move == "gather" and size:
+        elif move == "gather" and size and rng.random() < 0.85:
             ends = take(self._record._landmarks(()), [0, 1])
             anchor = take(concatenate(ends, take(shared, [0])), np.full(size, rng.integers(3)))
             shared = self._towards(shared, anchor, np.full(size, 1 - 10 ** rng.uniform(-1.3, 0)))
+        elif move == "gather" and self._replaces:
+            in_a = self._towards(in_a, in_b, np.full(length(in_a), 1 - 10 ** rng.uniform(-2, 0)))
         elif move == "shared" and size:
             shared = varied(shared)
         elif move == "b" and self._replaces:

@@ -47,12 +47,12 @@ def test_an_answer_that_is_shown_in_a_rare_branch_is_caught_and_replayed(write):
     (again,) = replayed(path).results
     assert (again.verdict, again.pairs, "paved" in again.witness) == ("violated", 1, True)
 
+    assert [each.change for each in against_baseline(path, **RUNS).baseline] == ["unchanged"]
+
     write(SPARSE.format(0))
     assert [result.verdict for result in replayed(path).results] == ["not_refuted"]
     (kept,) = saved(path, **RUNS).results
     assert kept.verdict == "not_refuted"
-    write(SPARSE.format(1))
-    assert [each.change for each in against_baseline(path, **RUNS).baseline] == ["rose"]
 
 
 def test_a_paved_witness_has_the_probabilities_that_quadrature_gives():
