@@ -78,7 +78,7 @@ def _witness_loss(name: str, witness: Any) -> str:
             log_probability(sampler, np.array(x), witness.event) for x in (witness.a, witness.b)
         )
         return f"{log_a - log_b:.4f}"
-    if witness.probability_a < 1e-6:
+    if witness.probability_a < 1e-5:
         return "too rare"
     rng, limits = np.random.default_rng(0), []
     for x in (witness.a, witness.b):

@@ -33,7 +33,7 @@ from auditor.stats.betting import margin_in_nats
 
 _MOST_WITNESSES = 3
 _QUICK_RUNS = 4900
-_WORTH_A_RARE_EVENT, _WORTH_A_PAVING = 1.02, 0.97
+_WORTH_A_RARE_EVENT = 1.02
 # So that a long audit soon has a bound to show, and to keep after Ctrl-C.
 _LATEST_FIRST_LOOK = 1_000_000
 # As shares of the claim or the bound: a gain too small to go on for, and a gap too small to hide
@@ -91,7 +91,7 @@ class Sampling(Method[_Witness]):
             if rare and rare.forecast > _WORTH_A_RARE_EVENT * proposals[0].forecast:
                 witnesses.insert(1, rare)
             output = find_rare_output(job, proposals[0], self._margin)
-            if output and output.forecast > _WORTH_A_PAVING * proposals[0].forecast:
+            if output and output.forecast > proposals[0].forecast:
                 witnesses.insert(1, output)
         return witnesses[:_MOST_WITNESSES]
 
