@@ -30,6 +30,7 @@ from auditor.accounting.tape import Fault, Observation, Tape
 from auditor.spec.claims import Claim
 
 _NAMES = {"two_sided_geometric": "TwoSidedGeometric"}
+_CHOICES = _COIN, _CATEGORY = "Bernoulli", "Categorical"
 
 
 class Goal(NamedTuple):
@@ -49,6 +50,10 @@ class Step(NamedTuple):
     # For a discrete draw, this is the largest change in the log probability of an outcome.
     sensitivity: float
     rate: float | None = None
+
+    @property
+    def is_choice(self) -> bool:
+        return self.distribution in _CHOICES
 
 
 @dataclass
@@ -128,7 +133,7 @@ class Account:
         for place, recorded, replayed in replay.choices:
             with np.errstate(all="ignore"):
                 changes = np.nanmax(np.abs(np.log(recorded) - np.log(replayed)), axis=-1)
-            name = "Bernoulli" if recorded.shape[-1] == 2 else "Categorical"
+            name = _COIN if recorded.shape[-1] == 2 else _CATEGORY
             for on_a, on_b, change in zip(
                 recorded.tolist(), replayed.tolist(), changes, strict=True
             ):

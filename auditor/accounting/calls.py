@@ -5,22 +5,16 @@ Worker processes import this module, so it must not import JAX.
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from auditor.accounting import black_boxes
-from auditor.accounting.accounts import Account, shifts_of
+from auditor.accounting.accounts import Account
 from auditor.accounting.causes import cause_of
 from auditor.accounting.pairs import PairAccounts, Strategy
-from auditor.accounting.runs import Execute, NoEnd, Obstacle, OutOfCalls, Subject, Survey, fault_of
-from auditor.accounting.shadows import ENTRY_BITS
-from auditor.accounting.shifts import Unaccounted
+from auditor.accounting.runs import Execute, NoEnd, Obstacle, OutOfCalls, Subject, Survey
 from auditor.accounting.tape import Closing, Tape
 from auditor.backends.black_box import Caller
-from auditor.backends.shifted import SHIFTED_LAWS, NoiseShift
 from auditor.spec.claims import Claim
 from auditor.spec.datasets import Dataset
 
@@ -72,27 +66,6 @@ def answer(execute: Execute, question: Question) -> Answer | None:
     is_adaptive = attempt.strategy.plan.closing is Closing.LAST or len(account.steps) > 1
     is_adaptive &= math.isfinite(account.loss)
     return Answer(question.subject, account, attempt.strategy, is_covered, cause, is_adaptive)
-
-
-def shifts_for(execute: Execute, found: Answer, survey: Survey, claim: Claim) -> list[NoiseShift]:
-    """Find the shift that turns a run on each dataset of a pair into the run on the other."""
-    accounts, shifts = PairAccounts(execute, found.subject, survey, claim), []
-    for pair in (found.subject.pair, found.subject.pair.reversed()):
-        with suppress(Obstacle, Unaccounted):
-            record = accounts.runs.run(pair.b, found.strategy.plan, selectors=())
-            replay = accounts.runs.run(
-                pair.a, accounts.with_needed_comparisons(pair.b, record), record
-            )
-            by_column = {} if fault_of(replay) else shifts_of(replay, keeps_columns=True).by_column
-            flat = [
-                (by_column or {}).get((number << ENTRY_BITS) + entry, 0.0)
-                for number, size in replay.draws.additive
-                if accounts.runs.register.draws[number].law in SHIFTED_LAWS
-                for entry in range(size)
-            ]
-            if any(flat):
-                shifts.append(NoiseShift(pair, np.trim_zeros(np.array(flat), "b")))
-    return shifts
 
 
 def counted(

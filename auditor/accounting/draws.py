@@ -155,6 +155,9 @@ class Draws:
     counts: Counter[Place] = field(default_factory=Counter)
     # This lists each draw of additive noise, by its number, with its size.
     additive: list[tuple[int, int]] = field(default_factory=list)
+    # This does so for uniforms. If they choose outcomes, the masses are kept by (entry, outcome).
+    uniforms: list[tuple[int, int]] = field(default_factory=list)
+    masses: dict[int, np.ndarray] = field(default_factory=dict)
     events: int = 0
     _known: dict[Hashable, int] = field(default_factory=dict)
     _single_coins: Counter[Place] = field(default_factory=Counter)
@@ -272,7 +275,9 @@ class Draws:
         self, place: Place, identity: Hashable, masses: np.ndarray, shape: Shape
     ) -> np.ndarray:
         """Draw indices along the last axis of `masses`."""
-        uniforms = self._uniforms(self._number(place, identity, "categorical"), shape)
+        number = self._number(place, identity, "categorical")
+        uniforms, self.masses[number] = self._uniforms(number, shape), masses
+        self.uniforms.append((number, math.prod(shape)))
         totals = np.cumsum(masses, axis=-1)
         return (totals[..., :-1] <= uniforms[..., None] * totals[..., -1:]).sum(axis=-1)
 

@@ -16,6 +16,7 @@ from auditor.accounting.draws import Place
 from auditor.accounting.numpy_arrays import operand_of, plain, wrapped
 from auditor.accounting.session import Session
 from auditor.accounting.shadows import Shape
+from auditor.backends.shifted import is_unit_range
 
 _NOT_DRAWS = {"bit_generator", "spawn", "seed", "get_state", "set_state"}
 _WIDEST_RANGE = 2**53
@@ -100,8 +101,7 @@ class _Draw:
         return self.random(shape)
 
     def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
-        is_standard = np.isscalar(low) and np.isscalar(high) and (low, high) == (0, 1)
-        return self.random(size) if is_standard else NotImplemented
+        return self.random(size) if is_unit_range(low, high) else NotImplemented
 
     def binomial(self, n: Any, p: Any, size: Any = None) -> Any:
         if np.ndim(n) or n != 1:

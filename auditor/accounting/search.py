@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from auditor.accounting import programs
-from auditor.accounting.calls import Answer, Question, answer, counted, in_worker, shifts_for
+from auditor.accounting.calls import Answer, Question, answer, counted, in_worker
+from auditor.accounting.couplings import can_couple, shifts_for, visible_loss
 from auditor.accounting.runs import (
     LARGE_RUN,
     Obstacle,
@@ -61,6 +62,8 @@ class Search:
         self._ask = _asker(job)
         self._survey: Survey | None = None
         self.worst: Answer | None = None
+        # Of the accounts with choices, a black box's runs would show most of this one.
+        self._plainest: tuple[float, Answer] | None = None
         self.pairs: set[Any] = set()
         self.seconds, self.calls = 0.0, 0
         self._sizes: set[Any] = set()
@@ -134,15 +137,32 @@ class Search:
             self.consider(pair)
 
     def noise_shifts(self) -> list[NoiseShift]:
-        """Give the shifts that couple runs on the dearest pair, if NumPy draws all of its noise."""
-        worst, survey = self.worst, self._survey
-        if not (worst and survey and survey.numbers <= LARGE_RUN) or worst.subject.opens_gates:
+        """Give the changes of a black box's draws that couple its runs on one pair.
+
+        That is the dearest pair, unless its loss lies in choices that are too rare to be seen.
+        """
+        found, survey = self.worst, self._survey
+        if not (found and survey and survey.numbers <= LARGE_RUN and can_couple(found)):
             return []
-        steps = worst.account.steps
-        is_numpy = all(step.place.name.startswith(("rng.", "numpy.")) for step in steps)
-        if worst.account.fault or not (steps and is_numpy) or any(step.rate for step in steps):
+        # The box seeds the global generator, so no other may stand in for that.
+        if any(place.name.startswith("numpy.") for place in survey.constant):
             return []
-        return self._asked(shifts_for, worst, survey, self._job.claim)
+        if any(step.is_choice for step in found.account.steps):
+            found = self._climb_to_plainest() or found
+        return self._asked(shifts_for, found, survey, self._job.claim)
+
+    def _climb_to_plainest(self) -> Answer | None:
+        job, stalled = self._job, 0
+        most_calls = min(self.calls + _MOST_CALLS, self._most_calls / 1.5)
+        most_seconds = self.seconds + self._most_seconds / 4
+        while self.calls < most_calls and self.seconds < most_seconds and stalled < _MUTATIONS:
+            if not (before := self._plainest):
+                break
+            pair = job.domain._mutated(self._rng, before[1].subject.pair, job.runner.hints)
+            if pair and pair.unordered_key not in self.pairs:
+                self.consider(pair)
+            stalled = stalled + 1 if self._plainest is before else 0
+        return self._plainest[1] if self._plainest else None
 
     def loss_of(self, pair: Pair, seed: int, opens_gates: bool) -> float | None:
         """Account for a stored pair in full, with its stored randomness."""
@@ -190,6 +210,11 @@ class Search:
         if worst is None or _is_worse(found, worst):
             is_adaptive = found.is_adaptive or bool(worst and worst.is_adaptive)
             self.worst = found._replace(is_adaptive=is_adaptive)
+        job = self._job
+        if job.runner.setting.mechanism.is_black_box and can_couple(found):
+            shown = visible_loss(found.account, job.claim, job.budget.planned)
+            if shown > (self._plainest[0] * (1 + 1e-6) if self._plainest else 0.0):
+                self._plainest = shown, found
 
     def _asked(self, function: Callable[..., Any], *arguments: Any) -> Any:
         require_time()

@@ -171,6 +171,7 @@ class Tape:
 
     def uniform(self, place: Place, identity: Hashable, shape: Shape, dtype: Any) -> Noisy:
         number, values = self.draws.uniform(place, identity, shape)
+        self.draws.uniforms.append((number, math.prod(shape)))
         return Noisy(np.array(values, dtype), Shadow.of_draw(number, UNIFORM, 1.0, shape))
 
     def hold_factor(self, noisy: Noisy, place: Place, factor: float) -> None:
@@ -289,7 +290,9 @@ class Tape:
         place, outcomes = self.place_of(uniforms.shadow.source), np.asarray(uniforms.value < rates)
         if not self.draws.selector_at(place):
             self._note_use_of_uniforms(uniforms.shadow.broadcast(shape), is_coin=True)
-            return self.choose(place, np.stack([1 - rates, rates], -1), outcomes)
+            masses = np.stack([1 - rates, rates], -1)
+            self.draws.masses[uniforms.shadow.source] = masses[..., ::-1]
+            return self.choose(place, masses, outcomes)
         columns = uniforms.shadow.broadcast(shape).columns[0]
         is_forced = np.isin(columns, list(self.draws.forced))
         for column, rate in zip(columns[is_forced].tolist(), rates[is_forced], strict=True):

@@ -27,7 +27,7 @@ import cloudpickle
 import numpy as np
 
 from auditor.backends.runner import CoupledRuns, Runner
-from auditor.backends.shifted import ShiftedGenerator
+from auditor.backends.shifted import NoiseShift, ShiftedGenerator
 from auditor.core import releases
 from auditor.core.releases import (
     LARGE_INTEGER,
@@ -74,19 +74,20 @@ class Caller(Runner):
         return self._run_on(dataset, itertools.repeat(np.random.default_rng(seed), runs))
 
     def couple(self, pair: Pair, seed: int, runs: int) -> CoupledRuns:
-        shifts = next(each.shifts for each in self.noise_shifts if each.pair.key == pair.key)
+        change = next(each for each in self.noise_shifts if each.pair.key == pair.key)
         rng, weights = ShiftedGenerator(seed), list[float]()
 
-        def restarted(shifts: np.ndarray) -> Iterator[np.random.Generator]:
+        def restarted(change: NoiseShift | None) -> Iterator[np.random.Generator]:
             for run in range(runs):
-                rng.start(run, shifts)
+                rng.start(run, change)
                 yield rng
                 weights.append(rng.weight)
 
-        with rng.as_global():
-            on_b = self._run_on(pair.b, restarted(shifts[:0]))
-            replayed = self._run_on(pair.a, restarted(shifts))
-        return CoupledRuns(on_b, replayed, np.array(weights[runs:]), {"noise": shifts})
+        with rng.as_global(with_uniforms=change.cuts.size > 0):
+            on_b = self._run_on(pair.b, restarted(None))
+            replayed = self._run_on(pair.a, restarted(change))
+        shown = {"noise": change.shifts} | ({"cuts": change.cuts} if change.cuts.size else {})
+        return CoupledRuns(on_b, replayed, np.array(weights[runs:]), shown)
 
     def _run_on(self, dataset: Dataset, generators: Iterable[np.random.Generator]) -> np.ndarray:
         """Make one run with each generator."""

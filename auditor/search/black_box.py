@@ -156,7 +156,7 @@ def propose_by_shift(job: Job, margin_in_nats: float) -> tuple[Proposal | None, 
     runs = int(min(_PILOT_SHARE * planned / 6, _MOST_PILOT_RUNS, most_runs(_rows(job))))
     plan = ConfirmationPlan(job.claim, planned * 0.35, margin_in_nats, ("trace",))
     proposals = []
-    for pair, _ in runner.noise_shifts if runs >= _RUNS_TO_JUDGE_EVENTS else ():
+    for pair, *_ in runner.noise_shifts if runs >= _RUNS_TO_JUDGE_EVENTS else ():
         sample = Sample.drawn(runner, pair, job.fresh_seed(), runs, is_traced=True)
         job.spend(3 * runs)
         job.note_pair(pair)

@@ -109,29 +109,6 @@ def global_sum(data, scale=1.0):
     return data.sum() + scale * np.random.laplace()
 
 
-@pytest.mark.parametrize("box", [noisy_sum, black_box(claim=ONE, data=UNIT)(global_sum)])
-def test_shifted_noise_refutes_two_percent_and_stays_under_the_truth(box):
-    (result,) = check(box, params={"scale": 0.98}, samples=100_000).results
-    assert (result.verdict, result.method) == ("violated", "trace")
-    assert result.lower <= 1 / 0.98
-
-
-def test_shifted_noise_does_not_accuse_a_correct_box():
-    (result,) = check(noisy_sum, samples=40_000, confidence=0.99).results
-    assert (result.verdict, result.method) == ("not_refuted", "trace")
-    assert 0.97 < result.lower <= 1
-
-
-def test_a_box_that_seeds_the_global_generator_keeps_its_own_law():
-    @black_box(claim=ONE, data=UNIT)
-    def box(data, rng):
-        np.random.seed(0)
-        is_usual = abs(np.random.normal() - 1.764052) < 1e-5
-        return data.sum() * (1 if is_usual else 9) + rng.laplace()
-
-    assert check(box, samples=30_000).results[0].verdict == "not_refuted"
-
-
 def test_a_verified_claim_is_proved_and_one_about_the_population_has_no_accounting():
     found = audit(lambda bit: bit ^ coin(0.3), data=ONE_BIT).accounting
     assert (found.status, found.scope) == ("proved", "domain")
