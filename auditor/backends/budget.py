@@ -14,6 +14,8 @@ _PLANNED_SECONDS, _MOST_SECONDS = 60.0, 105.0
 _LEAST_PLANNED_RUNS = 256
 # Accounting sees far more of a slow black box than counting does, which then gets so long.
 _BRIEF_SECONDS = 3.0
+# A box whose runs can be coupled shows most of its loss in this share of the usual calls.
+_SHARE_IF_COUPLED = 1 / 4
 # Fewer seconds of a training loop's runs would show nothing of a small loss.
 _LEAST_TRAINING_SECONDS = 3.0
 # By default, all the parts of a result share this many runs, however cheap they are.
@@ -168,7 +170,8 @@ class Budget:
                 seconds = max(seconds / 4, min(seconds, _LEAST_TRAINING_SECONDS))
             seconds = min(seconds, _SHORT_TIME * _PLANNED_SECONDS) if self.is_short else seconds
             speed = self._runs_per_second(runner)
-            is_slow = speed * _PLANNED_SECONDS < runner.default_runs
+            needed = runner.default_runs * (_SHARE_IF_COUPLED if runner.noise_shifts else 1)
+            is_slow = speed * _PLANNED_SECONDS < needed
             affordable = speed * (
                 min(seconds, _BRIEF_SECONDS) if self._is_brief and is_slow else seconds
             )

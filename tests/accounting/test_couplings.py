@@ -3,6 +3,7 @@
 import copy
 import math
 import secrets
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from scipy.special import softmax
 from support import ONE, UNIT
 
 from auditor import Integer, Records, black_box, check
+from auditor.backends.budget import Budget
 from auditor.backends.shifted import NoiseShift, ShiftedGenerator
 
 VOTES = Records(Integer(0, 1), n=20)
@@ -115,3 +117,14 @@ def test_an_exponential_mechanism_shows_nine_tenths_of_its_loss(box, epsilon, ve
     result = audited(box, VOTES, 80_000, params={"epsilon": epsilon}, confidence=0.9999)
     assert (result.verdict, result.method) == (verdict, "trace")
     assert 0.9 * epsilon < result.lower <= epsilon
+
+
+@pytest.mark.parametrize(("shifts", "calls"), [((), 4096), (["some"], 65_536)])
+def test_a_box_that_is_a_little_slow_keeps_its_minute_if_it_is_coupled(shifts, calls, monkeypatch):
+    monkeypatch.setattr(Budget, "_runs_per_second", lambda *_: 2000)
+    runner = SimpleNamespace(default_runs=200_000, is_slow_to_compile=False, noise_shifts=shifts)
+    budget = Budget(None, None)
+    budget.plan(runner)
+    budget.plan_after_accounting(is_brief=True)
+    budget.plan_for_speed(runner)
+    assert budget.planned == calls
