@@ -126,9 +126,9 @@ def _between_limits(entry: Fields) -> str:
     if not is_measured(entry):
         return shown(entry)
     lower = format_figure(entry.lower, math.inf, ROUND_FLOOR)
-    if upper_of(entry) == math.inf:
+    if (upper := upper_of(entry)) == math.inf:
         return words_for(entry) or f"≥ {lower}"
-    return f"{lower} to {format_figure(entry.upper, math.inf, ROUND_CEILING)}"
+    return f"{lower} to {format_figure(upper, math.inf, ROUND_CEILING)}"
 
 
 def _draw(figure: Any, points: Sequence[Fields]) -> None:

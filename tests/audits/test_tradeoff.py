@@ -60,13 +60,16 @@ def test_saved_numbers_are_redrawn_whatever_is_missing(tmp_path, monkeypatch):
     measured = {"learner": "DP-SGD", "epsilon": 1, "n": 100, "risk": entry(0.09, 0.1, 0.11)}
     measured |= {"gap": entry(0.01, 0.02, 0.03), "on_average_kl": entry(0.25, 0.3, 0.5)}
     measured["approx_dp"] = entry(0.75, 0.8, "inf", "witness")
+    proof = {"loss": 1.0, "scope": "domain", "guarantee": "proved", "assumptions": []}
+    proved = measured | {"approx_dp": entry(0.5, 0.6, None, "witness") | {"accounted": proof}}
     missing = {"unavailable": "too few runs", "inconclusive": True}
     failed = measured | dict.fromkeys(("risk", "gap", "on_average_kl", "approx_dp"), missing)
     monkeypatch.setattr("auditor.audits.study.configure_process", lambda: None)
     monkeypatch.chdir(tmp_path)
     assert "without --redraw" in CliRunner().invoke(tradeoff.main, ["--redraw"]).stderr
-    (tmp_path / "tradeoff.json").write_text(json.dumps([measured, failed]))
+    (tmp_path / "tradeoff.json").write_text(json.dumps([measured, proved, failed]))
     table = " ".join(CliRunner().invoke(tradeoff.main, ["--redraw"]).stdout.split())
     assert "| DP-SGD | 1 | ≥ 0.75 | 0.25 to 0.5 | 2 ± 1 | 10 ± 1 |" in table
+    assert "| DP-SGD | 1 | 0.5 to 1 | 0.25 to 0.5 |" in table
     assert table.count("inconclusive") == 4
     assert (tmp_path / "tradeoff.png").read_bytes().startswith(b"\x89PNG")
