@@ -33,6 +33,11 @@ def released_numbers(data: Array, size: int = 1_000_000) -> Array:
 
 
 @mechanism(claim=_APPROXIMATE, data=_FEW)
+def decoded_numbers(data: Array, size: int = 250_000) -> Array:
+    return jnp.exp(numpyro.sample("copies", dist.Normal(data.sum() / size, 0.01).expand([size])))
+
+
+@mechanism(claim=_APPROXIMATE, data=_FEW)
 def gaussian_draws(data: Array, size: int = 50_000_000) -> Array:
     shares = numpyro.sample("shares", dist.Normal(0.0, 2 / size**0.5).expand([size]))
     return data.sum() + shares.sum()
@@ -64,6 +69,7 @@ def hypotheses(data: Array, size: int = 65_536) -> None:
 
 _NAMES = {
     "a release of 1,000,000 numbers": "released_numbers",
+    "250,000 numbers, exponentiated": "decoded_numbers",
     "50,000,000 Gaussian draws": "gaussian_draws",
     "50,000,000 Laplace draws, clipped": "laplace_draws",
     "`draws=200`": "repeats",

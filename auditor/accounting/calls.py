@@ -15,6 +15,7 @@ from auditor.accounting.pairs import PairAccounts, Strategy
 from auditor.accounting.runs import Execute, NoEnd, Obstacle, OutOfCalls, Subject, Survey
 from auditor.accounting.tape import Closing, Tape
 from auditor.backends.black_box import Caller
+from auditor.cutoff import require_time
 from auditor.spec.claims import Claim
 from auditor.spec.datasets import Dataset
 
@@ -78,6 +79,7 @@ def counted(
         nonlocal calls
         if calls + 1 > most:
             raise OutOfCalls
+        require_time()
         calls += 1
         execute(dataset, tape)
 

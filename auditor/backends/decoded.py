@@ -11,16 +11,18 @@ from auditor.backends.compiled import CompiledRunner
 from auditor.backends.runner import Runner
 from auditor.core.events import Entry, Linear, Statistic, Stepwise
 from auditor.core.releases import Structure
+from auditor.cutoff import require_time
 from auditor.program.ir import Program
 from auditor.program.jaxprs import location_of
-from auditor.program.noise import StandardNoise, run_on, standard_noise
+from auditor.program.noise import StandardNoise, noise_rows, run_on, standard_noise
 from auditor.program.peeling import Peeled, peeled
-from auditor.spec.datasets import Dataset
+from auditor.spec.datasets import NUMBERS_IN_MEMORY, Dataset
 
 # A report names what its event reads by one of these, unless that is the release itself.
 RECOVERED, ENCLOSED = "recovered", "enclosed"
 
-_PROBES = 128
+# Decoding is probed on so many runs, or on as few as this if their numbers would not fit.
+_PROBES, _LEAST_PROBES = 128, 16
 # A decoded value may be off by this share of its standard deviation.
 _MOST_ERROR = 1e-3
 
@@ -64,14 +66,19 @@ class PeeledRunner(CompiledRunner):
         """Tell whether decoding works in floating point, on noise up to `reach` deviations out.
 
         A map such as tanh is one-to-one in real numbers, but far enough out it hides its operand.
+        The answer is no if a run is too large to probe.
         """
         program = self._raw.program(dataset)
         if not isinstance(program, Program):
             return program is not None
         if (found := self._peeled(program)) is None or found.program.sites != program.sites:
             return False
+        rows = max(noise_rows(program), program.structure.rows, found.program.structure.rows)
+        if (probes := min(_PROBES, NUMBERS_IN_MEMORY // rows)) < _LEAST_PROBES:
+            return False
+        require_time()
         rng = np.random.default_rng(0)
-        noise = standard_noise(program, rng, _PROBES)
+        noise = standard_noise(program, rng, probes)
         deviations = (rng.uniform(-reach, reach, part.shape) for part in noise)
         far = StandardNoise(next(deviations), ndtr(next(deviations)))
         noise = StandardNoise(*map(np.hstack, zip(noise, far, strict=True)))
@@ -79,7 +86,7 @@ class PeeledRunner(CompiledRunner):
         decoded = self.decode(run_on(program, dataset, noise))[1:]
         low, high = (decoded, decoded) if found.is_exact else np.split(decoded, 2)
         with np.errstate(all="ignore"):
-            slack = _MOST_ERROR * true[:, :_PROBES].std(axis=1, keepdims=True)
+            slack = _MOST_ERROR * true[:, :probes].std(axis=1, keepdims=True)
             slack = slack + 16 * self.float_spacing * np.abs(true)
             return bool(np.all((low - slack <= true) & (true <= high + slack)))
 

@@ -23,7 +23,8 @@ from auditor.program.recovery import Recovery, recover
 
 # An unbounded side of an enclosure is put here, where sums and differences of such stay finite.
 FAR = 1e100
-_BATCH = 1024
+# Runs are decoded in batches of one size, so that the decoder is compiled once.
+_BATCH, _NUMBERS_IN_A_BATCH = 1024, 2**22
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,9 +68,10 @@ class Peeled:
     def decode(self, releases: np.ndarray) -> np.ndarray:
         """Decode a matrix of the original's releases. Those of another structure keep its code."""
         structure, runs = self.original.structure, releases.shape[1]
-        entries = np.zeros((structure.rows - 1, -(-runs // _BATCH) * _BATCH))
+        batch = min(_BATCH, _NUMBERS_IN_A_BATCH // structure.rows)
+        entries = np.zeros((structure.rows - 1, -(-runs // batch) * batch))
         entries[: len(releases) - 1, :runs] = releases[1 : structure.rows]
-        parts = [self._compiled(x) for x in np.split(entries, entries.shape[1] // _BATCH, axis=1)]
+        parts = [self._compiled(x) for x in np.split(entries, entries.shape[1] // batch, axis=1)]
         is_own = releases[0] == structure.code
         codes = np.where(is_own, self.decoder.structure.code, releases[0])
         return np.vstack([codes, np.where(is_own, np.hstack(parts)[:, :runs], np.nan)])

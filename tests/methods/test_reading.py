@@ -94,6 +94,19 @@ def test_a_step_that_hides_the_tails_is_not_blamed_for_them(step):
     assert result.verdict == "not_refuted"
 
 
+@pytest.mark.parametrize(("room", "is_read"), [(100, True), (20, False)])
+def test_a_large_run_is_decoded_in_small_batches_or_not_at_all(monkeypatch, room, is_read):
+    monkeypatch.setattr("auditor.backends.decoded.NUMBERS_IN_MEMORY", room)
+    monkeypatch.setattr("auditor.program.peeling._NUMBERS_IN_A_BATCH", room)
+
+    def model(data):
+        return jnp.exp((data + normal(1.0, (2,))) / room)
+
+    result = audit(model, KLPrivacy(GAUSSIAN_KL), APART, samples=20_000)
+    assert result.verdict == "not_refuted"
+    assert (result.lower == pytest.approx(GAUSSIAN_KL, rel=1e-3)) == is_read
+
+
 @pytest.mark.parametrize(("power", "verdict"), [(0, "not_refuted"), (1, "violated")])
 def test_a_map_that_reads_the_number_of_records_is_not_undone(power, verdict):
     def model(data):
