@@ -1,6 +1,7 @@
 """Answers the auditor's requests, as the main program of a worker process."""
 
 import ctypes
+import logging
 import os
 import pickle
 import queue
@@ -134,15 +135,27 @@ def _claim_streams() -> tuple[IO[bytes], IO[bytes]]:
 
 
 def _show_each_warning_once() -> None:
-    """Hide repeated warnings, which Python shows again whenever a library changes its filters."""
-    show, shown = warnings.showwarning, set[Any]()
+    """Show one warning for each line that raises or logs them, since every call may repeat it.
+
+    Python's own filters would show it again whenever a library changes them.
+    """
+    show, handle, shown = warnings.showwarning, logging.Logger.handle, set[Any]()
+
+    def is_new(*origin: Any) -> bool:
+        was_shown = origin in shown
+        shown.add(origin)
+        return not was_shown
 
     def once(message: Any, category: Any, filename: str, lineno: int, *rest: Any) -> None:
-        if (category, filename, lineno) not in shown:
-            shown.add((category, filename, lineno))
+        if is_new(category, filename, lineno):
             show(message, category, filename, lineno, *rest)
 
+    def logged_once(logger: logging.Logger, record: logging.LogRecord) -> None:
+        if record.levelno != logging.WARNING or is_new(record.pathname, record.lineno):
+            handle(logger, record)
+
     warnings.showwarning = cast(Any, once)
+    cast(Any, logging.Logger).handle = logged_once
 
 
 def _listen(requests: IO[bytes], inbox: queue.SimpleQueue[bytes]) -> None:

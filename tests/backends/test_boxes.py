@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 import math
 import operator
 import os
@@ -13,6 +14,7 @@ import sys
 import textwrap
 import threading
 import time
+import warnings
 
 import numpy as np
 import psutil
@@ -296,3 +298,15 @@ def test_an_unguarded_script_runs_once_and_its_worker_ends_with_it(source, how):
         assert "started" not in script.communicate(timeout=60)[0]
     time.sleep(0.1)
     assert not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_warning_that_every_call_repeats_is_shown_once(capfd):
+    def noisy(data, rng):
+        logging.getLogger("library").warning("logged %d", rng.integers(100))
+        warnings.resetwarnings()
+        warnings.warn("raised here", stacklevel=1)
+        return data.sum() + rng.laplace()
+
+    audit(noisy, jobs=1)
+    printed = capfd.readouterr().err
+    assert (printed.count("logged"), printed.count("UserWarning: raised")) == (1, 1)
