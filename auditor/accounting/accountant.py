@@ -19,6 +19,7 @@ from auditor.cutoff import CutOff
 from auditor.errors import AuditError, own_fault
 from auditor.job import Job
 from auditor.options import ONE_RUN
+from auditor.program.survey import cost_of
 from auditor.program.tracing import NotTraceable
 from auditor.report.model import COVERED, PROVED, UNAVAILABLE, UNCOVERED, Fields
 from auditor.spec.datasets import Pair, pair_as_data
@@ -26,6 +27,9 @@ from auditor.spec.datasets import Pair, pair_as_data
 _ONE_RUN = "--method one-run makes too few calls for it. Leave that option out"
 _FEW_CALLS = "the budget leaves too few calls for one pair. Raise --samples"
 _UNFINISHED = "the audit stopped before a pair was accounted. Raise --time"
+_TOO_LARGE = "one run holds too many numbers to replay. Audit a smaller instance"
+# A replay keeps several copies of what a model's run holds, which for so many is near 2 GB.
+_MOST_HELD = 64_000_000
 _NO_PAIR = "the model can be run on no pair that was tried"
 
 
@@ -49,6 +53,8 @@ class Accountant:
         def work() -> None:
             if job.method == ONE_RUN:
                 raise Obstacle(_ONE_RUN)
+            if (program := job.runner.typical_program) and cost_of(program).held > _MOST_HELD:
+                raise Obstacle(_TOO_LARGE)
             job.stage = "accounting"
             self._search = Search(job, self._seed)
             if stored:

@@ -171,3 +171,11 @@ def test_a_bundled_mechanism_is_covered_and_its_broken_twin_is_not(name):
     assert accounting_of(marked(found)).status == "covered"
     package, _, last = f"auditor.models.{name}".rpartition(".")
     assert accounting_of(marked(load(f"{package}.broken.{last}")[0])).status == "uncovered"
+
+
+@pytest.mark.parametrize(("size", "status"), [(10, "uncovered"), (1000, "unavailable")])
+def test_a_model_that_is_too_large_to_replay_still_gets_its_verdict(monkeypatch, size, status):
+    monkeypatch.setattr("auditor.accounting.accountant._MOST_HELD", 500)
+    result = audit(lambda data: data.sum() + laplace(0.1 / size, (size,)).sum(), samples=20_000)
+    assert (result.verdict, result.accounting.status) == ("violated", status)
+    assert ("smaller instance" in (result.accounting.reason or "")) == (status == "unavailable")
