@@ -109,7 +109,9 @@ class Search:
             return
         is_box, varied = job.runner.setting.mechanism.is_black_box, varied_pairs(job, self._rng)
         most_calls = min(self.calls + _ROAMING_CALLS * multiple, self._most_calls / 1.5)
-        most_seconds = self.seconds + (_BOX_SECONDS if is_box else _MODEL_SECONDS) * multiple
+        # A model's further runs are so quick that replays in proportion would outlast them.
+        seconds = _BOX_SECONDS * multiple if is_box else _MODEL_SECONDS * math.sqrt(multiple)
+        most_seconds = self.seconds + seconds
         repeats = 0
         while self.calls < most_calls and self.seconds < most_seconds and repeats < _MUTATIONS:
             if not (self.worst and self.worst.is_covered) or job.budget.is_late(_SHARE_OF_BUDGET):

@@ -10,7 +10,7 @@ from auditor.program.families import Finite, LocationScale
 from auditor.program.ir import Draw, Site
 from auditor.proof import boxes
 from auditor.proof.boxes import INF, Box
-from auditor.proof.graph import FLOAT
+from auditor.proof.graph import FLOAT, MOST_ENTRIES, TooLarge
 from auditor.proof.lowering import NoRule, Type
 from auditor.proof.nodes import Kind, Node, Part
 from auditor.proof.rows import Operand, Rows, is_fixed, row_shape
@@ -87,6 +87,8 @@ def _new(
     shape = row_shape(kind.shape, axis, length)
     if not (size := math.prod(shape)):
         return graph.constant(np.zeros(shape), kind.dtype)
+    if size > MOST_ENTRIES:  # The graph would refuse it too, but only after it is made.
+        raise TooLarge
     part = Part(draw, next(values.serials), np.arange(size)[None], values.steps.loops)
     box = box.map(lambda x: np.broadcast_to(x, (1, size)))
     node = graph.drawn(part, box, kind.dtype, Kind.PUBLIC if axis is None else Kind.ROW, args)
