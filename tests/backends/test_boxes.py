@@ -2,7 +2,6 @@
 
 import functools
 import json
-import logging
 import math
 import operator
 import os
@@ -14,7 +13,6 @@ import sys
 import textwrap
 import threading
 import time
-import warnings
 
 import numpy as np
 import psutil
@@ -300,13 +298,19 @@ def test_an_unguarded_script_runs_once_and_its_worker_ends_with_it(source, how):
     assert not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE
 
 
-def test_a_warning_that_every_call_repeats_is_shown_once(capfd):
-    def noisy(data, rng):
-        logging.getLogger("library").warning("logged %d", rng.integers(100))
-        warnings.resetwarnings()
-        warnings.warn("raised here", stacklevel=1)
-        return data.sum() + rng.laplace()
+def test_a_warning_that_every_call_repeats_is_shown_once(tmp_path):
+    body = """
+        import logging, warnings
 
-    audit(noisy, jobs=1)
-    printed = capfd.readouterr().err
+        @box
+        def noisy(data, rng):
+            logging.getLogger("library").warning("logged %d", rng.integers(100))
+            warnings.resetwarnings()
+            warnings.warn("raised here")
+            return data.sum() + rng.laplace()
+    """
+    (file := tmp_path / "noisy.py").write_text(HEAD + textwrap.dedent(body))
+    # A worker that an earlier test left would print to that test's stderr.
+    command = [sys.executable, "-m", "auditor", "check", file, "--samples", "600", "--jobs", "1"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=False).stderr
     assert (printed.count("logged"), printed.count("UserWarning: raised")) == (1, 1)
