@@ -20,11 +20,12 @@ from auditor.program.interpreter import compiled, results_of
 from auditor.program.ir import Draw, Loop, Op, Origin, Program, Stacked, Step, Var, all_steps
 from auditor.program.jaxprs import digest_of_program
 from auditor.program.recovery import Recovery, recover
+from auditor.spec.datasets import NUMBERS_IN_MEMORY
 
 # An unbounded side of an enclosure is put here, where sums and differences of such stay finite.
 FAR = 1e100
 # Runs are decoded in batches of one size, so that the decoder is compiled once.
-_BATCH, _NUMBERS_IN_A_BATCH = 1024, 2**22
+_BATCH = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +69,7 @@ class Peeled:
     def decode(self, releases: np.ndarray) -> np.ndarray:
         """Decode a matrix of the original's releases. Those of another structure keep its code."""
         structure, runs = self.original.structure, releases.shape[1]
-        batch = min(_BATCH, _NUMBERS_IN_A_BATCH // structure.rows)
+        batch = min(_BATCH, NUMBERS_IN_MEMORY // structure.rows)
         entries = np.zeros((structure.rows - 1, -(-runs // batch) * batch))
         entries[: len(releases) - 1, :runs] = releases[1 : structure.rows]
         parts = [self._compiled(x) for x in np.split(entries, entries.shape[1] // batch, axis=1)]

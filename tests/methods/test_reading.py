@@ -97,7 +97,7 @@ def test_a_step_that_hides_the_tails_is_not_blamed_for_them(step):
 @pytest.mark.parametrize(("room", "is_read"), [(100, True), (20, False)])
 def test_a_large_run_is_decoded_in_small_batches_or_not_at_all(monkeypatch, room, is_read):
     monkeypatch.setattr("auditor.backends.decoded.NUMBERS_IN_MEMORY", room)
-    monkeypatch.setattr("auditor.program.peeling._NUMBERS_IN_A_BATCH", room)
+    monkeypatch.setattr("auditor.program.peeling.NUMBERS_IN_MEMORY", room)
 
     def model(data):
         return jnp.exp((data + normal(1.0, (2,))) / room)
